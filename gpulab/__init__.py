@@ -1,0 +1,68 @@
+"""A Jupyter lab for GPU kernels. Each public name is loaded when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpulab.errors import CompileError, DeviceError, Error, GraphError, LaunchError
+
+if TYPE_CHECKING:
+    from gpulab.measure.checking import check
+    from gpulab.measure.comparing import compare
+    from gpulab.measure.resources import inspect
+    from gpulab.measure.timing import bench
+    from gpulab.measure.tuning import tune
+    from gpulab.runtime.call import Call
+    from gpulab.runtime.kernel import Kernel, kernel, launch
+    from gpulab.runtime.transfer import asarray, to_numpy
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Call": "runtime.call",
+    "Kernel": "runtime.kernel",
+    "kernel": "runtime.kernel",
+    "launch": "runtime.kernel",
+    "asarray": "runtime.transfer",
+    "to_numpy": "runtime.transfer",
+    "inspect": "measure.resources",
+    "bench": "measure.timing",
+    "compare": "measure.comparing",
+    "check": "measure.checking",
+    "tune": "measure.tuning",
+}
+
+__all__ = [
+    "Call",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "GraphError",
+    "Kernel",
+    "LaunchError",
+    "asarray",
+    "bench",
+    "check",
+    "compare",
+    "inspect",
+    "kernel",
+    "launch",
+    "to_numpy",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "xp":
+        return import_module("gpulab.runtime.devices").array_module()
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpulab' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gpulab.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "xp"])
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module("gpulab.notebook.magics").register(shell)

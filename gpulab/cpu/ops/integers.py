@@ -1,0 +1,82 @@
+"""Integer and pointer arithmetic. Integers are held signed, and wrap."""
+
+import numpy as np
+
+from gpulab.cpu.dtypes import dtype_of, signed, unsigned
+from gpulab.cpu.ops.table import COMPARISONS, Function, pure
+from gpulab.tileir import Op
+
+
+def _as_operands(op: Op, function: Function) -> Function:
+    """Gives `function` its operands with the op's sign, and holds its result in the op's type."""
+    is_signed, one_bit = op.attrs.get("signed", True), op.inputs[0].type.element == "i1"
+    target = dtype_of(op.type.element)
+    if is_signed and not one_bit and target == dtype_of(op.inputs[0].type.element):
+        return function
+
+    def operand(x: np.ndarray) -> np.ndarray:
+        if not is_signed:
+            return unsigned(x)
+        return -signed(x) if one_bit else x
+
+    def apply(*xs: np.ndarray) -> np.ndarray:
+        result = function(*map(operand, xs))
+        if result.dtype == target:
+            return result
+        if target.kind == "b":
+            return (result & 1).astype(bool)
+        return signed(result) if result.itemsize == target.itemsize else result.astype(target)
+
+    return apply
+
+
+_PLAIN: dict[str, Function] = {
+    "addi": np.add, "subi": np.subtract, "muli": np.multiply, "negi": np.negative, "absi": np.abs,
+    "maxi": np.maximum, "mini": np.minimum, "shli": np.left_shift, "shri": np.right_shift,
+    "exti": lambda x: x, "trunci": lambda x: x,
+}  # fmt: skip
+_BITWISE = {"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor}
+
+
+@pure(*_PLAIN)
+def arithmetic(op: Op) -> Function:
+    return _as_operands(op, _PLAIN[op.name])
+
+
+@pure(*_BITWISE)
+def bitwise(op: Op) -> Function:
+    return _BITWISE[op.name]
+
+
+@pure("cmpi")
+def compare(op: Op) -> Function:
+    return _as_operands(op, COMPARISONS[op.attrs["predicate"]])
+
+
+def _all_ones_by_zero(result: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    """Dividing by zero is undefined. The GPU sets every bit."""
+    return result if divisor.all() else np.where(divisor == 0, ~result.dtype.type(0), result)
+
+
+@pure("divi")
+def divide(op: Op) -> Function:
+    mode = op.attrs["rounding"]
+
+    def quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        result = x // y
+        if mode != "down":
+            inexact = result * y != x
+            result += inexact if mode == "up" else inexact & (result < 0)
+        return _all_ones_by_zero(result, y)
+
+    return _as_operands(op, quotient)
+
+
+@pure("remi")
+def remainder(op: Op) -> Function:
+    return _as_operands(op, lambda x, y: _all_ones_by_zero(np.fmod(x, y), y))
+
+
+@pure("offset")
+def offset(op: Op) -> Function:
+    return np.add

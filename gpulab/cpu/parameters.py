@@ -1,0 +1,79 @@
+"""Lays a launch's arguments out as the program's parameters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpulab.cpu.buffers import Argument, Buffer, overlapping_groups
+from gpulab.cpu.dtypes import dtype_of
+from gpulab.tileir import Op, Program
+from gpulab.tileir.effects import accesses
+
+# A pointer holds its buffer's number above this many bits, and an offset in elements below.
+_OFFSET_BITS = 48
+
+
+class Parameters:
+    """`targets` has the arrays that each memory op may touch. A list's table is one of `tables`."""
+
+    def __init__(self, program: Program, arguments: Sequence[Argument]) -> None:
+        self.program = program
+        self.buffers: list[Buffer] = []
+        self.origin: dict[Buffer, int] = {}
+        self.tables: set[Buffer] = set()
+        self._numbers: list[int | float] = []
+        direct: dict[int, Buffer] = {}
+        listed: dict[int, Sequence[Buffer]] = {}
+        for argument in arguments:
+            position = len(self._numbers)
+            if isinstance(argument, Buffer):
+                direct[position] = argument
+                self._numbers += self._words(argument)
+            elif isinstance(argument, int | float):
+                self._numbers.append(argument)
+            else:
+                table = np.array([self._words(item) for item in argument], np.int64)
+                strides = (table.shape[1], 1)
+                buffer = Buffer("", table.ctypes.data, table.shape, strides, table.dtype, table)
+                self.tables.add(buffer)
+                direct[position], listed[position] = buffer, argument
+                self._numbers += [self._words(buffer)[0], len(argument)]
+        self.targets: dict[Op, list[Buffer]] = {}
+        self.read: set[Buffer] = set()
+        self.written: set[Buffer] = set()
+        for op, access in accesses(program).items():
+            self.targets[op] = targets = []
+            for position in access.parameters:
+                in_list = access.in_list and position in listed
+                targets += listed[position] if in_list else [direct[position]]
+            self.read.update(targets if access.reads else ())
+            self.written.update(targets if access.writes else ())
+        # The groups of overlapping arrays that the kernel changes.
+        groups = overlapping_groups(self.buffers)
+        self.changing_groups = [group for group in groups if not self.written.isdisjoint(group)]
+        self.changing = {buffer for group in self.changing_groups for buffer in group}
+
+    def _words(self, buffer: Buffer) -> list[int]:
+        self.origin[buffer] = (2 * len(self.buffers) + 1) << (_OFFSET_BITS - 1)
+        self.buffers.append(buffer)
+        return [self.origin[buffer], *buffer.shape, *buffer.strides]
+
+    def values(self) -> list[np.ndarray]:
+        pairs = zip(self._numbers, self.program.body.parameters, strict=True)
+        return [np.full((1, 1, 1), n, dtype_of(value.type.element)) for n, value in pairs]
+
+    def target(self, op: Op, pointers: np.ndarray, mask: np.ndarray | None) -> Buffer:
+        """The array that the op touches. All the blocks of a batch point into the same one."""
+        targets = self.targets[op]
+        if len(targets) > 1:
+            if mask is not None and mask.any():
+                pointers, mask = np.broadcast_arrays(pointers, mask)
+                pointers = pointers[mask]
+            number = int(pointers.flat[0]) >> _OFFSET_BITS
+            if 0 <= number < len(self.buffers) and self.buffers[number] in targets:
+                return self.buffers[number]
+        return targets[0]
+
+    def is_lookup(self, op: Op) -> bool:
+        """Whether the op reads a list's table."""
+        return self.targets[op][0] in self.tables

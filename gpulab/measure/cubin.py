@@ -1,0 +1,60 @@
+"""Reads a kernel's figures and its PTX from its cubin."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from elftools.elf.elffile import ELFFile
+
+from gpulab.runtime.architectures import Architecture
+
+_REQUIRED_THREADS, _FRAME_BYTES, _REGISTERS, _SPILL_NOTES = 0x10, 0x11, 0x2F, 0x55
+_SIZED = 4
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`threads` is None if the launch chooses it."""
+
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+    threads: int | None
+
+
+def _attributes(elf: ELFFile, section: str) -> Iterator[tuple[int, tuple[int, ...]]]:
+    found = elf.get_section_by_name(section)
+    data, position = found.data() if found else b"", 0
+    while position < len(data):
+        form, name, size = struct.unpack_from("<BBH", data, position)
+        position += 4
+        if form == _SIZED:
+            yield name, struct.unpack_from(f"<{size // 4}I", data, position)
+            position += size
+
+
+def figures(cubin: bytes, symbol: str, arch: Architecture) -> Figures:
+    elf = ELFFile(io.BytesIO(cubin))
+    symbols = elf.get_section_by_name(".symtab").iter_symbols()  # type: ignore[union-attr]
+    number = next(i for i, each in enumerate(symbols) if each.name == symbol)
+    common = {name: words[1] for name, words in _attributes(elf, ".nv.info") if words[0] == number}
+    own = dict(_attributes(elf, f".nv.info.{symbol}"))
+    section = elf.get_section_by_name(f".nv.shared.{symbol}")
+    shared = section["sh_size"] if section else 0
+    if shared and int(arch.name[3:]) >= 90:  # there the section includes the system's share
+        shared -= arch.reserved_shared_bytes
+    return Figures(
+        registers=common[_REGISTERS],
+        shared_bytes=shared,
+        # A stack frame also serves printf and calls, so it counts only if spills are noted.
+        spill_bytes=common.get(_FRAME_BYTES, 0) if _SPILL_NOTES in own else 0,
+        threads=math.prod(own[_REQUIRED_THREADS]) if _REQUIRED_THREADS in own else None,
+    )
+
+
+def ptx_lines(cubin: bytes) -> list[str]:
+    """The PTX as the SASS numbers it. An empty line stands where the source line changes."""
+    section = ELFFile(io.BytesIO(cubin)).get_section_by_name(".nv_debug_ptx_txt")
+    return section.data().decode(errors="replace").split("\0") if section else []

@@ -1,0 +1,116 @@
+"""Tile IR, PTX and SASS, with the source lines that each of their lines comes from."""
+
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpulab.errors import Location
+from gpulab.measure.cubin import ptx_lines
+from gpulab.runtime import toolchain
+
+Origins = tuple[Location, ...]
+
+_DEFINITION = re.compile(r"(#loc\d*) = (.*)")
+_FILE_AND_LINE = re.compile(r'loc\("(.*)":(\d+):\d+\)')
+_REFERENCE = re.compile(r" loc\((#loc\d*|unknown)\)")
+_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
+_SASS_ORIGIN = re.compile(r'\s*//## File "(.*?)", line (\d+)')
+_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(.*)")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`origins` has, for each line, its source line and the calls that led there."""
+
+    lines: tuple[str, ...]
+    origins: tuple[Origins, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+
+def _listing(rows: list[tuple[str, Origins]]) -> Listing:
+    return Listing(tuple(row[0] for row in rows), tuple(row[1] for row in rows))
+
+
+def _unescaped(name: str) -> str:
+    def byte(found: re.Match[bytes]) -> bytes:
+        return b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
+
+    return _ESCAPE.sub(byte, name.encode()).decode(errors="replace")
+
+
+class Listings:
+    """Each is made when it is first asked for."""
+
+    def __init__(self, binary: toolchain.Binary) -> None:
+        self._binary = binary
+
+    @cached_property
+    def tile_ir(self) -> Listing:
+        lines = toolchain.run_on("tileirdisasm", self._binary.bytecode, "-g").splitlines()
+        known: dict[str, Origins] = {}
+        for definition in filter(None, map(_DEFINITION.fullmatch, lines)):
+            name, value = definition.groups()
+            if place := _FILE_AND_LINE.fullmatch(value):
+                known[name] = (Location(_unescaped(place[1]), int(place[2])),)
+            else:
+                known[name] = sum((known.get(n, ()) for n in re.findall(r"#loc\d*", value)), ())
+        rows: list[tuple[str, Origins]] = []
+        opened: list[int] = []  # an op with a region has its location after the closing brace
+        for line in (line for line in lines if line.strip() and not line.startswith("#")):
+            names, text = _REFERENCE.findall(line), _REFERENCE.sub("", line).rstrip()
+            origins = known.get(names[-1], ()) if names and not text.endswith("{") else ()
+            if text.strip() == "}" and opened:
+                start = opened.pop()
+                for row in range(start - rows[start][0].lstrip().startswith("("), start + 1):
+                    rows[row] = (rows[row][0], origins if opened else ())
+            elif text.endswith("{") and not text.lstrip().startswith("}"):
+                opened.append(len(rows))
+            rows.append((text, origins))
+        return _listing(rows)
+
+    @cached_property
+    def _disassembly(self) -> list[tuple[str, Origins, int]]:
+        """Each line of SASS, with its origins and its line of PTX."""
+        rows: list[tuple[str, Origins, int]] = []
+        origins: Origins = ()
+        pending: list[Location] = []
+        ptx_line = 0
+        for line in toolchain.run_on("nvdisasm", self._binary.cubin, "-c", "-gi", "-gp").splitlines():
+            if place := _SASS_ORIGIN.match(line):
+                if place[1].startswith(".nv_debug_ptx_txt"):
+                    ptx_line = int(place[2])
+                else:
+                    pending.append(Location(place[1], int(place[2])))
+            elif instruction := _INSTRUCTION.match(line):
+                origins, pending = tuple(pending) or origins, []
+                rows.append((f"{instruction[1]}  {instruction[2]}", origins, ptx_line))
+            elif line.endswith(":") and not line.startswith(".text"):
+                rows.append((line, (), 0))
+        targets = {name for row in rows for name in re.findall(r"`\((.*?)\)", row[0])}
+        return [row for row in rows if row[0][:-1] in targets or not row[0].startswith(".L")]
+
+    @cached_property
+    def sass(self) -> Listing:
+        return _listing([(text, origins) for text, origins, _ in self._disassembly])
+
+    @property
+    def ptx_text(self) -> str:
+        return "\n".join(filter(None, ptx_lines(self._binary.cubin)))
+
+    @cached_property
+    def ptx(self) -> Listing:
+        """The cubin keeps no source lines for its PTX, so they come from the SASS made of it."""
+        found = {number: origins for _, origins, number in reversed(self._disassembly)}
+        numbered = enumerate(ptx_lines(self._binary.cubin), 1)
+        rows: list[tuple[str, Origins]] = []
+        for _, run in itertools.groupby(numbered, key=lambda pair: bool(pair[1])):
+            lines = [pair for pair in run if pair[1]]
+            votes = Counter(found[number] for number, _ in lines if found.get(number))
+            usual = votes.most_common(1)[0][0] if votes else ()
+            rows += [(text, () if text.startswith(".") else found.get(n) or usual) for n, text in lines]
+        return _listing(rows)

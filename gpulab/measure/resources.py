@@ -1,0 +1,90 @@
+"""`gl.inspect`: what the compiled kernel needs from an SM."""
+
+from dataclasses import dataclass, field, replace
+
+from gpulab.errors import LaunchError
+from gpulab.measure.advice import advise
+from gpulab.measure.cubin import figures
+from gpulab.measure.listings import Listings
+from gpulab.measure.occupancy import block_limits, occupancy
+from gpulab.measure.results import Result, require_call
+from gpulab.runtime import architectures, devices
+from gpulab.runtime.call import Call
+from gpulab.runtime.tile_call import TileCall
+
+
+@dataclass(frozen=True, repr=False)
+class Resources(Result):
+    """`registers` and `spill_bytes` are a thread's, and `shared_bytes` and `threads` a block's."""
+
+    arch: str
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+    threads: int
+    blocks_per_sm: int
+    occupancy: float
+    limiter: str
+    advice: tuple[str, ...]
+    listings: Listings = field(compare=False)
+
+    @property
+    def tile_ir(self) -> str:
+        return self.listings.tile_ir.text
+
+    @property
+    def ptx(self) -> str:
+        return self.listings.ptx_text
+
+    @property
+    def sass(self) -> str:
+        return self.listings.sass.text
+
+    def __str__(self) -> str:
+        head = (
+            f"{self.arch}: {self.threads} threads, {self.registers} registers, "
+            f"{self.shared_bytes:,} B shared, {self.spill_bytes:,} B spilled\n"
+            f"occupancy {self.occupancy:.0%} ({self.blocks_per_sm} for each SM), limited by {self.limiter}"
+        )
+        return "\n".join([head, *(f"- {line}" for line in self.advice)])
+
+
+def gpu_for(call: Call) -> devices.Gpu | None:
+    """The GPU that the call runs on, or else the one that it would run on."""
+    index = devices.default_device() if call.device is None else call.device
+    return None if index is None else devices.gpu(index)
+
+
+def arch_for(call: Call) -> str:
+    gpu = gpu_for(call)
+    return gpu.arch if gpu else architectures.DEFAULT
+
+
+def inspect(call: Call, *, arch: str | None = None) -> Resources:
+    """Compiles the call for `arch`, by default the GPU's or else sm_90. Needs no GPU."""
+    require_call(call, "inspect")
+    if not isinstance(call, TileCall):
+        raise LaunchError("gl.inspect takes a call of a tile kernel.")
+    target = architectures.architecture(arch_for(call) if arch is None else arch)
+    build = call.kernel.build()
+    binary = build.binary(call.binding, target.name)
+    found = figures(binary.cubin, build.symbol, target)
+    assert found.threads is not None
+    needs = target, found.threads, found.registers, found.shared_bytes
+    limits = block_limits(*needs)
+    limiter = min(limits, key=limits.__getitem__)
+    resources = Resources(
+        arch=target.name,
+        registers=found.registers,
+        shared_bytes=found.shared_bytes,
+        spill_bytes=found.spill_bytes,
+        threads=found.threads,
+        blocks_per_sm=limits[limiter],
+        occupancy=occupancy(*needs),
+        limiter=limiter,
+        advice=(),
+        listings=Listings(binary),
+    )
+    gpu = gpu_for(call)
+    card = (gpu.name, gpu.sms) if gpu and gpu.arch == target.name else (target.card, target.sms)
+    return replace(resources, advice=tuple(advise(call, resources, binary.remarks, *card)))

@@ -1,0 +1,42 @@
+"""What all results share."""
+
+from typing import Any
+
+from gpulab.errors import LaunchError
+from gpulab.runtime.call import Call
+
+
+class Result:
+    """Prints as text, and shows as a widget."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _ipython_display_(self) -> None:
+        from gpulab.notebook.showing import show
+
+        show(self)
+
+
+def require_call(call: Any, function: str) -> None:
+    if not isinstance(call, Call):
+        raise LaunchError(
+            f"gl.{function} takes a Call, not {'None' if call is None else f'a {type(call).__name__}'}. "
+            "Make one with kernel[grid].bind(...)."
+        )
+
+
+def duration(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= scale:
+            return f"{significant(microseconds / scale)} {unit}"
+    return f"{significant(microseconds)} µs"
+
+
+def significant(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

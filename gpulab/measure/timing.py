@@ -1,0 +1,112 @@
+"""`gl.bench`: how long a call takes."""
+
+import contextlib
+import io
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from gpulab.errors import LaunchError
+from gpulab.measure import clocks
+from gpulab.measure.results import Result, duration, significant
+from gpulab.measure.roofline import Roof, roof, unit_of
+from gpulab.measure.traffic import bytes_and_flops
+from gpulab.runtime import devices
+from gpulab.runtime.call import Call, intercepted
+from gpulab.runtime.copies import Copy, regions
+from gpulab.runtime.tile_call import TileCall
+
+_BUDGET_S = 0.2
+
+
+@dataclass(frozen=True, repr=False)
+class Timing(Result):
+    """`device` is "cpu" or the GPU's name. What can't be known is None."""
+
+    device: str
+    samples_us: tuple[float, ...]
+    bytes_moved: int | None = None
+    flops: int | None = None
+    speedup: float | None = None
+    find_roof: Callable[[], Roof] | None = field(default=None, compare=False)
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+    @property
+    def gb_per_s(self) -> float | None:
+        return None if self.bytes_moved is None else self.bytes_moved / self.median_us / 1e3
+
+    @property
+    def tflops(self) -> float | None:
+        return None if self.flops is None else self.flops / self.median_us / 1e6
+
+    @property
+    def rates(self) -> list[str]:
+        rates = [f"{significant(self.gb_per_s)} GB/s"] if self.gb_per_s else []
+        if self.tflops:
+            big = self.tflops >= 1
+            rates.append(f"{significant(self.tflops * (1 if big else 1e3))} {'T' if big else 'G'}FLOP/s")
+        if self.speedup is not None:
+            rates.append(f"{self.speedup:.3g}× the baseline's speed")
+        return rates
+
+    def __str__(self) -> str:
+        where = "of CPU time" if self.device == "cpu" else f"on the {self.device}"
+        spread = f"{duration(min(self.samples_us))} to {duration(max(self.samples_us))}"
+        head = f"{duration(self.median_us)} {where} ({spread} in {len(self.samples_us)} runs)"
+        return ", ".join([head, *self.rates])
+
+
+def bench(call: Call | Callable[[], Any], *, baseline: Call | Callable[[], Any] | None = None) -> Timing:
+    """Times a Call on copies, or any callable as it is."""
+    for job in (call, baseline or call):
+        if not callable(job):
+            raise LaunchError(
+                f"gl.bench takes a Call or a function, not {type(job).__name__}. "
+                "Make a Call with kernel[grid].bind(...)."
+            )
+    with intercepted(None):
+        timing = _time(call, devices.default_device)
+        if baseline is None:
+            return timing
+        # A plain function is timed by the same clock as the call that it is compared with.
+        other = _time(baseline, (lambda: call.device) if isinstance(call, Call) else devices.default_device)
+    return replace(timing, speedup=other.median_us / timing.median_us)
+
+
+def updates_in_place(call: Call) -> bool:
+    read, written = call.effects()
+    return any(not read.isdisjoint(region.arrays) for region in regions(call, written))
+
+
+def _time(job: Call | Callable[[], Any], plain_device: Callable[[], int | None]) -> Timing:
+    if not isinstance(job, Call):
+        device = plain_device()
+        return Timing(_name(device), tuple(clocks.sample(device, job, None, _BUDGET_S)))
+    job.prepare()
+    copy = Copy(job)
+    copy.call.prepare()
+    with contextlib.redirect_stdout(io.StringIO()) if _prints(job) else contextlib.nullcontext():
+        reset = copy.reset if updates_in_place(job) else None
+        samples = tuple(clocks.sample(job.device, partial(start_on_copies, copy.call), reset, _BUDGET_S))
+    if not isinstance(job, TileCall):
+        return Timing(_name(job.device), samples)
+    find_roof = partial(roof, job.device, unit_of(job.program()))
+    return Timing(_name(job.device), samples, *bytes_and_flops(job), find_roof=find_roof)
+
+
+def start_on_copies(call: Call) -> None:
+    """Copies are made on CuPy's stream, whichever library the other arrays come from."""
+    call.start(None if call.device is None else devices.cupy().cuda.get_current_stream().ptr)
+
+
+def _prints(call: Call) -> bool:
+    return isinstance(call, TileCall) and call.prints()
+
+
+def _name(device: int | None) -> str:
+    return "cpu" if device is None else devices.gpu(device).name

@@ -1,0 +1,1 @@
+"""The core: kernels, calls, arrays, devices and the worker process."""

@@ -1,0 +1,111 @@
+"""One kernel with today's globals, and all that has been compiled from it."""
+
+import io
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import cuda.tile as ct
+
+from gpulab import tileir
+from gpulab.errors import CompileError, Location
+from gpulab.runtime import cutile, devices, toolchain
+from gpulab.runtime.binding import Binding
+from gpulab.runtime.freezing import Frozen
+from gpulab.tileir.container import in_cutile
+
+_NOT_A_POWER_OF_TWO = re.compile(
+    r"(?:of \w+ \(([-\d, ]+)\) is not a power of two)|(?:must be power of 2, got:? \(?([-\d, ]+))"
+)
+
+
+class Build:
+    def __init__(self, function: FunctionType, hints: dict[str, Any]) -> None:
+        self.frozen, self.hints = Frozen(function), hints
+        self.stale = self.frozen.stale
+        self.symbol = re.sub(r"\W|^\d", "_", function.__name__, flags=re.ASCII) + "_kernel"
+        self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+        # Launches that were checked before, by the layout of their arguments.
+        self.routes: dict[tuple, Any] = {}
+        self._kernel = ct.kernel(self.frozen.function, **hints)
+        self._made: dict[tuple, Any] = {}
+
+    def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def bytecode(self, binding: Binding, arch: str | None = None) -> bytes:
+        """With `arch`, what that architecture lacks is refused."""
+
+        def export() -> bytes:
+            output = io.BytesIO()
+            try:
+                ct.compilation.export_kernel(
+                    self._kernel,
+                    [cutile.signature(binding.constraints, self.symbol)],
+                    output,
+                    gpu_code=arch,
+                    output_format="tileir_bytecode",
+                    bytecode_version=tileir.VERSION,
+                )
+            except ct.TileError as error:
+                raise CompileError(_reworded(error.message), self._location(error.loc)) from None
+            except OSError:
+                raise CompileError(
+                    f"cuTile needs the source of `{self.frozen.function.__name__}` and its "
+                    "helpers. Define them in a file or a notebook cell."
+                ) from None
+            except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+                raise CompileError(str(error), self.definition) from None
+            return output.getvalue()
+
+        return self._once(("bytecode", binding.key, arch), export)
+
+    def program(self, binding: Binding) -> tileir.Program:
+        arch = None if binding.device is None else devices.gpu(binding.device).arch
+        return self._once(("program", binding.key), lambda: tileir.read_program(self.bytecode(binding, arch)))
+
+    def binary(self, binding: Binding, arch: str, **limits: float) -> toolchain.Binary:
+        def assemble() -> toolchain.Binary:
+            level = cutile.for_target(self.hints.get("opt_level"), arch)
+            bytecode = self.bytecode(binding, arch)
+            try:
+                return toolchain.assemble(bytecode, arch, 3 if level is None else level, **limits)
+            except CompileError as error:
+                known = error.location and not in_cutile(error.location.file)
+                raise CompileError(error.message, error.location if known else self.definition) from None
+
+        return self._once(("binary", binding.key, arch), assemble)
+
+    def adopt(self, binding: Binding, arch: str, binary: toolchain.Binary) -> None:
+        """Takes what another process compiled."""
+        self._made["binary", binding.key, arch] = binary
+
+    def dispatcher(self, binding: Binding, arch: str) -> ct.kernel:
+        """What `ct.launch` takes, for arguments with this binding's key and no others."""
+        return self._once(
+            ("dispatcher", binding.key, arch),
+            lambda: _precompiled(self.frozen.function, self.binary(binding, arch).cubin, self.symbol),
+        )
+
+    def _location(self, loc: Any) -> Location:
+        while loc is not None and (loc.filename is None or in_cutile(loc.filename)):
+            loc = loc.call_site
+        return self.definition if loc is None else Location(loc.filename, loc.line)
+
+
+def _precompiled(function: FunctionType, cubin: bytes, symbol: str) -> ct.kernel:
+    kernel = cutile.Precompiled(function)
+    kernel.load = lambda: (cubin, symbol)
+    return kernel
+
+
+def _reworded(message: str) -> str:
+    if found := _NOT_A_POWER_OF_TWO.search(message):
+        sizes = map(int, re.findall(r"-?\d+", found[1] or found[2]))
+        size = next(n for n in sizes if n < 1 or n & (n - 1))
+        better = 1 << max(size - 1, 0).bit_length()
+        return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+    return message

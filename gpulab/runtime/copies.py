@@ -1,0 +1,110 @@
+"""Copies of a call's arrays that keep their strides, alignment and aliasing."""
+
+import ctypes
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from gpulab.cpu.buffers import overlapping_groups
+from gpulab.errors import DeviceError
+from gpulab.runtime import devices
+from gpulab.runtime.arrays import Array, device_bytes
+from gpulab.runtime.call import Call
+from gpulab.runtime.transfer import typed
+
+_ALIGNMENT = 256
+C = TypeVar("C", bound=Call)
+
+
+@dataclass(eq=False)
+class Region:
+    """The memory that a group of overlapping arrays spans."""
+
+    arrays: list[Array]
+
+    @property
+    def address(self) -> int:
+        return self.arrays[0].address
+
+    @property
+    def size(self) -> int:
+        return max(array.end for array in self.arrays) - self.address
+
+    def memory(self) -> Any:
+        """The bytes, as a NumPy or CuPy view."""
+        device = self.arrays[0].device
+        if device is None:
+            return np.frombuffer((ctypes.c_char * self.size).from_address(self.address), "u1")
+        return device_bytes(self.address, self.size, device, self)
+
+    def allocate(self, device: int | None) -> Any:
+        """Room for the bytes, aligned as they are."""
+        count = self.size + 2 * _ALIGNMENT
+        try:
+            room = (np if device is None else devices.cupy()).empty(count, "u1")
+        except MemoryError:
+            raise DeviceError(
+                f"There is no room for a copy of `{self.arrays[0].name}` ({self.size:,} B)."
+            ) from None
+        start = (self.address - (room.ctypes.data if device is None else room.data.ptr)) % _ALIGNMENT
+        return room[start : start + max(self.size, 1)][: self.size or None]
+
+    def views(self, memory: Any) -> dict[str, Any]:
+        """The arrays, by name, on a copy of the bytes."""
+        return {
+            a.name: typed(a.view_of(memory[a.address - self.address :], f"u{a.dtype.itemsize}"), a.dtype)
+            for a in self.arrays
+        }
+
+
+def regions(call: Call, containing: Iterable[Array] | None = None) -> list[Region]:
+    wanted = set(call.arrays if containing is None else containing)
+    return [Region(group) for group in overlapping_groups(call.arrays) if not wanted.isdisjoint(group)]
+
+
+def arrays_on(memory: dict[Region, Any]) -> dict[str, Any]:
+    return {name: view for region, copy in memory.items() for name, view in region.views(copy).items()}
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copies between NumPy and CuPy arrays, in any direction."""
+    if not source.size:
+        return
+    if isinstance(target, np.ndarray) and not isinstance(source, np.ndarray):
+        source = source.get()
+    elif isinstance(source, np.ndarray) and not isinstance(target, np.ndarray):
+        source = devices.cupy().asarray(source)
+    target[...] = source
+
+
+def on_device(device: int | None) -> AbstractContextManager[Any]:
+    return nullcontext() if device is None else devices.cupy().cuda.Device(device)
+
+
+class Copy(Generic[C]):
+    """`call` is the original on copies: of all its arrays, or only of those that it can change."""
+
+    def __init__(self, original: C, *, everything: bool = False, to_host: bool = False) -> None:
+        self.device = None if to_host else original.device
+        written = original.effects()[1]
+        moves = everything or self.device != original.device
+        with on_device(original.device):
+            devices.synchronize(original.device)
+            self._memory = {
+                region: region.allocate(self.device)
+                for region in regions(original, None if moves else written)
+            }
+            self._changing = [r for r in self._memory if not written.isdisjoint(r.arrays)]
+            for region, memory in self._memory.items():
+                assign(memory, region.memory())
+            self.arrays = arrays_on(self._memory)
+            devices.synchronize(original.device)
+        self.call = original.on(self.arrays)
+
+    def reset(self) -> None:
+        """Puts back what a launch may have changed. On a GPU this goes on CuPy's current stream."""
+        for region in self._changing:
+            assign(self._memory[region], region.memory())

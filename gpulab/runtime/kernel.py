@@ -1,0 +1,196 @@
+"""`gl.kernel`, `k[grid](...)` and `gl.launch`."""
+
+import functools
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cuda.tile as ct
+
+from gpulab.errors import CompileError, LaunchError
+from gpulab.runtime import cutile
+from gpulab.runtime.arrays import NarrowArray
+from gpulab.runtime.build import Build
+from gpulab.runtime.call import interceptor
+from gpulab.runtime.freezing import restore_sources
+from gpulab.runtime.grids import GridLike, sizes_of
+from gpulab.runtime.tile_call import HINTS, TileCall, launch_failure
+
+_MAX_ROUTES = 4096
+
+
+class Kernel(ct.kernel):
+    """A cuTile kernel that also runs on NumPy arrays. Takes a function or a `ct.kernel`, and hints."""
+
+    def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
+        if function is None:
+            return functools.partial(cls, **hints)
+        return super().__new__(cls, function)
+
+    def __init__(self, function: Any = None, /, **hints: Any) -> None:
+        if isinstance(function, ct.kernel):
+            function, hints = cutile.function_of(function), cutile.hints_of(function) | hints
+        if not isinstance(function, FunctionType):
+            raise CompileError(f"A kernel is made from a function, not a {type(function).__name__}.")
+        for name, value in hints.items():
+            if name not in HINTS:
+                raise CompileError(f"Unknown hint `{name}`. The hints are {', '.join(HINTS)}.")
+            if not isinstance(value, int | ct.ByTarget | None):
+                raise CompileError(f"The hint `{name}` must be an int, not {value!r}.")
+        try:
+            super().__init__(function, **hints)
+        except (TypeError, ValueError, NameError) as error:
+            raise CompileError(f"{function.__name__}: {error}") from None
+        self.function, self.hints = function, cutile.hints_of(self)
+        self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self._signature = inspect.signature(function)
+        self.parameters = tuple(self._signature.parameters)
+        self.annotations = cutile.annotations_of(self)
+        self._constants = [annotation.constant for annotation in self.annotations]
+        self._build: Build | None = None
+
+    def __getitem__(self, grid: GridLike) -> "Launcher":
+        return Launcher(self, grid)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise LaunchError(f"A kernel needs a grid: write {self.__name__}[grid](...).")
+
+    def __repr__(self) -> str:
+        hints = "".join(f", {name}={value!r}" for name, value in self.hints.items())
+        return f"<Kernel {self.__name__}({', '.join(self.parameters)}){hints}>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        import cloudpickle
+
+        frozen = self.build().frozen
+        hints = {
+            name: cutile.by_target_keywords(value) if isinstance(value, ct.ByTarget) else value
+            for name, value in self.hints.items()
+        }
+        return _unpickled, (cloudpickle.dumps(frozen.function), frozen.sources(), hints)
+
+    def replace_hints(self, **hints: Any) -> "Kernel":
+        return Kernel(self, **hints)
+
+    def build(self) -> Build:
+        """The kernel as its globals and helpers stand now."""
+        if self._build is None or self._build.stale():
+            self._build = Build(self.function, self.hints)
+        return self._build
+
+    def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        """The arguments in the order of the parameters."""
+        rest = self.parameters[len(args) :]
+        if len(args) + len(kwargs) == len(self.parameters):
+            try:
+                return (*args, *map(kwargs.__getitem__, rest))
+            except KeyError:
+                pass
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise LaunchError(f"{self.__name__}({', '.join(self.parameters)}): {error}.") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def launch(self, stream: Any, grid: Any, values: tuple, options: dict[str, Any]) -> None:
+        """GPU arguments laid out like ones that were checked before go straight to cuTile."""
+        handler, routes = interceptor.get(), self.build().routes
+        try:
+            layout = tuple([_LAYOUTS[type(v)](v, c) for v, c in zip(values, self._constants)])  # noqa: B905
+        except (KeyError, RuntimeError):
+            layout = None
+        if handler is None and (route := routes.get(layout)) is not None:  # type: ignore[arg-type]
+            sizes = sizes_of(grid(dict(zip(self.parameters, values))) if callable(grid) else grid)  # noqa: B905
+            try:
+                if 0 not in sizes:
+                    ct.launch(route[1]() if stream is None else stream, sizes, route[0], values, **options)
+            except Exception as error:
+                raise launch_failure(error) from None
+            return
+        call = TileCall(self, grid, values)
+        if handler is not None:
+            handler(call, functools.partial(call.start, stream, **options))
+            return
+        call.start(stream, **options)
+        if call.route and call.arrays and not call.route.others:
+            _learn_layouts()
+            if len(routes) >= _MAX_ROUTES:
+                routes.clear()
+            if layout is not None:
+                routes[layout] = call.route
+
+
+class Launcher:
+    """A kernel with a grid."""
+
+    __slots__ = ("grid", "kernel")
+
+    def __init__(self, kernel: Kernel, grid: GridLike) -> None:
+        self.kernel, self.grid = kernel, grid
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        kernel = self.kernel
+        kernel.launch(None, self.grid, kernel.ordered(args, kwargs), {})
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:
+        """The same launch, not yet made."""
+        return TileCall(self.kernel, self.grid, self.kernel.ordered(args, kwargs))
+
+
+kernel = Kernel
+_wrappers: WeakKeyDictionary[ct.kernel, Kernel] = WeakKeyDictionary()
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if isinstance(kernel, Kernel):
+        return kernel
+    if not isinstance(kernel, ct.kernel):
+        raise LaunchError(f"Expected a kernel, not a {type(kernel).__name__}. Decorate it with @gl.kernel.")
+    if kernel not in _wrappers:
+        _wrappers[kernel] = Kernel(kernel)
+    return _wrappers[kernel]
+
+
+def launch(
+    stream: Any,
+    grid: GridLike,
+    kernel: ct.kernel,
+    kernel_args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> None:
+    """`ct.launch` for both backends. A `stream` of None is the arrays' current one."""
+    if not isinstance(kernel_args, tuple | list):
+        raise LaunchError(f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}.")
+    wrapped = as_kernel(kernel)
+    options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else {}
+    wrapped.launch(stream, grid, wrapped.ordered(tuple(kernel_args), {}), options)
+
+
+def _unpickled(function: bytes, sources: dict[str, list[str]], hints: dict[str, Any]) -> Kernel:
+    restore_sources(sources)
+    hints = {k: ct.ByTarget(**v) if isinstance(v, dict) else v for k, v in hints.items()}
+    return Kernel(pickle.loads(function), **hints)
+
+
+# By type: all that the checks and the compiled code depend on, given whether it is a constant.
+_LAYOUTS: dict[type, Callable[[Any, bool], Any]] = {
+    bool: lambda value, constant: (bool, constant and value),
+    int: lambda value, constant: value if constant else -(2**31) <= value < 2**31 or value,
+    float: lambda value, constant: value.hex() if constant else float,
+}
+
+
+def _learn_layouts() -> None:
+    """Adds the array types of the libraries that are in use."""
+    if cupy := sys.modules.get("cupy"):
+        _LAYOUTS[cupy.ndarray] = lambda a, _: (a.data.ptr, a.shape, a.strides, a.dtype)
+        _LAYOUTS[NarrowArray] = lambda a, _: (a.bits.data.ptr, a.shape, a.bits.strides, a.dtype)
+    if torch := sys.modules.get("torch"):
+        _LAYOUTS[torch.Tensor] = lambda t, _: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda)

@@ -1,0 +1,141 @@
+"""A call of a tile kernel, on either backend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import cuda.tile as ct
+
+from gpulab import cpu
+from gpulab.cpu.parameters import Parameters
+from gpulab.errors import DeviceError, Error, LaunchError
+from gpulab.runtime import devices, streams
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
+from gpulab.runtime.build import Build
+from gpulab.runtime.call import Call
+from gpulab.runtime.grids import GridLike, padded, sizes_of
+from gpulab.tileir import Program
+
+if TYPE_CHECKING:
+    from gpulab.runtime.kernel import Kernel
+
+HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
+
+
+class Route(NamedTuple):
+    """All that a checked GPU launch needs. `others` are the streams of further libraries."""
+
+    dispatcher: ct.kernel
+    stream: streams.Stream
+    others: list[streams.Stream]
+
+
+def launch_failure(error: Exception) -> Error:
+    """What to raise in place of an exception from `ct.launch`."""
+    return devices.lost_context() or LaunchError(f"cuTile can't make this launch: {error}")
+
+
+class TileCall(Call):
+    kernel: "Kernel"
+
+    def __init__(self, kernel: "Kernel", grid: GridLike, values: Sequence[Any]) -> None:
+        self.kernel, self._given_grid = kernel, grid
+        pairs = zip(kernel.parameters, values, strict=True)
+        self.values = tuple(map_leaves(plain_scalar, *pair) for pair in pairs)
+        self.binding = Binding(kernel.parameters, kernel.annotations, self.values)
+        self.grid = sizes_of(grid(dict(self.args)) if callable(grid) else grid)
+        self._build: Build | None = None
+        self.route: Route | None = None
+
+    @property
+    def args(self) -> Mapping[str, Any]:
+        return MappingProxyType(dict(zip(self.kernel.parameters, self.values, strict=True)))
+
+    @property
+    def device(self) -> int | None:
+        return self.binding.device
+
+    @property
+    def arrays(self) -> list[Array]:
+        return self.binding.arrays
+
+    def replace(self, **changes: Any) -> Self:
+        kernel, args = self.kernel, self.args
+        hints = {name: value for name, value in changes.items() if name not in args}
+        if unknown := [name for name in hints if name not in HINTS]:
+            raise LaunchError(
+                f"`{unknown[0]}` is neither an argument of {kernel.__name__} "
+                f"({', '.join(args)}) nor a hint ({', '.join(HINTS)})."
+            )
+        values = [changes.get(name, value) for name, value in args.items()]
+        return type(self)(kernel.replace_hints(**hints) if hints else kernel, self._given_grid, values)
+
+    def blueprint(self) -> Callable[[Mapping[str, Any]], Any]:
+        blanks = dict.fromkeys(array.name for array in self.arrays)
+        values = tuple(map_leaves(blanks.get, *pair) for pair in self.args.items())
+        return partial(_assembled, self.kernel, self.grid, values)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return type(self), (self.kernel, self.grid, self.values)
+
+    def program(self) -> Program:
+        return self.kernel.build().program(self.binding)
+
+    def prints(self) -> bool:
+        return any(op.name == "print_tko" for op in self.program().body.walk())
+
+    def parameters(self) -> Parameters:
+        return Parameters(self.program(), self.binding.arguments)
+
+    def effects(self) -> tuple[set[Array], set[Array]]:
+        parameters = self.parameters()
+        read, written = ({a for a in self.arrays if a in s} for s in (parameters.read, parameters.written))
+        return read, written
+
+    def prepare(self) -> None:
+        build, device = self.kernel.build(), self.device
+        if build is self._build:
+            return
+        if device is not None and (reason := devices.why_unsupported(devices.gpu(device))):
+            raise DeviceError(f"This can't run here: {reason}. NumPy arrays run on the CPU.")
+        if device is None:
+            self.program()
+        if any(array.read_only for array in self.arrays):
+            written = self.effects()[1]
+            if locked := [a.name for a in self.arrays if a.read_only and a in written]:
+                raise LaunchError(f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy.")
+        if device is not None:
+            first, *others = streams.current_streams((a.owner for a in self.arrays), device)
+            self.route = Route(build.dispatcher(self.binding, devices.gpu(device).arch), first, others)
+            if not self.arrays:
+                devices.cupy().cuda.runtime.free(0)  # makes a context, which cuTile finds by the arrays
+        self._build = build
+
+    def start(self, stream: Any = None, **options: Any) -> None:
+        if self._build is None or self._build.stale():
+            self.prepare()
+        if 0 in self.grid:
+            return
+        if self.route is None:
+            cpu.run(self.program(), padded(self.grid), self.binding.arguments)
+            return
+        dispatcher, current, others = self.route
+        if stream is None:
+            stream = current()
+            for other in others:
+                streams.wait_for(stream, other())
+        else:
+            others = []
+        try:
+            ct.launch(stream, self.grid, dispatcher, self.values, **options)
+        except Exception as error:
+            raise launch_failure(error) from None
+        for other in others:
+            streams.wait_for(other(), stream)
+
+
+def _assembled(kernel: "Kernel", grid: GridLike, values: tuple, arrays: Mapping[str, Any]) -> TileCall:
+    pairs = zip(kernel.parameters, values, strict=True)
+    return TileCall(kernel, grid, [map_leaves(arrays.get, *pair) for pair in pairs])

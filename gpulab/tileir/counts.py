@@ -1,0 +1,83 @@
+"""The floating-point work of an op, and the part of a program that is known without any data."""
+
+from collections.abc import Callable
+
+from gpulab.tileir.dataflow import LOOPS, Dataflow
+from gpulab.tileir.effects import LOADS, UPDATES
+from gpulab.tileir.ir import Op, Program, Value
+
+MATRIX_PRODUCTS = ("mmaf", "mmaf_scaled", "mmai")
+
+# Comparisons, casts, signs and selections count for nothing.
+_FLOPS_PER_ELEMENT = {"fma": 2} | dict.fromkeys(
+    (
+        "addf", "subf", "mulf", "divf", "remf", "maxf", "minf", "sqrt", "rsqrt", "exp", "exp2",
+        "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan2", "fpowf", "fpowi",
+    ),
+    1,
+)  # fmt: skip
+
+
+def flops(op: Op) -> int:
+    """What one block spends on the op, padding included. A loop's body is not counted here."""
+    if op.name in MATRIX_PRODUCTS:
+        return 2 * op.type.size * op.operand("x").type.shape[-1]
+    if op.name in ("reduce", "scan"):
+        tile = op.inputs[0].type
+        combinations = tile.size - tile.size // tile.shape[op.attrs["axis"]]
+        return combinations * sum(map(flops, op.regions[0].ops))
+    if op.attrs.get("mode") == "addf":
+        return op.operand("value").type.size
+    return _FLOPS_PER_ELEMENT[op.name] * op.type.size if op.name in _FLOPS_PER_ELEMENT else 0
+
+
+def control_inputs(op: Op) -> tuple[Value, ...]:
+    """The operands that decide where control goes."""
+    return {"if": op.inputs, "for": op.inputs[:3]}.get(op.name, ())
+
+
+def address_inputs(op: Op) -> list[Value]:
+    """The operands that decide which elements a memory op touches."""
+    names = ("pointer", "shape", "strides", "index", "mask")
+    return [value for name in names for value in op.operands.get(name, ())]
+
+
+class DataDependence:
+    """`values` depend on what the arrays hold, and so does whether or how often `ops` run.
+
+    `is_known(load)` says that a load's result is known even so, as a list's table is.
+    """
+
+    def __init__(self, program: Program, is_known: Callable[[Op], bool]) -> None:
+        self.flow = Dataflow(program)
+        self.values: set[Value] = set()
+        self.ops: set[Op] = set()
+        for op in self.flow.ops:
+            if op.name in LOADS + UPDATES and not is_known(op):
+                self.values.update(op.results)
+        sizes = None
+        while sizes != (sizes := (len(self.values), len(self.ops))):
+            for value, sources in self.flow.sources.items():
+                if not self.values.isdisjoint(sources):
+                    self.values.add(value)
+            self._follow_control(program.body.ops)
+
+    def _follow_control(self, ops: list[Op]) -> set[str]:
+        """Returns the kinds of jump out of `ops` that depend on data."""
+        escapes: set[str] = set()
+        for op in ops:
+            inner = {name for region in op.regions for name in self._follow_control(region.ops)}
+            unknown = escapes or not self.values.isdisjoint(control_inputs(op))
+            if unknown or (inner and op.name in LOOPS):
+                self.ops.update(op.walk())
+                self.values.update(result for each in op.walk() for result in each.results)
+                inner |= _jumps_out_of(op)
+            escapes |= inner - {"break", "continue"} if op.name in LOOPS else inner
+        return escapes
+
+
+def _jumps_out_of(op: Op) -> set[str]:
+    if op.name in ("break", "continue", "return"):
+        return {op.name}
+    inner = {name for region in op.regions for each in region.ops for name in _jumps_out_of(each)}
+    return inner & {"return"} if op.name in LOOPS else inner

@@ -1,0 +1,80 @@
+"""Where each value of a program comes from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from gpulab.tileir.ir import Op, Program, Region, Value
+
+LOOPS = ("for", "loop")
+EXITS = ("yield", "continue", "break", "return")
+
+
+def carried(loop: Op) -> tuple[Value, ...]:
+    """The parameters that a loop's `continue` sets."""
+    return loop.regions[0].parameters[loop.name == "for" :]
+
+
+def initial(loop: Op) -> tuple[Value, ...]:
+    """The first values of `carried(loop)`. A `for` has its start, stop and step before them."""
+    return loop.operands["values"][3 if loop.name == "for" else 0 :]
+
+
+def exits_of(op: Op) -> Iterator[Op]:
+    """The ops that hand values to `op` from inside its regions."""
+
+    def search(region: Region, names: tuple[str, ...]) -> Iterator[Op]:
+        for inner in region.ops:
+            if inner.name in names:
+                yield inner
+            elif inner.name == "if" and "yield" not in names:
+                for branch in inner.regions:
+                    yield from search(branch, names)
+
+    for region in op.regions:
+        yield from search(region, ("continue", "break") if op.name in LOOPS else ("yield",))
+
+
+class Dataflow:
+    def __init__(self, program: Program) -> None:
+        self.ops = list(program.body.walk())
+        self.producer = {value: op for op in self.ops for value in op.results}
+        self.uses = Counter(value for op in self.ops for value in op.inputs)
+
+    @cached_property
+    def sources(self) -> dict[Value, list[Value]]:
+        """The values that each value is computed or copied from."""
+        sources: dict[Value, list[Value]] = defaultdict(list)
+
+        def copy(origins: Iterable[Value], targets: Iterable[Value]) -> None:
+            for origin, target in zip(origins, targets, strict=True):
+                sources[target].append(origin)
+
+        for op in self.ops:
+            if op.name in LOOPS:
+                copy(initial(op), carried(op))
+                for exit in exits_of(op):
+                    copy(exit.inputs, op.results if exit.name == "break" else carried(op))
+                if op.name == "for":
+                    copy(carried(op), op.results)
+                    sources[op.regions[0].parameters[0]] += op.inputs[:3]
+            elif op.name == "if":
+                for exit in exits_of(op):
+                    copy(exit.inputs, op.results)
+            else:
+                for result in op.results:
+                    sources[result] += [value for inner in op.walk() for value in inner.inputs]
+        return sources
+
+    def ancestors(
+        self, values: Iterable[Value], sources: Callable[[Value], Iterable[Value]] | None = None
+    ) -> set[Value]:
+        """`values` and all that they come from, by `sources` if it is given."""
+        found = set(values)
+        pending = list(found)
+        while pending:
+            value = pending.pop()
+            new = set(sources(value) if sources else self.sources[value]) - found
+            found |= new
+            pending += new
+        return found

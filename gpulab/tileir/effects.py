@@ -1,0 +1,80 @@
+"""Which of a kernel's parameters each op reads and writes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.ir import Op, Program, Value
+
+LOADS = ("load_view_tko", "load_ptr_tko")
+STORES = ("store_view_tko", "store_ptr_tko")
+UPDATES = ("atomic_rmw_tko", "atomic_cas_tko", "atomic_red_view_tko")
+
+
+@dataclass(frozen=True)
+class Access:
+    """One memory op. It may touch any of `parameters`, which count the program's own.
+
+    A list of arrays is one parameter that points at a table. `in_list` says that the op touches
+    the arrays in the table, not the table itself.
+    """
+
+    op: Op
+    parameters: tuple[int, ...]
+    in_list: bool
+    result_used: bool
+
+    @property
+    def reads(self) -> bool:
+        return self.op.name not in STORES
+
+    @property
+    def writes(self) -> bool:
+        return self.op.name not in LOADS
+
+    @cached_property
+    def atomic(self) -> bool:
+        """Whether it is atomic as other blocks see it."""
+        return self.op.attrs["order"] != "weak" and self.op.attrs.get("scope") != "block"
+
+    @property
+    def acquires(self) -> bool:
+        # An acquire whose result is dropped may have run before the release: it orders nothing.
+        return self.atomic and self.result_used and self.op.attrs["order"] in ("acquire", "acq_rel")
+
+    @property
+    def releases(self) -> bool:
+        return self.atomic and self.op.attrs["order"] in ("release", "acq_rel")
+
+
+_known: WeakKeyDictionary[Program, dict[Op, Access]] = WeakKeyDictionary()
+
+
+def accesses(program: Program) -> dict[Op, Access]:
+    """Every memory op of the program, in program order."""
+    if program not in _known:
+        flow = Dataflow(program)
+        memory_ops = (op for op in flow.ops if op.name in LOADS + STORES + UPDATES)
+        _known[program] = {op: _access(program, flow, op) for op in memory_ops}
+    return _known[program]
+
+
+def _access(program: Program, flow: Dataflow, op: Op) -> Access:
+    def origins(value: Value) -> list[Value]:
+        producer = flow.producer.get(value)
+        if producer and producer.name in LOADS:
+            return [producer.operand("pointer")]
+        if producer and value.type.element != "ptr":  # an address on its way out of a list's table
+            return list(producer.inputs[:1])
+        if producer and producer.name == "int_to_ptr":
+            return list(producer.inputs)
+        return [source for source in flow.sources[value] if source.type.element == "ptr"]
+
+    chain = flow.ancestors([op.operand("pointer")], origins)
+    return Access(
+        op,
+        parameters=tuple(i for i, value in enumerate(program.body.parameters) if value in chain),
+        in_list=any(value.type.element != "ptr" for value in chain),
+        result_used=any(flow.uses[result] for result in op.results),
+    )

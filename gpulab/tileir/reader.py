@@ -1,0 +1,160 @@
+"""Decodes a kernel's ops into a Program in which every value is a tile.
+
+The bytecode has three other kinds of value, and none is needed to run it in program order. Tokens
+and assumptions are dropped. A view is folded into the ops that use it: they get the operands
+`pointer`, `shape` and `strides`, and the attribute `view`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpulab.errors import CompileError
+from gpulab.tileir.container import VERSION, Container, Cursor
+from gpulab.tileir.ir import Op, Program, Region, TileType, Value, ViewType
+from gpulab.tileir.opcodes import ATTRIBUTES, ENUMS, LAYOUTS, REFUSED
+
+__all__ = ["VERSION", "read_program"]
+
+_TOKEN = TileType("token")
+_ORDERING_ONLY = {"make_token", "join_tokens", "gdc_launch_dependents_tko", "gdc_wait_tko"}
+
+
+@dataclass(frozen=True)
+class _View:
+    type: ViewType
+    operands: dict[str, tuple[Value, ...]]
+
+
+def read_program(bytecode: bytes) -> Program:
+    """The one kernel in `bytecode`."""
+    return _Reader(Container(bytecode)).program()
+
+
+class _Reader:
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        self.cursor = container.functions()
+        self.chains = iter(container.call_chains[1:])
+        # What each of the bytecode's value numbers means here. None is a token.
+        self.scope: list[Any] = []
+        self.value_count = 0
+        self.extents: dict[int, Op] = {}
+
+    def program(self) -> Program:
+        cursor = self.cursor
+        if cursor.varint() != 1:
+            raise CompileError("The Tile IR bytecode must hold exactly one kernel.")
+        cursor.varint()  # the name
+        parameters = self.define(self.container.types[cursor.varint()])
+        cursor.byte(), cursor.varint()  # flags, and the place of its debug information
+        self.container.attribute(cursor), self.container.attribute(cursor)  # hints, arguments
+        self.cursor = Cursor(cursor.take(cursor.varint()))
+        ops = []
+        while self.cursor.position < len(self.cursor.data):
+            ops += self.op()
+        return Program(Region(parameters, [*self.extents.values(), *ops]), self.value_count)
+
+    def new_value(self, type: TileType) -> Value:
+        self.value_count += 1
+        return Value(self.value_count - 1, type)
+
+    def define(self, types: list[TileType]) -> tuple[Value, ...]:
+        values = [None if type == _TOKEN else self.new_value(type) for type in types]
+        self.scope += values
+        return tuple(filter(None, values))
+
+    def region(self) -> Region:
+        cursor, outer = self.cursor, len(self.scope)
+        cursor.byte()  # the number of blocks, always one
+        parameters = self.define([self.container.types[number] for number in cursor.varints()])
+        ops = [op for _ in range(cursor.varint()) for op in self.op()]
+        del self.scope[outer:]  # value numbers are used again after a region
+        return Region(parameters, ops)
+
+    def op(self) -> list[Op]:
+        opcode, chain = self.cursor.varint(), next(self.chains) or (None,)
+        if opcode not in LAYOUTS:
+            name, reason = REFUSED.get(opcode, (f"number {opcode}", "it is new to gpulab"))
+            raise CompileError(f"The Tile IR op {name} can't run on a CPU: {reason}.", chain[0])
+        name, layout = LAYOUTS[opcode]
+        op = Op(name, location=chain[0], call_site=chain[-1])
+        types, operands = self.fields(op, layout)
+        operands.pop("token", None)
+        if name == "assume":
+            self.scope += operands["x"]
+        elif name == "make_tensor_view":
+            self.scope.append(self.tensor_view(types[0], operands))
+        elif name.startswith("make_") and "view" in operands:
+            self.scope.append(_View(types[0], operands["view"][0].operands))
+        else:
+            if "view" in operands:
+                [view] = operands.pop("view")
+                op.attrs["view"] = view.type
+                operands = view.operands | operands
+            op.operands = {key: tuple(filter(None, group)) for key, group in operands.items()}
+            op.results = self.define(types)
+            return [] if name in _ORDERING_ONLY else [op]
+        return []
+
+    def fields(self, op: Op, layout: str) -> tuple[list[Any], dict[str, Any]]:
+        """Fills in the op's attributes and regions. Returns its result types and its operands."""
+        cursor = self.cursor
+        types: list[int] = []
+        operands: dict[str, Any] = {}
+        for field in layout.split():
+            name = field.strip("%*?")
+            if field.endswith("?") and not op.attrs.pop(name):
+                continue
+            if field in ("T", "Ts"):
+                types += [cursor.varint()] if field == "T" else cursor.varints()
+            elif field == "{}":
+                op.regions = tuple(self.region() for _ in range(cursor.varint()))
+            elif field.startswith("["):
+                word = cursor.varint()
+                for bit, flag in enumerate(field[1:-1].split(",")):
+                    op.attrs[flag] = bool(word >> bit & 1)
+            elif field.startswith("%"):
+                numbers = cursor.varints() if field.endswith("*") else [cursor.varint()]
+                operands[name] = [self.scope[number] for number in numbers]
+            else:
+                op.attrs[name] = self.attribute(name)
+        return [self.container.types[number] for number in types], operands
+
+    def attribute(self, name: str) -> Any:
+        cursor, container = self.cursor, self.container
+        match ATTRIBUTES[name]:
+            case "enum":
+                return ENUMS[name][cursor.byte()]
+            case "bool":
+                return bool(cursor.byte())
+            case "int":
+                return cursor.varint()
+            case "string":
+                return container.strings[cursor.varint()]
+            case "constant":
+                entry = Cursor(container.constants[cursor.varint()])
+                return entry.take(entry.varint())
+            case "int32s":
+                return cursor.integers("i")
+            case "bools":
+                return cursor.integers("?")
+            case "array":
+                return [container.attribute(cursor) for _ in range(cursor.varint())]
+            case "dictionary":
+                return container.dictionary(cursor)
+            case _:
+                return container.attribute(cursor)
+
+    def tensor_view(self, type: ViewType, operands: dict[str, Any]) -> _View:
+        folded = {"pointer": tuple(operands["pointer"])}
+        for name, known in (("shape", type.shape), ("strides", type.strides)):
+            given = iter(operands[name])
+            folded[name] = tuple(next(given) if n is None else self.extent(n) for n in known)
+        return _View(type, folded)
+
+    def extent(self, number: int) -> Value:
+        """A constant for a length or a stride that the bytecode keeps in a view's type."""
+        if number not in self.extents:
+            attrs = {"value": number.to_bytes(8, "little")}
+            self.extents[number] = Op("constant", (self.new_value(TileType("i64")),), attrs=attrs)
+        return self.extents[number].results[0]
