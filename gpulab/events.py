@@ -9,7 +9,8 @@ _listeners: list[Listener] = []
 
 def subscribe(listener: Listener) -> Callable[[], None]:
     """Calls `listener` with each event, on the job's thread. Returns the way to stop."""
-    _listeners.append(listener)
+    if listener not in _listeners:
+        _listeners.append(listener)
     return lambda: _listeners.remove(listener)
 
 

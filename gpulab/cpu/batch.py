@@ -57,7 +57,9 @@ class Batch:
             shape = tuple(count if a == axis else n for a, n in enumerate(self.shape))
             return shape, self._mapped(lambda x: x.compress(line, axis) if x.shape[axis] > 1 else x)
         chosen = np.broadcast_to(chosen, self.shape)
-        return (1, 1, int(chosen.sum())), self._mapped(lambda x: self._spread(x)[chosen][None, None])
+        return (1, 1, int(chosen.sum())), self._mapped(
+            lambda x: self._spread(x)[chosen][None, None]
+        )
 
     def fold(self, columns: int) -> None:
         """Lays the same blocks out in rows of `columns`."""

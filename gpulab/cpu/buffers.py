@@ -56,9 +56,8 @@ class Buffer:
     @cached_property
     def flat(self) -> np.ndarray:
         """The span, as integers of the element's size."""
-        memory = (ctypes.c_char * (self.end - self.address)).from_address(self.address)
-        memory.owner = self.owner  # type: ignore[attr-defined]
-        return np.frombuffer(memory, f"i{self.dtype.itemsize}")
+        memory = host_bytes(self.address, self.end - self.address, self.owner)
+        return memory.view(f"i{self.dtype.itemsize}")
 
     def shaped(self, flat: np.ndarray) -> np.ndarray:
         """This array's elements of `flat`, which stands for the span."""
@@ -86,7 +85,7 @@ class Buffer:
 
     def holds(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
         """Whether that view is a box inside this array."""
-        if strides != self.strides or offset == 0 and shape == self.shape:
+        if strides != self.strides or (offset == 0 and shape == self.shape):
             return strides == self.strides
         corner = self.coordinates(offset)
         return offset == sum(map(int.__mul__, corner, strides)) and all(
@@ -99,6 +98,12 @@ class Buffer:
 Argument = Buffer | Sequence[Buffer] | int | float
 
 B = TypeVar("B", bound=Buffer)
+
+
+def host_bytes(address: int, count: int, owner: Any) -> np.ndarray:
+    memory: Any = (ctypes.c_char * count).from_address(address)
+    memory.owner = owner
+    return np.frombuffer(memory, "u1")
 
 
 def strided(

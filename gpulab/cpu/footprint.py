@@ -48,7 +48,9 @@ class Footprint:
                 index = [i.reshape(1, 1, -1) for i in np.nonzero(np.atleast_1d(marks))]
                 if index[0].size:
                     index = index[: marks.ndim]
-                    tiles = Tiles(site.buffer, site.view, site.offset, site.sizes, site.strides, index)
+                    tiles = Tiles(
+                        site.buffer, site.view, site.offset, site.sizes, site.strides, index
+                    )
                     tiles.write(elements, np.ones((1,) * (3 + marks.ndim), bool))
         self._tiles.clear()
 
@@ -59,7 +61,11 @@ class Footprint:
         return None if elements is None else self.buffer.shaped(elements)
 
     def count(self) -> int | None:
-        if len(self._tiles) == 1 and self._elements is None and self.buffer.size <= self.buffer.span:
+        if (
+            len(self._tiles) == 1
+            and self._elements is None
+            and self.buffer.size <= self.buffer.span
+        ):
             [(site, marks)] = self._tiles.values()
             view = site.view
             if all(map(int.__le__, view.tile, view.steps)):

@@ -14,7 +14,7 @@ from gpulab.cpu.batch import FIRST_FREE_SLOT, GRID_SLOTS, INDEX_SLOTS, Batch
 from gpulab.cpu.dtypes import decode_constant, unsigned
 from gpulab.cpu.machine import Code, Step
 from gpulab.tileir import Op, Program, Region, Value
-from gpulab.tileir.dataflow import Dataflow, carried, initial
+from gpulab.tileir.dataflow import LOOPS, Dataflow, break_flag, carried, initial
 from gpulab.tileir.effects import accesses
 
 _ELEMENTS_AT_ONCE = 2**18
@@ -22,7 +22,7 @@ _MAX_BLOCKS_AT_ONCE = 2**16
 # Blocks that take turns leave a batch one at a time, and each departure copies it.
 _MAX_BLOCKS_THAT_WAIT = 64
 _END = 2**62
-_FIXED_SLOTS = {"get_tile_block_id": INDEX_SLOTS, "get_num_tile_blocks": GRID_SLOTS}
+FIXED_SLOTS = {"get_tile_block_id": INDEX_SLOTS, "get_num_tile_blocks": GRID_SLOTS}
 
 
 @dataclass
@@ -53,8 +53,8 @@ class Lowering(ABC):
             if op.name == "constant":
                 self._fixed[op.results[0]] = slot = self.slot(op.results[0])
                 self.values[slot] = decode_constant(op.attrs["value"], op.type)
-            elif op.name in _FIXED_SLOTS:
-                self._fixed.update(zip(op.results, _FIXED_SLOTS[op.name], strict=True))
+            elif op.name in FIXED_SLOTS:
+                self._fixed.update(zip(op.results, FIXED_SLOTS[op.name], strict=True))
 
     @abstractmethod
     def operation(self, op: Op) -> Iterable[Step]:
@@ -88,7 +88,7 @@ class Lowering(ABC):
         return len(self.values) - 1
 
     def is_fixed(self, op: Op) -> bool:
-        return op.name == "constant" or op.name in _FIXED_SLOTS
+        return op.name == "constant" or op.name in FIXED_SLOTS
 
     def code(self) -> Code:
         self._region(self.program.body, {"return": Exit((), Label(_END))})
@@ -98,7 +98,7 @@ class Lowering(ABC):
         blocks = min(max(self.elements_at_once // largest, 1), _MAX_BLOCKS_AT_ONCE)
         if any(op.name == "print_tko" for op in ops):
             blocks = 1  # so that each block's lines stay together
-        elif any(op.name == "loop" and self.synchronizes(op) for op in ops):
+        elif any(op.name in LOOPS and self.synchronizes(op) for op in ops):
             blocks = min(blocks, _MAX_BLOCKS_THAT_WAIT)
         parameters = [self.slot(value) for value in self.program.body.parameters]
         return Code(self.steps, self.values, parameters, largest, blocks, self._loop_at)
@@ -159,11 +159,13 @@ class Lowering(ABC):
         index, stop, stride = map(self.slot, (counter, *op.inputs[1:3]))
         number = unsigned if op.attrs["unsigned"] else np.asarray
         head, again, done = Exit((counter, *variables)), Exit(variables), Label()
-        waits = self.synchronizes(op)
+        waits, flag = self.synchronizes(op), break_flag(op)
 
         def test(batch: Batch) -> int | None:
             values = batch.values
             goes_on = number(values[index]) < number(values[stop])
+            if flag:
+                goes_on = goes_on & ~values[self.slot(flag)]
             return None if batch.agree(goes_on, head.label.position) else done.position
 
         def advance(batch: Batch) -> int:

@@ -42,7 +42,7 @@ class Parameters:
         self.read: set[Buffer] = set()
         self.written: set[Buffer] = set()
         for op, access in accesses(program).items():
-            self.targets[op] = targets = []
+            targets = self.targets.setdefault(op, [])
             for position in access.parameters:
                 in_list = access.in_list and position in listed
                 targets += listed[position] if in_list else [direct[position]]

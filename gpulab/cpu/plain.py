@@ -143,7 +143,9 @@ class Plain(Lowering):
 
     def _update(self, op: Op) -> Transfer:
         mode, tile = op.attrs.get("mode", "cas"), op.operand("value").type
-        operands = [self.slot(op.operand(name)) for name in ("expected", "value") if name in op.operands]
+        operands = [
+            self.slot(op.operand(name)) for name in ("expected", "value") if name in op.operands
+        ]
         dtype = dtype_of(tile.element)
         used = self.accesses[op].result_used
 
@@ -205,7 +207,9 @@ class Plain(Lowering):
                     for x, like in zip(found, left, strict=True)
                 ]
 
-            moved = [np.moveaxis(np.broadcast_to(values[s], shape + tile), axis, -1) for s in operands]
+            moved = [
+                np.moveaxis(np.broadcast_to(values[s], shape + tile), axis, -1) for s in operands
+            ]
             lines = [x.reshape(count, -1, x.shape[-1]) for x in moved]
             if op.name == "reduce":
                 folded = [x.reshape(moved[0].shape[:-1]) for x in reduce_last_axis(lines, combine)]
@@ -245,7 +249,9 @@ class Plain(Lowering):
 
     def _print(self, op: Op) -> Step:
         def step(batch: Batch) -> None:
-            tiles = [whole(batch.values[self.slot(v)], v.type.shape)[0, 0, 0, ...] for v in op.inputs]
+            tiles = [
+                whole(batch.values[self.slot(v)], v.type.shape)[0, 0, 0, ...] for v in op.inputs
+            ]
             sys.stdout.write(format_tiles(op.attrs["text"], tiles))
 
         return step

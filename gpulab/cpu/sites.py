@@ -93,9 +93,13 @@ class Tiles:
 
     @cached_property
     def elements(self) -> Elements:
-        offset, *numbers = (np.full((1, 1, 1), n) for n in (self.offset, *self.sizes, *self.strides))
+        offset, *numbers = (
+            np.full((1, 1, 1), n) for n in (self.offset, *self.sizes, *self.strides)
+        )
         rank = len(self.sizes)
-        return view_elements(self.buffer, self.view, offset, numbers[:rank], numbers[rank:], self.index)
+        return view_elements(
+            self.buffer, self.view, offset, numbers[:rank], numbers[rank:], self.index
+        )
 
     def read(self, flat: np.ndarray, padding: np.ndarray) -> np.ndarray:
         """The result may be a view of `flat`."""
@@ -155,7 +159,9 @@ class Tiles:
             return strided(flat, offset, (*batch, *extents), (*slopes, *self.strides)), ...
         axes = zip(self.sizes, extents, self.view.steps, strict=True)
         counts = [(size - length) // step + 1 for size, length, step in axes]
-        return strided(flat, self.offset, (*counts, *extents), (*jumps, *self.strides)), tuple(index)
+        return strided(flat, self.offset, (*counts, *extents), (*jumps, *self.strides)), tuple(
+            index
+        )
 
 
 Site = Elements | Tiles

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def advise(call: TileCall, found: "Resources", remarks: str, card: str, sms: int) -> Iterator[str]:
-    hints = {name: cutile.for_target(value, found.arch) for name, value in call.kernel.hints.items()}
+    hints = {
+        name: cutile.for_target(value, found.arch) for name, value in call.kernel.hints.items()
+    }
     products = [op for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS]
     if found.spill_bytes:
         yield _spills(found, hints)
@@ -40,7 +42,9 @@ def _spills(found: "Resources", hints: dict) -> str:
     warps = hints.get("num_worker_warps") or 4
     cure = "Use smaller tiles"
     if (hints.get("occupancy") or 1) > 1:
-        cure = f"Lower occupancy={hints['occupancy']}, which caps the registers, or use smaller tiles"
+        cure = (
+            f"Lower occupancy={hints['occupancy']}, which caps the registers, or use smaller tiles"
+        )
     elif warps < 16:
         cure = f"Share the tiles among more threads with num_worker_warps={2 * warps}, or use smaller tiles"
     return (
@@ -50,7 +54,9 @@ def _spills(found: "Resources", hints: dict) -> str:
 
 
 def _lines_with_tensor_cores(remarks: str) -> set[Location]:
-    passed = (part.partition("\n")[2] for part in remarks.split("--- ") if part.startswith("!Passed"))
+    passed = (
+        part.partition("\n")[2] for part in remarks.split("--- ") if part.startswith("!Passed")
+    )
     entries = (yaml.safe_load(part) for part in passed if "RemarkTensorCore" in part)
     places = (entry["DebugLoc"] for entry in entries if "DebugLoc" in entry)
     return {Location(str(place["File"]), place["Line"]) for place in places}
@@ -60,7 +66,9 @@ def _no_tensor_cores(op: Op) -> str:
     x, y = op.operand("x").type, op.operand("y").type
     cause = f"Its tiles are {x.shape} and {y.shape}: make each side 16 or more, and 64 if you can"
     if x.element == "f32":
-        cause = "They don't take float32: cast both inputs with .astype(ct.tfloat32), or use bfloat16"
+        cause = (
+            "They don't take float32: cast both inputs with .astype(ct.tfloat32), or use bfloat16"
+        )
     elif min(x.shape[-2:] + y.shape[-2:]) >= 16:
         cause = f"This architecture has none for {x.element}: use bfloat16 or float16 inputs"
     return f"The matmul on line {op.location and op.location.line} got no tensor cores. {cause}."

@@ -63,7 +63,9 @@ def check(
         raise LaunchError("gl.check takes a call of a tile kernel.")
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     if unknown := ignored - set(KINDS):
-        raise LaunchError(f"`ignore` names {unknown.pop()!r}, but the kinds are {', '.join(KINDS)}.")
+        raise LaunchError(
+            f"`ignore` names {unknown.pop()!r}, but the kinds are {', '.join(KINDS)}."
+        )
     call.prepare()
     expected, precision = expectations(call, expect), Precision.of(call.program(), rtol, atol)
     shadowed = _ShadowRun(call, limit_turns="hang" not in ignored)
@@ -76,7 +78,9 @@ def check(
         answer = _answer(call)
         known = accesses(call.program()).values()
         if any(access.atomic and access.result_used for access in known):
-            notes.append("The GPU wasn't compared with the CPU: the order of atomics may decide the answer.")
+            notes.append(
+                "The GPU wasn't compared with the CPU: the order of atomics may decide the answer."
+            )
         else:
             notes.append("The GPU's answer was compared with the CPU's.")
             findings += _differences(call, answer, shadowed, precision)
@@ -85,14 +89,18 @@ def check(
     if answer:
         for name, right in expected.items():
             findings += _located(call, answer[name], right, precision, "`expect`", _CURE)
-    return Report(tuple(f for f in findings if f.kind not in ignored), checked.coverage, tuple(notes))
+    return Report(
+        tuple(f for f in findings if f.kind not in ignored), checked.coverage, tuple(notes)
+    )
 
 
 class _ShadowRun:
     def __init__(self, call: TileCall, limit_turns: bool) -> None:
         self._copy = Copy(call, to_host=True)
         self._runs = 0
-        self.checked: Checked = check_launch(call.program(), padded(call.grid), self._fresh, limit_turns)
+        self.checked: Checked = check_launch(
+            call.program(), padded(call.grid), self._fresh, limit_turns
+        )
 
     def _fresh(self) -> Sequence[Argument]:
         if self._runs:

@@ -54,7 +54,9 @@ class Precision:
         used_on = {value for op in flow.ops if op.name not in STORES for value in op.inputs}
         for op in flow.ops:
             if op.results and op.results[0] in used_on:
-                narrows = op.name == "ftof" and _epsilon(op.type.element) > _epsilon(op.inputs[0].type.element)
+                narrows = op.name == "ftof" and _epsilon(op.type.element) > _epsilon(
+                    op.inputs[0].type.element
+                )
                 if narrows or op.name == "itof" or flops(op):
                     epsilon = max(epsilon, _epsilon(op.type.element))
             fp8_product = op.name in MATRIX_PRODUCTS and op.inputs[0].type.element.startswith("f8")
@@ -64,7 +66,9 @@ class Precision:
         accumulates = any(op.name in sums or op.attrs.get("mode") == "addf" for op in flow.ops)
         return cls(epsilon, accumulates, rtol, atol)
 
-    def tolerance(self, dtype: np.dtype, expected: Any, expected_dtype: np.dtype) -> tuple[float, float]:
+    def tolerance(
+        self, dtype: np.dtype, expected: Any, expected_dtype: np.dtype
+    ) -> tuple[float, float]:
         """(rtol, atol). Terms that cancel leave errors of their own size, so atol follows the data."""
         rtol = atol = 0.0
         if stored := _dtype_epsilon(dtype):
@@ -72,9 +76,15 @@ class Precision:
             double = max(stored, self.epsilon) < 1e-10
             floor = 1e-7 if double else 1e-4 if self.accumulates else 1e-5
             rtol = max(2 * stored, 2 * self.epsilon, floor)
-            share = max(4 * self.epsilon, floor) if self.accumulates else max(2 * self.epsilon, floor / 20)
+            share = (
+                max(4 * self.epsilon, floor)
+                if self.accumulates
+                else max(2 * self.epsilon, floor / 20)
+            )
             if self.atol is None:
-                atol = share * _typical_size(expected) + float(ml_dtypes.finfo(dtype).smallest_subnormal)
+                atol = share * _typical_size(expected) + float(
+                    ml_dtypes.finfo(dtype).smallest_subnormal
+                )
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
@@ -98,7 +108,11 @@ def _typical_size(x: Any) -> float:
 @cache
 def _values_by_bits(dtype: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
+        return (
+            np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+            .view(dtype)
+            .astype(np.float32)
+        )
 
 
 def numbers(bits: Any, dtype: np.dtype) -> Any:

@@ -53,4 +53,6 @@ def compare(makers: Mapping[str, Callable[[Any], Any]], *, over: Iterable[Any]) 
                 )
             timings[name][size] = bench(job)
             del job  # free its arrays before the next ones are made
-    return Comparison(sizes, MappingProxyType({n: MappingProxyType(row) for n, row in timings.items()}))
+    return Comparison(
+        sizes, MappingProxyType({n: MappingProxyType(row) for n, row in timings.items()})
+    )

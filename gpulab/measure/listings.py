@@ -1,10 +1,14 @@
 """Tile IR, PTX and SASS, with the source lines that each of their lines comes from."""
 
+import inspect
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 
 from gpulab.errors import Location
 from gpulab.measure.cubin import ptx_lines
@@ -46,8 +50,20 @@ def _unescaped(name: str) -> str:
 class Listings:
     """Each is made when it is first asked for."""
 
-    def __init__(self, binary: toolchain.Binary) -> None:
-        self._binary = binary
+    def __init__(self, binary: toolchain.Binary, functions: Sequence[FunctionType]) -> None:
+        self._binary, self._functions = binary, functions
+
+    @cached_property
+    def source(self) -> dict[Location, str]:
+        """The lines of the kernel and of its helpers."""
+        lines: dict[Location, str] = {}
+        for code in (function.__code__ for function in self._functions):
+            with suppress(OSError):  # a helper that the kernel never calls needs no source
+                text, first = inspect.getsourcelines(code)
+                lines |= {
+                    Location(code.co_filename, n): x.rstrip() for n, x in enumerate(text, first)
+                }
+        return lines
 
     @cached_property
     def tile_ir(self) -> Listing:
@@ -80,7 +96,9 @@ class Listings:
         origins: Origins = ()
         pending: list[Location] = []
         ptx_line = 0
-        for line in toolchain.run_on("nvdisasm", self._binary.cubin, "-c", "-gi", "-gp").splitlines():
+        for line in toolchain.run_on(
+            "nvdisasm", self._binary.cubin, "-c", "-gi", "-gp"
+        ).splitlines():
             if place := _SASS_ORIGIN.match(line):
                 if place[1].startswith(".nv_debug_ptx_txt"):
                     ptx_line = int(place[2])
@@ -112,5 +130,7 @@ class Listings:
             lines = [pair for pair in run if pair[1]]
             votes = Counter(found[number] for number, _ in lines if found.get(number))
             usual = votes.most_common(1)[0][0] if votes else ()
-            rows += [(text, () if text.startswith(".") else found.get(n) or usual) for n, text in lines]
+            rows += [
+                (text, () if text.startswith(".") else found.get(n) or usual) for n, text in lines
+            ]
         return _listing(rows)

@@ -39,7 +39,9 @@ def find_mismatch(
         f"(rtol {rtol:.2g}, atol {atol:.2g}). The worst is {subscript(array.name, element)}: "
         f"{got[element]!s}, not {expected.values[element]!s}. {cure}"
     )
-    return Finding("mismatch", location, array.name, message, element, count=count, heat=_heat(wrong))
+    return Finding(
+        "mismatch", location, array.name, message, element, count=count, heat=_heat(wrong)
+    )
 
 
 def _heat(wrong: np.ndarray) -> np.ndarray:

@@ -13,7 +13,9 @@ def _round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-def block_limits(arch: Architecture, threads: int, registers: int, shared_bytes: int) -> dict[str, int]:
+def block_limits(
+    arch: Architecture, threads: int, registers: int, shared_bytes: int
+) -> dict[str, int]:
     """The blocks that each resource alone would allow."""
     warps = -(-threads // WARP)
     warp_registers = _round_up(max(registers, 1), _REGISTER_UNIT) * WARP
@@ -41,5 +43,7 @@ def curves(arch: Architecture, threads: int, registers: int, shared_bytes: int) 
     }
     return {
         "registers": [(n, occupancy(arch, threads, n, shared_bytes)) for n in (0, *register_steps)],
-        "shared": [(n, occupancy(arch, threads, registers, n)) for n in sorted({0, most, *shared_steps})],
+        "shared": [
+            (n, occupancy(arch, threads, registers, n)) for n in sorted({0, most, *shared_steps})
+        ],
     }

@@ -83,7 +83,7 @@ def inspect(call: Call, *, arch: str | None = None) -> Resources:
         occupancy=occupancy(*needs),
         limiter=limiter,
         advice=(),
-        listings=Listings(binary),
+        listings=Listings(binary, build.frozen.functions),
     )
     gpu = gpu_for(call)
     card = (gpu.name, gpu.sms) if gpu and gpu.arch == target.name else (target.card, target.sms)

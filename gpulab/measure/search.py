@@ -69,7 +69,9 @@ class Search:
         self.tolerance, self.given_timeout_s = tolerance, timeout_s
         self.timeout_s = timeout_s or _DEFAULT_TIMEOUT_S
         self.arch = architecture(arch_for(call))
-        self.trials = [Trial(config, "skipped", None, "The search was interrupted.") for config in configs]
+        self.trials = [
+            Trial(config, "skipped", None, "The search was interrupted.") for config in configs
+        ]
         self.candidates: dict[int, Candidate] = {}
         self.verdicts: dict[tuple, str] = {}
         self.ready: Worker | None = None
@@ -82,12 +84,16 @@ class Search:
             worker = self.turn.worker
             try:
                 self.reference = None if self.expected else self.pool.submit(self._untuned)
-                compiling = {self.pool.submit(self._compile, i, True): i for i in range(len(self.calls))}
+                compiling = {
+                    self.pool.submit(self._compile, i, True): i for i in range(len(self.calls))
+                }
                 with shipped(self.call) as self.shipment:
                     worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
                     doubtful = self._try_all(compiling)
                     if not any(trial.status == "ok" for trial in self.trials):
-                        self._try_all({self.pool.submit(self._compile, i, False): i for i in doubtful})
+                        self._try_all(
+                            {self.pool.submit(self._compile, i, False): i for i in doubtful}
+                        )
                     self._time_contenders()
             except KeyboardInterrupt:
                 return self.trials, True
@@ -104,7 +110,9 @@ class Search:
     def _untuned(self) -> Candidate:
         call = self.call
         on_gpu = call.device is not None
-        return Candidate.of(call, call.kernel.build().binary(call.binding, self.arch.name) if on_gpu else None)
+        return Candidate.of(
+            call, call.kernel.build().binary(call.binding, self.arch.name) if on_gpu else None
+        )
 
     def _compile(self, index: int, choosy: bool) -> Candidate | str:
         """The candidate, or if `choosy`, perhaps the reason why it can't be the fastest."""
@@ -126,7 +134,10 @@ class Search:
         """Accumulators that can't fit in registers are also the slowest to compile."""
         if int(self.arch.name[3:]) in range(100, 120):  # these keep them in tensor memory
             return ""
-        hints = {name: cutile.for_target(value, self.arch.name) for name, value in call.kernel.hints.items()}
+        hints = {
+            name: cutile.for_target(value, self.arch.name)
+            for name, value in call.kernel.hints.items()
+        }
         products = (op.type for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS)
         needed = max((tile.size * BITS[tile.element] // 32 for tile in products), default=0)
         room = self.arch.registers // (hints.get("occupancy") or 1)
@@ -160,7 +171,7 @@ class Search:
         try:
             if call.device is None:
                 # On the CPU hints change nothing, so one run serves all that differ only in them.
-                key = (call.binding.key, call.grid, repr(call.binding.arguments))
+                key = (call.binding.key, call.grid, call.binding.scalars)
                 if key not in self.verdicts:
                     self.verdicts[key] = self._ask(worker, trials.verify, candidate)
                 wrong = self.verdicts[key]
@@ -169,7 +180,12 @@ class Search:
                 median_us = statistics.median(samples)
                 self.candidates[index] = candidate
         except Error as error:
-            self._record(index, "timeout" if isinstance(error, Timeout | Hang) else "failed", None, _one_line(error))
+            self._record(
+                index,
+                "timeout" if isinstance(error, Timeout | Hang) else "failed",
+                None,
+                _one_line(error),
+            )
         else:
             self._record(index, "wrong" if wrong else "ok", median_us, wrong)
 
@@ -184,8 +200,16 @@ class Search:
         worker = self.turn.worker
         if worker is not self.ready:
             self.ready = worker
-            precision = Precision.of(example.program() if self.expected else self.call.program(), *self.tolerance)
-            worker.call(trials.open_bench, self.shipment, precision, self.expected, timeout_s=_SET_UP_TIMEOUT_S)
+            precision = Precision.of(
+                example.program() if self.expected else self.call.program(), *self.tolerance
+            )
+            worker.call(
+                trials.open_bench,
+                self.shipment,
+                precision,
+                self.expected,
+                timeout_s=_SET_UP_TIMEOUT_S,
+            )
             worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
             if self.reference:
                 self._take_reference(worker)
@@ -196,7 +220,9 @@ class Search:
         assert self.reference is not None
         try:
             limit = self.given_timeout_s or _SET_UP_TIMEOUT_S
-            seconds = worker.call(trials.take_as_reference, self.reference.result(), timeout_s=limit)
+            seconds = worker.call(
+                trials.take_as_reference, self.reference.result(), timeout_s=limit
+            )
         except Error as error:
             cause = explained(error, worker.output()) if isinstance(error, Fault) else error
             raise type(cause)(
@@ -217,7 +243,9 @@ class Search:
         # If one fails only now, the first figures stand.
         with suppress(LaunchError):
             chosen = [self.candidates[i] for i in contenders]
-            found = self._ask(self._worker(example), trials.time_in_turns, chosen, 3, 0.008, runs=100)
+            found = self._ask(
+                self._worker(example), trials.time_in_turns, chosen, 3, 0.008, runs=100
+            )
             for index, samples in zip(contenders, found, strict=True):
                 self._record(index, "ok", statistics.median(samples))
 

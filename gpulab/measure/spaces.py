@@ -24,7 +24,9 @@ def configs_of(call: TileCall, space: Space | None) -> list[Config]:
     if isinstance(space, Mapping):
         choices = {name: _choices(name, values) for name, values in space.items()}
         _require_size(math.prod(map(len, choices.values())))
-        space = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+        space = [
+            dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())
+        ]
     if not isinstance(space, Sequence) or not all(isinstance(config, Mapping) for config in space):
         raise LaunchError(_FORMS)
     _require_size(len(space))
@@ -49,7 +51,9 @@ def _require_size(count: int) -> None:
     if not count:
         raise LaunchError("`space` has no configuration in it.")
     if count > MAX_CONFIGS:
-        raise LaunchError(f"`space` has more than {MAX_CONFIGS:,} configurations, which is the limit.")
+        raise LaunchError(
+            f"`space` has more than {MAX_CONFIGS:,} configurations, which is the limit."
+        )
 
 
 def _hints_alone(call: TileCall) -> list[Config]:

@@ -71,8 +71,13 @@ def _boxes(site: Site) -> list[Box]:
         if not all(extent.item() for extent in site.extents):
             return []
         corner, view = buffer.coordinates(site.offset), site.view
-        starts = [corner[a] + i.item() * step for a, i, step in zip(view.order, site.index, view.steps, strict=True)]
-        return [tuple((starts[a], starts[a] + site.extents[a].item()) for a in np.argsort(view.order))]
+        starts = [
+            corner[a] + i.item() * step
+            for a, i, step in zip(view.order, site.index, view.steps, strict=True)
+        ]
+        return [
+            tuple((starts[a], starts[a] + site.extents[a].item()) for a in np.argsort(view.order))
+        ]
     [offsets] = site.lanes()
     places = sorted(map(buffer.coordinates, np.unique(offsets)[: 64 * MAX_BOXES].tolist()))
     if not buffer.shape:
@@ -114,7 +119,9 @@ def visitors_of(call: TileCall, name: str, element: tuple[int, ...]) -> Visitors
             ):
                 if moves:
                     seen.update(numbers)
-                    kept.update((batch.machine.block(n), op) for n in numbers[: _MAX_BLOCKS - len(kept)])
+                    kept.update(
+                        (batch.machine.block(n), op) for n in numbers[: _MAX_BLOCKS - len(kept)]
+                    )
 
     unseen = trace(padded(call.grid), parameters, observe).unseen
     visitors.reader_count, visitors.writer_count = len(readers), len(writers)
@@ -127,7 +134,9 @@ def _hits(site: Site, element: tuple[int, ...]) -> np.ndarray:
     buffer: Buffer = site.buffer
     if isinstance(site, Tiles):
         corner, hits = buffer.coordinates(site.offset), np.ones((1, 1, 1), bool)
-        for axis, i, step, extent in zip(site.view.order, site.index, site.view.steps, site.extents, strict=True):
+        for axis, i, step, extent in zip(
+            site.view.order, site.index, site.view.steps, site.extents, strict=True
+        ):
             within = element[axis] - corner[axis] - i.astype(np.int64) * step
             hits = hits & (within >= 0) & (within < extent)
         return hits

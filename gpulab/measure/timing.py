@@ -3,7 +3,7 @@
 import contextlib
 import io
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -49,7 +49,9 @@ class Timing(Result):
         rates = [f"{significant(self.gb_per_s)} GB/s"] if self.gb_per_s else []
         if self.tflops:
             big = self.tflops >= 1
-            rates.append(f"{significant(self.tflops * (1 if big else 1e3))} {'T' if big else 'G'}FLOP/s")
+            rates.append(
+                f"{significant(self.tflops * (1 if big else 1e3))} {'T' if big else 'G'}FLOP/s"
+            )
         if self.speedup is not None:
             rates.append(f"{self.speedup:.3g}× the baseline's speed")
         return rates
@@ -61,7 +63,9 @@ class Timing(Result):
         return ", ".join([head, *self.rates])
 
 
-def bench(call: Call | Callable[[], Any], *, baseline: Call | Callable[[], Any] | None = None) -> Timing:
+def bench(
+    call: Call | Callable[[], Any], *, baseline: Call | Callable[[], Any] | None = None
+) -> Timing:
     """Times a Call on copies, or any callable as it is."""
     for job in (call, baseline or call):
         if not callable(job):
@@ -74,7 +78,9 @@ def bench(call: Call | Callable[[], Any], *, baseline: Call | Callable[[], Any] 
         if baseline is None:
             return timing
         # A plain function is timed by the same clock as the call that it is compared with.
-        other = _time(baseline, (lambda: call.device) if isinstance(call, Call) else devices.default_device)
+        other = _time(
+            baseline, (lambda: call.device) if isinstance(call, Call) else devices.default_device
+        )
     return replace(timing, speedup=other.median_us / timing.median_us)
 
 
@@ -92,11 +98,16 @@ def _time(job: Call | Callable[[], Any], plain_device: Callable[[], int | None])
     copy.call.prepare()
     with contextlib.redirect_stdout(io.StringIO()) if _prints(job) else contextlib.nullcontext():
         reset = copy.reset if updates_in_place(job) else None
-        samples = tuple(clocks.sample(job.device, partial(start_on_copies, copy.call), reset, _BUDGET_S))
-    if not isinstance(job, TileCall):
-        return Timing(_name(job.device), samples)
-    find_roof = partial(roof, job.device, unit_of(job.program()))
-    return Timing(_name(job.device), samples, *bytes_and_flops(job), find_roof=find_roof)
+        samples = clocks.sample(job.device, partial(start_on_copies, copy.call), reset, _BUDGET_S)
+    return timing_of(job, samples)
+
+
+def timing_of(call: Call, samples_us: Sequence[float]) -> Timing:
+    name, samples = _name(call.device), tuple(samples_us)
+    if not isinstance(call, TileCall):
+        return Timing(name, samples)
+    find_roof = partial(roof, call.device, unit_of(call.program()))
+    return Timing(name, samples, *bytes_and_flops(call), find_roof=find_roof)
 
 
 def start_on_copies(call: Call) -> None:

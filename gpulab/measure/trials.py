@@ -31,8 +31,12 @@ class Candidate:
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
         read, written = call.effects()
         unread = (region for region in regions(call, written) if read.isdisjoint(region.arrays))
-        write_only = (array.name for region in unread for array in region.arrays if array in written)
-        return cls(call.blueprint(), binary, frozenset(a.name for a in written), frozenset(write_only))
+        write_only = (
+            array.name for region in unread for array in region.arrays if array in written
+        )
+        return cls(
+            call.blueprint(), binary, frozenset(a.name for a in written), frozenset(write_only)
+        )
 
 
 class _Bench:
@@ -105,7 +109,9 @@ def take_as_reference(candidate: Candidate) -> float:
     bench, start = _current(), time.perf_counter()
     for array in bench.run(candidate).arrays:
         if array.name in candidate.written:
-            bench.expect(array.name, Expected(numbers(array.bits(), array.dtype).copy(), array.dtype))
+            bench.expect(
+                array.name, Expected(numbers(array.bits(), array.dtype).copy(), array.dtype)
+            )
     return time.perf_counter() - start
 
 

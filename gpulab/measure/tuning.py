@@ -9,7 +9,7 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
-from gpulab import events
+from gpulab import __version__, events
 from gpulab.errors import Error, LaunchError
 from gpulab.measure.closeness import Expected, Precision, expectations
 from gpulab.measure.resources import arch_for
@@ -43,7 +43,9 @@ class Tuning(Result):
         first = min((names.index(name) for name in config if name in names), default=len(names))
         rest = (f"{n}={_source(config[n]) if n in config else n}" for n in names[first:])
         kernel = self.best.kernel.__name__ + (f".replace_hints({hints})" if hints else "")
-        return f"{kernel}[{', '.join(map(str, self.best.grid))}]({', '.join([*names[:first], *rest])})"
+        return (
+            f"{kernel}[{', '.join(map(str, self.best.grid))}]({', '.join([*names[:first], *rest])})"
+        )
 
     @property
     def verdict(self) -> str:
@@ -111,7 +113,9 @@ def tune(
     Precision.require_valid(rtol, atol)
     candidates = [_replaced(call, config) for config in configs]
     device = "cpu" if call.device is None else devices.gpu(call.device).name
-    key = cache.key("tune", device, _identity(call, candidates, expected), configs, rtol, atol, timeout_s)
+    key = cache.key(
+        "tune", device, _identity(call, candidates, expected), configs, rtol, atol, timeout_s
+    )
     events.emit(TuningStarted(call.kernel.__name__, configs, device))
     tuning, interrupted = None, False
     try:
@@ -122,11 +126,15 @@ def tune(
                 search = Search(call, configs, candidates, expected, (rtol, atol), timeout_s)
                 trials, interrupted = search.run()
             if not interrupted and any(trial.status == "ok" for trial in trials):
-                cache.store(key, json.dumps([(t.status, t.median_us, t.message) for t in trials]).encode())
+                cache.store(
+                    key, json.dumps([(t.status, t.median_us, t.message) for t in trials]).encode()
+                )
         tuning = Tuning(None, None, tuple(trials), device, bool(stored), interrupted)
         if right := [i for i, trial in enumerate(trials) if trial.status == "ok"]:
             winner = min(right, key=lambda i: trials[i].median_us or 0)
-            tuning = replace(tuning, best=call.replace(**configs[winner]), config=dict(configs[winner]))
+            tuning = replace(
+                tuning, best=call.replace(**configs[winner]), config=dict(configs[winner])
+            )
         return tuning
     finally:
         events.emit(TuningDone(tuning))
@@ -141,16 +149,22 @@ def _replaced(call: TileCall, config: Config) -> TileCall | Error:
         return LaunchError(f"The grid's function failed: {error}")
 
 
-def _identity(call: TileCall, candidates: list[TileCall | Error], expected: dict[str, Expected]) -> tuple:
+def _identity(
+    call: TileCall, candidates: list[TileCall | Error], expected: dict[str, Expected]
+) -> tuple:
     """All that a result depends on, but for the space and the data."""
-    scalars = [value for value in call.binding.arguments if isinstance(value, int | float)]
     answers = {
         name: hashlib.sha256(np.ascontiguousarray(right.values).data).hexdigest()
         for name, right in expected.items()
     }
     return (
-        (call.kernel.build().frozen.fingerprint(), call.kernel.hints, call.binding.key, scalars),
+        (
+            call.kernel.build().frozen.fingerprint(),
+            call.kernel.hints,
+            call.binding.key,
+            call.binding.scalars,
+        ),
         [(array.shape, array.strides) for array in call.arrays],
         [each.grid if isinstance(each, TileCall) else None for each in (call, *candidates)],
-        (answers, arch_for(call), toolchain.compiler_version(), ct.__version__),
+        (answers, arch_for(call), toolchain.compiler_version(), ct.__version__, __version__),
     )

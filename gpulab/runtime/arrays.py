@@ -109,7 +109,9 @@ def _from_dlpack(name: str, value: Any) -> Array:
     tensor, read_only = dlpack.contents(capsule)
     _require_dtype(name, tensor.dtype_name)
     dtype, shape = named_dtype(tensor.dtype_name), tuple(tensor.shape[: tensor.ndim])
-    strides = [n * dtype.itemsize for n in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    strides = (
+        [n * dtype.itemsize for n in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    )
     layout = tensor.data + tensor.byte_offset, shape, strides, dtype
     return _checked(name, *layout, index if on_gpu else None, read_only, value)
 
@@ -121,7 +123,12 @@ def _from_interface(name: str, value: Any) -> Array:
     device = devices.gpu(0).index
     if address:
         device = int(devices.checked(cuda.cuPointerGetAttribute(ordinal, address)))
-    layout = address, tuple(interface["shape"]), interface.get("strides"), np.dtype(interface["typestr"])
+    layout = (
+        address,
+        tuple(interface["shape"]),
+        interface.get("strides"),
+        np.dtype(interface["typestr"]),
+    )
     return _checked(name, *layout, device, read_only, value)
 
 

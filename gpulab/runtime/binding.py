@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cuda.tile as ct
@@ -54,7 +54,9 @@ class Binding:
     overlap. `key` is equal for bindings with equal constraints. `arguments` are the run-time ones.
     """
 
-    def __init__(self, names: Sequence[str], annotations: Sequence[Annotation], values: Sequence[Any]):
+    def __init__(
+        self, names: Sequence[str], annotations: Sequence[Annotation], values: Sequence[Any]
+    ):
         self.arrays: list[Array] = []
         described = [map_leaves(self._describe, *pair) for pair in zip(names, values, strict=True)]
         self.device = _common_device(self.arrays)
@@ -65,28 +67,42 @@ class Binding:
         self._key: list[Any] = []
         self.constraints = list(map(self._constraint, names, annotations, described))
         self.key = tuple(self._key)
+        self.scalars = tuple(x for x in self.arguments if isinstance(x, int | float))
 
     def _describe(self, name: str, value: Any) -> Any:
-        if not is_array(value):
+        if not is_array(value) and not isinstance(value, Array):
             return value
-        self.arrays.append(describe(name, value))
+        self.arrays.append(value if isinstance(value, Array) else describe(name, value))
         return self.arrays[-1]
 
     def _constraint(self, name: str, annotation: Annotation, value: Any) -> Any:
         if isinstance(value, tuple):
             self._key.append(len(value))
-            items = [self._constraint(f"{name}[{i}]", annotation.item(i), x) for i, x in enumerate(value)]
+            items = [
+                self._constraint(f"{name}[{i}]", annotation.item(i), x) for i, x in enumerate(value)
+            ]
             return compilation.TupleConstraint(items)
         if _is_dataclass(value) and not isinstance(value, Array):
             self._key.append(type(value))
-            fields = [self._constraint(f"{name}.{k}", annotation, x) for k, x in _fields(value).items()]
+            fields = [
+                self._constraint(f"{name}.{k}", annotation, x) for k, x in _fields(value).items()
+            ]
             return compilation.DataclassConstraint(type(value), fields)
         if isinstance(value, Array | list):
             if annotation.constant:
                 raise LaunchError(f"`{name}` is a ct.Constant, so it can't be an array or a list.")
-            constraint = (self._list if isinstance(value, list) else self._array)(name, annotation, value)
-        elif annotation.constant or not isinstance(value, int | float) or isinstance(value, enum.Enum):
-            self._key.append((type(value), value.hex() if isinstance(value, float) else _hashable(value)))
+            if isinstance(value, list):
+                constraint = self._list(name, annotation, value)
+            else:
+                constraint = self._array(name, annotation, value)
+        elif (
+            annotation.constant
+            or not isinstance(value, int | float)
+            or isinstance(value, enum.Enum)
+        ):
+            self._key.append(
+                (type(value), value.hex() if isinstance(value, float) else _hashable(value))
+            )
             return _constant(name, value)
         else:
             constraint = _scalar(name, annotation, value)
@@ -96,7 +112,9 @@ class Binding:
 
     def _list(self, name: str, annotation: Annotation, items: list[Any]) -> Any:
         if not items or not all(isinstance(item, Array) for item in items):
-            raise LaunchError(f"`{name}` must be a list of one or more arrays. For numbers, use a tuple.")
+            raise LaunchError(
+                f"`{name}` must be a list of one or more arrays. For numbers, use a tuple."
+            )
         if len({(item.dtype, len(item.shape)) for item in items}) > 1:
             raise LaunchError(f"The arrays in `{name}` must have one dtype and one number of axes.")
         groups = [self._groups[item] for item in items if item in self._groups]
@@ -109,7 +127,9 @@ class Binding:
     def _array(self, name: str, annotation: Annotation, *arrays: Array) -> Any:
         """What holds for all of `arrays`."""
         given, dtype, rank = annotation.array, arrays[0].dtype, len(arrays[0].shape)
-        if given.index_dtype != ct.int64 and any(n >= 2**31 for a in arrays for n in a.shape + a.strides):
+        if given.index_dtype != ct.int64 and any(
+            n >= 2**31 for a in arrays for n in a.shape + a.strides
+        ):
             raise LaunchError(
                 f"`{name}` has a length or a stride past 2**31 - 1. Annotate it with ct.IndexedWithInt64."
             )
@@ -155,7 +175,7 @@ def _may_overlap_itself(array: Array) -> bool:
 
 
 def _hashable(value: Any) -> Any:
-    return value if type(value).__hash__ else None
+    return value if isinstance(value, Hashable) else None
 
 
 def _constant(name: str, value: Any) -> Any:
@@ -165,7 +185,9 @@ def _constant(name: str, value: Any) -> Any:
         cure = "Pass an array, a number, or a list, tuple or frozen dataclass of them."
         if library_of(value) in ("dask", "xarray", "pandas"):
             cure = "Convert it with gl.asarray."
-        raise LaunchError(f"`{name}` is a {type(value).__name__}, which a kernel can't take. {cure}") from None
+        raise LaunchError(
+            f"`{name}` is a {type(value).__name__}, which a kernel can't take. {cure}"
+        ) from None
 
 
 def _scalar(name: str, annotation: Annotation, value: float) -> Any:
@@ -181,6 +203,9 @@ def _scalar(name: str, annotation: Annotation, value: float) -> Any:
 def _common_device(arrays: list[Array]) -> int | None:
     places = {array.device: array.name for array in reversed(arrays)}
     if len(places) > 1:
-        where = (f"`{name}` is on {'the host' if d is None else f'GPU {d}'}" for d, name in places.items())
+        where = (
+            f"`{name}` is on {'the host' if d is None else f'GPU {d}'}"
+            for d, name in places.items()
+        )
         raise LaunchError(f"{' but '.join(where)}. Put the arrays on one device, with gl.asarray.")
     return next(iter(places)) if places else devices.default_device()

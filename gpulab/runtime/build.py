@@ -31,6 +31,9 @@ class Build:
         self._kernel = ct.kernel(self.frozen.function, **hints)
         self._made: dict[tuple, Any] = {}
 
+    def share(self, equal: "Build") -> None:
+        self._made = equal._made
+
     def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
         if key not in self._made:
             self._made[key] = make()
@@ -65,7 +68,9 @@ class Build:
 
     def program(self, binding: Binding) -> tileir.Program:
         arch = None if binding.device is None else devices.gpu(binding.device).arch
-        return self._once(("program", binding.key), lambda: tileir.read_program(self.bytecode(binding, arch)))
+        return self._once(
+            ("program", binding.key), lambda: tileir.read_program(self.bytecode(binding, arch))
+        )
 
     def binary(self, binding: Binding, arch: str, **limits: float) -> toolchain.Binary:
         def assemble() -> toolchain.Binary:
@@ -75,7 +80,9 @@ class Build:
                 return toolchain.assemble(bytecode, arch, 3 if level is None else level, **limits)
             except CompileError as error:
                 known = error.location and not in_cutile(error.location.file)
-                raise CompileError(error.message, error.location if known else self.definition) from None
+                raise CompileError(
+                    error.message, error.location if known else self.definition
+                ) from None
 
         return self._once(("binary", binding.key, arch), assemble)
 
@@ -87,7 +94,9 @@ class Build:
         """What `ct.launch` takes, for arguments with this binding's key and no others."""
         return self._once(
             ("dispatcher", binding.key, arch),
-            lambda: _precompiled(self.frozen.function, self.binary(binding, arch).cubin, self.symbol),
+            lambda: _precompiled(
+                self.frozen.function, self.binary(binding, arch).cubin, self.symbol
+            ),
         )
 
     def _location(self, loc: Any) -> Location:

@@ -17,6 +17,7 @@ interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=
 @contextmanager
 def intercepted(by: Interceptor | None) -> Iterator[None]:
     """Launches made by this thread go to `by`. With None they go straight to the device."""
+
     def handle(call: Call, proceed: Callable[[], None]) -> None:
         assert by is not None
         with intercepted(None):
@@ -83,7 +84,9 @@ class Call(ABC):
     def __repr__(self) -> str:
         shown = {a.name: f"{a.dtype}{list(a.shape)}" for a in self.arrays}
         listed = (f"{name}={shown.get(name) or _brief(value)}" for name, value in self.args.items())
-        return f"<Call {self.kernel.__name__}[{', '.join(map(str, self.grid))}]({', '.join(listed)})>"
+        return (
+            f"<Call {self.kernel.__name__}[{', '.join(map(str, self.grid))}]({', '.join(listed)})>"
+        )
 
 
 def _brief(value: Any) -> str:

@@ -1,6 +1,5 @@
 """Copies of a call's arrays that keep their strides, alignment and aliasing."""
 
-import ctypes
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gpulab.cpu.buffers import overlapping_groups
+from gpulab.cpu.buffers import host_bytes, overlapping_groups
 from gpulab.errors import DeviceError
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array, device_bytes
@@ -37,7 +36,7 @@ class Region:
         """The bytes, as a NumPy or CuPy view."""
         device = self.arrays[0].device
         if device is None:
-            return np.frombuffer((ctypes.c_char * self.size).from_address(self.address), "u1")
+            return host_bytes(self.address, self.size, self)
         return device_bytes(self.address, self.size, device, self)
 
     def allocate(self, device: int | None) -> Any:
@@ -49,24 +48,32 @@ class Region:
             raise DeviceError(
                 f"There is no room for a copy of `{self.arrays[0].name}` ({self.size:,} B)."
             ) from None
-        start = (self.address - (room.ctypes.data if device is None else room.data.ptr)) % _ALIGNMENT
+        start = (
+            self.address - (room.ctypes.data if device is None else room.data.ptr)
+        ) % _ALIGNMENT
         return room[start : start + max(self.size, 1)][: self.size or None]
 
     def views(self, memory: Any) -> dict[str, Any]:
         """The arrays, by name, on a copy of the bytes."""
         return {
-            a.name: typed(a.view_of(memory[a.address - self.address :], f"u{a.dtype.itemsize}"), a.dtype)
+            a.name: typed(
+                a.view_of(memory[a.address - self.address :], f"u{a.dtype.itemsize}"), a.dtype
+            )
             for a in self.arrays
         }
 
 
 def regions(call: Call, containing: Iterable[Array] | None = None) -> list[Region]:
     wanted = set(call.arrays if containing is None else containing)
-    return [Region(group) for group in overlapping_groups(call.arrays) if not wanted.isdisjoint(group)]
+    return [
+        Region(group) for group in overlapping_groups(call.arrays) if not wanted.isdisjoint(group)
+    ]
 
 
 def arrays_on(memory: dict[Region, Any]) -> dict[str, Any]:
-    return {name: view for region, copy in memory.items() for name, view in region.views(copy).items()}
+    return {
+        name: view for region, copy in memory.items() for name, view in region.views(copy).items()
+    }
 
 
 def assign(target: Any, source: Any) -> None:

@@ -7,8 +7,6 @@ is a function that they have not seen.
 import dis
 import hashlib
 import inspect
-import linecache
-import os
 import sysconfig
 import typing
 from collections.abc import Iterator
@@ -23,6 +21,8 @@ _LIBRARIES = ("cuda", "gpulab", "numpy", "numba", "cupy", "torch", "math")
 
 
 def _in_library(module: str | None, file: str | None) -> bool:
+    if (module or "").startswith("gpulab.examples."):  # they are there to be read and changed
+        return False
     return (module or "").partition(".")[0] in _LIBRARIES or not file or file.startswith(_INSTALLED)
 
 
@@ -53,16 +53,16 @@ class Frozen:
                 return True
         return bool(self._cells) and any(_contents(cell) is not old for cell, old in self._cells)
 
-    def sources(self) -> dict[str, list[str]]:
-        """The lines of each file or cell that the functions come from."""
-        files = (function.__code__.co_filename for function in self._copies)
-        return {file: linecache.getlines(file) for file in files}
+    @property
+    def functions(self) -> list[FunctionType]:
+        """The function, then its helpers."""
+        return list(self._copies.values())
 
     def fingerprint(self) -> str:
         """Equal for the same source and the same values, wherever the source stands."""
         values = [(name, value) for _, name, value in self._names]
         values += [("", value) for _, value in self._cells]
-        parts = [inspect.getsource(function.__code__) for function in self._copies]
+        parts = [_source(function.__code__) for function in self._copies]
         parts += [f"{name}={_stable_repr(value)}" for name, value in values]
         parts += [_stable_repr(function.__defaults__) for function in self._copies]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()
@@ -78,7 +78,9 @@ class Frozen:
         codes = list(_code_objects(original.__code__))
         attributes = sorted({name for code in codes for name in code.co_names})
         loads = (i for code in codes for i in dis.get_instructions(code))
-        for name in dict.fromkeys(i.argval for i in loads if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")):
+        for name in dict.fromkeys(
+            i.argval for i in loads if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        ):
             self._take(original.__globals__, name, namespace, attributes, ())
         for cell, fresh in zip(cells, closure, strict=True):
             self._cells.append((cell, value := _contents(cell)))
@@ -92,7 +94,12 @@ class Frozen:
         return copy
 
     def _take(
-        self, source: dict[str, Any], name: str, target: dict[str, Any], attributes: list[str], path: tuple
+        self,
+        source: dict[str, Any],
+        name: str,
+        target: dict[str, Any],
+        attributes: list[str],
+        path: tuple,
     ) -> None:
         value = source.get(name, _MISSING)
         self._names.append((source, name, value))
@@ -118,16 +125,16 @@ class Frozen:
         return value
 
 
+def _source(code: CodeType) -> str:
+    try:
+        return inspect.getsource(code)
+    except OSError:
+        return code.co_code.hex()
+
+
 def _stable_repr(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_stable_repr, value))})"
     if isinstance(value, FunctionType | ModuleType):
         return value.__name__
     return "" if value is _MISSING else repr(value)
-
-
-def restore_sources(sources: dict[str, list[str]]) -> None:
-    """Lets `inspect` find the source of functions that came from another process."""
-    for file, lines in sources.items():
-        if lines and not os.path.exists(file):
-            linecache.cache[file] = (sum(map(len, lines)), None, lines, file)

@@ -1,13 +1,13 @@
 """The forms that a grid may take."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpulab.cpu import Grid
 from gpulab.errors import LaunchError
 
-GridLike = int | Sequence[int] | Callable[[Mapping[str, Any]], int | Sequence[int]]
+GridLike = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
 
 _LIMITS = (2**24 - 1, 65535, 65535)
 
@@ -25,7 +25,9 @@ def sizes_of(grid: Any) -> tuple[int, ...]:
     if min(sizes) < 0:
         raise LaunchError(f"The grid {sizes} has a negative size.")
     if any(map(operator.gt, sizes, _LIMITS)):
-        raise LaunchError(f"The grid {sizes} is too large: the limits are {_LIMITS}. Use larger tiles.")
+        raise LaunchError(
+            f"The grid {sizes} is too large: the limits are {_LIMITS}. Use larger tiles."
+        )
     return sizes
 
 

@@ -12,11 +12,10 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.runtime import cutile
+from gpulab.runtime import cutile, pickling
 from gpulab.runtime.arrays import NarrowArray
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
-from gpulab.runtime.freezing import restore_sources
 from gpulab.runtime.grids import GridLike, sizes_of
 from gpulab.runtime.tile_call import HINTS, TileCall, launch_failure
 
@@ -35,7 +34,9 @@ class Kernel(ct.kernel):
         if isinstance(function, ct.kernel):
             function, hints = cutile.function_of(function), cutile.hints_of(function) | hints
         if not isinstance(function, FunctionType):
-            raise CompileError(f"A kernel is made from a function, not a {type(function).__name__}.")
+            raise CompileError(
+                f"A kernel is made from a function, not a {type(function).__name__}."
+            )
         for name, value in hints.items():
             if name not in HINTS:
                 raise CompileError(f"Unknown hint `{name}`. The hints are {', '.join(HINTS)}.")
@@ -56,7 +57,7 @@ class Kernel(ct.kernel):
     def __getitem__(self, grid: GridLike) -> "Launcher":
         return Launcher(self, grid)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise LaunchError(f"A kernel needs a grid: write {self.__name__}[grid](...).")
 
     def __repr__(self) -> str:
@@ -64,17 +65,21 @@ class Kernel(ct.kernel):
         return f"<Kernel {self.__name__}({', '.join(self.parameters)}){hints}>"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
-        import cloudpickle
-
-        frozen = self.build().frozen
         hints = {
             name: cutile.by_target_keywords(value) if isinstance(value, ct.ByTarget) else value
             for name, value in self.hints.items()
         }
-        return _unpickled, (cloudpickle.dumps(frozen.function), frozen.sources(), hints)
+        return _unpickled, (pickling.dumps(self.build().frozen.function), hints)
 
     def replace_hints(self, **hints: Any) -> "Kernel":
         return Kernel(self, **hints)
+
+    def pinned(self) -> "Kernel":
+        """The kernel as it stands now, whatever becomes of its globals."""
+        build = self.build()
+        pinned = Kernel(build.frozen.function, **self.hints)
+        pinned.build().share(build)
+        return pinned
 
     def build(self) -> Build:
         """The kernel as its globals and helpers stand now."""
@@ -108,7 +113,9 @@ class Kernel(ct.kernel):
             sizes = sizes_of(grid(dict(zip(self.parameters, values))) if callable(grid) else grid)  # noqa: B905
             try:
                 if 0 not in sizes:
-                    ct.launch(route[1]() if stream is None else stream, sizes, route[0], values, **options)
+                    ct.launch(
+                        route[1]() if stream is None else stream, sizes, route[0], values, **options
+                    )
             except Exception as error:
                 raise launch_failure(error) from None
             return
@@ -150,7 +157,9 @@ def as_kernel(kernel: Any) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
     if not isinstance(kernel, ct.kernel):
-        raise LaunchError(f"Expected a kernel, not a {type(kernel).__name__}. Decorate it with @gl.kernel.")
+        raise LaunchError(
+            f"Expected a kernel, not a {type(kernel).__name__}. Decorate it with @gl.kernel."
+        )
     if kernel not in _wrappers:
         _wrappers[kernel] = Kernel(kernel)
     return _wrappers[kernel]
@@ -167,14 +176,15 @@ def launch(
 ) -> None:
     """`ct.launch` for both backends. A `stream` of None is the arrays' current one."""
     if not isinstance(kernel_args, tuple | list):
-        raise LaunchError(f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}.")
+        raise LaunchError(
+            f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}."
+        )
     wrapped = as_kernel(kernel)
     options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else {}
     wrapped.launch(stream, grid, wrapped.ordered(tuple(kernel_args), {}), options)
 
 
-def _unpickled(function: bytes, sources: dict[str, list[str]], hints: dict[str, Any]) -> Kernel:
-    restore_sources(sources)
+def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:
     hints = {k: ct.ByTarget(**v) if isinstance(v, dict) else v for k, v in hints.items()}
     return Kernel(pickle.loads(function), **hints)
 
@@ -193,4 +203,10 @@ def _learn_layouts() -> None:
         _LAYOUTS[cupy.ndarray] = lambda a, _: (a.data.ptr, a.shape, a.strides, a.dtype)
         _LAYOUTS[NarrowArray] = lambda a, _: (a.bits.data.ptr, a.shape, a.bits.strides, a.dtype)
     if torch := sys.modules.get("torch"):
-        _LAYOUTS[torch.Tensor] = lambda t, _: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda)
+        _LAYOUTS[torch.Tensor] = lambda t, _: (
+            t.data_ptr(),
+            t.shape,
+            t.stride(),
+            t.dtype,
+            t.is_cuda,
+        )

@@ -12,7 +12,9 @@ from gpulab.runtime.copies import arrays_on, assign, on_device
 from gpulab.runtime.shipping import Shipment, shipped
 from gpulab.runtime.worker import Fault, lease
 
-_ASSERTION = re.compile(r"^(?P<file>.+?):(?P<line>\d+):.*?(?P<block>\[\d+, ?\d+, ?\d+\])(?P<rest>.*)$", re.M)
+_ASSERTION = re.compile(
+    r"^(?P<file>.+?):(?P<line>\d+):.*?(?P<block>\[\d+, ?\d+, ?\d+\])(?P<rest>.*)$", re.M
+)
 
 
 def launch_safely(call: Call) -> None:
@@ -32,7 +34,10 @@ def launch_safely(call: Call) -> None:
                 for region in shipment.regions:
                     for sent in (a for a in region.arrays if a.name in written and a.size):
                         start = shipment.stored(region)[sent.address - region.address :]
-                        assign(written[sent.name].bits(), sent.view_of(start, f"i{sent.dtype.itemsize}"))
+                        assign(
+                            written[sent.name].bits(),
+                            sent.view_of(start, f"i{sent.dtype.itemsize}"),
+                        )
                 devices.synchronize(call.device)
 
 

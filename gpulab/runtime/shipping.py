@@ -46,7 +46,9 @@ def shipped(call: Call) -> Iterator[Shipment]:
         for number, region in enumerate(regions(call)):
             memory = region.memory()
             try:
-                (memory if call.device is None else memory.get()).tofile(os.path.join(folder, str(number)))
+                (memory if call.device is None else memory.get()).tofile(
+                    os.path.join(folder, str(number))
+                )
             except OSError as error:
                 raise DeviceError(
                     f"There is no room for `{region.arrays[0].name}` ({region.size:,} B) in "

@@ -1,5 +1,6 @@
 """A call of a tile kernel, on either backend."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -70,12 +71,29 @@ class TileCall(Call):
                 f"({', '.join(args)}) nor a hint ({', '.join(HINTS)})."
             )
         values = [changes.get(name, value) for name, value in args.items()]
-        return type(self)(kernel.replace_hints(**hints) if hints else kernel, self._given_grid, values)
+        return type(self)(
+            kernel.replace_hints(**hints) if hints else kernel, self._given_grid, values
+        )
 
     def blueprint(self) -> Callable[[Mapping[str, Any]], Any]:
         blanks = dict.fromkeys(array.name for array in self.arrays)
         values = tuple(map_leaves(blanks.get, *pair) for pair in self.args.items())
         return partial(_assembled, self.kernel, self.grid, values)
+
+    def pinned(self) -> Self:
+        return type(self)(self.kernel.pinned(), self._given_grid, self.values)
+
+    def moved(self, arrays: Mapping[str, Any]) -> Self:
+        """Like `on`, but a callable grid stays one, and still sees arrays of the same shapes."""
+        moved = self.on(arrays)
+        moved._given_grid = self._given_grid
+        return moved
+
+    def hollow(self) -> Self:
+        """The call with only the layout of its arrays. It can be compiled and traced, not made."""
+        return self.on(
+            {array.name: dataclasses.replace(array, owner=None) for array in self.arrays}
+        )
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return type(self), (self.kernel, self.grid, self.values)
@@ -91,7 +109,9 @@ class TileCall(Call):
 
     def effects(self) -> tuple[set[Array], set[Array]]:
         parameters = self.parameters()
-        read, written = ({a for a in self.arrays if a in s} for s in (parameters.read, parameters.written))
+        read, written = (
+            {a for a in self.arrays if a in s} for s in (parameters.read, parameters.written)
+        )
         return read, written
 
     def prepare(self) -> None:
@@ -105,12 +125,18 @@ class TileCall(Call):
         if any(array.read_only for array in self.arrays):
             written = self.effects()[1]
             if locked := [a.name for a in self.arrays if a.read_only and a in written]:
-                raise LaunchError(f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy.")
+                raise LaunchError(
+                    f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy."
+                )
         if device is not None:
             first, *others = streams.current_streams((a.owner for a in self.arrays), device)
-            self.route = Route(build.dispatcher(self.binding, devices.gpu(device).arch), first, others)
+            self.route = Route(
+                build.dispatcher(self.binding, devices.gpu(device).arch), first, others
+            )
             if not self.arrays:
-                devices.cupy().cuda.runtime.free(0)  # makes a context, which cuTile finds by the arrays
+                devices.cupy().cuda.runtime.free(
+                    0
+                )  # makes a context, which cuTile finds by the arrays
         self._build = build
 
     def start(self, stream: Any = None, **options: Any) -> None:
@@ -136,6 +162,8 @@ class TileCall(Call):
             streams.wait_for(other(), stream)
 
 
-def _assembled(kernel: "Kernel", grid: GridLike, values: tuple, arrays: Mapping[str, Any]) -> TileCall:
+def _assembled(
+    kernel: "Kernel", grid: GridLike, values: tuple, arrays: Mapping[str, Any]
+) -> TileCall:
     pairs = zip(kernel.parameters, values, strict=True)
     return TileCall(kernel, grid, [map_leaves(arrays.get, *pair) for pair in pairs])

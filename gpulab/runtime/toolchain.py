@@ -36,8 +36,14 @@ class Binary:
 def find(tool: str) -> str | None:
     """NVIDIA's wheels come first, then PATH, then CUDA_HOME."""
     wheels = find_spec("nvidia")
-    folders = [os.path.join(root, "cu13", "bin") for root in (wheels and wheels.submodule_search_locations) or ()]
-    folders += [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    folders = [
+        os.path.join(root, "cu13", "bin")
+        for root in (wheels and wheels.submodule_search_locations) or ()
+    ]
+    folders += [
+        os.environ.get("PATH", ""),
+        os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
+    ]
     return shutil.which(tool, path=os.pathsep.join(folders))
 
 

@@ -13,10 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
-import cloudpickle
-
 from gpulab.errors import Error, LaunchError
-from gpulab.runtime import devices
+from gpulab.runtime import devices, pickling
 
 T = TypeVar("T")
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpulab.runtime.worker import serve; serve()"
@@ -58,7 +56,7 @@ class Worker:
     def call(self, function: Callable[..., T], *args: Any, timeout_s: float | None = None) -> T:
         """`function(*args)`, in the worker."""
         try:
-            request = cloudpickle.dumps((function, args))
+            request = pickling.dumps((function, args))
         except (TypeError, pickle.PicklingError) as error:
             raise LaunchError(f"The kernel can't be sent to the worker process: {error}") from None
         try:
@@ -74,11 +72,11 @@ class Worker:
         if reply is None:
             self.stop()
             raise Fault(f"The worker process died with status {self._process.returncode}.")
-        result, error = pickle.loads(reply)
-        if isinstance(error, Fault):
+        result, failure = pickle.loads(reply)
+        if isinstance(failure, Fault):
             self.stop()
-        if error:
-            raise error
+        if failure:
+            raise failure
         return result
 
     def output(self) -> str:
@@ -164,4 +162,4 @@ def serve() -> None:
                 other = LaunchError(f"{type(error).__name__}: {error}")
                 reply = None, error if isinstance(error, Error) else other
         function = args = None  # they may hold device memory
-        _write(replies, cloudpickle.dumps(reply))
+        _write(replies, pickling.dumps(reply))

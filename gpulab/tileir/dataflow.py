@@ -35,6 +35,16 @@ def exits_of(op: Op) -> Iterator[Op]:
         yield from search(region, ("continue", "break") if op.name in LOOPS else ("yield",))
 
 
+def break_flag(loop: Op) -> Value | None:
+    """cuTile writes a `for` with a `break` as one that does nothing once a variable is set."""
+    first = next((op for op in loop.regions[0].ops if op.name != "constant"), None)
+    if first and first.name == "if" and first.inputs[0] in carried(loop):
+        skip = first.regions[0].ops[0]
+        if skip.name == "continue" and skip.inputs == carried(loop):
+            return first.inputs[0]
+    return None
+
+
 class Dataflow:
     def __init__(self, program: Program) -> None:
         self.ops = list(program.body.walk())

@@ -137,7 +137,10 @@ LAYOUTS: dict[int, tuple[str, str]] = {
     114: ("mmaf_scaled", "T %x %y %acc %x_scale %y_scale"),
     115: ("make_gather_scatter_view", "T %view"),
     116: ("make_strided_view", "T %view"),
-    117: ("atomic_red_view_tko", "Ts [token] order scope mode inbounds %view %index* %value %token?"),
+    117: (
+        "atomic_red_view_tko",
+        "Ts [token] order scope mode inbounds %view %index* %value %token?",
+    ),
     118: ("insert", "Ts %values*"),
     119: ("gdc_launch_dependents_tko", "T [token] %token?"),
     120: ("gdc_wait_tko", "T [token] %token?"),

@@ -57,7 +57,7 @@ class _Run:
         self, parameters: Parameters, grid: Grid, ordering: Ordering | None, limit_turns: bool
     ) -> None:
         self.parameters, self.grid = parameters, grid
-        self.watch = Watch(parameters, ordering)
+        self.watch = Watch(parameters, math.prod(grid), ordering)
         lowering = Checking(self.watch, limit_turns)
         self.machine = Machine(lowering.code(), grid, parameters)
         self.in_order = any(map(lowering.synchronizes, parameters.program.body.ops))
@@ -87,7 +87,8 @@ class _Run:
             and (buffer in targets or watch.accesses[op].reads)
         ]  # fmt: skip
         plain = all(
-            sort_of(watch.accesses[op]) == PLAIN_WRITE and not watch.accesses[op].reads for op in ops
+            sort_of(watch.accesses[op]) == PLAIN_WRITE and not watch.accesses[op].reads
+            for op in ops
         )
         return ops[0] if ops and plain else None
 
@@ -110,7 +111,9 @@ class _Run:
                     f"written; the first is {subscript(buffer.name, element)}. Round the grid up "
                     "with ct.cdiv, and check the store's index."
                 )
-                yield Finding("unwritten", store.location, buffer.name, message, element, count=count)
+                yield Finding(
+                    "unwritten", store.location, buffer.name, message, element, count=count
+                )
 
     def _written(self, buffer: Buffer) -> np.ndarray | None:
         """None if every element is known to be written, or if a sample can't tell."""

@@ -67,7 +67,9 @@ class Checking(Plain):
             return super().fold(op)
         unmarked, marked = Plain(self.program).custom_fold(op), self.custom_fold(op)
         sources = [self.mark(value) for inner in op.walk() for value in inner.inputs]
-        inside = [self.mark(v) for v in op.regions[0].parameters] + [self.mark(v) for v in op.results]
+        inside = [self.mark(v) for v in op.regions[0].parameters] + [
+            self.mark(v) for v in op.results
+        ]
         work = op.inputs[0].type.size * len(op.regions[0].ops)
 
         def step(batch: Batch) -> None:
@@ -79,7 +81,9 @@ class Checking(Plain):
                 unmarked(batch)
                 return
             for value in op.inputs:
-                values[self.mark(value)] = filled(values[self.mark(value)], values[self.slot(value)])
+                values[self.mark(value)] = filled(
+                    values[self.mark(value)], values[self.slot(value)]
+                )
             marked(batch)
 
         return step
@@ -114,7 +118,9 @@ class Checking(Plain):
         return step
 
     def _subtile(self, op: Op) -> Step:
-        part, outer = (op.type, op.inputs[0].type) if op.name == "extract" else (op.inputs[0].type, op.type)
+        part, outer = (
+            (op.type, op.inputs[0].type) if op.name == "extract" else (op.inputs[0].type, op.type)
+        )
         slots = [self.slot(value) for value in op.inputs[len(op.inputs) - len(outer.shape) :]]
 
         def step(batch: Batch) -> None:
@@ -131,7 +137,9 @@ class Checking(Plain):
         view = op.attrs.get("view")
         tile = view.tile if view else op.operand("pointer").type.shape
         rank, number, lanes = len(tile), watch.number_of[op], int(np.prod(tile))
-        pads = view.padding is not None if view else bool({"padding", "expected"} & set(op.operands))
+        pads = (
+            view.padding is not None if view else bool({"padding", "expected"} & set(op.operands))
+        )
 
         def marks(batch: Batch, *names: str) -> list[Any]:
             return [batch.values[self.mark(v)] for name in names for v in op.operands.get(name, ())]
@@ -161,14 +169,20 @@ class Checking(Plain):
                 if value is not None:
                     watch.undefined(value, batch, op, "is stored in", site)
                 if choice is not None:
-                    watch.undefined(choice, batch, op, f"decides what is written in `{site.buffer.name}`")
+                    watch.undefined(
+                        choice, batch, op, f"decides what is written in `{site.buffer.name}`"
+                    )
             elif not view and choice is not None:
                 unguarded = choice if mask_mark is None else choice * (mask_mark == 0)
-                watch.undefined(unguarded, batch, op, f"is used as an address in `{site.buffer.name}`")
+                watch.undefined(
+                    unguarded, batch, op, f"is used as an address in `{site.buffer.name}`"
+                )
             watch.bounds(op, batch, site, rank)
             move(batch, site)
             watch.touch(op, batch, site, rank)
-            if op.name == "store_ptr_tko" or (access.writes and view and view.sparse_axis is not None):
+            if op.name == "store_ptr_tko" or (
+                access.writes and view and view.sparse_axis is not None
+            ):
                 watch.collisions(op, batch, site, batch.values[self.slot(op.operand("value"))])
             if op.results:
                 batch.values[self.mark(op.results[0])] = merged(choice, padding_mark(batch, site))

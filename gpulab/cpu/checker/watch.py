@@ -6,7 +6,7 @@ from gpulab.cpu.batch import Batch
 from gpulab.cpu.buffers import Buffer
 from gpulab.cpu.checker.findings import Finding, first_lane, line_of, subscript
 from gpulab.cpu.checker.ordering import Ordering
-from gpulab.cpu.checker.races import Race, Shadow, sort_of
+from gpulab.cpu.checker.races import Race, Shadow, Stamps, sort_of
 from gpulab.cpu.dtypes import signed
 from gpulab.cpu.ops.table import per_tile
 from gpulab.cpu.parameters import Parameters
@@ -22,7 +22,7 @@ def _blocks(batch: Batch, rank: int) -> np.ndarray:
 class Watch:
     """Keeps the first finding of each kind at each op."""
 
-    def __init__(self, parameters: Parameters, ordering: Ordering | None) -> None:
+    def __init__(self, parameters: Parameters, blocks: int, ordering: Ordering | None) -> None:
         self.parameters, self.ordering = parameters, ordering
         self.accesses = accesses(parameters.program)
         self.ops = list(self.accesses)
@@ -30,15 +30,19 @@ class Watch:
         self.findings: dict[tuple, Finding] = {}
         self.work = self.shadowed = 0  # elements computed, and elements stamped
         self.shadows: dict[Buffer, Shadow] = {}
+        stamps = Stamps(blocks, len(self.ops), ordering)
         for group in parameters.changing_groups:
             sorts = {
                 sort_of(access)
                 for op, access in self.accesses.items()
                 if not set(group).isdisjoint(parameters.targets[op])
             }
-            self.shadows.update(dict.fromkeys(group, Shadow(group, sorts, ordering)))
+            self.shadows.update(dict.fromkeys(group, Shadow(group, sorts, stamps)))
         self._acquired = {
-            buffer for op in self.ops if self.accesses[op].acquires for buffer in parameters.targets[op]
+            buffer
+            for op in self.ops
+            if self.accesses[op].acquires
+            for buffer in parameters.targets[op]
         }
 
     def _report(
@@ -84,7 +88,9 @@ class Watch:
             if stray is not None and stray.any():
                 block, offset = first_lane(stray, blocks, site.offsets)
                 element, index = buffer.coordinates(offset), batch.machine.block(block)
-                cure = "Keep the slice inside it" if "view" in op.attrs else "Check or mask the index"
+                cure = (
+                    "Keep the slice inside it" if "view" in op.attrs else "Check or mask the index"
+                )
                 message = (
                     f"Block {index} {verb} {subscript(buffer.name, element)}, outside its shape "
                     f"{buffer.shape}, and nothing stops it on a GPU. {cure}."
@@ -150,7 +156,9 @@ class Watch:
         if self.shadows[buffer].watches(sort_of(access)):
             view = op.attrs.get("view")
             self.shadowed += batch.size * (np.prod(view.tile) if view else op.inputs[0].type.size)
-            for race in self.shadows[buffer].touch(site, sort_of(access), blocks, self.number_of[op]):
+            for race in self.shadows[buffer].touch(
+                site, sort_of(access), blocks, self.number_of[op]
+            ):
                 self._race(op, batch, buffer, race)
         synchronize(access.acquires and access.releases, access.releases)
 

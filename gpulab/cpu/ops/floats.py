@@ -27,7 +27,9 @@ def _exact_fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Exact:
     nearest, error = exact_sum(total, rest)
     usable = np.isfinite(total) & (rest != 0)
     overflow = np.where(np.isfinite(product), lost, low * np.isfinite(z))
-    return np.where(usable, nearest, total), np.where(usable, error + tail, overflow * ~np.isfinite(total))
+    return np.where(usable, nearest, total), np.where(
+        usable, error + tail, overflow * ~np.isfinite(total)
+    )
 
 
 def _exact_quotient(x: np.ndarray, y: np.ndarray) -> Exact:

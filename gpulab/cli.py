@@ -1,0 +1,93 @@
+"""`gpulab lab` and `gpulab doctor`."""
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from gpulab import __version__
+from gpulab.errors import Error
+
+_PACKAGES = ("cuda-tile", "numpy", "ml-dtypes", "jupyterlab", "ipywidgets", "anywidget", "bokeh")
+
+
+def tutorials() -> list[Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    here = Path(__file__).parent
+    folder = here / "tutorials" if (here / "tutorials").is_dir() else here.parent / "notebooks"
+    return sorted(folder.glob("*.ipynb"))
+
+
+def lab(folder: Path, jupyter_options: list[str]) -> int:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for tutorial in tutorials():
+            if not os.path.lexists(folder / tutorial.name):
+                shutil.copyfile(tutorial, folder / tutorial.name)
+    except OSError as error:
+        raise Error(f"Can't copy the tutorials to {folder}: {error.strerror}.") from None
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
+    command.append(f"--LabApp.default_url=/lab/tree/{tutorials()[0].name}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--allow-root")
+    if os.name == "posix":
+        os.execv(sys.executable, command + jupyter_options)
+    return subprocess.call(command + jupyter_options)
+
+
+def _examine() -> Iterator[tuple[str, str, str]]:
+    """Rows of (status, name, detail). The status "missing" means that gpulab can't work."""
+    yield "ok", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    for package in _PACKAGES:
+        try:
+            yield "ok", package, metadata.version(package)
+        except metadata.PackageNotFoundError:
+            yield "missing", package, f"Run: pip install {package}"
+    try:
+        from gpulab.runtime import devices, toolchain
+    except ImportError as error:
+        yield "missing", error.name or "a package", "In gpulab's folder, run: pip install ."
+        return
+    for tool, package in toolchain.PACKAGES.items():
+        path = toolchain.find(tool)
+        yield ("ok", tool, path) if path else ("missing", tool, f'Run: pip install "{package}"')
+    if reason := devices.why_no_gpu():
+        cure = "" if reason.endswith('"') else ". For a GPU, install NVIDIA's driver 580 or later"
+        yield "absent", "GPU", f"{reason}{cure if devices.why_no_driver() else ''}"
+    else:
+        yield "ok", "GPU", f"{devices.gpu(0).name} ({devices.gpu(0).arch})"
+    try:
+        yield "ok", "gl.xp", devices.array_module().__name__
+    except Error as error:
+        yield "missing", "gl.xp", str(error)
+
+
+def doctor() -> int:
+    rows = list(_examine())
+    for status, name, detail in rows:
+        print(f"{status:8} {name:13} {detail}")
+    return int(any(status == "missing" for status, _, _ in rows))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("gpulab", description="A Jupyter lab for GPU kernels.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "copy the tutorials to DIR and open JupyterLab there; other --options go to JupyterLab"
+    commands.add_parser("lab", help=about, description=about).add_argument(
+        "folder", metavar="DIR", nargs="?", default="gpulab-tutorials", type=Path
+    )
+    commands.add_parser("doctor", help="say what was found, what is missing and how to get it")
+    options, rest = parser.parse_known_args(arguments)
+    if rest and options.command != "lab":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return lab(options.folder, rest) if options.command == "lab" else doctor()
+    except Error as error:
+        print(f"gpulab: {error}", file=sys.stderr)
+        return 1

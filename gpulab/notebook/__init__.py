@@ -1,0 +1,1 @@
+"""The magics and the views. Only this package imports IPython, ipywidgets or Bokeh."""

@@ -1,0 +1,94 @@
+"""Notes the launches of a cell, with a snapshot of each kernel's inputs."""
+
+import os
+import time
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+from gpulab.errors import DeviceError
+from gpulab.runtime import devices, streams
+from gpulab.runtime.call import Call
+from gpulab.runtime.copies import Copy, on_device, regions
+from gpulab.runtime.safe import launch_safely
+from gpulab.runtime.tile_call import TileCall
+
+MAX_PANELS = 16
+_HOST_CAP_MB, _GPU_CAP_MB = 256, 4096
+
+
+def snapshot_cap(device: int | None) -> int:
+    """The bytes that all snapshots on a device may take together."""
+    if given := os.environ.get("GPULAB_SNAPSHOT_MB"):
+        if not given.isdecimal():
+            raise DeviceError(f"GPULAB_SNAPSHOT_MB is {given!r}. Set it to a whole number.")
+        return int(given) << 20
+    if device is None:
+        return _HOST_CAP_MB << 20
+    return min(_GPU_CAP_MB << 20, devices.cupy().cuda.Device(device).mem_info[1] // 8)
+
+
+class Launch:
+    """A kernel's first launch in a cell.
+
+    `call` is on a snapshot, unless `no_data` says why there is none; then it is hollow.
+    """
+
+    _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
+
+    def __init__(self, call: TileCall) -> None:
+        self.count = 0
+        self.host_seconds: float | None = None
+        self.call = pinned = call.pinned()
+        self.no_data = ""
+        try:
+            self._make_room(size := sum(region.size for region in regions(call)))
+            self.call = pinned.moved(Copy(pinned, everything=True).arrays)
+            self._held[self] = size
+        except DeviceError as error:
+            self.drop(error.message)
+
+    def _make_room(self, size: int) -> None:
+        cap = snapshot_cap(self.call.device)
+        if size > cap:
+            raise DeviceError(
+                f"The arrays take {size / 2**20:,.0f} MiB, and snapshots are capped at {cap >> 20:,} "
+                "MiB (GPULAB_SNAPSHOT_MB). gl.bench, gl.check and gl.tune work at any size."
+            )
+        others = [other for other in self._held if other.call.device == self.call.device]
+        while size + sum(self._held[other] for other in others) > cap:
+            others.pop(0).drop("The snapshot made room for newer ones. Run the cell again.")
+
+    def drop(self, reason: str) -> None:
+        self.call, self.no_data = self.call.hollow(), reason
+        self._held.pop(self, None)
+
+
+class Launches:
+    """An interceptor."""
+
+    def __init__(self, safe: bool, keep: bool) -> None:
+        self.safe, self.keep = safe, keep
+        self.first: dict[tuple, Launch] = {}
+
+    def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
+        call.prepare()
+        launch = None
+        if self.keep and isinstance(call, TileCall) and 0 not in call.grid and not _captured(call):
+            key = call.kernel.function, repr(call.kernel.hints)
+            if key not in self.first and len(self.first) < MAX_PANELS:
+                self.first[key] = Launch(call)
+            launch = self.first.get(key)
+        start = time.perf_counter()
+        launch_safely(call) if self.safe else proceed()
+        if launch:
+            launch.count += 1
+            if launch.count == 1 and call.device is None and not self.safe:
+                launch.host_seconds = time.perf_counter() - start
+            if launch.count == 1:
+                devices.synchronize(call.device)  # so that a fault is reported at its launch
+
+
+def _captured(call: TileCall) -> bool:
+    """A launch that goes into a CUDA graph doesn't run now, and nothing may wait for it."""
+    with on_device(call.device):
+        return bool(call.route) and streams.is_capturing(call.route.stream())  # type: ignore[union-attr]

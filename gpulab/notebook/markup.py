@@ -1,0 +1,85 @@
+"""Small pieces of HTML. They carry their own style, so that they read well with no widget."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from gpulab.measure.resources import Resources
+from gpulab.measure.results import duration
+from gpulab.measure.timing import Timing
+
+GOOD, BAD = "var(--jp-success-color1,#2e7d32)", "var(--jp-error-color1,#c62828)"
+_MONO = "font-family:var(--jp-code-font-family,monospace)"
+_RULE = "1px solid rgba(128,128,128,.3)"
+
+
+def title(name: str, beside: str) -> str:
+    return (
+        f'<div style="margin:2px 0 6px"><b style="{_MONO};font-size:15px">{escape(name)}</b>'
+        f'<span style="opacity:.7;margin-left:10px">{escape(beside)}</span></div>'
+    )
+
+
+def figures(pairs: Iterable[tuple[str, str]]) -> str:
+    """Each pair is a figure and what it is."""
+    cells = "".join(
+        f'<div style="border:{_RULE};border-radius:6px;padding:4px 10px;line-height:1.35">'
+        f'<div style="font-size:16px;font-weight:600">{escape(value)}</div>'
+        f'<div style="font-size:11px;opacity:.75">{escape(label)}</div></div>'
+        for value, label in pairs
+    )
+    return f'<div style="display:flex;flex-wrap:wrap;gap:6px;margin-bottom:6px">{cells}</div>'
+
+
+def timing_figures(timing: Timing, before: Timing | None = None) -> list[tuple[str, str]]:
+    on_cpu = timing.device == "cpu"
+    pairs = [(duration(timing.median_us), "CPU time" if on_cpu else "GPU time")]
+    if before:
+        ratio = before.median_us / timing.median_us
+        change = f"{ratio:.2f}× faster" if ratio >= 1 else f"{1 / ratio:.2f}× slower"
+        pairs.append((change, "than the last edit"))
+    for rate in timing.rates:
+        value, _, label = rate.partition(" ")
+        pairs.append((value, f"{label}, CPU" if on_cpu and label.endswith("/s") else label))
+    return pairs
+
+
+def resource_figures(found: Resources) -> list[tuple[str, str]]:
+    pairs = [
+        (f"{found.occupancy:.0%}", f"occupancy, {found.arch}"),
+        (str(found.registers), "registers"),
+        (
+            f"{found.shared_bytes / 1024:.3g} KiB"
+            if found.shared_bytes >= 1024
+            else f"{found.shared_bytes} B",
+            "shared",
+        ),
+    ]
+    return pairs + ([(f"{found.spill_bytes:,} B", "spilled")] if found.spill_bytes else [])
+
+
+def bullets(lines: Sequence[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return (
+        f'<ul style="margin:4px 0;padding-left:20px;line-height:1.45">{items}</ul>' if lines else ""
+    )
+
+
+def aside(text: str) -> str:
+    return f'<div style="font-size:12px;opacity:.75;line-height:1.5;white-space:pre-wrap">{escape(text)}</div>'
+
+
+def code(text: str) -> str:
+    style = (
+        f"{_MONO};background:rgba(128,128,128,.12);padding:4px 8px;margin:4px 0;border-radius:4px"
+    )
+    return f'<pre style="{style};line-height:1.4;white-space:pre-wrap">{escape(text)}</pre>'
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    style = f"text-align:left;padding:2px 16px 2px 0;border-bottom:{_RULE};line-height:1.5"
+    lines = (
+        "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in row)
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    )
+    return f'<table style="border-collapse:collapse;margin:4px 0"><tr>{"</tr><tr>".join(lines)}</tr></table>'

@@ -1,0 +1,52 @@
+"""Displays a result: a static form that is saved with the notebook, and then its widget."""
+
+from functools import singledispatch
+
+from IPython.display import display
+
+from gpulab.measure.checking import Report
+from gpulab.measure.comparing import Comparison
+from gpulab.measure.resources import Resources
+from gpulab.measure.timing import Timing
+from gpulab.measure.tuning import Tuning
+from gpulab.notebook import markup
+from gpulab.notebook.views.base import show_static, tabs
+from gpulab.notebook.views.checks import findings_html
+from gpulab.notebook.views.code import CodeView
+from gpulab.notebook.views.comparison import comparison_view
+from gpulab.notebook.views.occupancy import occupancy_view
+from gpulab.notebook.views.timing import timing_view
+from gpulab.notebook.views.tuning import show_tuning
+
+
+@singledispatch
+def show(result: object) -> None:
+    print(result)
+
+
+@show.register
+def _(timing: Timing) -> None:
+    show_static(str(timing), markup.figures(markup.timing_figures(timing)))
+    display(timing_view(timing, []))
+
+
+@show.register
+def _(found: Resources) -> None:
+    show_static(
+        str(found), markup.figures(markup.resource_figures(found)) + markup.bullets(found.advice)
+    )
+    display(tabs({"Occupancy": lambda: occupancy_view(found), "Code": lambda: CodeView(found)}))
+
+
+@show.register
+def _(report: Report) -> None:
+    show_static(str(report), findings_html(report))
+
+
+@show.register
+def _(comparison: Comparison) -> None:
+    display(comparison_view(comparison))
+    show_static(str(comparison), markup.table(comparison.rows()) + markup.aside(comparison.clock))
+
+
+show.register(Tuning, show_tuning)

@@ -1,0 +1,142 @@
+// A chart is {title, x, y, marks, height?}. An axis is {label?, log?, range?, ticks?}, where
+// ticks are [place, text]. A mark is {kind, data, color?, legend?}: `kind` names one of Bokeh's
+// glyphs, and `data` holds its columns and perhaps `tip`, the text to show on hover.
+
+const COLORS = ["#3b8bd9", "#f28e2b", "#3fa66b", "#d9534f", "#9c74d4", "#29b1b8", "#b5a02e"];
+const ASK_AGAIN_MS = 3000;
+
+// The first widget to be answered loads Bokeh for the whole page.
+function loadBokeh(model) {
+  const page = (window.gpulabBokeh ??= {});
+  page.loaded ??= new Promise((resolve) => (page.resolve = resolve));
+  model.on("msg:custom", (_, [source]) => {
+    if (page.script) return;
+    const theirs = window.Bokeh;
+    delete window.Bokeh;
+    const src = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+    const onload = () => {
+      window.Bokeh.set_log_level("warn");
+      page.resolve(window.Bokeh);
+      if (theirs) window.Bokeh = theirs;
+      else delete window.Bokeh;
+    };
+    page.script = document.head.appendChild(html("script", { src, onload }));
+  });
+  const ask = () => {
+    if (page.script || Date.now() - page.asked < ASK_AGAIN_MS) return;
+    page.asked = Date.now();
+    model.send("bokeh");
+  };
+  ask();
+  if (!page.script) setTimeout(ask, ASK_AGAIN_MS);
+  return page.loaded;
+}
+
+function plot(Bokeh, chart, ink) {
+  const figure = Bokeh.Plotting.figure({
+    title: chart.title,
+    height: chart.height ?? 210,
+    sizing_mode: "stretch_width",
+    tools: [],
+    toolbar_location: null,
+    x_axis_type: chart.x.log ? "log" : "linear",
+    y_axis_type: chart.y.log ? "log" : "linear",
+    background_fill_color: null,
+    border_fill_color: null,
+    outline_line_color: null,
+    min_border_right: 14,
+  });
+  figure.title.setv({ text_color: ink, text_font_size: "12px" });
+  for (const name of ["x", "y"]) {
+    const { label, range, ticks } = chart[name];
+    const [axis] = figure[`${name}axes`];
+    if (range) figure[`${name}_range`] = new Bokeh.Range1d({ start: range[0], end: range[1] });
+    axis.setv({
+      axis_label: label ?? null,
+      axis_label_text_font_style: "normal",
+      axis_label_text_font_size: "11px",
+      axis_label_text_color: ink,
+      major_label_text_color: ink,
+      axis_line_color: "#8888",
+      major_tick_line_color: "#8888",
+      minor_tick_line_color: null,
+    });
+    if (ticks) {
+      axis.ticker = new Bokeh.FixedTicker({ ticks: ticks.map(([place]) => place) });
+      axis.major_label_overrides = new Map(
+        ticks.map(([place, text]) => [place, new Bokeh.PlainText({ text })]),
+      );
+    } else {
+      axis.ticker.desired_num_ticks = 4;
+    }
+    figure[`${name}grid`].grid_line_color = ticks ? null : "#8882";
+  }
+  const hovered = [];
+  for (const { kind, data, color = 0, legend } of chart.marks) {
+    const columns = Object.entries(data).filter(([, value]) => Array.isArray(value));
+    const source = new Bokeh.ColumnDataSource({ data: Object.fromEntries(columns) });
+    const { tip, ...fields } = { ...data };
+    for (const [field] of columns) if (field !== "tip") fields[field] = { field };
+    const looks = {
+      scatter: { size: 9 },
+      line: { line_width: 2 },
+      step: { line_width: 2, mode: "before" },
+      quad: { line_width: 0 },
+    }[kind];
+    const glyph = figure[kind]({
+      ...fields,
+      ...looks,
+      source,
+      color: COLORS[color % COLORS.length],
+      ...(legend && { legend_label: legend }),
+    });
+    if (tip && kind !== "line") hovered.push(glyph);
+  }
+  figure.add_tools(new Bokeh.HoverTool({ renderers: hovered, tooltips: [["", "@tip"]] }));
+  if (chart.marks.some((mark) => mark.legend)) {
+    figure.legend.setv({
+      location: "top_left",
+      label_text_color: ink,
+      background_fill_color: null,
+      border_line_color: null,
+    });
+  }
+  return figure;
+}
+
+export default {
+  render({ model, el }) {
+    const row = html("div", { class: "gpulab-charts", style: "display:flex;flex-wrap:wrap;gap:8px" });
+    el.append(row);
+    let views = [];
+    let drawing = loadBokeh(model).then((Bokeh) => ({ Bokeh }));
+    const clear = () => views.splice(0).forEach((view) => view.remove());
+    const draw = () => {
+      drawing = drawing.then(async ({ Bokeh }) => {
+        const ink = getComputedStyle(document.body).getPropertyValue("--jp-ui-font-color1") || "#777";
+        const charts = model.get("charts");
+        clear();
+        row.replaceChildren(
+          ...charts.map((chart) =>
+            html("div", {
+              role: "img",
+              "aria-label": chart.title,
+              style: `flex:1 1 210px;min-width:0;max-width:640px;height:${chart.height ?? 210}px`,
+            }),
+          ),
+        );
+        views = await Promise.all(
+          charts.map((chart, i) => Bokeh.Plotting.show(plot(Bokeh, chart, ink.trim()), row.children[i])),
+        );
+        return { Bokeh };
+      });
+    };
+    follow(model, "charts", draw);
+    const theme = new MutationObserver(() => setTimeout(draw, 300));
+    theme.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
+    return () => {
+      theme.disconnect();
+      clear();
+    };
+  },
+};

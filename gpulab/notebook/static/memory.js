@@ -1,0 +1,117 @@
+// An array is drawn by its last two axes. A box is a [start, stop] for each axis.
+
+const WIDTH = 230;
+const MAX_HEIGHT = 150;
+const MAX_LISTED = 6;
+
+const tuple = (numbers) => `(${numbers.join(", ")})`;
+const lastTwo = (list, filler) => [filler, filler, ...list].slice(-2);
+
+function inWords(array, boxes) {
+  const { tile } = array;
+  const isTile = (box) =>
+    tile?.length &&
+    box.every(([a, b], i) => a % tile[i] === 0 && b === Math.min(a + tile[i], array.shape[i]));
+  const names = boxes.map((box) =>
+    isTile(box)
+      ? tuple(box.map(([start], i) => start / tile[i]))
+      : `[${box.map(([start, stop]) => (stop - start > 1 ? `${start}:${stop}` : start)).join(", ")}]`,
+  );
+  const noun = boxes.every(isTile) ? (boxes.length > 1 ? `${boxes.length} tiles: ` : "tile ") : "";
+  if (names.length > MAX_LISTED) names.splice(MAX_LISTED - 2, names.length - MAX_LISTED + 1, "…");
+  return noun + names.join(" ");
+}
+
+function picture(array, touched, onPick) {
+  const [rows, columns] = lastTwo(array.shape, 1);
+  const height = rows === 1 ? 26 : Math.min(Math.max((WIDTH * rows) / columns, 40), MAX_HEIGHT);
+  const width = Math.min(Math.max((height * columns) / rows, 60), WIDTH);
+  const across = rows === 1 ? WIDTH : width;
+  const [dy, dx] = [height / rows, across / columns];
+  const shapes = [svg("rect", { class: "gpulab-array", width: across, height })];
+  for (const side of ["reads", "writes"]) {
+    for (const box of touched[side]) {
+      const [[top, bottom], [left, right]] = lastTwo(box, [0, 1]);
+      const size = { width: Math.max((right - left) * dx, 2), height: Math.max((bottom - top) * dy, 2) };
+      shapes.push(svg("rect", { class: `gpulab-${side}`, x: left * dx, y: top * dy, ...size }));
+    }
+  }
+  const [down, along] = lastTwo(array.tile ?? [1, 1], 1);
+  let path = "";
+  if (along * dx >= 3) for (let x = along; x < columns; x += along) path += `M${x * dx} 0V${height}`;
+  if (down * dy >= 3) for (let y = down; y < rows; y += down) path += `M0 ${y * dy}H${across}`;
+  shapes.push(svg("path", { class: "gpulab-tiles", d: path }));
+  const onclick = (event) => {
+    const frame = event.currentTarget.getBoundingClientRect();
+    const place = (offset, length, count) =>
+      Math.min(Math.max(Math.floor((offset / length) * count), 0), count - 1);
+    const row = place(event.clientY - frame.top, frame.height, rows);
+    const column = place(event.clientX - frame.left, frame.width, columns);
+    const box = touched.writes[0] ?? touched.reads[0];
+    const outer = array.shape.slice(0, -2).map((_, axis) => box?.[axis][0] ?? 0);
+    onPick([...outer, ...[row, column].slice(2 - Math.min(array.shape.length, 2))]);
+  };
+  return svg("svg", { width: across, height, onclick }, ...shapes);
+}
+
+function card(model, array, touched) {
+  const tile = array.tile?.length ? `, tiles ${array.tile.join("×")}` : "";
+  const lines = ["reads", "writes"]
+    .filter((side) => touched[side].length)
+    .map((side) =>
+      html(
+        "div",
+        { class: `gpulab-says-${side}` },
+        `${side} ${inWords(array, touched[side])}${touched.complete ? "" : " and more"}`,
+      ),
+    );
+  const onPick = (index) => setTrait(model, "element", [array.name, index]);
+  return html(
+    "div",
+    { class: "gpulab-card", "data-array": array.name },
+    html("div", {}, html("b", {}, array.name), html("small", {}, ` ${array.dtype} ${array.shape.join("×")}${tile}`)),
+    array.shape.includes(0) ? "empty" : picture(array, touched, onPick),
+    ...(lines.length ? lines : [html("small", {}, "not touched by this block")]),
+  );
+}
+
+function visitorsOf(model) {
+  const found = model.get("visitors");
+  if (!found.name) return [html("small", {}, "Click an array to see which blocks touch that element.")];
+  const parts = [html("b", {}, `${found.name}[${found.index.join(", ")}]`)];
+  for (const side of ["written", "read"]) {
+    const { blocks, count } = found[side];
+    if (!count) continue;
+    const button = (block) => html("button", { onclick: () => setTrait(model, "block", block) }, tuple(block));
+    parts.push(` is ${side} by `, ...blocks.slice(0, MAX_LISTED).map(button));
+    if (count > MAX_LISTED) parts.push(` and ${count - MAX_LISTED} more`);
+  }
+  if (!found.complete) parts.push(html("small", {}, " Addresses that depend on the data are left out."));
+  else if (parts.length === 1) parts.push(" is touched by no block.");
+  return parts;
+}
+
+export default {
+  render({ model, el }) {
+    const oninput = () => setTrait(model, "block", inputs.map((input) => Math.trunc(input.valueAsNumber) || 0));
+    const inputs = model.get("grid").map((size, axis) =>
+      html("input", { type: "number", min: 0, max: size - 1, "aria-label": `bid(${axis})`, oninput }),
+    );
+    const [cards, remark, visitors] = [html("div", { class: "gpulab-cards" }), html("small"), html("div")];
+    const grid = html("small", {}, `of a grid of ${model.get("grid").join("×")}`);
+    const chooser = html("div", { class: "gpulab-bar" }, "Block", ...inputs, grid, remark);
+    el.append(html("div", { class: "gpulab-view" }, chooser, cards, visitors));
+    follow(model, "block", () =>
+      inputs.forEach((input, axis) => {
+        if (input.value !== "" || input !== document.activeElement) input.value = model.get("block")[axis];
+      }),
+    );
+    follow(model, "touched", () => {
+      const touched = model.get("touched");
+      remark.textContent = touched.remark;
+      cards.dataset.block = touched.block.join(",");
+      cards.replaceChildren(...model.get("arrays").map((array) => card(model, array, touched.arrays[array.name])));
+    });
+    follow(model, "visitors", () => visitors.replaceChildren(...visitorsOf(model)));
+  },
+};

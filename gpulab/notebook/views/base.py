@@ -1,0 +1,94 @@
+"""What the views are built from."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+from IPython.display import display
+
+from gpulab.errors import Error
+from gpulab.notebook import markup
+
+
+def asset(*names: str) -> str:
+    """Files of notebook/static, joined. A widget's module can't import its neighbours."""
+    return "\n".join(
+        (files("gpulab.notebook") / "static" / name).read_text("utf-8") for name in names
+    )
+
+
+def show_static(text: str, html: str, **options: Any) -> Any:
+    return display({"text/plain": text, "text/html": html}, raw=True, **options)
+
+
+def note(text: str) -> ipywidgets.HTML:
+    return ipywidgets.HTML(markup.aside(text))
+
+
+@cache
+def _bokeh_source() -> bytes:
+    spec = find_spec("bokeh")
+    folder = Path(spec.origin if spec and spec.origin else "").parent / "server" / "static" / "js"
+    return b"\n;".join(
+        (folder / name).read_bytes() for name in ("bokeh.min.js", "bokeh-api.min.js")
+    )
+
+
+class Charts(anywidget.AnyWidget):
+    """A row of Bokeh plots. charts.js describes a chart's form.
+
+    A page asks for Bokeh once, by message, so that it is neither fetched nor saved.
+    """
+
+    _esm = asset("dom.js", "charts.js")
+    charts = traitlets.List[dict]().tag(sync=True)
+
+    def __init__(self, charts: list[dict]) -> None:
+        super().__init__(charts=charts)
+        self.on_msg(lambda *_: self.send("bokeh", [_bokeh_source()]))
+
+    def __repr__(self) -> str:
+        return f"<Charts: {', '.join(chart['title'] for chart in self.charts)}>"
+
+
+class Tabs(ipywidgets.Tab):
+    def _repr_keys(self) -> list[str]:
+        return ["titles"]
+
+
+def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
+    """Each page is made when it is first opened."""
+    boxes = [ipywidgets.VBox([note("Working…")]) for _ in pages]
+    widget, unopened = Tabs(boxes, titles=list(pages)), dict(enumerate(pages.values()))
+    widget.add_class("gpulab-tabs")
+
+    def open_page(_: Any = None) -> None:
+        if make := unopened.pop(widget.selected_index, None):
+            box = boxes[widget.selected_index]
+            [waiting] = box.children
+            try:
+                box.children = [make()]
+            except Error as error:
+                box.children = [note(str(error))]
+            close_all(waiting)
+
+    widget.observe(open_page, "selected_index")
+    open_page()
+    return widget
+
+
+def close_all(widget: ipywidgets.Widget) -> None:
+    parts = [
+        *getattr(widget, "children", ()),
+        getattr(widget, "layout", None),
+        getattr(widget, "style", None),
+    ]
+    widget.close()
+    for part in filter(None, parts):
+        close_all(part)

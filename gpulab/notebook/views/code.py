@@ -1,0 +1,50 @@
+"""The source beside Tile IR, PTX and SASS, linked by line."""
+
+import json
+import zlib
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpulab.errors import Error
+from gpulab.measure.resources import Resources
+from gpulab.notebook.views.base import asset
+
+_LANGUAGES = {"Tile IR": "tile_ir", "PTX": "ptx", "SASS": "sass"}
+_MAX_LINES = 6000
+
+
+class CodeView(anywidget.AnyWidget):
+    """`listing` is compressed JSON: for each line, its text and the rows of `source` behind it."""
+
+    _esm = asset("dom.js", "code.js")
+    _css = asset("views.css")
+    source = traitlets.List[Any]().tag(sync=True)
+    languages = traitlets.List(list(_LANGUAGES)).tag(sync=True)
+    language = traitlets.Enum(list(_LANGUAGES), "Tile IR").tag(sync=True)
+    listing = traitlets.Bytes().tag(sync=True)
+    selected = traitlets.Int(-1).tag(sync=True)
+
+    def __init__(self, resources: Resources) -> None:
+        self._listings = resources.listings
+        lines = self._listings.source
+        self._rows = {location: row for row, location in enumerate(lines)}
+        super().__init__(source=[[location.line, text] for location, text in lines.items()])
+        self._list(None)
+
+    @traitlets.observe("language")
+    def _list(self, _: Any) -> None:
+        rows: list[tuple[str, list[int]]]
+        try:
+            listing = getattr(self._listings, _LANGUAGES[self.language])
+            pairs = zip(listing.lines[:_MAX_LINES], listing.origins, strict=False)
+            rows = [
+                (text, [self._rows[o] for o in origins if o in self._rows])
+                for text, origins in pairs
+            ]
+            if (more := len(listing.lines) - _MAX_LINES) > 0:
+                rows.append((f"… and {more:,} more lines, which gl.inspect gives as text.", []))
+        except Error as error:
+            rows = [(str(error), [])]
+        self.listing = zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 9)

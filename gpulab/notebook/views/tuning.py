@@ -1,0 +1,128 @@
+"""A search as it runs: progress, a plot and a table of the trials, and the winner."""
+
+import time
+from html import escape
+from typing import Any
+
+import ipywidgets
+from IPython import get_ipython
+from IPython.display import display
+
+from gpulab.measure.results import duration
+from gpulab.measure.search import Trial, TrialDone
+from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted, keywords
+from gpulab.notebook import markup
+from gpulab.notebook.views.base import Charts, show_static
+from gpulab.notebook.views.timing import time_axis
+
+_SECONDS_BETWEEN_UPDATES = 0.25
+_MAX_ROWS = 200
+
+
+def _ranked(trials: list[Trial]) -> list[Trial]:
+    return sorted(trials, key=lambda trial: (trial.status != "ok", trial.median_us or 0))
+
+
+def _table(trials: list[Trial], limit: int) -> str:
+    rows = [
+        [keywords(t.config), t.status, duration(t.median_us) if t.median_us else "", t.message]
+        for t in _ranked(trials)[:limit]
+    ]
+    return markup.table([["configuration", "status", "time", ""], *rows])
+
+
+class TuningView(ipywidgets.VBox):
+    def __init__(self, count: int, device: str) -> None:
+        self._device, self._updated = device, 0.0
+        self.trials: dict[int, Trial] = {}
+        self.progress = ipywidgets.IntProgress(max=count, description=f"0 of {count}")
+        self.plot, self.table = (
+            Charts([]),
+            ipywidgets.HTML(layout={"max_height": "220px", "overflow": "auto"}),
+        )
+        super().__init__([self.progress, self.plot, self.table])
+
+    def _repr_keys(self) -> list[str]:
+        return []
+
+    def add(self, index: int, trial: Trial) -> None:
+        self.trials[index] = trial
+        if time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:
+            self.draw()
+
+    def finish(self, tuning: Tuning | None) -> None:
+        if tuning and not tuning.interrupted:
+            self.trials |= enumerate(tuning.trials)
+        self.progress.bar_style = (
+            "success" if tuning and tuning.best and not tuning.interrupted else "warning"
+        )
+        self.draw()
+
+    def draw(self) -> None:
+        self._updated, trials = time.monotonic(), list(self.trials.values())
+        self.progress.value, self.progress.description = (
+            len(trials),
+            f"{len(trials)} of {self.progress.max}",
+        )
+        self.table.value = _table(trials, _MAX_ROWS)
+        timed = [(place, t.median_us, t) for place, t in enumerate(trials, 1) if t.median_us]
+        if timed:
+            best = min(timed, key=lambda entry: entry[1])
+            label, scale = time_axis(self._device, best[1])
+
+            def dots(entries: list, color: int) -> dict:
+                data = {
+                    "x": [place for place, _, _ in entries],
+                    "y": [us / scale for _, us, _ in entries],
+                    "tip": [f"{keywords(t.config)}: {duration(us)}" for _, us, t in entries],
+                }
+                return {"kind": "scatter", "data": data, "color": color}
+
+            axes = {
+                "x": {"label": "trial", "range": [0, self.progress.max + 1]},
+                "y": {"label": label, "log": True},
+            }
+            self.plot.charts = [
+                {"title": "Trials", **axes, "marks": [dots(timed, 0), dots([best], 1)]}
+            ]
+
+
+class _Follower:
+    """Shows each search that starts in a notebook."""
+
+    def __init__(self) -> None:
+        self.view: TuningView | None = None
+        self.shown: tuple[int, int] | None = None  # the last result, and the cell that showed it
+
+    def __call__(self, event: Any) -> None:
+        if isinstance(event, TuningStarted) and get_ipython():
+            self.view = TuningView(len(event.configs), event.device)
+            display(self.view)
+        elif self.view and isinstance(event, TrialDone):
+            self.view.add(event.index, event.trial)
+        elif self.view and isinstance(event, TuningDone):
+            view, self.view = self.view, None
+            view.finish(event.tuning)
+            if event.tuning:
+                _show_winner(event.tuning)
+                self.shown = id(event.tuning), get_ipython().execution_count
+
+
+follow_tuning = _Follower()
+
+
+def _show_winner(tuning: Tuning) -> None:
+    remarks = ["From the cache."] * tuning.cached + [
+        "Interrupted: this is the best so far."
+    ] * tuning.interrupted
+    html = f"<div><b>{escape(tuning.verdict)}</b></div>{markup.code(tuning.code) if tuning.code else ''}"
+    show_static(str(tuning), html + "".join(map(markup.aside, remarks)))
+
+
+def show_tuning(tuning: Tuning) -> None:
+    if follow_tuning.shown != (id(tuning), get_ipython().execution_count):
+        view = TuningView(len(tuning.trials), tuning.device)
+        view.trials |= enumerate(tuning.trials)
+        view.finish(tuning)
+        display(view)
+        _show_winner(tuning)

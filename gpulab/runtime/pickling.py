@@ -1,0 +1,30 @@
+"""Pickles functions together with their source, which cuTile reads and errors quote."""
+
+import io
+import linecache
+import marshal
+import os
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name
+            return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        return super().reducer_override(value)
+
+
+def _code(data: bytes, lines: list[str]) -> CodeType:
+    code = marshal.loads(data)
+    if lines and not os.path.exists(file := code.co_filename):
+        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+    return code
+
+
+def dumps(value: Any) -> bytes:
+    """`pickle.loads` reads it, also in a process that never saw the cell or the file."""
+    _Pickler(output := io.BytesIO()).dump(value)
+    return output.getvalue()

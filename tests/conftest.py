@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gpulab as gl
+from gpulab.runtime import devices
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        os.environ["GPULAB_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="gpulab-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    if reason := devices.why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def default_device(request, monkeypatch):
+    monkeypatch.setenv("GPULAB_DEVICE", "gpu" if request.node.get_closest_marker("gpu") else "cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def xp(default_device):
+    """NumPy, and on a GPU, CuPy too."""
+    return gl.xp
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    from ipython_shell import Shell
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    shell = Shell()
+    yield shell
+    shell.close()

@@ -1,0 +1,140 @@
+import statistics
+
+import cuda.tile as ct
+import numpy as np
+import pytest
+from cases import kernels
+from support import add, add_call, assert_equal, cover_2d, increment, matmul_call, normal
+
+import gpulab as gl
+from gpulab.examples import attention, gemm, histogram, stencil
+from gpulab.measure.traffic import bytes_and_flops
+from gpulab.runtime.copies import Copy
+
+
+def test_a_timing_says_where_it_was_taken(xp):
+    call = add_call()
+    timing = gl.bench(call)
+    assert (timing.device == "cpu") == ("CPU time" in str(timing)) == (xp is np)
+    assert len(timing.samples_us) >= 3
+    assert 0 < timing.median_us == statistics.median(timing.samples_us)
+    assert (timing.bytes_moved, timing.flops, timing.speedup) == (12_000, 1024, None)
+    assert timing.gb_per_s == pytest.approx(12 / timing.median_us)
+    assert timing.tflops == pytest.approx(1024e-6 / timing.median_us)
+    assert not call.args["out"].any()
+
+
+def test_any_callable_and_a_baseline(xp):
+    x, runs = xp.zeros(100), []
+    timing = gl.bench(lambda: runs.append(x + 1), baseline=add_call())
+    assert len(runs) >= len(timing.samples_us)
+    assert timing.speedup > 0
+    assert timing.bytes_moved is timing.flops is timing.gb_per_s is timing.tflops is None
+    with pytest.raises(gl.LaunchError, match="takes a Call or a function, not NoneType"):
+        gl.bench(None)
+
+
+def test_each_run_of_an_update_in_place_starts_from_the_inputs(xp):
+    @gl.kernel
+    def once(x):
+        value = ct.load(x, (0,), ())
+        ct.assert_(value == 0, "the state of an earlier run")
+        ct.store(x, (0,), value + 1)
+
+    x = xp.zeros(1, "i4")
+    assert gl.bench(once[1].bind(x)).bytes_moved == 8
+    assert x[0] == 0
+
+
+def test_copies_keep_strides_alignment_and_aliasing(xp):
+    whole = xp.arange(64, dtype="f4")
+    call = add[1].bind(whole[1:33:2], xp.ones(16, "f4"), whole[3:19], 16)
+    copy = Copy(call, everything=True).call
+    assert copy.binding.key == call.binding.key
+    assert copy.arrays[2].address - copy.arrays[0].address == 8
+    copy()
+    assert_equal(whole, np.arange(64))
+    assert_equal(copy.args["out"], np.arange(2, 34, 2))
+    assert copy.args["a"][1] == copy.args["out"][0]
+
+
+def zeros(*shape, dtype="f4"):
+    return np.zeros(shape, dtype)
+
+
+@gl.kernel
+def gathers_a_range(x, out):
+    i = ct.bid(0) * 64 + ct.arange(64, dtype=ct.int32)
+    ct.scatter(out, i, ct.gather(x, 2 * i) * 2.0)
+
+
+@gl.kernel
+def stops_by_data(x):
+    while ct.load(x, (0,), ()) < 9:
+        ct.store(x, (0,), ct.load(x, (0,), ()) + 1)
+
+
+@gl.kernel
+def skips_odd_blocks(items, out):
+    if ct.bid(0) % 2:
+        return
+    ct.store(out, (ct.bid(0),), ct.exp(ct.load(items[ct.bid(0)], (0,), (4,))))
+
+
+TRAFFIC = {
+    "gemm": (
+        lambda: matmul_call(128, 64, 96),
+        2 * 96 * (128 + 64) + 4 * 128 * 64,
+        2 * 128 * 64 * 96,
+    ),
+    "large gemm": (
+        lambda: gemm.bind(*(zeros(8192, 8192, dtype="f2") for _ in "abc")),
+        6 * 8192**2,
+        2 * 8192**3,
+    ),
+    "ragged": (lambda: increment[cover_2d].bind(zeros(10, 9), zeros(10, 9), 4, 8), 720, 6 * 32),
+    "part": (lambda: increment[1, 2].bind(zeros(10, 9), zeros(10, 9), 4, 8), 2 * 4 * 36, 64),
+    "passed twice": (lambda: add[2].bind(a := zeros(8), a, zeros(8), 4), 64, 8),
+    "empty grid": (lambda: add[0].bind(zeros(8), zeros(8), zeros(8), 4), 0, 0),
+    "stencil": (lambda: stencil.bind(zeros(10, 130), zeros(8, 128)), 4 * (1296 + 1024), 7 * 1024),
+    "known gather": (lambda: gathers_a_range[2].bind(zeros(200), zeros(100)), 800, 128),
+    "list": (lambda: skips_odd_blocks[3].bind([zeros(4), zeros(4), zeros(3)], zeros(12)), 60, 8),
+    "histogram": (lambda: histogram.bind(zeros(9, dtype="i4"), zeros(1, 4, dtype="i4")), None, 0),
+    "lookup": (lambda: gl.kernel(kernels.lookup)[1].bind(*kernels.CASES["lookup"][2]), None, 0),
+    "loop by data": (lambda: stops_by_data[1].bind(zeros(1)), None, None),
+}
+
+
+@pytest.mark.parametrize("name", TRAFFIC)
+def test_bytes_and_flops(name):
+    make, *expected = TRAFFIC[name]
+    assert bytes_and_flops(make()) == tuple(expected)
+
+
+def test_flops_follow_loops_that_differ_between_blocks():
+    q = normal(1, 1024, 64)
+    products = 4 * 128 * 128 * 64 * sum(range(1, 9))
+    assert products < bytes_and_flops(attention.bind(q, q, q, q.copy()))[1] < 1.05 * products
+
+
+def test_compare(xp):
+    found = gl.compare(
+        {"tiles": add_call, "<plain>": lambda n: lambda: xp.ones(n)}, over=iter([256, 512])
+    )
+    assert [list(row) for row in found.timings.values()] == [[256, 512]] * 2
+    assert found.timings["tiles"][512].bytes_moved == 12 * 512
+    assert str(found).splitlines()[1].split() == ["size", "tiles", "<plain>"]
+    assert str(found).count("(1.00×)") >= 2
+
+
+@pytest.mark.parametrize(
+    ("makers", "sizes", "message"),
+    [
+        ({}, [1], "dict of names"),
+        ({"a": add_call}, [], "one or more sizes"),
+        ({"a": str}, [1], "'a' returned str"),
+    ],
+)
+def test_what_cant_be_compared(makers, sizes, message):
+    with pytest.raises(gl.LaunchError, match=message):
+        gl.compare(makers, over=sizes)
