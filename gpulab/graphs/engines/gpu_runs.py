@@ -1,0 +1,56 @@
+"""What the two GPU engines share: waiting for a stream, and reading memory while it works."""
+
+import time
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpulab.graphs.runs import Run
+from gpulab.runtime import devices
+
+_SECONDS_OF_SPINNING = 0.002
+
+
+@cache
+def side_stream(device: int) -> Any:
+    """A stream that waits for no other: its copies go on beside a running kernel."""
+    with devices.cupy().cuda.Device(device):
+        return devices.cupy().cuda.Stream(non_blocking=True)
+
+
+def pinned_words(count: int) -> np.ndarray:
+    """Zeros in host memory that a kernel can use at the same address."""
+    memory = devices.cupy().cuda.alloc_pinned_memory(8 * max(count, 1))
+    words = np.frombuffer(memory, "i8", count)
+    words[:] = 0
+    return words
+
+
+class GpuRun(Run):
+    """The work that is in `stream` now."""
+
+    def __init__(self, device: int, stream: int) -> None:
+        self.device, self.stream = device, stream
+
+    def wait(self, seconds: float) -> bool:
+        cuda, began = devices.driver(), time.perf_counter()
+        while (reply := cuda.cuStreamQuery(self.stream))[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
+            waited = time.perf_counter() - began
+            if waited > seconds:
+                return False
+            if waited > _SECONDS_OF_SPINNING:
+                time.sleep(min(waited / 50, 0.001))
+        devices.checked(reply)
+        return True
+
+    def peek(self, array: Any) -> np.ndarray:
+        """A contiguous CuPy array as it stands now."""
+        cuda, side = devices.driver(), side_stream(self.device).ptr
+        copy = np.empty(array.shape, array.dtype)
+        if copy.size:
+            devices.checked(
+                cuda.cuMemcpyDtoHAsync(copy.ctypes.data, array.data.ptr, copy.nbytes, side)
+            )
+            devices.checked(cuda.cuStreamSynchronize(side))
+        return copy

@@ -1,0 +1,57 @@
+"""`gl.Plan`: a graph that is ready to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from gpulab.errors import GraphError
+from gpulab.graphs import runs
+from gpulab.graphs.dag import Dag
+from gpulab.graphs.trace import Trace
+from gpulab.measure.results import Result
+
+ENGINES = ("auto", "persistent", "cuda-graph", "cpu")
+
+
+class Plan(Result, ABC):
+    """Made by `Graph.compile`. `reason` says why `engine` runs it; `trace` is the last one taken."""
+
+    dag: Dag
+    engine: str
+    reason: str
+    trace: Trace | None = None
+
+    @abstractmethod
+    def run(
+        self,
+        inputs: Mapping[Hashable, Any] | None = None,
+        *,
+        trace: bool = False,
+        live: bool = False,
+    ) -> Any:
+        """The values of the plan's keys. `trace` records the run, and `live` also shows it."""
+
+    def map(self, inputs: Mapping[Hashable, Any]) -> Any:
+        """Runs the whole graph for each element of the input arrays."""
+        raise GraphError("map needs a graph of functions, and this one holds recorded launches.")
+
+    def iterate(
+        self,
+        steps: int,
+        inputs: Mapping[Hashable, Any] | None = None,
+        *,
+        feed: Mapping[Hashable, Hashable],
+    ) -> Any:
+        """Every step's values. `feed` gives, for an input, the key whose value it takes next."""
+        raise GraphError(
+            "iterate needs a graph of functions, and this one holds recorded launches."
+        )
+
+    def _finish(self, run: runs.Run, traced: bool, live: bool) -> None:
+        runs.finish(run, keep=self._keep if traced else None, live=live)
+
+    def _keep(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def __str__(self) -> str:
+        return f"Plan of {self.dag}, on the {self.engine} engine. {self.reason}"

@@ -1,0 +1,123 @@
+"""Which recorded launches must wait for which."""
+
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gpulab.graphs.dag import Dag
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.call import Call
+from gpulab.runtime.tile_call import TileCall
+
+MAX_LAUNCHES = 65_536
+_MAX_OVERLAP_WORK = 100_000
+
+is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)
+
+
+@dataclass(eq=False)
+class _View:
+    """Some elements in memory, and the launches that have had them as an argument."""
+
+    layout: np.ndarray
+    overlapping: list["_View"] = field(default_factory=list)
+    users: list[int] = field(default_factory=list)
+    writers: list[int] = field(default_factory=list)
+
+
+class _Views:
+    def __init__(self, capacity: int) -> None:
+        self._known: dict[tuple, _View] = {}
+        self._views: list[_View] = []
+        self._first, self._end = np.zeros((2, capacity), "u8")
+
+    def find(self, array: Array) -> _View:
+        key = array.address, array.shape, array.strides, array.dtype.itemsize
+        if key not in self._known:
+            view = self._known[key] = _View(_layout(array))
+            count = len(self._views)
+            near = (self._first[:count] < array.end) & (self._end[:count] > array.address)
+            for other in map(self._views.__getitem__, np.flatnonzero(near)):
+                if _overlap(view.layout, other.layout):
+                    view.overlapping.append(other)
+                    other.overlapping.append(view)
+            view.overlapping.append(view)
+            self._views.append(view)
+            self._first[count], self._end[count] = array.address, array.end
+        return self._known[key]
+
+
+def _layout(array: Array) -> np.ndarray:
+    """For NumPy's exact test of overlap. The address may be a GPU's: nothing reads through it."""
+    size = array.dtype.itemsize
+    interface = {
+        "data": (array.address, True),
+        "shape": array.shape,
+        "strides": tuple(stride * size for stride in array.strides),
+        "typestr": f"<u{size}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
+    """For each call, the earlier ones that share elements with it, where either writes them.
+
+    Without `every`, many that follow from the others are left out, and the work stays linear.
+    """
+    views, found = _Views(sum(len(call.arrays) for call in calls)), []
+    for key, call in enumerate(calls):
+        written = call.effects()[1]
+        used = [(views.find(array), array in written) for array in call.arrays if array.size]
+        earlier: set[int] = set()
+        for view, writes in used:
+            for other in view.overlapping:
+                earlier.update(other.users if writes else other.writers)
+        for view, writes in used:
+            if writes and not every:
+                view.users, view.writers = [], []
+            view.users.append(key)
+            if writes:
+                view.writers.append(key)
+        found.append(earlier)
+    return found
+
+
+def launch_dag(calls: Sequence[Call], keys: Sequence[Hashable]) -> Dag:
+    """With only the edges that no path of other edges implies."""
+    ancestors: list[int] = []  # each is a set of tasks, as bits
+    waits: list[list[int]] = []
+    for earlier in conflicts(calls, every=False):
+        reached, direct = 0, []
+        for source in sorted(earlier, reverse=True):
+            if not reached >> source & 1:
+                direct.append(source)
+                reached |= ancestors[source] | 1 << source
+        ancestors.append(reached)
+        waits.append(direct[::-1])
+    return Dag.of(keys, [call.kernel.__name__ for call in calls], waits)
+
+
+def pinned(calls: Sequence[Call]) -> list[Call]:
+    """The calls with their kernels' globals and helpers as they stand now."""
+    kernels: dict[Any, Any] = {}
+
+    def pin(call: Call) -> Call:
+        if not isinstance(call, TileCall):
+            return call
+        if call.kernel not in kernels:
+            kernels[call.kernel] = call.kernel.pinned()
+        return TileCall(kernels[call.kernel], call.grid, call.values)
+
+    return list(map(pin, calls))

@@ -1,0 +1,123 @@
+"""A run that is under way, and the events that tell of it."""
+
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gpulab import events
+from gpulab.errors import Error, GraphError
+from gpulab.graphs.dag import Dag
+from gpulab.graphs.trace import Trace
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+_SECONDS_TO_STOP = 30.0
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    dag: Dag
+    engine: str
+
+
+@dataclass(frozen=True)
+class RunProgress:
+    """`trace` is the run so far."""
+
+    trace: Trace
+    elapsed_ns: int
+
+
+@dataclass(frozen=True)
+class RunEnded:
+    """`trace` is None if the device was lost, and the trace with it."""
+
+    trace: Trace | None
+    error: str | None
+
+
+class Run(ABC):
+    """Work that an engine has started."""
+
+    @abstractmethod
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended, after that long at most."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Asks it to end soon."""
+
+    @abstractmethod
+    def trace(self) -> Trace:
+        """What has happened so far, if the run is traced."""
+
+    def failure(self) -> tuple[int | None, Error] | None:
+        """The task that ended the run early, and why."""
+        return None
+
+
+class ThreadRun(Run):
+    """A run on the CPU. `work` has a thread of its own, so that the caller can watch and stop it."""
+
+    def begin(self, work: Callable[[], None]) -> None:
+        self._ended = threading.Event()
+
+        def guarded() -> None:
+            try:
+                work()
+            finally:
+                self._ended.set()
+
+        threading.Thread(target=guarded, name="gpulab graph", daemon=True).start()
+
+    def wait(self, seconds: float) -> bool:
+        return self._ended.wait(seconds)
+
+
+def stalled(dag: Dag, task: int, timeout_s: float) -> GraphError:
+    return GraphError(
+        f"The watchdog ended the run: {dag.describe(task)} was still going after {timeout_s:g} s. "
+        "If it needs longer, compile with a larger timeout_s."
+    )
+
+
+def announce(dag: Dag, engine: str) -> None:
+    """Comes before a live run. In a notebook, a view then follows it."""
+    if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
+        from gpulab.notebook.showing import follow_graph_runs
+
+        events.subscribe(follow_graph_runs)
+    events.emit(RunStarted(dag, engine))
+
+
+def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool = False) -> None:
+    """Waits for the run, or stops it on an interrupt. `keep` gets its trace, however it ends."""
+    began = time.perf_counter_ns()
+    failed, problem = None, None
+    try:
+        pause = _SECONDS_BETWEEN_REPORTS / 4
+        while not run.wait(pause):
+            reported = time.perf_counter()
+            if live:
+                events.emit(RunProgress(run.trace(), time.perf_counter_ns() - began))
+            # A report takes the GIL from a run on the CPU, so a slow one comes less often.
+            pause = max(_SECONDS_BETWEEN_REPORTS, 20 * (time.perf_counter() - reported))
+        if failure := run.failure():
+            failed = failure[0]
+            raise failure[1]
+    except BaseException as error:
+        problem = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+        if not isinstance(error, Error):
+            run.stop()
+            run.wait(_SECONDS_TO_STOP)
+        raise
+    finally:
+        trace = None
+        try:
+            if keep:
+                keep(trace := replace(run.trace(), failed=failed, error=problem))
+        finally:
+            if live:
+                events.emit(RunEnded(trace, problem))
