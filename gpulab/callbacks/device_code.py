@@ -1,0 +1,100 @@
+"""Drives numba-cuda without a GPU. Every touch of its internals is here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, farray, types
+
+from gpulab.callbacks.numba_errors import require_result
+from gpulab.errors import Location
+
+# numba-cuda registers an overload for this name, which NumPy 2.5 has dropped.
+if not hasattr(np, "row_stack"):
+    vars(np)["row_stack"] = np.vstack
+
+from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.np import numpy_support
+
+TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
+
+
+def device_function(function: FunctionType) -> Any:
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
+@contextmanager
+def _assuming(capability: tuple[int, int]) -> Iterator[None]:
+    """numba-cuda asks the driver for a GPU whenever it compiles a helper, its own included."""
+    with global_compiler_lock:
+        ask = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = ask
+
+
+def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -> bytes | str:
+    """LTO-IR or PTX of a C function that calls `function`, from `device_function`."""
+    capability = divmod(int(arch.removeprefix("sm_")), 10)
+    with _assuming(capability):
+        typed = tuple(function.get_call_template(signature.args, {})[2])
+        inner = function.overloads[typed]
+        code = function.py_func.__code__
+        definition = Location(code.co_filename, code.co_firstlineno)
+        require_result(inner.signature.return_type, signature.return_type, definition)
+        options = {"opt": 3, **({"gen-lto": None} if lto else {})}
+        context = cuda_target.target_context
+        library = context.codegen().create_library(symbol, entry_name=symbol, nvvm_options=options)
+        library.add_linking_library(inner.library)
+        library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
+        library.finalize()
+        return (
+            bytes(library.get_ltoir(cc=capability)) if lto else library.get_asm_str(cc=capability)
+        )
+
+
+def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bool) -> ir.Module:
+    """numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail."""
+    module, result = context.create_module(f"{symbol} wrapper"), signature.return_type
+    given, returned = inner.signature.args, inner.signature.return_type
+    convention = inner.fndesc.call_conv
+    callee = ir.Function(
+        module, convention.get_function_type(returned, given), inner.fndesc.llvm_func_name
+    )
+    c_result = ir.VoidType() if result == types.void else context.get_data_type(result)
+    c_arguments = [context.get_data_type(each) for each in signature.args]
+    wrapper = ir.Function(module, ir.FunctionType(c_result, c_arguments), symbol)
+    if inline:
+        wrapper.attributes.add("alwaysinline")
+    for value, each in zip(
+        (wrapper.return_value, *wrapper.args), (result, *signature.args), strict=True
+    ):
+        if each == types.boolean or (isinstance(each, types.Integer) and each.bitwidth < 32):
+            value.add_attribute("signext" if getattr(each, "signed", False) else "zeroext")
+    builder = ir.IRBuilder(wrapper.append_basic_block())
+    models = context.data_model_manager
+    values = [
+        models[each].from_data(builder, value)
+        for value, each in zip(wrapper.args, signature.args, strict=True)
+    ]
+    if isinstance(given[-1] if given else None, types.BaseTuple):  # the function takes *args
+        fixed = len(given) - 1
+        values[fixed:] = [context.make_tuple(builder, given[-1], values[fixed:])]
+    values += [context.get_constant_null(each) for each in given[len(values) :]]  # its defaults
+    status, value = convention.call_function(builder, callee, returned, given, values)
+    if result == types.void:
+        builder.ret_void()
+        return module
+    value = models[result].as_data(builder, context.cast(builder, value, returned, result))
+    if isinstance(result, types.Float):
+        value = builder.select(status.is_error, c_result(float("nan")), value)
+    builder.ret(value)
+    return module

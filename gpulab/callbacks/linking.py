@@ -1,0 +1,228 @@
+"""CUDA C++ and LTO-IR into a cubin, with no GPU; and that cubin's kernels on a GPU.
+
+    image = build(source, arch="sm_90", ltoir=[code.ltoir(signature, "task_0")])
+    launch(image.function("run", device), (blocks,), (threads,), [array.data.ptr, np.int32(n)])
+
+`launch` is the bare driver call. A launch that users may bench or record is a `CudaCall`.
+"""
+
+import ctypes
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache as memoize
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from cuda import pathfinder
+from cuda.bindings import nvjitlink, nvrtc
+
+from gpulab.errors import CompileError, DeviceError, Location
+from gpulab.runtime import architectures, cache, devices
+
+_ERROR = re.compile(r"^(?:(.+?)\((\d+)\): )?(?:catastrophic )?error(?: #[\w-]+)?\s*: (.*)", re.M)
+_UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
+
+
+class Unresolved(CompileError):
+    """The code calls a function that nothing defines. `message` is its linker symbol."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """NVRTC's output. `symbols` maps each of the name expressions to its linker symbol."""
+
+    code: bytes
+    symbols: dict[str, str]
+    log: str
+
+
+@dataclass(eq=False)
+class Image:
+    """Machine code for one architecture. It is unloaded from the GPUs when it is collected."""
+
+    cubin: bytes
+    arch: str
+    symbols: dict[str, str] = field(default_factory=dict)
+    log: str = ""
+    _modules: dict[int, Any] = field(default_factory=dict, repr=False)
+
+    def module(self, device: int) -> Any:
+        """The `CUmodule` in that GPU's primary context."""
+        if device not in self._modules:
+            with current(device):
+                self._modules[device] = devices.checked(
+                    devices.driver().cuModuleLoadData(self.cubin)
+                )
+            self._unload = devices.driver().cuModuleUnload
+        return self._modules[device]
+
+    def function(self, name: str, device: int, shared_bytes: int = 0) -> Any:
+        """The `CUfunction` of a symbol or a name expression, allowed that much dynamic memory."""
+        cuda, symbol = devices.driver(), self.symbols.get(name, name)
+        function = devices.checked(cuda.cuModuleGetFunction(self.module(device), symbol.encode()))
+        if shared_bytes:
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if shared_bytes > devices.checked(cuda.cuFuncGetAttribute(limit, function)):
+                devices.checked(cuda.cuFuncSetAttribute(function, limit, shared_bytes))
+        return function
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return Image, (self.cubin, self.arch, self.symbols, self.log)
+
+    def __del__(self) -> None:
+        for module in self._modules.values():
+            self._unload(module)  # waits for its kernels
+
+
+@memoize
+def _context(device: int) -> Any:
+    cuda = devices.driver()
+    handle = devices.checked(cuda.cuDeviceGet(devices.gpu(device).index))
+    return devices.checked(cuda.cuDevicePrimaryCtxRetain(handle))
+
+
+@contextmanager
+def current(device: int) -> Iterator[None]:
+    """Makes the GPU's primary context, which CuPy and PyTorch use too, this thread's."""
+    devices.checked(devices.driver().cuCtxPushCurrent(_context(device)))
+    try:
+        yield
+    finally:
+        devices.driver().cuCtxPopCurrent()
+
+
+class Arguments:
+    """A kernel's arguments, packed once. A Python int is an address; the rest are NumPy scalars."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = [np.array(v, "u8" if type(v) is int else None) for v in values]
+        addresses = (value.ctypes.data for value in self._values)
+        self._table = (ctypes.c_void_p * max(len(values), 1))(*addresses)
+        self.address = ctypes.addressof(self._table)
+
+
+def launch(
+    function: Any,
+    grid: Sequence[int],
+    block: Sequence[int],
+    arguments: Arguments | Sequence[Any],
+    *,
+    shared_bytes: int = 0,
+    stream: int = 0,
+) -> None:
+    """The function's context must be current: see `current`."""
+    packed = arguments if isinstance(arguments, Arguments) else Arguments(arguments)
+    sizes = (*grid, 1, 1)[:3] + (*block, 1, 1)[:3]
+    devices.checked(
+        devices.driver().cuLaunchKernel(function, *sizes, shared_bytes, stream, packed.address, 0)
+    )
+
+
+def packaged(package: str, name: str) -> str:
+    """The text of a .cu file that ships with gpulab."""
+    return (files(package) / name).read_text()
+
+
+def build(
+    source: str,
+    *,
+    arch: str = architectures.DEFAULT,
+    ltoir: Sequence[bytes] = (),
+    file: str = "source.cu",
+    names: Sequence[str] = (),
+    options: Sequence[str] = (),
+) -> Image:
+    """Compiles `source`, and inlines the functions that `ltoir` defines. Cached on disk.
+
+    `file` is what errors call the source. `names` are C++ names of kernels, as "scale<float>",
+    which `Image.function` then knows. `options` go to NVRTC.
+    """
+    unit = translate(source, arch, file, names, [*options, *(["-dlto", "-rdc=true"] * bool(ltoir))])
+    cubin = link([unit.code, *ltoir], arch, lto=True) if ltoir else unit.code
+    return Image(cubin, arch, unit.symbols, unit.log)
+
+
+def translate(
+    source: str, arch: str, file: str, names: Sequence[str], flags: Sequence[str]
+) -> Unit:
+    """NVRTC alone. The code is LTO-IR if `flags` has -dlto, and else a cubin."""
+    flags = [f"-arch={architectures.architecture(arch).name}", "-std=c++20", "-lineinfo", *flags]
+    key = cache.key("nvrtc", _versions(), source, file, list(names), flags)
+    # A header of the user's may change while the source stays.
+    cacheable = not re.search(r'#\s*include\s*"', source)
+    if cacheable and (stored := cache.load(key)):
+        return Unit(*pickle.loads(stored))
+    program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])[1]
+
+    def output(kind: str) -> bytes:
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
+        return bytes(data)
+
+    try:
+        for name in names:
+            nvrtc.nvrtcAddNameExpression(program, name.encode())
+        encoded = [flag.encode() for flag in (*flags, *_include_flags())]
+        [status] = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise _failure(log or status.name)
+        symbols = {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names}
+        parts = output("LTOIR" if "-dlto" in flags else "CUBIN"), symbols, log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    cache.store(key, pickle.dumps(parts))
+    return Unit(*parts)
+
+
+def link(objects: Sequence[bytes], arch: str, *, lto: bool) -> bytes:
+    """nvJitLink alone: a cubin from LTO-IR, or without `lto` from PTX and relocatable cubins."""
+    key = cache.key("nvjitlink", _versions(), arch, lto, list(objects))
+    if stored := cache.load(key):
+        return stored
+    flags = [f"-arch={arch}", "-lineinfo", *(["-lto"] * lto)]
+    handle = nvjitlink.create(len(flags), flags)
+    try:
+        for number, data in enumerate(objects):
+            kind = nvjitlink.InputType.LTOIR if lto else nvjitlink.InputType.ANY
+            nvjitlink.add_data(handle, kind, data, len(data), f"object{number}")
+        nvjitlink.complete(handle)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(handle))
+        nvjitlink.get_error_log(handle, log)
+        raise _failure(log.rstrip(b"\0").decode(errors="replace") or str(error)) from None
+    finally:
+        nvjitlink.destroy(handle)
+    cache.store(key, bytes(cubin))
+    return bytes(cubin)
+
+
+def _failure(log: str) -> CompileError:
+    if found := _UNDEFINED.search(log):
+        return Unresolved(found[1])
+    if found := _ERROR.search(log):
+        return CompileError(found[3], Location(found[1], int(found[2])) if found[1] else None)
+    return CompileError(log.strip()[:300])
+
+
+@memoize
+def _versions() -> tuple:
+    try:
+        return tuple(nvrtc.nvrtcVersion()[1:]), tuple(nvjitlink.version())
+    except RuntimeError as error:
+        raise DeviceError(
+            f"NVRTC or nvJitLink is missing ({str(error).splitlines()[0]}). "
+            "Run: pip install nvidia-cuda-nvrtc nvidia-nvjitlink"
+        ) from None
+
+
+@memoize
+def _include_flags() -> list[str]:
+    folders = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
+    return [f"-I{folder}" for folder in folders if folder]

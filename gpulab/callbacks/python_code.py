@@ -1,0 +1,221 @@
+"""Compiles a plain Python function and its plain helpers, for the CPU and for the GPU.
+
+    code = code_of(function)                       # the same object until a global changes
+    result = code.return_type((float64, int64))    # Numba's types; compiles for the CPU
+    code.dispatcher                                # callable from Python and from Numba code
+    code.ltoir(result(float64, int64), "task_0")   # defines `declaration(signature, "task_0")`
+
+Nothing here needs a GPU. Division by zero follows NumPy on both sides.
+"""
+
+import dis
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+
+from gpulab.callbacks.numba_errors import explained, require_result
+from gpulab.errors import CompileError, Location
+from gpulab.runtime import architectures
+from gpulab.runtime.freezing import Frozen
+
+_MAX_RECENT = 256
+_C_SCALARS = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned int",
+    "uint64": "unsigned long long",
+    "float32": "float",
+    "float64": "double",
+    "none": "void",
+    "void*": "void*",
+}
+
+
+def c_type(numba_type: Any) -> str:
+    """The C name of a scalar, a pointer or `void`. Any other type is a CompileError."""
+    if isinstance(numba_type, numba.types.CPointer):
+        return c_type(numba_type.dtype) + "*"
+    if str(numba_type) not in _C_SCALARS:
+        raise CompileError(
+            f"C has no type for {numba_type}. Use a bool, an integer, float32, float64, "
+            "or a CPointer to one."
+        )
+    return _C_SCALARS[str(numba_type)]
+
+
+def declaration(signature: Any, symbol: str) -> str:
+    """As `double f(double, int)`. CUDA C++ needs `extern "C" __device__` before it."""
+    return f"{c_type(signature.return_type)} {symbol}({', '.join(map(c_type, signature.args))})"
+
+
+def plain_function(function: Any) -> FunctionType:
+    """The Python function itself, also from under Numba's decorators or `gl.cfunc`."""
+    function = getattr(function, "py_func", function)
+    if not isinstance(function, FunctionType):
+        raise CompileError(
+            f"Expected a Python function, not a {type(function).__name__}. "
+            "Write one with def or lambda."
+        )
+    return function
+
+
+class PythonCode:
+    """A function as its globals and helpers stand now. Later changes to them don't reach it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        function = plain_function(function)
+        self.name = function.__name__
+        self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+        self.frozen = Frozen(function)
+        self.function = self.frozen.function
+        self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each global one, and a copy
+        self.interpreted = self._decorated(lambda copy: copy, {})
+        self._made: dict[tuple, Any] = {}
+
+    def stale(self) -> bool:
+        """Whether a global or a helper has been rebound since, or a global array has changed."""
+        changed = (now.tobytes() != then.tobytes() for now, then in self._arrays.values())
+        return self.frozen.stale() or any(changed)
+
+    @cached_property
+    def dispatcher(self) -> Any:
+        """The function under `numba.njit`. It releases the GIL."""
+        return self._decorated(numba.njit(error_model="numpy", nogil=True), {})
+
+    def return_type(self, argument_types: Sequence[Any]) -> Any:
+        """Compiles `dispatcher` for these Numba types, and gives the type that it returns."""
+        self.require_arity(len(argument_types))
+        with self.explaining():
+            typed = self.dispatcher.get_call_template(tuple(argument_types), {})[2]
+            found = self.dispatcher.overloads[tuple(typed)].signature.return_type
+        require_result(found, None, self.definition)
+        return numba.types.unliteral(found)
+
+    def ltoir(self, signature: Any, symbol: str, arch: str = architectures.DEFAULT) -> bytes:
+        """LTO-IR of a device function `symbol` with the C ABI, which the linker always inlines.
+
+        `signature` is Numba's, of scalars and pointers. The result is cast to its return type.
+        """
+        return self._for_gpu(signature, symbol, arch, True)
+
+    def ptx(self, signature: Any, symbol: str, arch: str = architectures.DEFAULT) -> str:
+        """The same function as `ltoir`, as relocatable PTX."""
+        return self._for_gpu(signature, symbol, arch, False)
+
+    def explaining(self) -> Any:
+        """A context in which Numba's errors become CompileErrors at the user's line."""
+        return explained(self.frozen.functions, self.definition)
+
+    def require_arity(self, count: int) -> None:
+        code = self.function.__code__
+        least = code.co_argcount - len(self.function.__defaults__ or ())
+        if count < least or (count > code.co_argcount and not code.co_flags & 4):  # 4: *args
+            names = ", ".join(code.co_varnames[: code.co_argcount])
+            raise CompileError(
+                f"{self.name}({names}) is given {count} argument{'s' * (count != 1)}.",
+                self.definition,
+            )
+
+    def refuse_exceptions(self) -> None:
+        for function in self.frozen.functions:
+            for instruction in dis.get_instructions(function):
+                if instruction.opname == "RAISE_VARARGS":
+                    line = instruction.positions and instruction.positions.lineno
+                    raise CompileError(
+                        "`raise` and `assert` can't reach a caller in C++. Return NaN or a code.",
+                        Location(function.__code__.co_filename, line or self.definition.line),
+                    )
+
+    def _for_gpu(self, signature: Any, symbol: str, arch: str, lto: bool) -> Any:
+        from gpulab.callbacks import device_code
+
+        key = signature.return_type, signature.args, symbol, arch, lto
+        if key not in self._made:
+            self.require_arity(len(signature.args))
+            self.refuse_exceptions()
+            target = architectures.architecture(arch).name
+            with self.explaining():
+                if ("device",) not in self._made:
+                    self._made["device",] = self._decorated(
+                        device_code.device_function, device_code.TWINS
+                    )
+                function = self._made["device",]
+                self._made[key] = device_code.compiled(function, signature, symbol, target, lto)
+        return self._made[key]
+
+    def _decorated(self, decorate: Callable[[FunctionType], Any], twins: Mapping[Any, Any]) -> Any:
+        """Fresh copies of the function and its helpers, each decorated and calling the others.
+
+        `twins` maps functions of Numba's to those that take their place on this target.
+        """
+        copies = {}
+        for old in self.frozen.functions:
+            cells = tuple(CellType() for _ in old.__closure__ or ())
+            copies[old] = FunctionType(old.__code__, {}, old.__name__, old.__defaults__, cells)
+            copies[old].__module__, copies[old].__kwdefaults__ = old.__module__, old.__kwdefaults__
+        decorated = {**twins, **{old: decorate(new) for old, new in copies.items()}}
+
+        def swapped(value: Any) -> Any:
+            if isinstance(value, FunctionType):
+                return decorated.get(value, value)
+            if type(value) is tuple:
+                return tuple(map(swapped, value))
+            if isinstance(value, np.ndarray):
+                return self._arrays.setdefault(id(value), (value, value.copy()))[1]
+            if isinstance(value, ModuleType):
+                if value.__name__.endswith("(frozen)"):
+                    module = ModuleType(value.__name__)
+                    vars(module).update({k: swapped(v) for k, v in vars(value).items()})
+                    return module
+            elif isinstance(inner := getattr(value, "python_code", None), PythonCode):
+                return inner._decorated(decorate, twins)
+            return value
+
+        for old, new in copies.items():
+            new.__globals__.update({k: swapped(v) for k, v in old.__globals__.items()})
+            for source, cell in zip(old.__closure__ or (), new.__closure__ or (), strict=True):
+                with suppress(ValueError):  # it has no value yet, which Numba reports
+                    cell.cell_contents = swapped(source.cell_contents)
+        return decorated[self.function]
+
+
+def _surroundings(function: FunctionType) -> list[Any]:
+    values = [function.__globals__, *(function.__defaults__ or ())]
+    with suppress(ValueError):
+        values += [cell.cell_contents for cell in function.__closure__ or ()]
+    return values
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float) and repr(a) == repr(b))
+
+
+_recent: list[tuple[CodeType, list[Any], PythonCode]] = []
+
+
+def code_of(function: Callable[..., Any]) -> PythonCode:
+    """The function with today's globals. What was compiled is reused while they stay the same.
+
+    That also holds for a lambda that a loop makes again and again.
+    """
+    if isinstance(own := getattr(function, "python_code", None), PythonCode):
+        return own
+    function = plain_function(function)
+    values = _surroundings(function)
+    for body, known, code in reversed(_recent):
+        if body is function.__code__ and len(known) == len(values):  # noqa: SIM102
+            if all(map(_same, known, values)) and not code.stale():
+                return code
+    _recent.append((function.__code__, values, code := PythonCode(function)))
+    del _recent[:-_MAX_RECENT]
+    return code
