@@ -8,13 +8,22 @@ import gpulab as gl
 from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
 
 GEMM_SPACE = [
-    {"TM": m, "TN": n, "TK": 64, "GROUP": group, "num_worker_warps": warps, "occupancy": blocks}
-    for m, n, warps, blocks in (
-        (128, 256, 8, None),
-        (256, 128, 8, None),
-        (128, 128, None, 2),
-        (128, 128, None, None),
-        (64, 128, None, None),
+    {
+        "TM": m,
+        "TN": n,
+        "GROUP": group,
+        "num_worker_warps": warps,
+        "num_ctas": cluster,
+        "occupancy": blocks,
+    }
+    for m, n, warps, cluster, blocks in (
+        (256, 256, 8, 2, None),
+        (128, 256, 8, 1, None),
+        (256, 128, 8, 1, None),
+        (128, 128, None, 1, 2),
+        (128, 128, None, 2, None),
+        (64, 128, None, 1, None),
+        (128, 64, None, 1, None),
     )
     for group in (4, 8, 16)
 ]

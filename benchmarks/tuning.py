@@ -33,7 +33,7 @@ def search():
     a, b, out = (
         gl.asarray(gl.xp.random.randn(4096, 4096, dtype="f4"), "bfloat16") for _ in range(3)
     )
-    call = gemm.bind(a, b, out)
+    call = gemm.gemm[gemm.grid].bind(a, b, out, TM=128, TN=128, TK=64, GROUP=8)
     ours, our_seconds = timed(lambda: gl.tune(call, SPACE))
     _, repeat_seconds = timed(lambda: gl.tune(call, SPACE))
     configs = [dict(zip(SPACE, row, strict=True)) for row in itertools.product(*SPACE.values())]

@@ -29,6 +29,15 @@ _HOMES = {
     "compare": "measure.comparing",
     "check": "measure.checking",
     "tune": "measure.tuning",
+    "cfunc": "callbacks.functions",
+    "CudaModule": "callbacks.modules",
+    "minimize": "callbacks.fitting",
+    "integrate": "callbacks.integration",
+    "sample": "callbacks.sampling",
+    "Graph": "graphs.graph",
+    "Plan": "graphs.plan",
+    "Trace": "graphs.trace",
+    "get": "graphs.scheduler",
 }
 
 __all__ = [

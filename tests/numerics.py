@@ -75,6 +75,8 @@ def operands(name, tame):
             255.5, 300, -129, 465, 65520, 70000, -70000, 3e9, 1e19, 1e-40,
         ]  # fmt: skip
     with np.errstate(all="ignore"):
+        if name in ("bfloat16", *FP8):  # versions of ml-dtypes round a float64 differently
+            values = values.astype("f4")
         values, special = values.astype(dtype), np.array(special).astype(dtype)
     values[0, :100], values[1, :100] = np.repeat(special, 10), np.tile(special, 10)
     return list(values)

@@ -4,7 +4,18 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 from cases import kernels
-from support import ZERO, add, add_call, cover, define, marked_lines, matmul_call, normal, wide
+from support import (
+    ZERO,
+    add,
+    add_call,
+    cover,
+    define,
+    elementwise,
+    marked_lines,
+    matmul_call,
+    normal,
+    wide,
+)
 
 import gpulab as gl
 from gpulab.cpu.checker import session, steps
@@ -183,10 +194,8 @@ def test_a_sample_of_blocks_that_share_a_lock_is_clean(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_gpus_answer_is_compared_with_the_cpus():
-    @gl.kernel
-    def assumes_too_much(x, n):
-        ct.store(x, (0,), ct.load(x, (0,), ()) + ct.assume_divisible_by(n, 4) % 4)
-
-    assert gl.check(assumes_too_much[1].bind(gl.xp.zeros(1, "i4"), 8)).ok
-    [finding] = gl.check(assumes_too_much[1].bind(gl.xp.zeros(1, "i4"), 7)).findings
+    x = gl.asarray(normal(256))
+    call = elementwise("ct.tanh(x, rounding_mode=APPROX)")[1].bind(x, x, x, 0 * x, 256)
+    assert gl.check(call).ok
+    [finding] = gl.check(call, rtol=0, atol=0).findings
     assert "differ from the CPU's" in finding.message

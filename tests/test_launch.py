@@ -26,6 +26,17 @@ def test_each_form_of_grid(xp, grid):
         assert_equal(out, 2 * a)
 
 
+def test_numbers_change_from_launch_to_launch(xp):
+    @gl.kernel
+    def fill(out, count, value, double):
+        ct.store(out, (0,), count + value * (2 if double else 1))
+
+    out = xp.zeros(1, "f4")
+    for i in range(6):
+        fill[1](out, i, i / 4, i % 2 == 1)
+        assert out[0] == i + i / 4 * (1 + i % 2)
+
+
 def test_a_call_waits_and_can_be_replaced(xp):
     call = add_call()
     assert (call.kernel, call.grid, list(call.args)) == (add, (4,), ["a", "b", "out", "T"])

@@ -1,17 +1,19 @@
 """out = a @ b, accumulated in float32."""
 
 import cuda.tile as ct
+import numpy as np
 
 import gpulab as gl
+from gpulab.runtime import devices
 
 ZERO = ct.PaddingMode.ZERO
 
 
-def swizzled(rows: int, columns: int, group: int) -> tuple[int, int]:
+def swizzled(tile: int, rows: int, columns: int, group: int) -> tuple[int, int]:
     """Walks the tiles in bands of `group` rows, so that blocks which run together share inputs."""
-    first = ct.bid(0) // (group * columns) * group
+    first = tile // (group * columns) * group
     height = min(group, rows - first)
-    place = ct.bid(0) % (group * columns)
+    place = tile % (group * columns)
     return first + place % height, place // height
 
 
@@ -25,19 +27,32 @@ def gemm(
     TK: ct.Constant[int],
     GROUP: ct.Constant[int],
 ) -> None:
-    i, j = swizzled(ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN), GROUP)
-    acc = ct.zeros((TM, TN), ct.float32)
-    for k in range(ct.cdiv(a.shape[1], TK)):
-        x = ct.load(a, (i, k), (TM, TK), padding_mode=ZERO)
-        y = ct.load(b, (k, j), (TK, TN), padding_mode=ZERO)
-        acc = ct.mma(x, y, acc)
-    ct.store(out, (i, j), acc.astype(out.dtype))
+    rows, columns = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN)
+    # A block stays and takes many tiles, so it loads the next while it stores the last.
+    for tile in range(ct.bid(0), rows * columns, ct.num_blocks(0)):
+        i, j = swizzled(tile, rows, columns, GROUP)
+        acc = ct.zeros((TM, TN), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], TK)):
+            x = ct.load(a, (i, k), (TM, TK), padding_mode=ZERO)
+            y = ct.load(b, (k, j), (TK, TN), padding_mode=ZERO)
+            acc = ct.mma(x, y, acc)
+        ct.store(out, (i, j), acc.astype(out.dtype))
 
 
-def grid(args: dict) -> int:
+def tile_count(args: dict) -> int:
     rows, columns = args["out"].shape
     return ct.cdiv(rows, args["TM"]) * ct.cdiv(columns, args["TN"])
 
 
+def grid(args: dict) -> int:
+    """As many blocks as the GPU holds at once: an SM has room for a 128 × 256 accumulator."""
+    if isinstance(args["out"], np.ndarray):
+        return tile_count(args)
+    sms = devices.gpu(0).sms
+    return min(tile_count(args), sms * 128 * 256 // (args["TM"] * args["TN"]))
+
+
 def bind(a: ct.Array, b: ct.Array, out: ct.Array) -> gl.Call:
-    return gemm[grid].bind(a, b, out, TM=128, TN=256, TK=64, GROUP=8).replace(num_worker_warps=8)
+    # Two SMs share each tile, and load its inputs once.
+    call = gemm[grid].bind(a, b, out, TM=256, TN=256, TK=64, GROUP=8)
+    return call.replace(num_ctas=2, num_worker_warps=8)

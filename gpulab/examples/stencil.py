@@ -27,4 +27,4 @@ def grid(args: dict) -> tuple[int, int]:
 
 
 def bind(x: ct.Array, out: ct.Array, rate: float = 0.2) -> gl.Call:
-    return stencil[grid].bind(x, out, rate, TM=8, TN=128)
+    return stencil[grid].bind(x, out, rate, TM=4, TN=128)

@@ -3,7 +3,7 @@
 import cuda.tile as ct
 
 import gpulab as gl
-from gpulab.examples.gemm import ZERO, grid, swizzled
+from gpulab.examples.gemm import ZERO, swizzled, tile_count
 
 
 def gelu(x: ct.Tile) -> ct.Tile:
@@ -21,7 +21,7 @@ def twist(
     TK: ct.Constant[int],
     GROUP: ct.Constant[int],
 ) -> None:
-    i, j = swizzled(ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN), GROUP)
+    i, j = swizzled(ct.bid(0), ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN), GROUP)
     acc = ct.zeros((TM, TN), ct.float32)
     for k in range(ct.cdiv(a.shape[1], TK)):
         x = ct.load(a, (i, k), (TM, TK), padding_mode=ZERO).astype(ct.bfloat16)
@@ -31,4 +31,4 @@ def twist(
 
 
 def bind(a: ct.Array, b: ct.Array, out: ct.Array) -> gl.Call:
-    return twist[grid].bind(a, b, out, TM=128, TN=256, TK=64, GROUP=8)
+    return twist[tile_count].bind(a, b, out, TM=128, TN=256, TK=64, GROUP=8)

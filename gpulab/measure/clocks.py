@@ -4,7 +4,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -61,8 +61,8 @@ def _stream(device: int) -> Any:
 
 
 @cache
-def _settle_kernel() -> Any:
-    return devices.cupy().RawKernel((files(__package__) / "settle.cu").read_text(), "settle")
+def _kernel(name: str) -> Any:
+    return devices.cupy().RawKernel((files(__package__) / "settle.cu").read_text(), name)
 
 
 def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[float]:
@@ -75,7 +75,7 @@ def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[flo
         for start, end in events:
             if work is job:
                 reset()
-            _settle_kernel()((4 * gpu.sms,), (512,), arguments)
+            _kernel("settle")((4 * gpu.sms,), (512,), arguments)
             start.record()
             work()
             end.record()
@@ -94,6 +94,7 @@ def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[flo
     count = min(max(int(budget_s / (whole + wait)), 3), _MAX_SAMPLES)
     warm_up = count // 4
     samples = timed(job, warm_up + count, wait)[warm_up:]
-    # Two events with nothing between them are still some way apart.
-    gap = statistics.median(timed(_nothing, 7, 60e-6))
-    return [max(sample - gap, 0.01) for sample in samples]
+    # Events add some time of their own. A second empty kernel shows how much is the first one's.
+    empty = partial(_kernel("empty"), (1,), (1,), ())
+    one, two = (statistics.median(timed(w, 7, 100e-6)) for w in (empty, lambda: (empty(), empty())))
+    return [max(sample - (2 * one - two), 0.01) for sample in samples]

@@ -21,3 +21,5 @@ extern "C" __global__ void settle(uint4* zeros, long long count, long long wait_
     for (int turn = 0; turn < (1 << 20) && now_ns() - start < wait_ns; ++turn) __nanosleep(200);
   }
 }
+
+extern "C" __global__ void empty() {}

@@ -12,6 +12,7 @@ import numpy as np
 from gpulab.measure import clocks
 from gpulab.measure.closeness import Expected, Precision, numbers, wrong_elements
 from gpulab.runtime import devices
+from gpulab.runtime.arrays import Array, describe
 from gpulab.runtime.copies import arrays_on, assign, regions
 from gpulab.runtime.shipping import Shipment
 from gpulab.runtime.tile_call import TileCall
@@ -39,6 +40,12 @@ class Candidate:
         )
 
 
+def _poison(array: Array) -> None:
+    # All ones is a NaN in every float type, but a likely value for an integer.
+    pattern = b"\xa5" if array.dtype.kind in "biu" else b"\xff"
+    array.bits()[...] = int.from_bytes(pattern * array.dtype.itemsize, signed=True)
+
+
 class _Bench:
     def __init__(self, shipment: Shipment, precision: Precision) -> None:
         self.device, self.precision = shipment.device, precision
@@ -63,9 +70,7 @@ class _Bench:
         self.restore()  # all of them: the last candidate may have written where it shouldn't
         for array in call.arrays:
             if array.name in candidate.write_only:
-                # All ones is a NaN in every float type, but a likely value for an integer.
-                pattern = b"\xa5" if array.dtype.kind in "biu" else b"\xff"
-                array.bits()[...] = int.from_bytes(pattern * array.dtype.itemsize, signed=True)
+                _poison(array)
         with contextlib.redirect_stdout(io.StringIO()):
             call.start()
         devices.synchronize(self.device)
@@ -75,6 +80,18 @@ class _Bench:
         values = expected.values if self.device is None else devices.cupy().asarray(expected.values)
         tolerance = self.precision.tolerance(self.arrays[name].dtype, values, expected.dtype)
         self.answers[name] = (values, *tolerance)
+        if self.device is not None:  # CuPy compiles its kernels now, and not in a trial's time
+            _poison(array := describe(name, self.arrays[name]))
+            self.verdict(array)
+
+    def verdict(self, array: Array) -> str:
+        wrong = wrong_elements(numbers(array.bits(), array.dtype), *self.answers[array.name])
+        if not (count := int(wrong.sum())):
+            return ""
+        first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
+        return (
+            f"{count:,} of the {array.size:,} elements of `{array.name}` are wrong, first {first}."
+        )
 
 
 _bench: _Bench | None = None
@@ -118,13 +135,8 @@ def take_as_reference(candidate: Candidate) -> float:
 def verify(candidate: Candidate) -> str:
     """What is wrong with the candidate's answer, if anything."""
     bench = _current()
-    for array in bench.run(candidate).arrays:
-        if array.name in bench.answers:
-            wrong = wrong_elements(numbers(array.bits(), array.dtype), *bench.answers[array.name])
-            if count := int(wrong.sum()):
-                first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
-                return f"{count:,} of the {array.size:,} elements of `{array.name}` are wrong, first {first}."
-    return ""
+    checked = (array for array in bench.run(candidate).arrays if array.name in bench.answers)
+    return next(filter(None, map(bench.verdict, checked)), "")
 
 
 def time_in_turns(candidates: list[Candidate], turns: int, budget_s: float) -> list[list[float]]:

@@ -40,6 +40,25 @@ class Array(Buffer):
         return devices.cupy().ndarray(self.shape, dtype, memory.data, strides)
 
 
+class Described:
+    """Stands in for a GPU array in `ct.launch`, which reads this much faster than a real array.
+
+    It always claims unsigned integers: the cubin is compiled already, and knows the real type.
+    """
+
+    __slots__ = ("__cuda_array_interface__",)
+
+    def __init__(self, array: Array) -> None:
+        size = array.dtype.itemsize
+        self.__cuda_array_interface__ = {
+            "data": (array.address, False),
+            "shape": array.shape,
+            "strides": tuple(stride * size for stride in array.strides),
+            "typestr": f"<u{size}",
+            "version": 3,
+        }
+
+
 class NarrowArray:
     """A GPU array of 8-bit floats, which CuPy lacks. `bits` is the CuPy array that holds them."""
 

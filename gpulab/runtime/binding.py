@@ -117,11 +117,10 @@ class Binding:
             )
         if len({(item.dtype, len(item.shape)) for item in items}) > 1:
             raise LaunchError(f"The arrays in `{name}` must have one dtype and one number of axes.")
-        groups = [self._groups[item] for item in items if item in self._groups]
         return compilation.ListConstraint(
             self._array(name, annotation, *items),
             alias_groups=(),
-            elements_may_alias=len(set(groups)) < len(groups),
+            elements_may_alias=True,
         )
 
     def _array(self, name: str, annotation: Annotation, *arrays: Array) -> Any:

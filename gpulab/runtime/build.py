@@ -27,7 +27,7 @@ class Build:
         self.symbol = re.sub(r"\W|^\d", "_", function.__name__, flags=re.ASCII) + "_kernel"
         self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         # Launches that were checked before, by the layout of their arguments.
-        self.routes: dict[tuple, Any] = {}
+        self.routes: dict[tuple | None, Any] = {}
         self._kernel = ct.kernel(self.frozen.function, **hints)
         self._made: dict[tuple, Any] = {}
 

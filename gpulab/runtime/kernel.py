@@ -104,18 +104,25 @@ class Kernel(ct.kernel):
 
     def launch(self, stream: Any, grid: Any, values: tuple, options: dict[str, Any]) -> None:
         """GPU arguments laid out like ones that were checked before go straight to cuTile."""
-        handler, routes = interceptor.get(), self.build().routes
-        try:
+        handler, build, layout = interceptor.get(), self._build, None
+        if build is None or build.stale():
+            build = self.build()
+        routes = build.routes
+        try:  # noqa: SIM105  (`suppress` would cost a tenth of the launch)
             layout = tuple([_LAYOUTS[type(v)](v, c) for v, c in zip(values, self._constants)])  # noqa: B905
         except (KeyError, RuntimeError):
-            layout = None
-        if handler is None and (route := routes.get(layout)) is not None:  # type: ignore[arg-type]
+            pass
+        if handler is None and (route := routes.get(layout)) is not None:
+            dispatcher, current, _, stand_ins, scalars = route
+            if scalars:
+                stand_ins = list(stand_ins)
+                for place in scalars:
+                    stand_ins[place] = values[place]
             sizes = sizes_of(grid(dict(zip(self.parameters, values))) if callable(grid) else grid)  # noqa: B905
             try:
                 if 0 not in sizes:
-                    ct.launch(
-                        route[1]() if stream is None else stream, sizes, route[0], values, **options
-                    )
+                    stream = current() if stream is None else stream
+                    ct.launch(stream, sizes, dispatcher, tuple(stand_ins), **options)
             except Exception as error:
                 raise launch_failure(error) from None
             return

@@ -12,7 +12,7 @@ from gpulab import cpu
 from gpulab.cpu.parameters import Parameters
 from gpulab.errors import DeviceError, Error, LaunchError
 from gpulab.runtime import devices, streams
-from gpulab.runtime.arrays import Array
+from gpulab.runtime.arrays import Array, Described
 from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import Call
@@ -26,11 +26,17 @@ HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 
 
 class Route(NamedTuple):
-    """All that a checked GPU launch needs. `others` are the streams of further libraries."""
+    """All that a checked GPU launch needs. It holds no array.
+
+    `others` are the streams of further libraries. `scalars` are the places in `values` of run-time
+    numbers.
+    """
 
     dispatcher: ct.kernel
     stream: streams.Stream
     others: list[streams.Stream]
+    values: tuple
+    scalars: list[int]
 
 
 def launch_failure(error: Exception) -> Error:
@@ -129,15 +135,19 @@ class TileCall(Call):
                     f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy."
                 )
         if device is not None:
-            first, *others = streams.current_streams((a.owner for a in self.arrays), device)
-            self.route = Route(
-                build.dispatcher(self.binding, devices.gpu(device).arch), first, others
-            )
-            if not self.arrays:
-                devices.cupy().cuda.runtime.free(
-                    0
-                )  # makes a context, which cuTile finds by the arrays
+            self.route = self._route(build, device)
         self._build = build
+
+    def _route(self, build: Build, device: int) -> Route:
+        if not any(array.size for array in self.arrays):
+            devices.cupy().cuda.runtime.free(0)  # makes a context; cuTile finds one by the arrays
+        first, *others = streams.current_streams((a.owner for a in self.arrays), device)
+        stand_ins = {array.name: Described(array) for array in self.arrays}
+        values = tuple(map_leaves(stand_ins.get, *pair) for pair in self.args.items())
+        pairs = enumerate(zip(values, self.kernel.annotations, strict=True))
+        scalars = [i for i, (x, kind) in pairs if isinstance(x, int | float) and not kind.constant]
+        dispatcher = build.dispatcher(self.binding, devices.gpu(device).arch)
+        return Route(dispatcher, first, others, values, scalars)
 
     def start(self, stream: Any = None, **options: Any) -> None:
         if self._build is None or self._build.stale():
@@ -147,7 +157,7 @@ class TileCall(Call):
         if self.route is None:
             cpu.run(self.program(), padded(self.grid), self.binding.arguments)
             return
-        dispatcher, current, others = self.route
+        dispatcher, current, others, values, _ = self.route
         if stream is None:
             stream = current()
             for other in others:
@@ -155,7 +165,7 @@ class TileCall(Call):
         else:
             others = []
         try:
-            ct.launch(stream, self.grid, dispatcher, self.values, **options)
+            ct.launch(stream, self.grid, dispatcher, values, **options)
         except Exception as error:
             raise launch_failure(error) from None
         for other in others:

@@ -1,6 +1,7 @@
 """Floating-point arithmetic and casts. A narrow type computes in float32 and rounds every op."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +21,19 @@ from gpulab.tileir import Op
 Exact = tuple[np.ndarray, np.ndarray]
 
 
-def _exact_fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Exact:
-    product, low = exact_product(x, y)
+def _product_past_underflow(x: np.ndarray, y: np.ndarray) -> Exact:
+    """Where the product's error is too small to hold, a directed rounding still needs its sign."""
+    product, lost = exact_product(x, y)
+    (a, a_exponent), (b, b_exponent) = np.frexp(x), np.frexp(y)
+    scaled, scaled_lost = exact_product(a, b)
+    sign = np.sign(scaled - np.ldexp(product, -a_exponent - b_exponent) + scaled_lost)
+    return product, np.where(lost == 0, sign * np.finfo(np.float64).smallest_subnormal, lost)
+
+
+def _exact_fma(
+    x: np.ndarray, y: np.ndarray, z: np.ndarray, multiply: Callable[..., Exact] = exact_product
+) -> Exact:
+    product, low = multiply(x, y)
     total, lost = exact_sum(product, z)
     rest, tail = exact_sum(lost, low)
     nearest, error = exact_sum(total, rest)
@@ -53,10 +65,10 @@ def _fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
 _EXACT: dict[str, Callable[..., Exact]] = {
     "addf": exact_sum,
     "subf": lambda x, y: exact_sum(x, -y),
-    "mulf": exact_product,
+    "mulf": _product_past_underflow,
     "divf": _exact_quotient,
     "sqrt": _exact_root,
-    "fma": _exact_fma,
+    "fma": partial(_exact_fma, multiply=_product_past_underflow),
 }
 
 _NEAREST: dict[str, Function] = {
@@ -69,12 +81,30 @@ _NEAREST: dict[str, Function] = {
 }  # fmt: skip
 
 
+def _with_signed_zeros(extreme: Function, name: str) -> Function:
+    """The GPU counts -0 as less than 0."""
+    merge = np.bitwise_and if name == "maxf" else np.bitwise_or
+
+    def apply(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        result, ties = extreme(x, y), x == y
+        return (
+            np.where(ties, merge(signed(x), signed(y)).view(x.dtype), result)
+            if ties.any()
+            else result
+        )
+
+    return apply
+
+
 @pure(*_NEAREST)
 def arithmetic(op: Op) -> Function:
     element, mode = op.type.element, op.attrs.get("rounding")
     function = _NEAREST[op.name]
-    if op.attrs.get("propagate_nan"):
-        function = np.maximum if op.name == "maxf" else np.minimum
+    if op.name in ("maxf", "minf"):
+        propagating = np.maximum if op.name == "maxf" else np.minimum
+        function = _with_signed_zeros(
+            propagating if op.attrs["propagate_nan"] else function, op.name
+        )
 
     def directed(*xs: np.ndarray) -> np.ndarray:
         nearest, error = _EXACT[op.name](*(x.astype(np.float64) for x in xs))
@@ -133,12 +163,14 @@ def float_to_integer(op: Op) -> Function:
 
     def convert(x: np.ndarray) -> np.ndarray:
         x = widen(x)
+        if target.kind == "b":
+            return x != 0
         result = x.astype(wide)
         if not (x.min() > limits.min - 1.0 and x.max() < float(limits.max)):
             result[x >= float(limits.max)] = limits.max
             result[x <= limits.min] = limits.min
             top_bit = np.iinfo(f"i{wide.itemsize}").min
             signed(result)[np.isnan(x)] = top_bit if 8 in (x.itemsize, wide.itemsize) else 0
-        return (result & 1 if target.kind == "b" else result).astype(target, copy=False)
+        return result.astype(target, copy=False)
 
     return convert

@@ -45,7 +45,11 @@ def builtin_fold(op: Op) -> Function | None:
         x = whole(x, type.shape)
         result = fold(_UFUNCS[step.name], x)
         if skips_nan and np.isnan(result).any():  # fmax is much slower than maximum
-            return fold(np.fmax if step.name == "maxf" else np.fmin, x)
+            result = fold(np.fmax if step.name == "maxf" else np.fmin, x)
+        if step.name in ("maxf", "minf") and not result.all():  # -0 is less than 0
+            winner = x.dtype.type(0.0 if step.name == "maxf" else -0.0)
+            present = fold(np.logical_or, (x == 0) & (np.signbit(x) == np.signbit(winner)))
+            return np.where((result == 0) & present, winner, result)
         return result
 
     return apply

@@ -32,8 +32,7 @@ def _as_operands(op: Op, function: Function) -> Function:
 
 _PLAIN: dict[str, Function] = {
     "addi": np.add, "subi": np.subtract, "muli": np.multiply, "negi": np.negative, "absi": np.abs,
-    "maxi": np.maximum, "mini": np.minimum, "shli": np.left_shift, "shri": np.right_shift,
-    "exti": lambda x: x, "trunci": lambda x: x,
+    "maxi": np.maximum, "mini": np.minimum, "exti": lambda x: x, "trunci": lambda x: x,
 }  # fmt: skip
 _BITWISE = {"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor}
 
@@ -53,11 +52,15 @@ def compare(op: Op) -> Function:
     return _as_operands(op, COMPARISONS[op.attrs["predicate"]])
 
 
-def _all_ones_by_zero(result: np.ndarray, divisor: np.ndarray) -> np.ndarray:
-    """Dividing by zero is undefined. The GPU sets every bit."""
-    return result if divisor.all() else np.where(divisor == 0, ~result.dtype.type(0), result)
+@pure("shli", "shri")
+def shift(op: Op) -> Function:
+    move = np.left_shift if op.name == "shli" else np.right_shift
+    if op.type.element == "i64":  # the GPU reads 32 bits of the count
+        return _as_operands(op, lambda x, count: move(x, count & 0xFFFFFFFF))
+    return _as_operands(op, move)
 
 
+# Dividing by zero is undefined. The GPU sets every bit, and then rounds that as it would a quotient.
 @pure("divi")
 def divide(op: Op) -> Function:
     mode = op.attrs["rounding"]
@@ -67,14 +70,21 @@ def divide(op: Op) -> Function:
         if mode != "down":
             inexact = result * y != x
             result += inexact if mode == "up" else inexact & (result < 0)
-        return _all_ones_by_zero(result, y)
+        if y.all():
+            return result
+        ones = ~np.zeros_like(x)
+        rounded = {"down": ones - (x < 0), "up": ones + ((x > 0) | (x.dtype.kind == "u"))}
+        return np.where(y == 0, rounded.get(mode, ones), result)
 
     return _as_operands(op, quotient)
 
 
 @pure("remi")
 def remainder(op: Op) -> Function:
-    return _as_operands(op, lambda x, y: _all_ones_by_zero(np.fmod(x, y), y))
+    def rest(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.fmod(x, y) if y.all() else np.where(y == 0, ~x.dtype.type(0), np.fmod(x, y))
+
+    return _as_operands(op, rest)
 
 
 @pure("offset")

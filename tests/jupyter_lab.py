@@ -1,0 +1,160 @@
+"""Real JupyterLab in Chromium. Import the fixtures `server` and `lab` into a test file.
+
+Screenshots go to the folder that GPULAB_SCREENSHOTS names, if it is set.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+TIMEOUT_MS = 25_000
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The browser tests need {what}.")
+
+
+@dataclass
+class Server:
+    url: str
+    token: str
+    folder: Path
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Started as a user would start it, with `gpulab lab`."""
+    if not chromium():
+        missing("Chromium on PATH, or GPULAB_CHROMIUM")
+    home, token = tmp_path_factory.mktemp("jupyter"), secrets.token_hex()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = os.environ | {name: str(home / name) for name in folders} | {"GPULAB_DEVICE": "cpu"}
+    options = [
+        "--no-browser", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}",
+        "--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]  # fmt: skip
+    start = "import sys; from gpulab.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", start, "lab", home / "work", *options]
+    with (home / "log").open("w") as log, subprocess.Popen(command, env=environment, stderr=log) as process:
+        url = f"http://127.0.0.1:{port}"
+        try:
+            for _ in range(600):
+                assert process.poll() is None, (home / "log").read_text()
+                try:
+                    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/api").close()
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield Server(url, token, home / "work")
+        finally:
+            process.terminate()
+
+
+def chromium():
+    names = (os.environ.get("GPULAB_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+class Lab:
+    """`problems` collects console errors, and requests to anywhere but the server."""
+
+    def __init__(self, server, page):
+        self.server, self.page, self.problems = server, page, []
+        self.workspace = secrets.token_hex(4)
+        page.set_default_timeout(TIMEOUT_MS)
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("console", lambda m: m.type == "error" and self.problems.append(f"{m.text} {m.location}"))
+        page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), self._refuse)
+
+    def _refuse(self, route):
+        self.problems.append(f"A request to {route.request.url}")
+        route.abort()
+
+    def open(self, *cells):
+        """Writes a new notebook with these code cells, and opens it."""
+        name = f"{self.workspace}.ipynb"
+        blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        notebook = {
+            "cells": [blank | {"id": f"c{i}", "source": source} for i, source in enumerate(cells)],
+            "metadata": {"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+            "nbformat": 4,
+            "nbformat_minor": 5,
+        }
+        self.path = self.server.folder / name
+        self.path.write_text(json.dumps(notebook))
+        self.page.goto(f"{self.server.url}/lab/workspaces/{self.workspace}/tree/{name}?token={self.server.token}")
+        self.wait_until_idle()
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def command(self, name, **arguments):
+        self.page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def run(self, index, source=None, wait=True):
+        """Runs a cell, after typing `source` over it if that is given. Returns the cell."""
+        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        if source is not None:
+            self.cell(index).locator(".cm-content").click()
+            self.page.keyboard.press("Control+a")
+            self.page.keyboard.insert_text(source)
+        if wait:
+            self.command("notebook:run-cell")
+        else:
+            self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+        return self.cell(index)
+
+    def save(self):
+        self.command("docmanager:save")
+        return self.path.stat().st_size
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+        self.wait_until_idle()
+
+    def theme(self, name):
+        """Light or Dark."""
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def screenshot(self, name, locator):
+        if folder := os.environ.get("GPULAB_SCREENSHOTS"):
+            self.page.wait_for_timeout(800)
+            locator.screenshot(path=Path(folder, f"{name}.png"))
+
+
+@pytest.fixture
+def lab(server):
+    try:
+        from playwright.sync_api import expect, sync_playwright
+    except ImportError:
+        missing("Playwright")
+    expect.set_options(timeout=TIMEOUT_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium())
+        lab = Lab(server, browser.new_page(viewport={"width": 1100, "height": 1800}))
+        yield lab
+        browser.close()
+    assert lab.problems == []

@@ -1,0 +1,114 @@
+"""The panel in real JupyterLab, with no GPU."""
+
+import json
+
+import pytest
+from jupyter_lab import lab, server  # noqa: F401
+
+pytestmark = pytest.mark.browser
+expect = pytest.importorskip("playwright.sync_api").expect
+
+GEMM = """\
+%%tile
+@ct.kernel
+def gemm(a, b, out, T: ct.Constant[int]):
+    i, j = ct.bid(0), ct.bid(1)
+    acc = ct.zeros((T, T), ct.float32)
+    for k in range(a.shape[1] // 32):
+        x = ct.load(a, (i, k), (T, 32))
+        y = ct.load(b, (k, j), (32, T))  # <img src=x onerror=alert(1)>
+        acc = ct.mma(x, y, acc)
+    ct.store(out, (i, j), acc)
+
+a, b = (gl.asarray(gl.xp.ones(shape), "bfloat16") for shape in [(256, 128), (128, 384)])
+out = gl.xp.zeros((256, 384), "float32")
+gemm[lambda args: (256 // args["T"], 384 // args["T"])](a, b, out, T=64)"""
+TABS = ("Timing", "Occupancy", "Memory", "Code", "Checks")
+
+
+def open_tab(cell, title):
+    cell.locator(".gpulab-tabs .lm-TabBar-tab", has_text=title).click()
+
+
+def plot(cell, title):
+    return cell.locator(f'[aria-label*="{title}"] canvas').first
+
+
+def test_the_panel(lab):  # noqa: F811
+    lab.open("%load_ext gpulab", GEMM)
+    empty = lab.save()
+    lab.run(0)
+    cell = lab.run(1)
+    expect(cell).to_contain_text("No GPU")
+    expect(plot(cell, "Roofline, CPU")).to_be_visible()
+
+    open_tab(cell, "Occupancy")
+    expect(plot(cell, "Against registers")).to_be_visible()
+    expect(cell).to_contain_text("on sm_90, limited by")
+
+    open_tab(cell, "Memory")
+    cell.get_by_label("bid(0)").fill("2")
+    cell.get_by_label("bid(1)").fill("5")
+    expect(cell.locator('[data-array="out"]')).to_contain_text("writes tile (2, 5)")
+    expect(cell.locator('[data-array="a"]')).to_contain_text("4 tiles: (2, 0) (2, 1) (2, 2) (2, 3)")
+    expect(cell.locator('[data-array="b"] .gpulab-reads')).to_have_count(4)
+    cell.locator('[data-array="out"] svg').click(position={"x": 50, "y": 5})
+    expect(cell).to_contain_text("is written by (0, 1)")
+    expect(cell.locator('[data-array="out"]')).to_contain_text("writes tile (0, 1)")
+
+    open_tab(cell, "Code")
+    marked = cell.locator(".gpulab-listing .gpulab-marked")
+    cell.locator('.gpulab-source [data-line="9"]').click()
+    expect(marked).to_have_count(1)
+    expect(marked).to_contain_text("mmaf")
+    for language, instruction in (("PTX", "wgmma.mma_async"), ("SASS", "HGMMA")):
+        cell.get_by_role("button", name=language).click()
+        expect(marked.filter(has_text=instruction).first).to_be_attached()
+    expect(cell.locator('.gpulab-source [data-line="8"]')).to_contain_text("<img src=x")
+
+    open_tab(cell, "Checks")
+    expect(cell).to_contain_text("No findings in all blocks")
+    assert lab.save() - empty < 100_000
+
+    cell = lab.run(1, GEMM.replace("T=64", "T=32"))
+    expect(cell).to_contain_text("than the last edit")
+    expect(plot(cell, "Edits")).to_be_visible()
+    open_tab(cell, "Memory")
+    cell.get_by_label("bid(1)").fill("11")
+    expect(cell).to_contain_text("writes tile (0, 11)")
+
+    lab.reload()
+    expect(cell).to_contain_text("writes tile (0, 11)")
+    open_tab(cell, "Code")
+    cell.locator('.gpulab-source [data-line="7"]').click()
+    expect(marked.filter(has_text="load_view")).to_have_count(1)
+    open_tab(cell, "Timing")
+    expect(plot(cell, "Roofline")).to_be_visible()
+    for theme in ("Dark", "Light"):
+        lab.theme(theme)
+        for title in TABS:
+            open_tab(cell, title)
+            lab.screenshot(f"{title}-{theme}".lower(), cell.locator(".jp-Cell-outputWrapper"))
+    [summary, _] = json.loads(lab.path.read_text())["cells"][1]["outputs"]
+    assert "CPU time" in "".join(summary["data"]["text/html"])
+
+
+def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811
+    lab.open(
+        "%load_ext gpulab",
+        GEMM.replace("%%tile", "%%tile --quiet") + "\ncall = gemm[4, 6].bind(a, b, out, T=64)",
+        "gl.tune(call, {'T': [64, 32, 48]})",
+        "right = out.copy(); right[70:90, 200:] = 0\ngl.check(call, expect={'out': right})",
+        "gl.compare({'$$a$$ <b>': lambda n: call, 'NumPy': lambda n: lambda: out[:n] + 1}, over=[16, 64, 256])",
+        GEMM.replace("T=64", "T=48"),
+        "print('not reached')",
+    )
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(lab.cell(5)).to_contain_text("line 5: tile size 48 is not a power of two")
+    expect(lab.cell(2)).to_contain_text("3 of 3")
+    expect(lab.cell(2).get_by_text("nothing was timed")).to_have_count(1)
+    expect(lab.cell(3).get_by_alt_text("Where the wrong elements are")).to_be_visible()
+    expect(plot(lab.cell(4), "CPU time")).to_be_visible()
+    expect(lab.cell(6).locator(".jp-OutputArea-output")).to_have_count(0)
+    for index in range(2, 6):
+        lab.screenshot(f"result-{index}", lab.cell(index).locator(".jp-Cell-outputWrapper"))
