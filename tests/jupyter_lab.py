@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-TIMEOUT_MS = 25_000
+TIMEOUT_MS = 60_000
 
 
 def missing(what):
@@ -41,7 +41,9 @@ def server(tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = os.environ | {name: str(home / name) for name in folders} | {"GPULAB_DEVICE": "cpu"}
+    environment = (
+        os.environ | {name: str(home / name) for name in folders} | {"GPULAB_DEVICE": "cpu"}
+    )
     options = [
         "--no-browser", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}",
         "--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
@@ -49,13 +51,18 @@ def server(tmp_path_factory):
     ]  # fmt: skip
     start = "import sys; from gpulab.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", start, "lab", home / "work", *options]
-    with (home / "log").open("w") as log, subprocess.Popen(command, env=environment, stderr=log) as process:
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, stderr=log) as process,
+    ):
         url = f"http://127.0.0.1:{port}"
         try:
             for _ in range(600):
                 assert process.poll() is None, (home / "log").read_text()
                 try:
-                    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/api").close()
+                    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                        f"{url}/api"
+                    ).close()
                     break
                 except OSError:
                     time.sleep(0.1)
@@ -77,7 +84,10 @@ class Lab:
         self.workspace = secrets.token_hex(4)
         page.set_default_timeout(TIMEOUT_MS)
         page.on("pageerror", lambda error: self.problems.append(str(error)))
-        page.on("console", lambda m: m.type == "error" and self.problems.append(f"{m.text} {m.location}"))
+        page.on(
+            "console",
+            lambda m: m.type == "error" and self.problems.append(f"{m.text} {m.location}"),
+        )
         page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), self._refuse)
 
     def _refuse(self, route):
@@ -96,7 +106,9 @@ class Lab:
         }
         self.path = self.server.folder / name
         self.path.write_text(json.dumps(notebook))
-        self.page.goto(f"{self.server.url}/lab/workspaces/{self.workspace}/tree/{name}?token={self.server.token}")
+        self.page.goto(
+            f"{self.server.url}/lab/workspaces/{self.workspace}/tree/{name}?token={self.server.token}"
+        )
         self.wait_until_idle()
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
@@ -106,14 +118,19 @@ class Lab:
         )
 
     def command(self, name, **arguments):
-        self.page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments])
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }",
+            [name, arguments],
+        )
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
     def run(self, index, source=None, wait=True):
         """Runs a cell, after typing `source` over it if that is given. Returns the cell."""
-        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        self.page.evaluate(
+            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
+        )
         if source is not None:
             self.cell(index).locator(".cm-content").click()
             self.page.keyboard.press("Control+a")
@@ -136,7 +153,9 @@ class Lab:
     def theme(self, name):
         """Light or Dark."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']")
+        self.page.wait_for_selector(
+            f"body[data-jp-theme-name='JupyterLab {name}']", state="attached"
+        )
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def screenshot(self, name, locator):

@@ -96,7 +96,8 @@ def test_the_panel(lab):  # noqa: F811
 def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811
     lab.open(
         "%load_ext gpulab",
-        GEMM.replace("%%tile", "%%tile --quiet") + "\ncall = gemm[4, 6].bind(a, b, out, T=64)",
+        GEMM.replace("%%tile", "%%tile --quiet")
+        + "\ncall = gemm[lambda x: (256 // x['T'], 384 // x['T'])].bind(a, b, out, T=64)",
         "gl.tune(call, {'T': [64, 32, 48]})",
         "right = out.copy(); right[70:90, 200:] = 0\ngl.check(call, expect={'out': right})",
         "gl.compare({'$$a$$ <b>': lambda n: call, 'NumPy': lambda n: lambda: out[:n] + 1}, over=[16, 64, 256])",
@@ -109,6 +110,7 @@ def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811
     expect(lab.cell(2).get_by_text("nothing was timed")).to_have_count(1)
     expect(lab.cell(3).get_by_alt_text("Where the wrong elements are")).to_be_visible()
     expect(plot(lab.cell(4), "CPU time")).to_be_visible()
+    expect(lab.cell(4).locator("th").nth(1)).to_have_text("$$a$$ <b>")
     expect(lab.cell(6).locator(".jp-OutputArea-output")).to_have_count(0)
     for index in range(2, 6):
         lab.screenshot(f"result-{index}", lab.cell(index).locator(".jp-Cell-outputWrapper"))

@@ -57,4 +57,5 @@ def figures(cubin: bytes, symbol: str, arch: Architecture) -> Figures:
 def ptx_lines(cubin: bytes) -> list[str]:
     """The PTX as the SASS numbers it. An empty line stands where the source line changes."""
     section = ELFFile(io.BytesIO(cubin)).get_section_by_name(".nv_debug_ptx_txt")
-    return section.data().decode(errors="replace").split("\0") if section else []
+    data = section.data().partition(b".nv_intermediate_source_section")[0] if section else b""
+    return data.decode(errors="replace").split("\0")

@@ -21,6 +21,7 @@ _FILE_AND_LINE = re.compile(r'loc\("(.*)":(\d+):\d+\)')
 _REFERENCE = re.compile(r" loc\((#loc\d*|unknown)\)")
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 _SASS_ORIGIN = re.compile(r'\s*//## File "(.*?)", line (\d+)')
+_TENSOR_CORE = re.compile(r"(?<![.\w])([A-Z]*MMA|wgmma\.mma_async|mma\.sync|tcgen05\.mma)\.")
 _INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+(.*)")
 
 
@@ -114,7 +115,7 @@ class Listings:
 
     @cached_property
     def sass(self) -> Listing:
-        return _listing([(text, origins) for text, origins, _ in self._disassembly])
+        return self._with_products([(text, origins) for text, origins, _ in self._disassembly])
 
     @property
     def ptx_text(self) -> str:
@@ -126,11 +127,28 @@ class Listings:
         found = {number: origins for _, origins, number in reversed(self._disassembly)}
         numbered = enumerate(ptx_lines(self._binary.cubin), 1)
         rows: list[tuple[str, Origins]] = []
+        usual: Origins = ()
         for _, run in itertools.groupby(numbered, key=lambda pair: bool(pair[1])):
             lines = [pair for pair in run if pair[1]]
             votes = Counter(found[number] for number, _ in lines if found.get(number))
-            usual = votes.most_common(1)[0][0] if votes else ()
+            usual = votes.most_common(1)[0][0] if votes else usual
             rows += [
                 (text, () if text.startswith(".") else found.get(n) or usual) for n, text in lines
             ]
+        return self._with_products(rows)
+
+    def _with_products(self, rows: list[tuple[str, Origins]]) -> Listing:
+        """The assembler often gives a tensor-core instruction a stray line. Use the nearest mma's."""
+        if not self._binary.bytecode:
+            return _listing(rows)
+        pairs = zip(self.tile_ir.lines, self.tile_ir.origins, strict=True)
+        products = {origins[0]: origins for text, origins in pairs if " = mma" in text and origins}
+        near = [i for i, (_, origins) in enumerate(rows) if origins and origins[0] in products]
+        for i, (text, _) in enumerate(rows):
+            if products and _TENSOR_CORE.search(text):
+                nearest = min(near, key=lambda other: abs(other - i), default=None)
+                rows[i] = (
+                    text,
+                    next(iter(products.values())) if nearest is None else rows[nearest][1],
+                )
         return _listing(rows)

@@ -1,5 +1,6 @@
 """Small pieces of HTML. They carry their own style, so that they read well with no widget."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -10,6 +11,11 @@ from gpulab.measure.timing import Timing
 GOOD, BAD = "var(--jp-success-color1,#2e7d32)", "var(--jp-error-color1,#c62828)"
 _MONO = "font-family:var(--jp-code-font-family,monospace)"
 _RULE = "1px solid rgba(128,128,128,.3)"
+
+
+def prose(text: str) -> str:
+    """A message, with its `names` set as code."""
+    return re.sub(r"`([^`]+)`", rf'<span style="{_MONO}">\1</span>', escape(text))
 
 
 def title(name: str, beside: str) -> str:
@@ -79,7 +85,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header."""
     style = f"text-align:left;padding:2px 16px 2px 0;border-bottom:{_RULE};line-height:1.5"
     lines = (
-        "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in row)
+        "".join(f'<{tag} style="{style}">{prose(cell)}</{tag}>' for cell in row)
         for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
     )
     return f'<table style="border-collapse:collapse;margin:4px 0"><tr>{"</tr><tr>".join(lines)}</tr></table>'

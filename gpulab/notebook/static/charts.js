@@ -94,8 +94,11 @@ function plot(Bokeh, chart, ink) {
   }
   figure.add_tools(new Bokeh.HoverTool({ renderers: hovered, tooltips: [["", "@tip"]] }));
   if (chart.marks.some((mark) => mark.legend)) {
-    figure.legend.setv({
-      location: "top_left",
+    const { legend } = figure;
+    figure.center = figure.center.filter((part) => part !== legend);
+    figure.right = [legend];
+    legend.setv({
+      location: "top",
       label_text_color: ink,
       background_fill_color: null,
       border_line_color: null,

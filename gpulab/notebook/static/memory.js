@@ -4,7 +4,7 @@ const WIDTH = 230;
 const MAX_HEIGHT = 150;
 const MAX_LISTED = 6;
 
-const tuple = (numbers) => `(${numbers.join(", ")})`;
+const tuple = (numbers) => `(${numbers.join(",\u00a0")})`;
 const lastTwo = (list, filler) => [filler, filler, ...list].slice(-2);
 
 function inWords(array, boxes) {

@@ -24,6 +24,7 @@ def asset(*names: str) -> str:
 
 
 def show_static(text: str, html: str, **options: Any) -> Any:
+    html = f'<div class="mathjax_ignore tex2jax_ignore">{html}</div>'  # a dollar sign is just that
     return display({"text/plain": text, "text/html": html}, raw=True, **options)
 
 
@@ -65,7 +66,10 @@ class Tabs(ipywidgets.Tab):
 def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
     """Each page is made when it is first opened."""
     boxes = [ipywidgets.VBox([note("Working…")]) for _ in pages]
-    widget, unopened = Tabs(boxes, titles=list(pages)), dict(enumerate(pages.values()))
+    widget, unopened = (
+        Tabs(boxes, titles=list(pages), layout={"margin": "4px 0"}),
+        dict(enumerate(pages.values())),
+    )
     widget.add_class("gpulab-tabs")
 
     def open_page(_: Any = None) -> None:

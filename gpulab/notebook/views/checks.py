@@ -31,7 +31,7 @@ def _finding(finding: Finding) -> str:
     return (
         f'<div style="border-left:3px solid {markup.BAD};padding-left:10px;margin:6px 0;line-height:1.45">'
         f'<b>{finding.kind}</b> <span style="opacity:.75">{escape(str(where or ""))}</span>'
-        f"{markup.code(where.text) if where and where.text else ''}<div>{escape(finding.message)}</div>"
+        f"{markup.code(where.text) if where and where.text else ''}<div>{markup.prose(finding.message)}</div>"
         f"{'' if finding.heat is None else _heat_map(finding.heat)}</div>"
     )
 

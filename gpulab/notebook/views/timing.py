@@ -71,7 +71,7 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
         "y": {
             "label": "GFLOP/s",
             "log": True,
-            "range": [min(ys[0], achieved) / 2, max(ys[2], achieved) * 3],
+            "range": [min(ys[0], achieved, ys[2] / 30) / 2, max(ys[2], achieved) * 3],
         },
         "marks": [
             {"kind": "line", "data": {"x": xs, "y": ys}},

@@ -1,0 +1,172 @@
+"""The package as a user meets it: importing, installing, the commands, the README, the tutorials."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpulab as gl
+from gpulab import cli
+from gpulab.runtime import toolchain
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    "errors", "events", "tileir", "cpu", "runtime", "measure", "callbacks", "graphs", "linalg",
+    "chunks", "examples", "notebook", "cli",
+]  # fmt: skip
+NOTEBOOK_PACKAGES = {"IPython", "ipywidgets", "anywidget", "bokeh", "traitlets"}
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_importing_loads_nothing_heavy():
+    loaded = python("-c", "import sys, gpulab; print(*sys.modules)").split()
+    assert not {"cuda", "numba", "dask", "IPython", "numpy"} & set(loaded)
+
+
+def test_each_public_name_exists():
+    assert set(gl.__all__) == {
+        *gl._HOMES,
+        "Error",
+        "CompileError",
+        "LaunchError",
+        "DeviceError",
+        "GraphError",
+    }
+    for name in gl.__all__:
+        assert callable(getattr(gl, name))
+
+
+def imports(file):
+    """Each imported module, and whether that happens only in a result's display method."""
+    tree = ast.parse(file.read_text())
+    displays = [
+        n
+        for n in ast.walk(tree)
+        if isinstance(n, ast.FunctionDef) and n.name == "_ipython_display_"
+    ]
+    lazy = {node for display in displays for node in ast.walk(display)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, node in lazy) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((f"{node.module}.{alias.name}", node in lazy) for alias in node.names)
+
+
+def test_each_layer_imports_only_those_above_it():
+    package = ROOT / "gpulab"
+    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        layer = file.relative_to(package).parts[0].removesuffix(".py")
+        for module, for_display in imports(file):
+            top, second, *_ = *module.split("."), ""
+            assert top not in NOTEBOOK_PACKAGES or layer == "notebook", (file, module)
+            if top == "gpulab" and second in LAYERS and not for_display:
+                assert LAYERS.index(second) <= LAYERS.index(layer), (file, module)
+
+
+def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):
+    folder = tmp_path / "my lab"
+    command = ["-c", "from gpulab.cli import main; main()", "lab", folder, "--version"]
+    assert python(*command).startswith("4.")
+    first = folder / cli.tutorials()[0].name
+    assert first.read_bytes() == cli.tutorials()[0].read_bytes()
+    first.write_text("mine")
+    python(*command)
+    assert first.read_text() == "mine"
+
+
+def test_lab_in_a_folder_that_cant_be_made(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert cli.main(["lab", str(tmp_path / "file" / "lab")]) == 1
+    assert "Can't copy the tutorials" in capsys.readouterr().err
+
+
+def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
+    assert cli.main(["doctor"]) == 0
+    assert re.search(r"ok +tileiras +\S+tileiras", capsys.readouterr().out)
+    monkeypatch.setattr(toolchain, "find", lambda tool: None)
+    assert cli.main(["doctor"]) == 1
+    assert re.search(
+        r'missing +nvdisasm +Run: pip install "nvidia-cuda-nvdisasm"', capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/kernels.md", "docs/measuring.md", "docs/checking.md", "docs/tuning.md"],
+)
+def test_the_examples_in_the_docs_run(xp, shell, page):
+    assert code_blocks(page)
+    for block in code_blocks(page):
+        shell.ok(block)
+
+
+@pytest.mark.parametrize("notebook", cli.tutorials(), ids=lambda path: path.stem)
+def test_a_tutorial_runs_in_a_real_kernel(notebook, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    executed = nbclient.execute(nbformat.read(notebook, 4), cwd=str(tmp_path))
+    outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
+    assert outputs
+    assert [output for output in outputs if output.get("name") == "stderr"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("notebook", cli.tutorials(), ids=lambda path: path.stem)
+def test_a_tutorial_runs_on_a_gpu(notebook, shell):
+    import json
+
+    cells = [
+        cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"
+    ]
+    assert sum(len(shell.ok("".join(cell["source"])).bundles) for cell in cells)
+
+
+def test_a_saved_notebook_with_widget_state_grows_little_for_each_panel():
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    load, cell, *_ = code_blocks("README.md")
+    open_all = (
+        "from ipywidgets.widgets.widget import _instances\nfor w in list(_instances.values()):\n"
+    )
+    open_all += "    for i in range(len(getattr(w, 'titles', ()))): w.selected_index = i"
+    notebook = nbformat.v4.new_notebook(
+        cells=list(map(nbformat.v4.new_code_cell, (load, cell, open_all)))
+    )
+    saved = nbformat.writes(nbclient.execute(notebook))
+    assert "gpulab-listing" in saved
+    assert len(saved) < 100_000
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_the_readmes_example_outside_the_checkout(source, tmp_path):
+    if source == "wheel":
+        python("-m", "build", "--outdir", tmp_path, ROOT)
+        [target] = tmp_path.glob("*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        target = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("This is not a git checkout.")
+    site = tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--target", site, target)
+    script = (
+        "import gpulab, gpulab.cli, IPython; shell = IPython.InteractiveShell.instance()\n"
+        f"for cell in {code_blocks('README.md')!r}: shell.run_cell(cell).raise_error()\n"
+        "print(gpulab.__file__, gpulab.cli.tutorials()[0])"
+    )
+    environment = os.environ | {"PYTHONPATH": str(site), "IPYTHONDIR": str(tmp_path)}
+    output = python("-c", script, cwd=tmp_path, env=environment)
+    assert "CPU time" in output
+    assert output.count(str(site)) == 2
