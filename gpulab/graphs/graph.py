@@ -1,22 +1,45 @@
 """`gl.Graph`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from gpulab.errors import GraphError
 from gpulab.graphs import recording
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.launch_plan import LaunchPlan
-from gpulab.graphs.plan import ENGINES, Plan
+from gpulab.graphs.plan import ENGINES, Plan, flat_keys
 from gpulab.measure.results import Result
 from gpulab.runtime.call import Call, intercepted
 
+_TIMEOUT_S = 10.0
+
 
 class Graph(Result):
-    """A graph of small functions, in any form of Dask's spec. `Graph.record` makes one of launches."""
+    """A graph of small functions, in any form of Dask's spec, or a Dask collection.
+
+    `Graph.record` makes a graph of launches. Only a graph of functions loads Dask and Numba.
+    """
 
     calls: Sequence[Call] = ()
+
+    def __init__(self, tasks: Any) -> None:
+        from gpulab.graphs.spec import MAX_TASKS
+
+        self._own_keys = None
+        if hasattr(type(tasks), "__dask_graph__"):
+            keys = tasks.__dask_keys__() if hasattr(type(tasks), "__dask_keys__") else None
+            self._own_keys = keys[0] if keys and len(keys) == 1 else keys
+            tasks = tasks.__dask_graph__()
+        if not isinstance(tasks, Mapping):
+            raise GraphError(
+                f"A graph is a dict of tasks or a Dask collection, not a {type(tasks).__name__}."
+            )
+        if len(tasks) > MAX_TASKS:
+            raise GraphError(f"The graph has {len(tasks):,} keys, and the limit is {MAX_TASKS:,}.")
+        self._tasks = dict(tasks)
 
     @staticmethod
     @contextmanager
@@ -30,13 +53,64 @@ class Graph(Result):
         finally:
             recording.is_recording.reset(token)
 
+    @property
+    def dependencies(self) -> Mapping[Hashable, set[Hashable]]:
+        """For each key, the keys that it needs."""
+        return self._dependencies
+
+    @cached_property
+    def _dependencies(self) -> Mapping[Hashable, set[Hashable]]:
+        from gpulab.graphs.spec import dependencies
+
+        return dependencies(self._tasks)
+
+    @property
+    def dag(self) -> Dag:
+        from gpulab.graphs.spec import dag_of
+
+        return dag_of(self._tasks)
+
+    def compile(
+        self,
+        keys: Any = None,
+        *,
+        inputs: Iterable[Hashable] = (),
+        engine: str = "auto",
+        timeout_s: float = _TIMEOUT_S,
+    ) -> Plan:
+        """A plan for one key or a list of keys. With none, it is for the keys that no task needs.
+
+        The keys in `inputs` can take other values in a run. The watchdog ends a run in which one
+        task takes more than `timeout_s`.
+        """
+        if not isinstance(engine, str) or engine not in ENGINES:
+            raise GraphError(f"Unknown engine {brief(engine)}. Use one of {', '.join(ENGINES)}.")
+        if not (isinstance(timeout_s, Real) and timeout_s > 0):
+            raise GraphError(f"timeout_s must be a positive number, not {brief(timeout_s)}.")
+        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
+            raise GraphError(f"`inputs` is a list of keys. Write inputs=[{brief(inputs)}].")
+        return self._plan(keys, flat_keys(list(inputs)), engine, float(timeout_s))
+
+    def _plan(self, keys: Any, inputs: list[Hashable], engine: str, timeout_s: float) -> Plan:
+        from gpulab.graphs.function_plan import FunctionPlan
+
+        if keys is None and (keys := self._own_keys) is None:
+            dag = self.dag
+            needed = set(dag.sources.tolist())
+            ends = {key for number, key in enumerate(dag.keys) if number not in needed}
+            keys = [key for key in self._tasks if key in ends]
+        return FunctionPlan(self._tasks, keys, inputs, engine, timeout_s)
+
+    def __str__(self) -> str:
+        return f"Graph of {len(self._tasks):,} key{'s' * (len(self._tasks) != 1)}"
+
 
 class RecordedGraph(Graph):
     calls: list[Call]
 
     def __init__(self) -> None:
         self.calls = []
-        self._dependencies: dict[Hashable, set[Hashable]] = {}
+        self._conflicts: dict[Any, Any] = {}
 
     def add(self, call: Call, _: Callable[[], None]) -> None:
         if len(self.calls) >= recording.MAX_LAUNCHES:
@@ -45,13 +119,27 @@ class RecordedGraph(Graph):
 
     @property
     def dependencies(self) -> Mapping[Hashable, set[Hashable]]:
-        if len(self._dependencies) != len(self.calls):
-            self._dependencies = dict(enumerate(map(set, recording.conflicts(self.calls))))
-        return self._dependencies
+        if len(self._conflicts) != len(self.calls):
+            self._conflicts = dict(enumerate(recording.conflicts(self.calls)))
+        return self._conflicts
 
     @property
     def dag(self) -> Dag:
         return recording.launch_dag(self.calls, range(len(self.calls)))
 
-    def compile(self, keys: Any = None, *, engine: str = "auto") -> Plan:
-        return LaunchPlan(self.calls, range(len(self.calls)), engine)
+    def _plan(self, keys: Any, inputs: list[Hashable], engine: str, timeout_s: float) -> Plan:
+        if inputs:
+            raise GraphError(recording.NO_INPUTS)
+        if keys is None:
+            return LaunchPlan(self.calls, range(len(self.calls)), engine)
+        needed: set[Any] = set(flat_keys(keys))
+        if missing := needed - self.dependencies.keys():
+            raise GraphError(f"The graph has no launch {brief(missing.pop())}.")
+        for key in reversed(range(len(self.calls))):
+            if key in needed:
+                needed |= self.dependencies[key]
+        kept = [key for key in range(len(self.calls)) if key in needed]
+        return LaunchPlan([self.calls[key] for key in kept], kept, engine)
+
+    def __str__(self) -> str:
+        return f"Graph of {len(self.calls):,} recorded launch{'es' * (len(self.calls) != 1)}"

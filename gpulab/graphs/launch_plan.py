@@ -7,6 +7,7 @@ from gpulab.errors import DeviceError, Error, GraphError
 from gpulab.graphs import recording, runs
 from gpulab.graphs.engines.cpu_launches import CpuLaunches
 from gpulab.graphs.engines.cuda_graph import CudaGraph
+from gpulab.graphs.engines.stamped_graph import StampedGraph
 from gpulab.graphs.plan import Plan
 from gpulab.runtime import devices
 from gpulab.runtime.call import Call
@@ -30,12 +31,14 @@ class LaunchPlan(Plan):
                 ) from None
         self.dag = recording.launch_dag(self.calls, keys)
         self._engine: CpuLaunches | CudaGraph
+        self._tracer: CpuLaunches | StampedGraph
         if device is None:
             self.engine, self.reason = "cpu", "Its arrays are in the host's memory."
-            self._engine = CpuLaunches(self.calls, self.dag)
+            self._engine = self._tracer = CpuLaunches(self.calls, self.dag)
         else:
             self.engine, self.reason = "cuda-graph", "Its arrays are on the GPU."
             self._engine = CudaGraph(self.calls, self.dag, device)
+            self._tracer = StampedGraph(self._engine)
 
     def run(
         self,
@@ -45,14 +48,14 @@ class LaunchPlan(Plan):
         live: bool = False,
     ) -> None:
         if inputs:
-            raise GraphError("Recorded launches take no inputs. Write into their arrays instead.")
+            raise GraphError(recording.NO_INPUTS)
         if recording.is_recording.get():
             for call in self.calls:
                 call()
         elif trace or live:
             if live:
                 runs.announce(self.dag, self.engine)
-            self._finish(self._engine.start_traced(), True, live)
+            self._finish(self._tracer.start_traced(live), True, live)
         else:
             self._engine.launch()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpulab.errors import GraphError
 from gpulab.graphs import runs
-from gpulab.graphs.dag import Dag
+from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.trace import Trace
 from gpulab.measure.results import Result
 
@@ -55,3 +55,14 @@ class Plan(Result, ABC):
 
     def __str__(self) -> str:
         return f"Plan of {self.dag}, on the {self.engine} engine. {self.reason}"
+
+
+def flat_keys(keys: Any) -> list[Hashable]:
+    """Lists may nest. A tuple is one key."""
+    if isinstance(keys, list):
+        return [key for each in keys for key in flat_keys(each)]
+    try:
+        hash(keys)
+    except TypeError:
+        raise GraphError(f"{brief(keys)} is no key. Give one key, or a list of keys.") from None
+    return [keys]

@@ -14,6 +14,7 @@ from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import TileCall
 
 MAX_LAUNCHES = 65_536
+NO_INPUTS = "Recorded launches take no inputs. Write into their arrays instead."
 _MAX_OVERLAP_WORK = 100_000
 
 is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)

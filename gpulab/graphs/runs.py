@@ -11,15 +11,21 @@ from gpulab import events
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.dag import Dag
 from gpulab.graphs.trace import Trace
+from gpulab.measure.results import Result
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _SECONDS_TO_STOP = 30.0
 
 
-@dataclass(frozen=True)
-class RunStarted:
+@dataclass(frozen=True, repr=False)
+class RunStarted(Result):
+    """Displayed, it is a view that follows the run."""
+
     dag: Dag
     engine: str
+
+    def __str__(self) -> str:
+        return f"Running {self.dag}, on the {self.engine} engine."
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,10 @@ def stalled(dag: Dag, task: int, timeout_s: float) -> GraphError:
 
 def announce(dag: Dag, engine: str) -> None:
     """Comes before a live run. In a notebook, a view then follows it."""
+    started = RunStarted(dag, engine)
     if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
-        from gpulab.notebook.showing import follow_graph_runs
-
-        events.subscribe(follow_graph_runs)
-    events.emit(RunStarted(dag, engine))
+        started._ipython_display_()
+    events.emit(started)
 
 
 def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool = False) -> None:

@@ -29,7 +29,7 @@ class CpuLaunches:
                 f"The run ended at {self.dag.describe(task)}: {known.message}", known.location
             ) from (None if known is error else error)
 
-    def start_traced(self) -> "_TracedRun":
+    def start_traced(self, live: bool) -> "_TracedRun":
         return _TracedRun(self)
 
 

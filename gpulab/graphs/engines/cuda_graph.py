@@ -2,16 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
-from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
-from gpulab.errors import Error, GraphError
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.engines.gpu_runs import GpuRun, pinned_words
-from gpulab.graphs.trace import NEVER, Trace, from_clock, packed
 from gpulab.runtime import devices, streams
 from gpulab.runtime.call import Call
 from gpulab.runtime.devices import checked
@@ -60,91 +54,18 @@ class CudaGraph:
         self.calls, self.dag, self.device = calls, dag, device
         owners = (array.owner for call in calls for array in call.arrays)
         self._stream, *self._others = streams.current_streams(owners, device)
-        self._waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
+        self.waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
         with devices.cupy().cuda.Device(device):
-            self.executable = Executable([call.start for call in calls], self._waits)
+            self.executable = Executable([call.start for call in calls], self.waits)
 
-    def launch(self, executable: Executable | None = None) -> int:
-        """On the arrays' current stream, which it returns."""
+    def stream(self) -> int:
+        """The arrays' current stream, which now waits for those of any further libraries."""
         stream = self._stream()
         for other in self._others:
             streams.wait_for(stream, other())
-        (executable or self.executable).launch(stream)
-        for other in self._others:
-            streams.wait_for(other(), stream)
         return stream
 
-    def start_traced(self) -> "_TracedRun":
-        stamps, executable = self._traced
-        stamps[:] = 0
-        return _TracedRun(self, self.launch(executable), stamps)
-
-    @cached_property
-    def _traced(self) -> tuple[np.ndarray, Executable]:
-        """A second graph, with a node that reads the clock on each side of each launch."""
-        count = len(self.dag)
-        # In host memory, so that they outlast a launch that crashes.
-        stamps = pinned_words(3 * count).reshape(3, count)
-        starts, ends = (
-            stamps[row].ctypes.data + 8 * np.arange(count, dtype="u8") for row in (0, 1)
-        )
-        followers = np.bincount(self.dag.sources, minlength=count)
-        # Along a chain, one node marks an end and the next start.
-        heirs = {
-            sources[0]: task
-            for task, sources in enumerate(self._waits)
-            if len(sources) == 1 and followers[sources[0]] == 1
-        }
-        marked = set(heirs.values())
-
-        def step(task: int, stream: int) -> None:
-            if task not in marked:
-                _stamp(stream, starts[task], starts[task])
-            self.calls[task].start(stream)
-            _stamp(stream, ends[task], starts[heirs[task]] if task in heirs else ends[task])
-
-        with devices.cupy().cuda.Device(self.device):
-            return stamps, Executable([partial(step, task) for task in range(count)], self._waits)
-
-
-@cache
-def _stamp_kernel() -> Any:
-    return devices.cupy().RawKernel((files(__package__) / "stamp.cu").read_text(), "stamp")
-
-
-def _stamp(stream: int, first: np.uint64, second: np.uint64) -> None:
-    with devices.cupy().cuda.ExternalStream(stream):
-        _stamp_kernel()((1,), (1,), (first, second))
-
-
-class _TracedRun(GpuRun):
-    def __init__(self, engine: CudaGraph, stream: int, stamps: np.ndarray) -> None:
-        super().__init__(engine.device, stream)
-        self._engine, self._stamps = engine, stamps
-        self._crash: Error | None = None
-
-    def wait(self, seconds: float) -> bool:
-        try:
-            return super().wait(seconds)
-        except Error as error:
-            self._crash = error
-            return True
-
-    def stop(self) -> None:
-        """A CUDA graph runs to its end."""
-
-    def failure(self) -> tuple[int | None, Error] | None:
-        if self._crash is None:
-            return None
-        running = np.flatnonzero((self._stamps[0] != 0) & (self._stamps[1] == 0)).tolist()
-        suspects = " or ".join(map(self._engine.dag.describe, running[:4])) or "a launch"
-        error = GraphError(f"The run ended at {suspects}: {self._crash.message}")
-        return (running[0] if running else None), error
-
-    def trace(self) -> Trace:
-        starts, ends, lanes = from_clock(self._stamps)
-        # CUDA doesn't say which of its streams took a node: launches that overlap get a lane each.
-        begun = starts != NEVER
-        lanes[begun] = packed(starts[begun], np.where(ends == NEVER, 2**62, ends)[begun])
-        name, capacity = devices.gpu(self.device).name, int(lanes.max(initial=0)) + 1
-        return Trace(self._engine.dag, "cuda-graph", name, "stream", capacity, starts, ends, lanes)
+    def launch(self) -> None:
+        self.executable.launch(stream := self.stream())
+        for other in self._others:
+            streams.wait_for(other(), stream)

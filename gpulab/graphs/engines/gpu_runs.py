@@ -1,4 +1,4 @@
-"""What the two GPU engines share: waiting for a stream, and reading memory while it works."""
+"""Waiting for a stream, and sharing memory with a kernel while it works."""
 
 import time
 from functools import cache

@@ -1,0 +1,68 @@
+"""Operations that machines disagree on, written so that a CPU and a GPU give the same answer."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_LIMIT = 2.0**63
+
+
+def truncate(x: Any) -> Any:
+    # An int near the limit equals it as a float, but only a float equals its own neighbour.
+    if x >= _LIMIT and x - 1 == x:
+        return _HIGHEST
+    if x < -_LIMIT:
+        return _LOWEST
+    return np.int64(x) if x == x else 0
+
+
+def floor(x: Any) -> Any:
+    whole = truncate(x)
+    return whole - 1 if whole > x and whole != _LOWEST else whole
+
+
+def ceil(x: Any) -> Any:
+    whole = truncate(x)
+    return whole + 1 if whole < x and whole != _HIGHEST else whole
+
+
+def nearest(x: Any) -> Any:
+    below = floor(x)
+    up = x - below > 0.5 or (x - below == 0.5 and below & 1 == 1)
+    return below + 1 if up and below != _HIGHEST else below
+
+
+def shift_left(a: Any, count: Any) -> Any:
+    shifted = a << (np.int64(count) & 63)
+    return shifted if 0 <= count < 64 else shifted ^ shifted
+
+
+def shift_right(a: Any, count: Any) -> Any:
+    return a >> (np.int64(count) if 0 <= count < 64 else 63)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return b if b < a else a
+
+
+def larger(a: Any, b: Any) -> Any:
+    return b if b > a else a
+
+
+# By the function that each stands in for, and the number of its arguments.
+STAND_INS = {
+    (int, 1): truncate,
+    (math.trunc, 1): truncate,
+    (math.floor, 1): floor,
+    (math.ceil, 1): ceil,
+    (round, 1): nearest,
+    (operator.lshift, 2): shift_left,
+    (operator.ilshift, 2): shift_left,
+    (operator.rshift, 2): shift_right,
+    (operator.irshift, 2): shift_right,
+    (min, 2): smaller,
+    (max, 2): larger,
+}

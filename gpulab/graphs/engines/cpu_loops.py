@@ -1,0 +1,136 @@
+"""The cpu engine's compiled loops. They know ops only by address, so they are compiled once.
+
+A batch is a row of `batches`: the address of its op's loop, its first task, and a count of tasks.
+`values` has a row for each slot, and a column for each element that is computed at once.
+"""
+
+import ctypes
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+# Entries of `control`.
+STOP, CALLS, FAILED_TASK, FAILED_LANE = range(4)
+
+# Python's own clock, which needs no GIL. One form returns the time, and the newer one stores it.
+_CLOCK = getattr(ctypes.pythonapi, "PyTime_PerfCounterRaw", None) or (
+    ctypes.pythonapi._PyTime_GetPerfCounter
+)
+CLOCK_ADDRESS = ctypes.cast(_CLOCK, ctypes.c_void_p).value
+
+
+def _compiled(function: Any) -> Any:
+    try:
+        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # no folder can hold the cache
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@intrinsic
+def _call(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls a C function that takes 64-bit words, addresses included, and returns one."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        word = ir.IntType(64)
+        words = [builder.extract_value(given[1], n) for n in range(len(arguments))]
+        pointer = ir.FunctionType(word, [word] * len(words)).as_pointer()
+        return builder.call(builder.inttoptr(given[0], pointer), words)
+
+    return types.int64(address, arguments), generate
+
+
+@numba.njit(inline="always")
+def _batch(loop, first, count, values, reads, writes, control):  # type: ignore[no-untyped-def]
+    """Whether the run may go on."""
+    if control[STOP]:
+        return False
+    control[CALLS] += 1
+    memory, lanes, stride = np.int64(values.ctypes.data), values.shape[1], reads.shape[1]
+    table = np.int64(reads.ctypes.data) + 4 * stride * first
+    failed = _call(loop, (memory, memory, table, stride, np.int64(writes[first]), count, lanes))
+    if failed >= 0:
+        control[FAILED_TASK], control[FAILED_LANE] = first + failed // lanes, failed % lanes
+    return failed < 0
+
+
+@_compiled
+def iterate(batches, reads, writes, values, control, outputs, feeds, history):  # type: ignore[no-untyped-def]
+    carried, first_input = np.empty(len(feeds), np.int64), writes[0] - len(feeds)
+    for step in range(len(history)):
+        for row in range(len(batches)):
+            loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
+            if not _batch(loop, first, count, values, reads, writes, control):
+                return
+        for n in range(len(outputs)):
+            history[step, n] = values[outputs[n], 0]
+        for n in range(len(feeds)):
+            carried[n] = values[feeds[n], 0]
+        for n in range(len(feeds)):
+            values[first_input + n, 0] = carried[n]
+
+
+@_compiled
+def trace(batches, reads, writes, values, control, clock, stamps):  # type: ignore[no-untyped-def]
+    for row in range(len(batches)):
+        for task in range(batches[row, 1], batches[row, 1] + batches[row, 2]):
+            if control[STOP]:
+                return
+            start, end = stamps[0, task:], stamps[1, task:]
+            now = _call(clock, (np.int64(start.ctypes.data),))
+            start[0] = start[0] or now
+            if not _batch(batches[row, 0], task, 1, values, reads, writes, control):
+                return
+            now = _call(clock, (np.int64(end.ctypes.data),))
+            end[0] = end[0] or now
+
+
+@_compiled
+def sweep(batches, reads, writes, values, control, outputs, varying, columns, results):  # type: ignore[no-untyped-def]
+    """`columns` has a row of elements for each slot in `varying`, and `results` for each output."""
+    lanes, size = values.shape[1], results.shape[1]
+    for at in range(0, size, lanes):
+        at = min(at, size - lanes)  # the last lanes go back over some elements, to stay full
+        for n in range(len(varying)):
+            for lane in range(lanes):
+                values[varying[n], lane] = columns[n, at + lane]
+        for row in range(len(batches)):
+            loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
+            if not _batch(loop, first, count, values, reads, writes, control):
+                return
+        for n in range(len(outputs)):
+            for lane in range(lanes):
+                results[n, at + lane] = values[outputs[n], lane]
+
+
+@_compiled
+def reuse_slots(reads, writes, rounds, kept, homes):  # type: ignore[no-untyped-def]
+    """Gives each result a home that is free again in the round after its last reader's."""
+    last_use = np.zeros(len(homes), np.int64)
+    for task in range(len(rounds)):
+        last_use[writes[task] : writes[task + 1]] = task
+        for slot in reads[task]:
+            last_use[slot] = task
+    last_use[: writes[0]] = -1
+    for slot in kept:
+        last_use[slot] = -1
+    free, free_count, fresh, settled = np.empty(len(homes), np.int64), 0, writes[0], 0
+    for task in range(len(rounds)):
+        while rounds[settled] < rounds[task]:
+            results = writes[settled + 1] - writes[settled]
+            for n in range(results + reads.shape[1]):
+                slot = writes[settled] + n if n < results else reads[settled, n - results]
+                if last_use[slot] == settled:
+                    last_use[slot], free[free_count] = -1, homes[slot]
+                    free_count += 1
+            settled += 1
+        for slot in range(writes[task], writes[task + 1]):
+            if free_count:
+                free_count -= 1
+                homes[slot] = free[free_count]
+            else:
+                homes[slot] = fresh
+                fresh += 1

@@ -1,0 +1,83 @@
+"""`plan.map` on a GPU: one kernel in which each thread runs the whole graph."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpulab.callbacks import linking
+from gpulab.graphs.engines import tables
+from gpulab.graphs.engines.jobs import Job, resident_blocks
+from gpulab.graphs.program import Program, Wiring
+from gpulab.runtime import devices
+
+_THREADS = 256
+_MAX_FUSED_TASKS = 512  # up to here the graph is written out as code, with its values in registers
+_MAX_SCRATCH_WORDS = 2**27
+
+
+def is_fused(program: Program, wiring: Wiring) -> bool:
+    return max(len(program.dag), len(wiring.outputs), len(wiring.feeds)) <= _MAX_FUSED_TASKS
+
+
+def build(program: Program, wiring: Wiring, arch: str) -> linking.Image:
+    fused = is_fused(program, wiring)
+    macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0}
+    macros["STOPPABLE"] = program.may_fail or not fused
+    code = [" \\\n".join(["#define FUSED", *_statements(program, wiring)])] if fused else []
+    return tables.build(program, arch, linking.packaged(__package__, "elements.cu"), macros, code)
+
+
+def _statements(program: Program, wiring: Wiring) -> Iterator[str]:
+    def value(slot: int) -> str:
+        if slot < program.first_input:
+            return f"word({int(program.constants[slot]) % 2**64:#x}ull)"
+        return f"v{slot}"
+
+    for n in range(len(program.defaults)):
+        yield f"const word v{program.first_input + n} = input(job, {n}, element);"
+    for task, slots in enumerate(program.reads.tolist()):
+        yield f"word in{task}[ARGUMENTS] = {{{', '.join(map(value, slots))}}}, out{task}[RESULTS];"
+        op = program.op_numbers[task] + 1
+        yield f"if (!perform(job, {op}, {task}, in{task}, out{task})) return false;"
+        for n, slot in enumerate(range(*program.writes[task : task + 2])):
+            yield f"const word v{slot} = out{task}[{n}];"
+    for n, slot in enumerate(wiring.outputs.tolist()):
+        yield f"job.history[{n} * job.steps + element] = {value(slot)};"
+
+
+class ElementsEngine:
+    def __init__(self, program: Program, wiring: Wiring, device: int) -> None:
+        self.program, self.wiring, self.device = program, wiring, device
+        self._fused = is_fused(program, wiring)
+        self._image = build(program, wiring, devices.gpu(device).arch)
+        with devices.cupy().cuda.Device(device):
+            table = tables.arrange(program, 1, wiring.outputs)
+            self._job = Job(table, wiring, device, narrow=False)
+            self._kernel = self._image.function("run", device)
+            self._blocks = 4 * resident_blocks(self._kernel, _THREADS, device)
+        self._scratch_words = 0 if self._fused else table.home_count - program.first_input
+        if self._scratch_words:
+            room = _MAX_SCRATCH_WORDS // (self._scratch_words * _THREADS)
+            self._blocks = max(min(self._blocks // 4, room), 1)
+
+    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], size: int) -> Any:
+        """`columns` holds the words of the inputs that vary. Gives a row for each output."""
+        cupy, job = devices.cupy(), self._job
+        given = np.zeros((len(inputs), 2), "i8")
+        given[:, 1] = inputs
+        given[list(columns), 0] = [column.data.ptr for column in columns.values()]
+        blocks = min(-(-size // _THREADS), self._blocks)
+        with cupy.cuda.Device(self.device):
+            results = cupy.empty((len(self.wiring.outputs), size), "i8")
+            scratch = cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
+            if job.report[0]:
+                job.clear()
+            job.set(given=cupy.asarray(given), history=results, steps=size, values=scratch)
+            try:
+                stream = job.launch(self._kernel, blocks, _THREADS, 0, False)
+                if self.program.may_fail or not self._fused:
+                    job.complete(stream, long=True)
+            finally:
+                job.set(history=0, values=0)
+        return results

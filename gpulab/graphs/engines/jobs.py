@@ -1,0 +1,115 @@
+"""The argument of the kernels that run a graph of functions, and a launch with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpulab.errors import Error
+from gpulab.graphs import runs
+from gpulab.graphs.engines.gpu_runs import GpuRun, pinned_words, side_stream
+from gpulab.graphs.engines.tables import Table
+from gpulab.graphs.program import INTERRUPTED, Wiring
+from gpulab.graphs.trace import Trace, from_clock
+from gpulab.runtime import devices
+from gpulab.runtime.devices import checked
+
+# As `Job` in tasks.cu. Each is 64 bits.
+JOB_FIELDS = (
+    "records", "rounds", "constants", "constant_count", "given", "input_count", "feeds", "carried",
+    "outputs", "output_count", "history", "steps", "values", "epoch", "stamps", "control", "report",
+    "timeout_ns", "patience_ns",
+)  # fmt: skip
+_PLACES = {name: place for place, name in enumerate(JOB_FIELDS)}
+_MAX_NS = 2**62
+
+
+class Job:
+    """Holds the arrays that its fields point at. The device must be current while it is used."""
+
+    def __init__(self, table: Table, wiring: Wiring, device: int, *, narrow: bool) -> None:
+        self.table, self.device = table, device
+        self._words, self.fields = np.zeros(len(JOB_FIELDS), "i8"), dict[str, Any]()
+        self._pointers = np.array([self._words.ctypes.data], "u8")
+        self._address = self._pointers.ctypes.data
+        cupy, program = devices.cupy(), table.program
+        timeout_ns = program.timeout_s * 1e9
+        # A task may rightly wait for all the tasks before it.
+        patience_ns = 10e9 + table.rounds * (timeout_ns if program.loops else 1e4)
+        self.set(
+            records=cupy.asarray(table.records(narrow=narrow)),
+            rounds=table.rounds,
+            constants=cupy.asarray(program.constants),
+            constant_count=program.first_input,
+            input_count=len(program.defaults),
+            feeds=cupy.asarray(table.homes[wiring.feeds]),
+            carried=cupy.empty(len(program.defaults), "i8"),
+            outputs=cupy.asarray(table.homes[wiring.outputs]),
+            output_count=len(wiring.outputs),
+            control=cupy.zeros(2, "u4"),
+            report=pinned_words(2 + program.reads.shape[1]),
+            timeout_ns=int(min(timeout_ns, _MAX_NS)),
+            patience_ns=int(min(patience_ns, _MAX_NS)),
+        )
+        self.report = self.fields["report"]
+
+    def set(self, **fields: Any) -> None:
+        """Each is an int, a CuPy array, or a NumPy array in pinned memory."""
+        for name, value in fields.items():
+            if self.fields.get(name) is not value:
+                self.fields[name] = value
+                if isinstance(value, np.ndarray):
+                    value = value.ctypes.data
+                self._words[_PLACES[name]] = value if isinstance(value, int) else value.data.ptr
+
+    def clear(self) -> None:
+        """Forgets why the last run ended."""
+        self.report[0] = 0
+        self.fields["control"].fill(0)
+
+    def launch(self, kernel: Any, blocks: int, threads: int, shared: int, together: bool) -> int:
+        """On CuPy's current stream, which it returns. With `together` all blocks are resident."""
+        cuda, stream = devices.driver(), devices.cupy().cuda.get_current_stream(self.device).ptr
+        given = kernel, blocks, 1, 1, threads, 1, 1, shared, stream, self._address
+        checked(
+            cuda.cuLaunchCooperativeKernel(*given) if together else cuda.cuLaunchKernel(*given, 0)
+        )
+        return stream
+
+    def complete(self, stream: int, *, long: bool) -> None:
+        """Waits for the launch, and raises if a task failed. A long wait can be interrupted."""
+        if not long:
+            checked(devices.driver().cuStreamSynchronize(stream))
+        if long or self.report[0]:
+            runs.finish(JobRun(self, stream))
+
+
+class JobRun(GpuRun):
+    def __init__(self, job: Job, stream: int, capacity: int = 0) -> None:
+        super().__init__(job.device, stream)
+        self._job, self._capacity = job, capacity
+
+    def stop(self) -> None:
+        cuda, side = devices.driver(), side_stream(self.device).ptr
+        self._job.report[0] = INTERRUPTED
+        checked(cuda.cuMemsetD32Async(self._job.fields["control"].data.ptr, INTERRUPTED, 1, side))
+        checked(cuda.cuStreamSynchronize(side))
+
+    def failure(self) -> tuple[int, Error] | None:
+        cause, position = self._job.report[:2]
+        if not cause:
+            return None
+        task = self._job.table.task_at(position)
+        return task, self._job.table.program.failure(cause, task, self._job.report[2:])
+
+    def trace(self) -> Trace:
+        table = self._job.table
+        stamps = self.peek(self._job.fields["stamps"]).take(table.positions, axis=1)
+        value_of: Callable[[int], Any] = lambda task: table.program.result(task, stamps[3:, task])
+        where = "persistent", devices.gpu(self.device).name, "SM", self._capacity
+        return Trace(table.program.dag, *where, *from_clock(stamps), value_of)
+
+
+def resident_blocks(kernel: Any, threads: int, device: int) -> int:
+    ask = devices.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor
+    return checked(ask(kernel, threads, 0)) * devices.gpu(device).sms

@@ -1,0 +1,97 @@
+// One block runs the graph a round at a time, with a barrier after each. No block waits for another.
+
+// Each thread copies its records ahead into a ring in shared memory, so that no round waits for one.
+struct Prefetcher {
+    unit* ring;
+    const unit* first;
+    const unit* end;
+    const unit* source;
+    unsigned turn;
+    static constexpr int STRIDE = UNITS * LANES;
+
+    __device__ Prefetcher(const Job& job, unit* memory)
+        : ring(memory + threadIdx.x), first(job.records + threadIdx.x),
+          end(first + job.rounds * STRIDE), source(first), turn(0) {
+        for (int n = 0; n < RING; ++n) fetch();
+    }
+
+    __device__ void fetch() {
+        const unsigned target = __cvta_generic_to_shared(ring + turn * STRIDE);
+#pragma unroll
+        for (int n = 0; n < UNITS; ++n)
+            asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 8;"
+                         ::"r"(target + 8 * n * LANES), "l"(source + n * LANES) : "memory");
+        asm volatile("cp.async.commit_group;" ::: "memory");
+        turn = (turn + 1) % RING;
+        source += STRIDE;
+        if (source == end) source = first;  // the next step starts over
+    }
+
+    __device__ Record oldest() const {
+        asm volatile("cp.async.wait_group %0;" ::"n"(RING - 1) : "memory");
+        return Record::load(ring + turn * STRIDE, LANES);
+    }
+};
+
+constexpr unsigned WARP = LANES >= 32 ? ~0u : (1u << LANES % 32) - 1;
+
+__device__ __forceinline__ void barrier() {
+    if (LANES > 32) __syncthreads();
+    else if (LANES > 1) __syncwarp(WARP);
+}
+
+// A barrier that also tells each thread whether any wants to leave.
+__device__ __forceinline__ bool anyone(bool leaving) {
+    if (LANES > 32) return __syncthreads_or(leaving);
+    barrier();
+    return LANES > 1 ? __any_sync(WARP, leaving) : leaving;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Job job) {
+    extern __shared__ unit memory[];
+    const int lane = threadIdx.x, rounds = job.rounds;
+    start_watchdog(job);
+    Prefetcher records(job, memory);
+#if NARROW
+    word* values = (word*)memory + RING * Prefetcher::STRIDE;
+    for (int n = lane; n < job.constant_count; n += LANES) values[n] = job.constants[n];
+#else
+    word* values = job.values;
+#endif
+    word* inputs = values + job.constant_count;
+    for (int n = lane; n < job.input_count; n += LANES) inputs[n] = job.given[n];
+    barrier();
+    Record record = records.oldest();
+    bool leaving = false;
+    for (word step = 0; step < job.steps; ++step) {
+#pragma unroll 1
+        for (int round = 0; round < rounds; ++round) {
+            word in[ARGUMENTS], out[RESULTS] = {};
+#pragma unroll
+            for (int n = 0; n < ARGUMENTS; ++n) in[n] = values[record.argument(n)];
+            records.fetch();
+            const Record next = records.oldest();
+            leaving = !perform(job, record.op(), word(round) * LANES + lane, in, out);
+#pragma unroll
+            for (int n = 0; n < RESULTS; ++n)
+                if (record.result(n)) values[record.result(n)] = out[n];
+            record = next;
+            if (LOOPS && round % 8 == 0 && lane == 0) leaving |= must_end(job.control);
+            if (!MAY_FAIL) barrier();
+            else if ((leaving = anyone(leaving))) break;
+        }
+        if (MAY_FAIL && leaving) break;
+        for (int n = lane; n < job.output_count; n += LANES)
+            job.history[step * job.output_count + n] = values[job.outputs[n]];
+        if (step + 1 == job.steps) break;
+        // An input may feed another, so all are read before any is written.
+        const word own = lane < job.input_count ? values[job.feeds[lane]] : 0;
+        for (int n = lane + LANES; n < job.input_count; n += LANES)
+            job.carried[n] = values[job.feeds[n]];
+        if (anyone(step % 32 == 31 && lane == 0 && must_end(job.control))) break;
+        if (lane < job.input_count) inputs[lane] = own;
+        for (int n = lane + LANES; n < job.input_count; n += LANES) inputs[n] = job.carried[n];
+        barrier();
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}

@@ -1,0 +1,142 @@
+// What the kernels that run a graph of functions share. tables.py defines the macros before this,
+// and `apply` after it.
+
+typedef long long word;
+typedef unsigned long long unit;
+
+enum Cause { RAISED = 1, STALLED = 2, INTERRUPTED = 3, STARVED = 4 };
+
+struct Control {
+    unsigned cause;    // why the run must end, or 0. The host writes it to interrupt.
+    unsigned arrived;  // the blocks that have reached the barrier between steps, ever
+};
+
+// In host memory: the first task that failed.
+struct Report {
+    word cause, position, arguments[ARGUMENTS];
+};
+
+// The fields are those of JOB_FIELDS in jobs.py.
+struct Job {
+    const unit* records;
+    word rounds;
+    const word* constants;
+    word constant_count;
+    const word* given;  // the inputs of the first step
+    word input_count;
+    const int* feeds;
+    word* carried;
+    const int* outputs;
+    word output_count;
+    word* history;
+    word steps;
+    word* values;
+    word epoch;
+    word* stamps;
+    Control* control;
+    Report* report;
+    word timeout_ns;
+    word patience_ns;
+};
+
+#if NARROW
+typedef unsigned short field;
+#else
+typedef unsigned field;
+#endif
+constexpr int PER_UNIT = sizeof(unit) / sizeof(field);
+constexpr int UNITS = (1 + RESULTS + ARGUMENTS + PER_UNIT - 1) / PER_UNIT;
+
+// One task. Op 0 is an idle lane, and slot 0 is no argument or no result.
+struct Record {
+    unit units[UNITS];
+
+    __device__ unsigned at(int n) const {
+        return field(units[n / PER_UNIT] >> (8 * sizeof(field) * (n % PER_UNIT)));
+    }
+    __device__ unsigned op() const { return at(0); }
+    __device__ unsigned result(int n) const { return at(1 + n); }
+    __device__ unsigned argument(int n) const { return at(1 + RESULTS + n); }
+
+    __device__ static Record load(const unit* first, int stride) {
+        Record record;
+#pragma unroll
+        for (int n = 0; n < UNITS; ++n) record.units[n] = first[n * stride];
+        return record;
+    }
+};
+
+__device__ __forceinline__ word now() {
+    word time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
+    return time;
+}
+
+__device__ __forceinline__ bool must_end(Control* control) {
+    return *(volatile unsigned*)&control->cause;
+}
+
+#if LOOPS
+constexpr word OVERDUE = -1;
+__shared__ Control* watched_control;
+__shared__ word watched_timeout_ns;
+__shared__ word watched_since[THREADS];
+
+// A task's loops call this now and then, and leave if it says so.
+extern "C" __device__ int gpulab_stopped() {
+    word& since = watched_since[threadIdx.x];
+    const word time = now();
+    if (since == 0) since = time;
+    if (time - since > watched_timeout_ns) since = OVERDUE;
+    return since == OVERDUE || must_end(watched_control);
+}
+#endif
+
+__device__ __forceinline__ void start_watchdog(const Job& job) {
+#if LOOPS
+    if (threadIdx.x == 0) watched_control = job.control, watched_timeout_ns = job.timeout_ns;
+    __syncthreads();
+#endif
+}
+
+__device__ __forceinline__ void fail(const Job& job, Cause cause, word position, const word* in) {
+    if (atomicCAS(&job.control->cause, 0, cause) != 0) return;
+    job.report->cause = cause;
+    job.report->position = position;
+#pragma unroll
+    for (int n = 0; n < ARGUMENTS; ++n) job.report->arguments[n] = in ? in[n] : 0;
+}
+
+__device__ __forceinline__ bool apply(int op, const word* in, word* out);
+
+// Runs one task, and says whether it gave its results. A trace has a row each for the starts, the
+// ends, the SMs and the results, and a column for each position.
+__device__ __forceinline__ bool perform(
+    const Job& job, int op, word position, const word* in, word* out) {
+#if LOOPS
+    watched_since[threadIdx.x] = 0;
+#endif
+#if TRACED
+    const word columns = job.rounds * LANES;
+    volatile word* stamps = job.stamps + position;
+    unsigned sm;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+    if (op) stamps[2 * columns] = sm, stamps[0] = now();
+#endif
+    if (!apply(op, in, out)) {
+        Cause cause = RAISED;
+#if LOOPS
+        if (watched_since[threadIdx.x] == OVERDUE) cause = STALLED;
+#endif
+        fail(job, cause, position, in);
+        return false;
+    }
+#if TRACED
+    if (op) {
+#pragma unroll
+        for (int n = 0; n < RESULTS; ++n) stamps[(3 + n) * columns] = out[n];
+        stamps[columns] = now();
+    }
+#endif
+    return true;
+}
