@@ -122,9 +122,16 @@ def test_we_assume_of_arguments_what_cutile_does(dtype):
         np.s_[:33, :17],
     ]
     arrays = [fresh()[view] for view in views] + [fresh().T, fresh().reshape(2, 2, 2, 2, 4, 48)]
+    arrays += [fresh()[None, None, None, None], fresh()[:, :1].copy(), fresh()[0, :1]]
+    differences = []
     for x in [*arrays, gl.xp.broadcast_to(fresh()[0], (4, 48)), gl.xp.zeros((), dtype)]:
         call = takes_anything[1].bind(x, [fresh(), fresh()[1:]], (fresh(), 2), 3, True, 0.5, 7)
         theirs = ct.compilation.KernelSignature.from_kernel_args(
             takes_anything, call.values, convention
         )
-        assert tuple(call.binding.constraints) == theirs.parameters
+        for pair in zip(call.binding.constraints, theirs.parameters, strict=True):
+            ours, others = (vars(getattr(each, "element", each)) for each in pair)
+            differences += [
+                (x.shape, x.strides, k, v, others[k]) for k, v in ours.items() if v != others[k]
+            ]
+    assert not differences, differences

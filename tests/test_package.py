@@ -51,14 +51,10 @@ def test_each_public_name_exists():
 
 
 def imports(file):
-    """Each imported module, and whether that happens only in a result's display method."""
+    """Each imported module, and whether that happens only inside a function."""
     tree = ast.parse(file.read_text())
-    displays = [
-        n
-        for n in ast.walk(tree)
-        if isinstance(n, ast.FunctionDef) and n.name == "_ipython_display_"
-    ]
-    lazy = {node for display in displays for node in ast.walk(display)}
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)]
+    lazy = {node for function in functions for node in ast.walk(function)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((alias.name, node in lazy) for alias in node.names)
@@ -70,10 +66,10 @@ def test_each_layer_imports_only_those_above_it():
     package = ROOT / "gpulab"
     for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
         layer = file.relative_to(package).parts[0].removesuffix(".py")
-        for module, for_display in imports(file):
+        for module, lazily in imports(file):
             top, second, *_ = *module.split("."), ""
             assert top not in NOTEBOOK_PACKAGES or layer == "notebook", (file, module)
-            if top == "gpulab" and second in LAYERS and not for_display:
+            if top == "gpulab" and second in LAYERS and not (lazily and second == "notebook"):
                 assert LAYERS.index(second) <= LAYERS.index(layer), (file, module)
 
 

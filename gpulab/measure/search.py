@@ -220,9 +220,9 @@ class Search:
         assert self.reference is not None
         try:
             limit = self.given_timeout_s or _SET_UP_TIMEOUT_S
-            seconds = worker.call(
-                trials.take_as_reference, self.reference.result(), timeout_s=limit
-            )
+            untuned = self.reference.result()
+            seconds = worker.call(trials.run_untimed, untuned, timeout_s=limit)
+            worker.call(trials.take_as_reference, untuned.written, timeout_s=_SET_UP_TIMEOUT_S)
         except Error as error:
             cause = explained(error, worker.output()) if isinstance(error, Fault) else error
             raise type(cause)(

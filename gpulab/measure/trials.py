@@ -52,6 +52,9 @@ class _Bench:
         self.original, self.working = shipment.unpack(), shipment.unpack()
         self.arrays = arrays_on(self.working)
         self.answers: dict[str, tuple[Any, float, float]] = {}
+        # CuPy compiles its kernels at their first use, which must not fall in a trial's time.
+        for name, array in self.arrays.items() if self.device is not None else ():
+            _poison(describe(name, array))
 
     def prepared(self, candidate: Candidate) -> TileCall:
         call = candidate.blueprint(self.arrays)
@@ -80,12 +83,15 @@ class _Bench:
         values = expected.values if self.device is None else devices.cupy().asarray(expected.values)
         tolerance = self.precision.tolerance(self.arrays[name].dtype, values, expected.dtype)
         self.answers[name] = (values, *tolerance)
-        if self.device is not None:  # CuPy compiles its kernels now, and not in a trial's time
-            _poison(array := describe(name, self.arrays[name]))
-            self.verdict(array)
+        if self.device is not None and values.size:  # likewise
+            wrong = self.mismatches(describe(name, self.arrays[name]))
+            wrong.sum(), wrong.argmax()
+
+    def mismatches(self, array: Array) -> Any:
+        return wrong_elements(numbers(array.bits(), array.dtype), *self.answers[array.name])
 
     def verdict(self, array: Array) -> str:
-        wrong = wrong_elements(numbers(array.bits(), array.dtype), *self.answers[array.name])
+        wrong = self.mismatches(array)
         if not (count := int(wrong.sum())):
             return ""
         first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
@@ -121,15 +127,19 @@ def close_bench() -> None:
         devices.cupy().get_default_memory_pool().free_all_blocks()
 
 
-def take_as_reference(candidate: Candidate) -> float:
-    """Takes the candidate's answer as the right one. Returns the seconds that it took."""
-    bench, start = _current(), time.perf_counter()
-    for array in bench.run(candidate).arrays:
-        if array.name in candidate.written:
-            bench.expect(
-                array.name, Expected(numbers(array.bits(), array.dtype).copy(), array.dtype)
-            )
+def run_untimed(candidate: Candidate) -> float:
+    """Returns the seconds that it took on the host, with its compilation."""
+    start = time.perf_counter()
+    _current().run(candidate)
     return time.perf_counter() - start
+
+
+def take_as_reference(names: frozenset[str]) -> None:
+    """Takes what the last run left in these arrays as the right answer."""
+    bench = _current()
+    arrays = [describe(name, bench.arrays[name]) for name in names]
+    for array in arrays:
+        bench.expect(array.name, Expected(numbers(array.bits(), array.dtype).copy(), array.dtype))
 
 
 def verify(candidate: Candidate) -> str:

@@ -140,7 +140,7 @@ class Binding:
             return [yes if each and rank <= _MAX_SPECIALIZED_RANK else no for each in holds]
 
         strides = on_each_axis(lambda n, stride: infers_ones and stride == 1 and n != 1, 1, None)
-        shape: list[int | None] = [None] * rank
+        shape = on_each_axis(lambda n, _: n == 1, 1, None)
         for axes, known, field in (
             (given.static_shape_dims, shape, "shape"),
             (given.static_stride_dims, strides, "strides"),

@@ -2,6 +2,7 @@
 
 import io
 import re
+import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -29,6 +30,7 @@ class Build:
         # Launches that were checked before, by the layout of their arguments.
         self.routes: dict[tuple | None, Any] = {}
         self._kernel = ct.kernel(self.frozen.function, **hints)
+        self._making = threading.RLock()
         self._made: dict[tuple, Any] = {}
 
     def share(self, equal: "Build") -> None:
@@ -36,7 +38,9 @@ class Build:
 
     def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
         if key not in self._made:
-            self._made[key] = make()
+            with self._making:  # threads that want the same thing wait for the first
+                if key not in self._made:
+                    self._made[key] = make()
         return self._made[key]
 
     def bytecode(self, binding: Binding, arch: str | None = None) -> bytes:

@@ -4,16 +4,20 @@ import io
 import linecache
 import marshal
 import os
+from importlib import import_module
 from types import CodeType
 from typing import Any
 
 import cloudpickle
+import cuda.tile as ct
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name
             return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if type(value) is ct.kernel:  # it can't be pickled, and gpulab's stands in for it
+            return import_module("gpulab.runtime.kernel").as_kernel(value).__reduce__()
         return super().reducer_override(value)
 
 

@@ -1,5 +1,6 @@
 """What the views are built from."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -17,10 +18,12 @@ from gpulab.notebook import markup
 
 
 def asset(*names: str) -> str:
-    """Files of notebook/static, joined. A widget's module can't import its neighbours."""
-    return "\n".join(
-        (files("gpulab.notebook") / "static" / name).read_text("utf-8") for name in names
-    )
+    """Files of notebook/static, joined: a widget's module can't import its neighbours.
+
+    Each widget's state holds a copy, so indents and lines of comment are left out.
+    """
+    texts = ((files("gpulab.notebook") / "static" / name).read_text("utf-8") for name in names)
+    return re.sub(r"(?m)^ *(//.*\n|\n)?", "", "\n".join(texts))
 
 
 def show_static(text: str, html: str, **options: Any) -> Any:
@@ -65,7 +68,8 @@ class Tabs(ipywidgets.Tab):
 
 def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
     """Each page is made when it is first opened."""
-    boxes = [ipywidgets.VBox([note("Working…")]) for _ in pages]
+    waiting = note("Working…")
+    boxes = [ipywidgets.VBox([waiting], layout=waiting.layout) for _ in pages]
     widget, unopened = (
         Tabs(boxes, titles=list(pages), layout={"margin": "4px 0"}),
         dict(enumerate(pages.values())),
@@ -75,12 +79,10 @@ def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
     def open_page(_: Any = None) -> None:
         if make := unopened.pop(widget.selected_index, None):
             box = boxes[widget.selected_index]
-            [waiting] = box.children
             try:
                 box.children = [make()]
             except Error as error:
                 box.children = [note(str(error))]
-            close_all(waiting)
 
     widget.observe(open_page, "selected_index")
     open_page()
