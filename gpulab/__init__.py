@@ -38,6 +38,8 @@ _HOMES = {
     "Plan": "graphs.plan",
     "Trace": "graphs.trace",
     "get": "graphs.scheduler",
+    "map_chunks": "chunks.mapping",
+    "to_zarr": "chunks.writing",
 }
 
 __all__ = [

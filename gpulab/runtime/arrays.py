@@ -126,7 +126,7 @@ def _from_dlpack(name: str, value: Any) -> Array:
     exporter = value.detach() if library_of(value) == "torch" else value
     capsule = dlpack.export(exporter, **({"stream": -1} if on_gpu else {}))  # -1: don't wait
     tensor, read_only = dlpack.contents(capsule)
-    _require_dtype(name, tensor.dtype_name)
+    require_dtype(name, tensor.dtype_name)
     dtype, shape = named_dtype(tensor.dtype_name), tuple(tensor.shape[: tensor.ndim])
     strides = (
         [n * dtype.itemsize for n in tensor.strides[: tensor.ndim]] if tensor.strides else None
@@ -151,7 +151,7 @@ def _from_interface(name: str, value: Any) -> Array:
     return _checked(name, *layout, device, read_only, value)
 
 
-def _require_dtype(name: str, dtype: str) -> None:
+def require_dtype(name: str, dtype: str) -> None:
     if dtype not in DTYPES:
         cure = f"Use one of {', '.join(DTYPES)}."
         if dtype.startswith("float4"):
@@ -169,7 +169,7 @@ def _checked(
     read_only: bool,
     owner: Any,
 ) -> Array:
-    _require_dtype(name, dtype.name)
+    require_dtype(name, dtype.name)
     size = dtype.itemsize
     if not dtype.isnative:
         raise LaunchError(

@@ -4,6 +4,7 @@ cuTile and Numba remember a function's globals from the first time that they see
 is a function that they have not seen.
 """
 
+import builtins
 import dis
 import hashlib
 import inspect
@@ -71,7 +72,7 @@ class Frozen:
         if original in self._copies:
             return self._copies[original]
         cells = original.__closure__ or ()
-        namespace = {"__builtins__": original.__builtins__, "__name__": original.__module__}
+        namespace = {"__builtins__": vars(builtins), "__name__": original.__module__}
         closure = tuple(CellType() for _ in cells)
         copy = FunctionType(original.__code__, namespace, original.__name__, None, closure)
         self._copies[original] = copy

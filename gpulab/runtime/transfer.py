@@ -42,7 +42,7 @@ def to_numpy(x: Any) -> np.ndarray:
 
 def asarray(x: Any, dtype: Any = None) -> Any:
     """`x` on `gl.xp`'s device. `dtype` may also name bfloat16, float8_e4m3fn or float8_e5m2."""
-    xp, wanted = devices.array_module(), None if dtype is None else _dtype(dtype)
+    xp, wanted = devices.array_module(), None if dtype is None else dtype_from(dtype)
     if xp is not np and library_of(x) == "cupy" and (wanted is None or wanted.name not in _NARROW):
         return xp.asarray(x, wanted)
     if xp is not np and isinstance(x, NarrowArray) and (wanted is None or wanted == x.dtype):
@@ -73,7 +73,7 @@ def typed(bits: Any, dtype: np.dtype) -> Any:
     return NarrowArray(bits, dtype) if narrow else bits.view(dtype)
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def dtype_from(dtype: Any) -> np.dtype:
     if isinstance(dtype, ct.DType):
         dtype = dtype.name
     try:

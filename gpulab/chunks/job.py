@@ -1,0 +1,123 @@
+"""The function that a scheduler runs on each chunk."""
+
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from gpulab.chunks.capacity import require_room
+from gpulab.chunks.geometry import Geometry
+from gpulab.chunks.staging import stage
+from gpulab.errors import DeviceError, Error, LaunchError
+from gpulab.runtime import devices, pickling
+from gpulab.runtime.arrays import library_of
+from gpulab.runtime.call import intercepted
+from gpulab.runtime.kernel import Launcher
+
+_loading = threading.Lock()
+
+
+class Job:
+    """A worker unpickles a job once, however many tasks carry it, and so compiles it once."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        constants: Mapping[str, Any],
+        geometry: Geometry,
+        dtype: np.dtype,
+    ) -> None:
+        if isinstance(function, Launcher):
+            function = function.kernel.pinned()[function.grid]
+        self.work = partial(function, **constants)
+        self.geometry, self.dtype = geometry, dtype
+        self.token = uuid.uuid4().hex
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickling.dumps(vars(self))
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return _load, (self._pickled,)
+
+    def __call__(self, *chunks: Any, block_id: Sequence[int] = ()) -> Any:
+        """`block_id` is the output chunk's place."""
+        rest = iter(block_id)
+        place = [0 if axis.dropped else int(next(rest)) for axis in self.geometry.axes]
+        try:
+            with intercepted(None):
+                out = self._fill(list(map(_usable, chunks)))
+        except Exception as error:
+            cause = self._with_line(lost, chunks) if (lost := devices.lost_context()) else error
+            where = f"In {self.geometry.describe(place)}"
+            if isinstance(cause, Error):
+                raise type(cause)(f"{where}: {cause.message}", cause.location) from None
+            error.add_note(f"{where}.")
+            raise
+        return out[(*self.geometry.interior(place), ...)]
+
+    def _fill(self, chunks: list[Any]) -> Any:
+        shape = self.geometry.out_shape(chunks[0].shape)
+        resident = [chunk for chunk in chunks if not isinstance(chunk, np.ndarray)]
+        if resident:
+            cupy = devices.cupy()
+            with resident[0].device:
+                out = cupy.zeros(shape, self.dtype)
+                if out.size:
+                    self.work(*map(cupy.asarray, chunks), out)
+                    cupy.cuda.get_current_stream().synchronize()
+            return out
+        device = devices.default_device()
+        require_room(self.geometry, [chunk.dtype for chunk in chunks], self.dtype, device)
+        if device is None or 0 in shape or not chunks[0].size:
+            return self._on_host(chunks, shape)
+        return stage(device).run(self.work, chunks, shape, self.dtype)
+
+    def _on_host(self, chunks: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        out = np.zeros(shape, self.dtype)
+        if out.size:
+            self.work(*chunks, out)
+        return out
+
+    def _with_line(self, lost: DeviceError, chunks: Sequence[Any]) -> Error:
+        """A GPU says only that some kernel failed. On the CPU the same chunk may give the line."""
+        with suppress(Exception):
+            try:
+                self._on_host(list(map(_usable, chunks)), self.geometry.out_shape(chunks[0].shape))
+            except LaunchError as error:
+                if error.location:
+                    return LaunchError(f"{error.message}\n{lost.message}", error.location)
+        return lost
+
+
+def _usable(chunk: Any) -> Any:
+    """A host chunk as a kernel takes it. It is read-only, since other tasks may share it."""
+    if library_of(chunk) == "cupy":
+        return chunk
+    array = np.asarray(chunk)
+    misaligned = any(n % array.itemsize for n in (array.ctypes.data, *array.strides))
+    if misaligned or not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    array = array.view()
+    array.flags.writeable = False
+    return array
+
+
+@lru_cache(maxsize=32)
+def _loaded(pickled: bytes) -> Job:
+    job = Job.__new__(Job)
+    vars(job).update(pickle.loads(pickled), _pickled=pickled)
+    return job
+
+
+def _load(pickled: bytes) -> Job:
+    with _loading:
+        return _loaded(pickled)

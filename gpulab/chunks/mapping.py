@@ -1,0 +1,97 @@
+"""`gl.map_chunks`."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import cuda.tile as ct
+import numpy as np
+
+from gpulab.chunks import on_dask
+from gpulab.chunks.capacity import require_room
+from gpulab.chunks.geometry import Axis, Geometry, axes_of
+from gpulab.chunks.job import Job
+from gpulab.errors import LaunchError
+from gpulab.runtime import devices
+from gpulab.runtime.arrays import library_of, require_dtype
+from gpulab.runtime.call import Call
+from gpulab.runtime.kernel import Launcher
+from gpulab.runtime.transfer import dtype_from
+
+
+def library_for(array: Any) -> Any:
+    """The module that knows this kind of lazy array."""
+    return import_module("gpulab.chunks.on_cubed") if library_of(array) == "cubed" else on_dask
+
+
+def map_chunks(
+    f: Callable[..., Any],
+    *arrays: Any,
+    constants: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    depth: Any = 0,
+    boundary: Any = None,
+    drop_axis: Any = None,
+    coarsen: Any = None,
+) -> Any:
+    """A lazy array whose chunks are what `f(*chunks, out, **constants)` leaves in `out`.
+
+    `depth` and `boundary` are Dask's. `f` sees each of `drop_axis` whole and `out` lacks it, and
+    `coarsen` divides the lengths of `out`'s axes. An axis is a number or a dimension's name.
+    """
+    if isinstance(f, ct.kernel | Call) or not callable(f):
+        raise LaunchError(
+            "gl.map_chunks takes a kernel with its grid, as in kernel[grid], or a function."
+        )
+    if not arrays:
+        raise LaunchError("gl.map_chunks needs at least one array.")
+    if not isinstance(constants or {}, Mapping):
+        raise LaunchError('`constants` maps names to values, as in constants={"T": 256}.')
+    keywords = dict(constants or {})
+    if isinstance(f, Launcher):
+        f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
+
+    def mapper(given: Sequence[Any], names: Sequence[Hashable]) -> tuple[Any, tuple[Axis, ...]]:
+        _require_alike(given)
+        library = library_for(given[0])
+        first = library.lazy(given[0], None)
+        inputs = [first, *(library.lazy(array, first) for array in given[1:])]
+        axes = axes_of(first.shape, names, depth, boundary, drop_axis, coarsen)
+        out_dtype = (first.dtype if dtype is None else dtype_from(dtype)).newbyteorder("=")
+        require_dtype("out", out_dtype.name)
+
+        def job_for(geometry: Geometry) -> Job:
+            if not on_dask.client():  # a cluster's GPUs may differ from this one: its workers check
+                require_room(
+                    geometry, [x.dtype for x in inputs], out_dtype, devices.default_device()
+                )
+            return Job(f, keywords, geometry, out_dtype)
+
+        return library.mapped(inputs, axes, job_for), axes
+
+    if library_of(arrays[0]) == "xarray":
+        return import_module("gpulab.chunks.on_xarray").mapped(arrays, mapper)
+    return mapper([x.data if library_of(x) == "xarray" else x for x in arrays], ())[0]
+
+
+def _require_alike(arrays: Sequence[Any]) -> None:
+    for number, array in enumerate(arrays):
+        if not hasattr(array, "shape") or not hasattr(array, "dtype"):
+            raise LaunchError(
+                f"Input {number} is a {type(array).__name__}, not an array. Numbers go in `constants`."
+            )
+        require_dtype(f"input {number}", np.dtype(array.dtype).name)
+        if any(map(math.isnan, array.shape)):
+            raise LaunchError(
+                f"Input {number} has chunks of unknown size. Call .compute_chunk_sizes()."
+            )
+        if array.shape != arrays[0].shape:
+            raise LaunchError(
+                f"Input {number} has shape {array.shape}, but input 0 has {arrays[0].shape}."
+            )
+    kinds = [library_of(array) for array in arrays]
+    if "cubed" in kinds and ("dask" in kinds or kinds[0] != "cubed"):
+        raise LaunchError(
+            "With a Cubed array, the first input must be one too, and none a Dask array."
+        )

@@ -1,0 +1,131 @@
+"""Cubed arrays. Cubed pads only with a constant, so the other boundaries are made here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cubed
+import numpy as np
+
+from gpulab.chunks.geometry import Axis, Geometry, fitted
+from gpulab.chunks.job import Job
+
+_PAD_MODES = {"reflect": "symmetric", "nearest": "edge"}
+
+
+def lazy(array: Any, like: Any) -> cubed.Array:
+    if isinstance(array, cubed.Array):
+        return array
+    return cubed.from_array(array, like.chunksize, spec=like.spec)
+
+
+def mapped(
+    arrays: Sequence[cubed.Array], axes: tuple[Axis, ...], job_for: Callable[[Geometry], Job]
+) -> cubed.Array:
+    for number, axis in enumerate(axes):
+        if axis.boundary == "periodic":
+            return _wrapped_around(arrays, axes, job_for, number)
+    job = job_for(geometry := Geometry(axes, fitted(arrays[0].chunks, axes)))
+    arrays = [array.rechunk(tuple(map(max, geometry.chunks))) for array in arrays]
+    if any(depth := [max(axis.depth) for axis in axes]):
+        haloed = tuple(
+            tuple(n + 2 * d for n in sizes) for sizes, d in zip(geometry.chunks, depth, strict=True)
+        )
+        options = {"chunks": haloed, "depth": dict(enumerate(depth)), "boundary": 0}
+        arrays = [
+            cubed.map_overlap(np.asarray, array, dtype=array.dtype, **options) for array in arrays
+        ]
+    # Cubed wants an offset for each block of the inputs, so the dropped axes go afterwards.
+    kept = iter(geometry.out_chunks)
+    chunks = tuple((1,) if axis.dropped else next(kept) for axis in axes)
+    result = cubed.map_blocks(partial(_run, job), *arrays, dtype=job.dtype, chunks=chunks)
+    return cubed.squeeze(result, tuple(geometry.dropped)) if geometry.dropped else result
+
+
+def _run(job: Job, *chunks: np.ndarray, block_id: Sequence[int] = ()) -> np.ndarray:
+    geometry = job.geometry
+    bounded = (_bounded(chunk, geometry, block_id) for chunk in chunks)
+    place = [i for i, axis in zip(block_id, geometry.axes, strict=True) if not axis.dropped]
+    return np.expand_dims(job(*bounded, block_id=place), geometry.dropped)
+
+
+def _bounded(chunk: np.ndarray, geometry: Geometry, place: Sequence[int]) -> np.ndarray:
+    """Puts the boundary that was asked for in place of Cubed's zeros."""
+    edges = list(zip(geometry.axes, geometry.at_edges(place), strict=True))
+    cuts = [
+        [max(a.depth) - (0 if edge else d) for d, edge in zip(a.depth, ends, strict=True)]
+        for a, ends in edges
+    ]
+    chunk = chunk[
+        tuple(
+            slice(before, n - after) for n, (before, after) in zip(chunk.shape, cuts, strict=True)
+        )
+    ]
+    for number, (axis, ends) in enumerate(edges):
+        if axis.boundary != "none" and any(ends):
+            widths = [(0, 0)] * chunk.ndim
+            widths[number] = (axis.depth[0] * ends[0], axis.depth[1] * ends[1])
+            mode = _PAD_MODES.get(axis.boundary)
+            options: dict[str, Any] = {"mode": mode} if mode else {"constant_values": axis.boundary}
+            chunk = np.pad(chunk, widths, **options)
+    return chunk
+
+
+def _wrapped_around(
+    arrays: Sequence[cubed.Array],
+    axes: tuple[Axis, ...],
+    job_for: Callable[[Geometry], Job],
+    number: int,
+) -> cubed.Array:
+    """Lengthens an axis by its other ends, and cuts them off the result."""
+    axis, depth = axes[number], axes[number].depth[0]
+
+    def part(array: cubed.Array, along: int, start: int, stop: int) -> cubed.Array:
+        return array[(slice(None),) * along + (slice(start, stop),)]
+
+    def lengthened(x: cubed.Array) -> cubed.Array:
+        length = x.shape[number]
+        ends = part(x, number, length - depth, length), part(x, number, 0, depth)
+        return cubed.concat([ends[0], x, ends[1]], axis=number, chunks=x.chunksize)
+
+    inner = tuple(replace(a, boundary="nearest") if i == number else a for i, a in enumerate(axes))
+    result = mapped(list(map(lengthened, arrays)), inner, job_for)
+    along, cut = sum(not a.dropped for a in axes[:number]), depth // axis.factor
+    return part(result, along, cut, result.shape[along] - cut)
+
+
+class _Progress(cubed.Callback):
+    def __init__(self, progress: Callable[[int, int], None]) -> None:
+        self.progress, self.done, self.total = progress, 0, 0
+
+    def on_compute_start(self, event: Any) -> None:
+        nodes = (node for _, node in event.dag.nodes(data=True) if "primitive_op" in node)
+        self.total = sum(node["primitive_op"].num_tasks for node in nodes)
+        self.progress(0, self.total)
+
+    def on_task_end(self, event: Any) -> None:
+        self.done += event.num_tasks
+        self.progress(self.done, self.total)
+
+
+def _write(
+    target: Any, sizes: tuple[int, ...], chunk: np.ndarray, block_id: Sequence[int] = ()
+) -> np.ndarray:
+    spans = zip(block_id, sizes, chunk.shape, strict=True)
+    target[tuple(slice(i * size, i * size + n) for i, size, n in spans)] = chunk
+    return np.zeros((1,) * chunk.ndim, bool)
+
+
+def store(pairs: Sequence[tuple[cubed.Array, Any]], progress: Callable[[int, int], None]) -> None:
+    """Each array's chunks are made of whole shards of its Zarr target."""
+    writes = [
+        cubed.map_blocks(
+            partial(_write, target, x.chunksize),
+            x,
+            dtype=bool,
+            chunks=tuple((1,) * n for n in x.numblocks),
+        )
+        for x, target in pairs
+    ]
+    cubed.compute(*writes, callbacks=[_Progress(progress)])

@@ -1,0 +1,430 @@
+"""`gl.map_chunks` and `gl.to_zarr`, against NumPy on the whole array."""
+
+import contextlib
+import os
+import signal
+import tracemalloc
+
+import cuda.tile as ct
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ZERO, add, assert_equal, cover, marked_lines, normal
+
+import gpulab as gl
+from gpulab import events
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+xr = pytest.importorskip("xarray")
+
+TILE = (1, 8, 16)
+
+
+def boxes(args):
+    return tuple(map(ct.cdiv, args["out"].shape, TILE[-args["out"].ndim :]))
+
+
+def here():
+    return ct.bid(0), ct.bid(1), ct.bid(2)
+
+
+def positions():
+    rows = ct.bid(1) * 8 + ct.arange(8, dtype=ct.int32)[None, :, None]
+    return ct.bid(0), rows, ct.bid(2) * 16 + ct.arange(16, dtype=ct.int32)[None, None, :]
+
+
+@gl.kernel
+def smooth(x, out):
+    t, i, j = positions()
+    total = (
+        ct.gather(x, (t, i - 1, j)) + ct.gather(x, (t, i + 1, j - 1)) + ct.gather(x, (t, i, j + 1))
+    )
+    ct.store(out, here(), total)
+
+
+@gl.kernel
+def wind_chill(temperature, wind, out, factor):
+    ct.store(out, here(), ct.load(temperature, here(), TILE) - factor * ct.load(wind, here(), TILE))
+
+
+@gl.kernel
+def time_mean(x, out):
+    total = count = ct.zeros(TILE, ct.float32)
+    for t in range(x.shape[0]):
+        values = ct.load(x, (t, ct.bid(0), ct.bid(1)), TILE, padding_mode=ZERO)
+        total += ct.where(ct.isnan(values), 0.0, values)
+        count += ct.where(ct.isnan(values), 0.0, 1.0)
+    ct.store(out, (ct.bid(0), ct.bid(1)), (total / count).reshape(TILE[1:]))
+
+
+@gl.kernel
+def halve(x, out):
+    ct.store(out, here(), ct.sum(ct.load(x, here(), (1, 16, 16)).reshape((1, 8, 2, 16)), 2) / 2)
+
+
+def smoothed(x, **padding):
+    p = np.pad(x, [(0, 0), (1, 1), (1, 1)], **padding)
+    return p[:, :-2, 1:-1] + p[:, 2:, :-2] + p[:, 1:-1, 2:]
+
+
+@pytest.fixture
+def climate():
+    """Ocean only: land is NaN, and so are some readings."""
+    values = 280 + 9 * normal(5, 22, 37)
+    values[:, 3:9, 20:30] = values[2, ::3, ::5] = np.nan
+    coords = {
+        "time": np.arange("2000-01", "2000-06", dtype="M8[M]").astype("M8[ns]"),
+        "lat": ("lat", np.linspace(-84, 84, 22), {"units": "degrees_north"}),
+        "lon": np.arange(37.0),
+        "height": 2,
+    }
+    dims = ("time", "lat", "lon")
+    variables = {
+        "tas": (dims, values, {"units": "K"}),
+        "wind": (dims, abs(normal(5, 22, 37, seed=1))),
+    }
+    return xr.Dataset(variables | {"area": ("lon", np.ones(37))}, coords, {"title": "test"})
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "env": {"GPULAB_DEVICE": "cpu"}}
+    options["local_directory"] = str(tmp_path_factory.mktemp("workers"))
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            **options,
+        ) as workers,
+        distributed.Client(workers, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(
+    params=["threads", "distributed", "cubed", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def lazy(request, tmp_path):
+    """Makes a lazy array for each scheduler."""
+    make, scheduler = da.from_array, "threads"
+    if request.param == "distributed":
+        scheduler = request.getfixturevalue("cluster")
+    if request.param == "cubed":
+        cubed = pytest.importorskip("cubed")
+        spec = cubed.Spec(str(tmp_path / "cubed"), allowed_mem="200MB")
+        make = lambda array, chunks: cubed.from_array(array, chunks, spec=spec)
+    with dask.config.set(scheduler=scheduler):
+        yield make
+
+
+@pytest.fixture
+def zarr():
+    return pytest.importorskip("zarr")
+
+
+def labelled(lazy, variable, chunks):
+    return variable.copy(data=lazy(variable.values, chunks))
+
+
+def assert_same(result, expected):
+    computed = result.copy(data=np.asarray(result.data.compute()))
+    xr.testing.assert_allclose(computed, expected, rtol=1e-6)
+    assert (result.name, result.attrs, result.lat.attrs) == (
+        "tas",
+        {"units": "K"},
+        {"units": "degrees_north"},
+    )
+
+
+def test_a_climate_dataset(lazy, climate):
+    tas, wind = labelled(lazy, climate.tas, (2, 7, 12)), labelled(lazy, climate.wind.T, (9, 22, 3))
+    stencil = gl.map_chunks(smooth[boxes], tas, depth={"lat": 1, "lon": 1}, boundary="reflect")
+    assert type(stencil.data) is type(tas.data)
+    assert_same(stencil, climate.tas.copy(data=smoothed(climate.tas, mode="symmetric")))
+    chill = gl.map_chunks(wind_chill[boxes], tas, wind, constants={"factor": 0.5})
+    assert_same(chill, climate.tas - 0.5 * climate.wind)
+    assert_same(gl.map_chunks(time_mean[boxes], tas, drop_axis="time"), climate.tas.mean("time"))
+    halved = climate.tas.coarsen(lat=2).reduce(np.mean)
+    assert_same(gl.map_chunks(halve[boxes], tas, coarsen={"lat": 2}), halved)
+
+
+@pytest.mark.parametrize(
+    ("boundary", "padding"),
+    [
+        ("periodic", {"mode": "wrap"}),
+        ("nearest", {"mode": "edge"}),
+        (7.5, {"constant_values": 7.5}),
+        (None, {}),
+    ],
+)
+def test_each_boundary(lazy, boundary, padding):
+    x = normal(2, 13, 17)
+    result = gl.map_chunks(smooth[boxes], lazy(x, (2, 6, 8)), depth=(0, 2, 1), boundary=boundary)
+    assert_equal(np.asarray(result.compute()), smoothed(x, **padding))
+
+
+@settings(max_examples=15)
+@given(
+    st.integers(2, 9), st.integers(1, 12), st.integers(1, 7), st.integers(0, 2), st.integers(0, 2)
+)
+def test_halos_with_coarsening_and_a_plain_function(xp, half, rows, columns, before, after):
+    def pairs(x, out):
+        assert isinstance(out, xp.ndarray)
+        out[...] = x[0::2].sum(1) + x[1::2].sum(1)
+
+    x = np.arange(2 * half * 7).reshape(-1, 7)
+    options = {
+        "depth": {0: (2 * before, 2 * after)},
+        "coarsen": {0: 2},
+        "drop_axis": -1,
+        "dtype": "f8",
+    }
+    result = gl.map_chunks(pairs, da.from_array(x, (rows, columns)), **options)
+    assert (result.shape, result.dtype) == ((half,), "f8")
+    assert_equal(result.compute(), x.reshape(half, -1).sum(1))
+
+
+def test_a_whole_dataset(climate):
+    result = gl.map_chunks(time_mean[boxes], climate, drop_axis="time")
+    assert result.tas.chunks
+    xr.testing.assert_allclose(result.compute(), climate.mean("time"))
+    assert result.attrs == {"title": "test"}
+
+
+def test_it_stays_lazy_and_compiles_once(xp, monkeypatch):
+    exports, export = [], ct.compilation.export_kernel
+    monkeypatch.setattr(
+        ct.compilation, "export_kernel", lambda *a, **k: exports.append(export(*a, **k))
+    )
+    x = da.arange(64 * 32, chunks=64, dtype="f4")
+    result = gl.map_chunks(gl.kernel(add)[cover], x, 2 * x, constants={"T": 32})
+    assert not exports
+    assert_equal(result.compute(num_workers=8), 3 * np.arange(64 * 32))
+    assert len(exports) == 1
+
+
+def test_awkward_host_chunks_are_converted_and_never_changed(xp):
+    x = np.arange(10, dtype=">f4")
+    result = gl.map_chunks(add[cover], da.from_array(x, 4)[::-1], x, constants={"T": 4})
+    assert_equal(result.compute(), [9] * 10)
+    assert gl.map_chunks(add[cover], x[:0], x[:0], constants={"T": 4}).compute().shape == (0,)
+    native = np.ones(4, "f4")
+    with contextlib.suppress(gl.LaunchError):
+        gl.map_chunks(
+            lambda x, out: add[1](x, x, x, 4),
+            da.map_blocks(lambda: native, chunks=((4,),), dtype="f4"),
+        ).compute()
+    assert_equal(native, 1)
+
+
+@pytest.mark.gpu
+def test_chunks_on_the_gpu_stay_there():
+    x = da.from_array(gl.xp.asarray(normal(2, 13, 17)), (1, 6, 8), asarray=False)
+    result = gl.map_chunks(smooth[boxes], x, depth=(0, 1, 1), boundary="periodic").compute()
+    assert isinstance(result, gl.xp.ndarray)
+    assert_equal(result, smoothed(normal(2, 13, 17), mode="wrap"))
+
+
+@pytest.mark.gpu
+def test_gpu_memory_is_bounded_by_the_chunks_in_flight(monkeypatch):
+    monkeypatch.setattr("gpulab.chunks.staging._MAX_LENT_BYTES", 2**23)
+    pool, size = gl.xp.get_default_memory_pool(), 2**18
+    pool.free_all_blocks()
+    before, x = pool.total_bytes(), da.arange(200 * size, chunks=size, dtype="i4")
+    result = gl.map_chunks(add[cover], x, x, constants={"T": 1024}).compute(num_workers=16)
+    assert_equal(result, 2 * np.arange(200 * size))
+    assert pool.total_bytes() - before <= 8 * 3 * 4 * size
+
+
+CELL = """%%tile
+STEP = 3
+@ct.kernel
+def shift(x, out):
+    t = ct.load(x, (ct.bid(0),), (4,), padding_mode=ct.PaddingMode.ZERO)
+    ct.assert_(t < 100, "too hot")
+    ct.store(out, (ct.bid(0),), t + STEP)
+def run(x, out):
+    ct.launch(None, (ct.cdiv(out.size, 4),), shift, (x, out))
+"""
+
+
+def test_a_kernel_from_a_cell_reaches_workers_and_its_error_comes_back(cluster, shell):
+    shell.ok(CELL)
+    for f in (shell.ns["run"], shell.ns["shift"][3]):
+        assert_equal(
+            gl.map_chunks(f, da.arange(40, chunks=10)).compute(scheduler=cluster), np.arange(3, 43)
+        )
+    with pytest.raises(
+        gl.LaunchError, match=r"Cell 2, line 6: In chunk \(10,\), which is \[100:105\].*too hot"
+    ):
+        gl.map_chunks(f, da.arange(105, chunks=10)).compute(scheduler=cluster)
+
+
+@gl.kernel
+def odd_tile(x, out):
+    ct.store(out, (0,), ct.load(x, (0,), (3,)))  # <-
+
+
+def test_a_kernels_error_has_its_line_and_the_chunk(lazy):
+    with pytest.raises(
+        gl.CompileError, match=r"In chunk \(0,\), which is \[0:4\]: tile size 3"
+    ) as caught:
+        gl.map_chunks(odd_tile[1], lazy(np.ones(4), 4)).compute()
+    assert {caught.value.line} == marked_lines(odd_tile)
+
+
+@pytest.mark.gpu
+def test_a_fault_on_the_gpu_has_its_line_and_the_chunk(tmp_path):
+    import subprocess
+    import sys
+
+    script = CELL.replace(
+        "%%tile", "import cuda.tile as ct, dask.array as da, gpulab as gl"
+    ).replace("ct.launch", "gl.launch")
+    (tmp_path / "hot.py").write_text(
+        script + "gl.map_chunks(run, da.arange(105, chunks=10)).compute(num_workers=1)"
+    )
+    errors = subprocess.run(
+        [sys.executable, tmp_path / "hot.py"], capture_output=True, text=True
+    ).stderr
+    assert "hot.py, line 6: In chunk (10,)" in errors, errors
+
+
+X = np.ones((4, 6), "f4")
+REFUSED = {
+    r"Input 1 has shape \(4, 5\), but input 0 has \(4, 6\)": lambda f: gl.map_chunks(
+        f, X, X[:, 1:]
+    ),
+    "Input 1 is a float": lambda f: gl.map_chunks(f, X, 2.0),
+    "at least one array": lambda f: gl.map_chunks(f),
+    "kernel with its grid": lambda f: gl.map_chunks(add, X, X),
+    "missing a required argument: 'T'": lambda f: gl.map_chunks(add[1], X, X),
+    "no axis 'time': there are 2": lambda f: gl.map_chunks(f, X, drop_axis="time"),
+    "doesn't divide its length, 6": lambda f: gl.map_chunks(f, X, coarsen={1: 4}),
+    "doesn't divide its depth, 1": lambda f: gl.map_chunks(f, X, coarsen=2, depth=1),
+    "has only 4 elements": lambda f: gl.map_chunks(f, X, depth=5),
+    "`depth` is -1": lambda f: gl.map_chunks(f, X, depth=-1),
+    "`boundary` is 'wrap'": lambda f: gl.map_chunks(f, X, depth=1, boundary="wrap"),
+    "dtype complex64": lambda f: gl.map_chunks(f, X.astype("c8")),
+    "unknown size": lambda f: gl.map_chunks(f, da.arange(9)[da.arange(9) > 2]),
+    "different dimensions": lambda f: gl.map_chunks(f, xr.DataArray(X), xr.DataArray(X[0])),
+    "different coordinates along 'x'": lambda f: gl.map_chunks(
+        f, *(xr.DataArray([1.0], {"x": [n]}) for n in (1, 2))
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_bad_input_is_refused_before_anything_runs(message):
+    with pytest.raises(gl.LaunchError, match=message):
+        REFUSED[message](print)
+
+
+def test_a_chunk_that_is_too_large_gets_a_chunking_that_fits(xp, monkeypatch):
+    if xp is np:
+        monkeypatch.setenv("GPULAB_CHUNK_MB", "1000")
+    x = da.ones((100, 40_000, 40_000), chunks=-1, dtype="f4")
+    with pytest.raises(
+        gl.DeviceError, match=r"\(100, 40000, 40000\) needs 616,455 MiB.*Rechunk to \(100, "
+    ) as caught:
+        gl.map_chunks(time_mean[boxes], x, drop_axis=0)
+    chunks = eval(caught.value.message.rpartition("Rechunk to ")[2][:-1])
+    assert gl.map_chunks(time_mean[boxes], x.rechunk(chunks), drop_axis=0).shape == x.shape[1:]
+
+
+LAYOUTS = [
+    {"zarr_format": 2, "chunks": (2, 9, 11)},
+    {"zarr_format": 3, "chunks": (1, 4, 4), "shards": (2, 12, 16)},
+    {"compressors": None},
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_zarr_to_zarr(lazy, zarr, layout, tmp_path):
+    x = normal(4, 25, 31)
+    source = zarr.create_array(tmp_path / "source", data=x, **layout)
+    assert isinstance(gl.map_chunks(smooth[boxes], source), da.Array)
+    result = gl.map_chunks(smooth[boxes], lazy(source, (1, 7, 10)), depth=(0, 1, 1))
+    made = gl.to_zarr(result, tmp_path / "new", **layout)
+    assert (made.metadata.zarr_format, made.shards) == (
+        layout.get("zarr_format", 3),
+        layout.get("shards"),
+    )
+    assert_equal(zarr.open(tmp_path / "new")[:], smoothed(x))
+    existing = zarr.create_array(
+        tmp_path / "existing", shape=x.shape, dtype="f4", chunks=(2, 5, 5), shards=(4, 15, 15)
+    )
+    assert_equal(gl.to_zarr(result, existing)[:], smoothed(x))
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("layout", LAYOUTS[:2], ids=str)
+def test_xarray_to_zarr(zarr, climate, layout, tmp_path):
+    climate.chunk({"lat": 7}).to_zarr(tmp_path / "source", encoding={"wind": {"scale_factor": 2.0}})
+    source = xr.open_zarr(tmp_path / "source")
+    result = gl.map_chunks(halve[boxes], source.drop_vars("area"), coarsen={"lat": 2})
+    gl.to_zarr(result, tmp_path / "new", **layout)
+    xr.testing.assert_identical(
+        xr.open_zarr(tmp_path / "new", consolidated=False).compute(), result.compute()
+    )
+
+
+def test_nothing_is_overwritten_by_accident(zarr, climate, tmp_path):
+    kept = gl.to_zarr(da.ones(4), tmp_path / "kept")
+    for array in (da.zeros(4), climate):
+        with pytest.raises(gl.LaunchError, match="holds data already"):
+            gl.to_zarr(array, tmp_path / "kept")
+    with pytest.raises(gl.LaunchError, match=r"shape \(5,\), but the target has \(4,\)"):
+        gl.to_zarr(da.zeros(5), kept)
+    with pytest.raises(gl.LaunchError, match="read-only"):
+        gl.to_zarr(da.zeros(4), zarr.open(tmp_path / "kept", mode="r"))
+    assert_equal(kept[:], 1)
+
+
+def test_a_long_run_shows_progress(lazy, zarr, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("gpulab.chunks.progress.QUIET_S", 0)
+    seen, x = [], lazy(np.ones(40, "f4"), 4)
+    stop = events.subscribe(seen.append)
+    gl.to_zarr(gl.map_chunks(add[cover], x, x, constants={"T": 4}), tmp_path / "out")
+    stop()
+    assert [event.done for event in seen] == list(range(seen[0].total + 1))
+    assert f"{seen[0].total} of {seen[0].total} tasks" in capsys.readouterr().err
+
+
+def test_a_worker_killed_midway_changes_nothing(cluster, zarr, tmp_path, request):
+    x, killed = normal(24, 40, 40), []
+    result = gl.map_chunks(smooth[boxes], da.from_array(x, (1, 14, 40)), depth=(0, 1, 1))
+    victim = next(iter(cluster.run(os.getpid).values()))
+
+    def kill(event):
+        if event.done == 2:
+            os.kill(victim, signal.SIGKILL)
+            killed.append(event.total)
+
+    request.addfinalizer(events.subscribe(kill))
+    with dask.config.set(scheduler=cluster):
+        written = gl.to_zarr(result, tmp_path / "out", chunks=(1, 8, 8), shards=(1, 24, 40))
+    assert killed == [48]
+    assert_equal(written[:], smoothed(x))
+
+
+def test_peak_memory_stays_flat_at_ten_times_the_data(zarr, tmp_path):
+    def peak(count):
+        source = zarr.create_array(
+            shape=(count * 2**18,), chunks=2**18, dtype="f4", fill_value=1, store={}
+        )
+        result = gl.map_chunks(add[cover], source, source, constants={"T": 1024}, depth=1)
+        tracemalloc.start()
+        with dask.config.set(scheduler="threads", num_workers=2):
+            assert gl.to_zarr(result, tmp_path / str(count))[-1] == 2
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)
+    assert peak(160) < 2 * peak(16)
