@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,7 @@ if not hasattr(np, "row_stack"):
 from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.np import numpy_support
 
@@ -98,3 +100,8 @@ def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bo
         value = builder.select(status.is_error, c_result(float("nan")), value)
     builder.ret(value)
     return module
+
+
+def versions() -> tuple:
+    """Of all that shapes the compiled code, for a cache's key."""
+    return version("numba-cuda"), nvvm.NVVM().get_version(), nvvm.NVVM().get_ir_version()

@@ -42,7 +42,10 @@ class Unit:
 
 @dataclass(eq=False)
 class Image:
-    """Machine code for one architecture. It is unloaded from the GPUs when it is collected."""
+    """Machine code for one architecture.
+
+    Once loaded it stays loaded: a CUDA graph or a function pointer may outlive this object.
+    """
 
     cubin: bytes
     arch: str
@@ -57,7 +60,6 @@ class Image:
                 self._modules[device] = devices.checked(
                     devices.driver().cuModuleLoadData(self.cubin)
                 )
-            self._unload = devices.driver().cuModuleUnload
         return self._modules[device]
 
     def function(self, name: str, device: int, shared_bytes: int = 0) -> Any:
@@ -72,10 +74,6 @@ class Image:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return Image, (self.cubin, self.arch, self.symbols, self.log)
-
-    def __del__(self) -> None:
-        for module in self._modules.values():
-            self._unload(module)  # waits for its kernels
 
 
 @memoize
@@ -179,12 +177,12 @@ def translate(
     return Unit(*parts)
 
 
-def link(objects: Sequence[bytes], arch: str, *, lto: bool) -> bytes:
+def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[str] = ()) -> bytes:
     """nvJitLink alone: a cubin from LTO-IR, or without `lto` from PTX and relocatable cubins."""
-    key = cache.key("nvjitlink", _versions(), arch, lto, list(objects))
+    key = cache.key("nvjitlink", _versions(), arch, lto, list(objects), list(options))
     if stored := cache.load(key):
         return stored
-    flags = [f"-arch={arch}", "-lineinfo", *(["-lto"] * lto)]
+    flags = [f"-arch={arch}", "-lineinfo", *(["-lto"] * lto), *options]
     handle = nvjitlink.create(len(flags), flags)
     try:
         for number, data in enumerate(objects):

@@ -1,5 +1,6 @@
 """Shortens Numba's errors to their cause and the user's line."""
 
+import dis
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,11 @@ def _cause(text: str) -> str:
 
 def _place(text: str, functions: Sequence[FunctionType]) -> Location | None:
     """Numba names the innermost line first, and may shorten its path."""
+    if missing := re.search(r"name '(\w+)' is not defined|has no attribute '(\w+)'", text):
+        for function in functions:
+            for step in dis.get_instructions(function):
+                if step.opname.startswith("LOAD") and step.argval == (missing[1] or missing[2]):
+                    return Location(function.__code__.co_filename, step.positions.lineno)  # type: ignore[union-attr,arg-type]
     files = {function.__code__.co_filename for function in functions}
     for found in _PLACE.finditer(text):
         named, line = found[1] or found[3], int(found[2] or found[4])

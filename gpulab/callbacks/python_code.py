@@ -79,8 +79,21 @@ class PythonCode:
         self.frozen = Frozen(function)
         self.function = self.frozen.function
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each global one, and a copy
+        self.functions = self.frozen.functions  # with those of any PythonCode that it calls
         self.interpreted = self._decorated(lambda copy: copy, {})
         self._made: dict[tuple, Any] = {}
+
+    @property
+    def python_code(self) -> "PythonCode":
+        """Compiled code may call any object that has this attribute."""
+        return self
+
+    def adapted(self, parameters: str, expression: str, **names: Any) -> "PythonCode":
+        """A function of `parameters` that returns `expression`, in which `f` is this one."""
+        function = eval(f"lambda {parameters}: {expression}", {"f": self, **names})
+        where = {"co_filename": self.definition.file, "co_firstlineno": self.definition.line}
+        function.__code__ = function.__code__.replace(**where)  # type: ignore[arg-type]
+        return PythonCode(function)
 
     def stale(self) -> bool:
         """Whether a global or a helper has been rebound since, or a global array has changed."""
@@ -114,7 +127,7 @@ class PythonCode:
 
     def explaining(self) -> Any:
         """A context in which Numba's errors become CompileErrors at the user's line."""
-        return explained(self.frozen.functions, self.definition)
+        return explained(self.functions, self.definition)
 
     def require_arity(self, count: int) -> None:
         code = self.function.__code__
@@ -127,7 +140,7 @@ class PythonCode:
             )
 
     def refuse_exceptions(self) -> None:
-        for function in self.frozen.functions:
+        for function in self.functions:
             for instruction in dis.get_instructions(function):
                 if instruction.opname == "RAISE_VARARGS":
                     line = instruction.positions and instruction.positions.lineno
@@ -178,6 +191,7 @@ class PythonCode:
                     vars(module).update({k: swapped(v) for k, v in vars(value).items()})
                     return module
             elif isinstance(inner := getattr(value, "python_code", None), PythonCode):
+                self.functions += [f for f in inner.functions if f not in self.functions]
                 return inner._decorated(decorate, twins)
             return value
 

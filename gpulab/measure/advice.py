@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import yaml
 
 from gpulab.errors import Location
-from gpulab.measure.occupancy import curves
+from gpulab.measure.occupancy import WARP, curves
 from gpulab.runtime import cutile
 from gpulab.runtime.architectures import architecture
+from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op
 from gpulab.tileir.counts import MATRIX_PRODUCTS
@@ -28,14 +29,43 @@ def advise(call: TileCall, found: "Resources", remarks: str, card: str, sms: int
     served = _lines_with_tensor_cores(remarks)
     missed = {op.location: op for op in products if op.location not in served}
     yield from map(_no_tensor_cores, missed.values())
-    blocks = math.prod(call.grid) * (hints.get("num_ctas") or 1)
+    yield from _idle(math.prod(call.grid) * (hints.get("num_ctas") or 1), card, sms, "tiles")
+    if found.occupancy < 1:
+        note = " Tensor cores often run well at low occupancy, so time both."
+        hint = f"Try the hint occupancy={found.blocks_per_sm + 1} or smaller tiles."
+        hint += note if products and not missed else ""
+        cures = {
+            "blocks": "Use larger tiles, so that blocks have more threads.",
+            "threads": "Try another num_worker_warps.",
+        }
+        yield f"{_occupancy(found)} {cures.get(found.limiter, hint)}"
+
+
+def advise_native(call: NativeCall, found: "Resources", card: str, sms: int) -> Iterator[str]:
+    if found.spill_bytes:
+        yield (
+            f"Each thread spills {found.spill_bytes:,} B to local memory, beyond its "
+            f"{found.registers} registers. Loosen __launch_bounds__, or keep fewer values alive."
+        )
+    if idle := -found.threads % WARP:
+        yield f"Blocks of {found.threads} threads leave {idle} lanes of a warp idle. Use a multiple of 32."
+    yield from _idle(math.prod(call.grid), card, sms, "blocks")
+    if found.occupancy < 1:
+        cures = {
+            "blocks": "Use more threads in each block.",
+            "threads": "Try blocks of 128 or 256 threads.",
+            "registers": f"Try __launch_bounds__({found.threads}, {found.blocks_per_sm + 1}).",
+            "shared": "Use less of it, or more threads in each block.",
+        }
+        yield f"{_occupancy(found)} {cures[found.limiter]}"
+
+
+def _idle(blocks: int, card: str, sms: int, pieces: str) -> Iterator[str]:
     if 0 < blocks < sms:
         yield (
             f"The grid has {blocks} block{'s' * (blocks > 1)} and the {card} has {sms} SMs, so "
-            f"{sms - blocks} of them stay idle. Use smaller tiles or a larger problem."
+            f"{sms - blocks} of them stay idle. Use smaller {pieces} or a larger problem."
         )
-    if found.occupancy < 1:
-        yield _occupancy(found, bool(products) and not missed)
 
 
 def _spills(found: "Resources", hints: dict) -> str:
@@ -74,13 +104,13 @@ def _no_tensor_cores(op: Op) -> str:
     return f"The matmul on line {op.location and op.location.line} got no tensor cores. {cause}."
 
 
-def _occupancy(found: "Resources", on_tensor_cores: bool) -> str:
+def _occupancy(found: "Resources") -> str:
     blocks = found.blocks_per_sm
     state = f"occupancy to {found.occupancy:.0%} ({blocks} block{'s' * (blocks != 1)} for each SM)"
     if found.limiter == "blocks":
-        return f"The SM's limit on blocks holds {state}. Use larger tiles, so that blocks have more threads."
+        return f"The SM's limit on blocks holds {state}."
     if found.limiter == "threads":
-        return f"Blocks of {found.threads} threads limit {state}. Try another num_worker_warps."
+        return f"Blocks of {found.threads} threads limit {state}."
     arch = architecture(found.arch)
     curve = curves(arch, found.threads, found.registers, found.shared_bytes)[found.limiter]
     fits = max((amount for amount, share in curve if share > found.occupancy), default=None)
@@ -88,5 +118,4 @@ def _occupancy(found: "Resources", on_tensor_cores: bool) -> str:
     if found.limiter == "shared":
         cause, unit = f"{found.shared_bytes:,} B of shared memory for each block limit", " B"
     goal = f" With {fits:,}{unit}, one more block would fit." if fits else ""
-    note = " Tensor cores often run well at low occupancy, so time both." if on_tensor_cores else ""
-    return f"{cause} {state}.{goal} Try the hint occupancy={blocks + 1} or smaller tiles.{note}"
+    return f"{cause} {state}.{goal}"

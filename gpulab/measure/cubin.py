@@ -35,10 +35,13 @@ def _attributes(elf: ELFFile, section: str) -> Iterator[tuple[int, tuple[int, ..
             position += size
 
 
+def symbol_number(cubin: bytes, symbol: str) -> int:
+    table = ELFFile(io.BytesIO(cubin)).get_section_by_name(".symtab")
+    return next(i for i, each in enumerate(table.iter_symbols()) if each.name == symbol)  # type: ignore[union-attr]
+
+
 def figures(cubin: bytes, symbol: str, arch: Architecture) -> Figures:
-    elf = ELFFile(io.BytesIO(cubin))
-    symbols = elf.get_section_by_name(".symtab").iter_symbols()  # type: ignore[union-attr]
-    number = next(i for i, each in enumerate(symbols) if each.name == symbol)
+    elf, number = ELFFile(io.BytesIO(cubin)), symbol_number(cubin, symbol)
     common = {name: words[1] for name, words in _attributes(elf, ".nv.info") if words[0] == number}
     own = dict(_attributes(elf, f".nv.info.{symbol}"))
     section = elf.get_section_by_name(f".nv.shared.{symbol}")

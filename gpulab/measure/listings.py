@@ -11,8 +11,9 @@ from functools import cached_property
 from types import FunctionType
 
 from gpulab.errors import Location
-from gpulab.measure.cubin import ptx_lines
+from gpulab.measure.cubin import ptx_lines, symbol_number
 from gpulab.runtime import toolchain
+from gpulab.runtime.native_call import MachineCode
 
 Origins = tuple[Location, ...]
 
@@ -50,6 +51,9 @@ def _unescaped(name: str) -> str:
 
 class Listings:
     """Each is made when it is first asked for."""
+
+    languages = {"Tile IR": "tile_ir", "PTX": "ptx", "SASS": "sass"}
+    _selection: tuple[str, ...] = ()  # nvdisasm's flags for one kernel of many
 
     def __init__(self, binary: toolchain.Binary, functions: Sequence[FunctionType]) -> None:
         self._binary, self._functions = binary, functions
@@ -98,7 +102,7 @@ class Listings:
         pending: list[Location] = []
         ptx_line = 0
         for line in toolchain.run_on(
-            "nvdisasm", self._binary.cubin, "-c", "-gi", "-gp"
+            "nvdisasm", self._binary.cubin, "-c", "-gi", "-gp", *self._selection
         ).splitlines():
             if place := _SASS_ORIGIN.match(line):
                 if place[1].startswith(".nv_debug_ptx_txt"):
@@ -152,3 +156,14 @@ class Listings:
                     next(iter(products.values())) if nearest is None else rows[nearest][1],
                 )
         return _listing(rows)
+
+
+class NativeListings(Listings):
+    """Of one kernel of CUDA C++. The PTX is its whole module's."""
+
+    languages = {"PTX": "ptx", "SASS": "sass"}
+
+    def __init__(self, code: MachineCode) -> None:
+        super().__init__(toolchain.Binary(b"", code.cubin, ""), ())
+        self.source, self.tile_ir = dict(code.source), Listing((), ())
+        self._selection = ("-fun", str(symbol_number(code.cubin, code.symbol)))

@@ -1,15 +1,16 @@
 """`gl.inspect`: what the compiled kernel needs from an SM."""
 
+import math
 from dataclasses import dataclass, field, replace
 
-from gpulab.errors import LaunchError
-from gpulab.measure.advice import advise
-from gpulab.measure.cubin import figures
-from gpulab.measure.listings import Listings
+from gpulab.measure.advice import advise, advise_native
+from gpulab.measure.cubin import Figures, figures
+from gpulab.measure.listings import Listings, NativeListings
 from gpulab.measure.occupancy import block_limits, occupancy
 from gpulab.measure.results import Result, require_call
 from gpulab.runtime import architectures, devices
 from gpulab.runtime.call import Call
+from gpulab.runtime.native_call import NativeCall, require_shared
 from gpulab.runtime.tile_call import TileCall
 
 
@@ -63,17 +64,30 @@ def arch_for(call: Call) -> str:
 def inspect(call: Call, *, arch: str | None = None) -> Resources:
     """Compiles the call for `arch`, by default the GPU's or else sm_90. Needs no GPU."""
     require_call(call, "inspect")
-    if not isinstance(call, TileCall):
-        raise LaunchError("gl.inspect takes a call of a tile kernel.")
     target = architectures.architecture(arch_for(call) if arch is None else arch)
+    gpu = gpu_for(call)
+    card = (gpu.name, gpu.sms) if gpu and gpu.arch == target.name else (target.card, target.sms)
+    if isinstance(call, NativeCall):
+        code = call.machine_code(target.name)
+        found = figures(code.cubin, code.symbol, target)
+        require_shared(shared := found.shared_bytes + call.shared_bytes, target.name)
+        found = replace(found, shared_bytes=shared, threads=math.prod(call.block))
+        resources = _resources(target, found, NativeListings(code))
+        return replace(resources, advice=tuple(advise_native(call, resources, *card)))
+    assert isinstance(call, TileCall)
     build = call.kernel.build()
     binary = build.binary(call.binding, target.name)
     found = figures(binary.cubin, build.symbol, target)
+    resources = _resources(target, found, Listings(binary, build.frozen.functions))
+    return replace(resources, advice=tuple(advise(call, resources, binary.remarks, *card)))
+
+
+def _resources(target: architectures.Architecture, found: Figures, listings: Listings) -> Resources:
     assert found.threads is not None
     needs = target, found.threads, found.registers, found.shared_bytes
     limits = block_limits(*needs)
     limiter = min(limits, key=limits.__getitem__)
-    resources = Resources(
+    return Resources(
         arch=target.name,
         registers=found.registers,
         shared_bytes=found.shared_bytes,
@@ -83,8 +97,5 @@ def inspect(call: Call, *, arch: str | None = None) -> Resources:
         occupancy=occupancy(*needs),
         limiter=limiter,
         advice=(),
-        listings=Listings(binary, build.frozen.functions),
+        listings=listings,
     )
-    gpu = gpu_for(call)
-    card = (gpu.name, gpu.sms) if gpu and gpu.arch == target.name else (target.card, target.sms)
-    return replace(resources, advice=tuple(advise(call, resources, binary.remarks, *card)))

@@ -9,6 +9,7 @@ from gpulab.errors import DeviceError
 from gpulab.runtime import devices, streams
 from gpulab.runtime.call import Call
 from gpulab.runtime.copies import Copy, on_device, regions
+from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.safe import launch_safely
 from gpulab.runtime.tile_call import TileCall
 
@@ -35,7 +36,7 @@ class Launch:
 
     _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
 
-    def __init__(self, call: TileCall) -> None:
+    def __init__(self, call: TileCall | NativeCall) -> None:
         self.count = 0
         self.host_seconds: float | None = None
         self.call = pinned = call.pinned()
@@ -73,8 +74,10 @@ class Launches:
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
         call.prepare()
         launch = None
-        if self.keep and isinstance(call, TileCall) and 0 not in call.grid and not _captured(call):
-            key = call.kernel.function, repr(call.kernel.hints)
+        assert isinstance(call, TileCall | NativeCall)
+        if self.keep and 0 not in call.grid and not _captured(call):
+            kernel = call.kernel
+            key = (kernel.function, repr(kernel.hints)) if isinstance(call, TileCall) else (kernel,)
             if key not in self.first and len(self.first) < MAX_PANELS:
                 self.first[key] = Launch(call)
             launch = self.first.get(key)
@@ -88,7 +91,9 @@ class Launches:
                 devices.synchronize(call.device)  # so that a fault is reported at its launch
 
 
-def _captured(call: TileCall) -> bool:
+def _captured(call: TileCall | NativeCall) -> bool:
     """A launch that goes into a CUDA graph doesn't run now, and nothing may wait for it."""
     with on_device(call.device):
+        if isinstance(call, NativeCall):
+            return call.device is not None and streams.is_capturing(call.stream())
         return bool(call.route) and streams.is_capturing(call.route.stream())  # type: ignore[union-attr]

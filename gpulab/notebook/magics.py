@@ -1,11 +1,13 @@
 """`%load_ext gpulab` and its magics."""
 
+import keyword
 import re
 from typing import Any
 
 from gpulab import errors, events
 from gpulab.errors import Error
 from gpulab.notebook.cells import run_cell
+from gpulab.notebook.cuda_cells import compile_cell, show_module
 from gpulab.notebook.flags import Flags
 from gpulab.notebook.launches import Launches
 from gpulab.notebook.panel import Panel
@@ -18,6 +20,9 @@ for _flag in ("--check", "--quiet", "--safe"):
     _TILE.add_argument(_flag, action="store_true")
 _TILE.add_argument("--tune", nargs="?", const="", metavar="SPACE")
 _TILE.add_argument("--arch", metavar="sm_XX")
+_CUDA = Flags("%%cuda")
+_CUDA.add_argument("name", metavar="NAME")
+_CUDA.add_argument("--link", nargs="+", action="extend", default=[], metavar="F")
 
 
 class Magics:
@@ -70,10 +75,30 @@ class Magics:
                 panel.tune(self.shell.user_ns[flags.tune] if flags.tune else None)
         return value
 
+    def cuda(self, line: str, cell: str) -> None:
+        """Compiles a cell of CUDA C++, and binds NAME to its `gl.CudaModule`.
+
+        --link F ...    inline these gl.cfunc functions; write NAME=F to call one by another name
+        """
+        __tracebackhide__ = True
+        flags, namespace = _CUDA.read(line), self.shell.user_ns
+        if not flags.name.isidentifier() or keyword.iskeyword(flags.name):
+            raise Error(f"%%cuda takes the name of a variable, not {flags.name!r}.")
+        link = {}
+        for entry in flags.link:
+            name, _, variable = entry.rpartition("=")
+            if variable not in namespace:
+                raise Error(f"--link takes names of functions, and `{variable}` is not defined.")
+            link[name or variable] = namespace[variable]
+        module = compile_cell(self.shell, self.header("cuda", line), cell, link)
+        namespace[flags.name] = module
+        show_module(flags.name, module)
+
 
 def register(shell: Any) -> None:
     magics = Magics(shell)
     shell.events.register("pre_run_cell", magics.before_cell)
     shell.register_magic_function(magics.tile, "cell", "tile")
+    shell.register_magic_function(magics.cuda, "cell", "cuda")
     errors.source_namers[:] = [magics.name_of]
     events.subscribe(follow_tuning)

@@ -21,6 +21,7 @@ from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.timing import timing_view
 from gpulab.runtime import devices
+from gpulab.runtime.native_call import NativeCall
 
 T = TypeVar("T")
 _SLOW_S = 0.25  # a CPU launch that took longer isn't repeated
@@ -62,7 +63,7 @@ class Panel:
                 self.timing, lambda timing: timing_view(timing, self.edits)
             ),
             "Occupancy": lambda: self._page(self.resources, occupancy_view),
-            "Memory": lambda: MemoryView(self.launch),
+            "Memory": self._memory,
             "Code": lambda: self._page(self.resources, CodeView),
             "Checks": lambda: self._page(
                 self._check(), lambda report: ipywidgets.HTML(findings_html(report))
@@ -85,6 +86,23 @@ class Panel:
     def _page(result: Any, view: Callable[[Any], ipywidgets.Widget]) -> ipywidgets.Widget:
         return note(result) if isinstance(result, str) else view(result)
 
+    def _memory(self) -> ipywidgets.Widget:
+        if not isinstance(call := self.launch.call, NativeCall):
+            return MemoryView(self.launch)
+        written = call.effects()[1]
+        rows = [
+            [
+                array.name,
+                f"{array.dtype}{list(array.shape)}",
+                f"{array.end - array.address:,}",
+                "read and written" if array in written else "read",
+            ]
+            for array in call.arrays
+        ]
+        remark = "CUDA C++ shows only which pointers are const, not what each block touches."
+        table = markup.table([["argument", "array", "bytes", "may be"], *rows])
+        return ipywidgets.HTML(table + markup.aside(remark))
+
     def _time(self) -> Timing | str:
         launch, seconds = self.launch, self.launch.host_seconds
         if launch.call.prints():
@@ -94,6 +112,8 @@ class Panel:
         return launch.no_data or bench(launch.call)
 
     def _check(self) -> Report | str:
+        if isinstance(self.launch.call, NativeCall):
+            self.report = "The checker reads Tile IR, which CUDA C++ doesn't have."
         if self.report is None:
             self.report = self.launch.no_data or _or_reason(lambda: check(self.launch.call))
         return self.report

@@ -8,10 +8,10 @@ import anywidget
 import traitlets
 
 from gpulab.errors import Error
+from gpulab.measure.listings import Listings
 from gpulab.measure.resources import Resources
 from gpulab.notebook.views.base import asset
 
-_LANGUAGES = {"Tile IR": "tile_ir", "PTX": "ptx", "SASS": "sass"}
 _MAX_LINES = 6000
 
 
@@ -21,8 +21,8 @@ class CodeView(anywidget.AnyWidget):
     _esm = asset("dom.js", "code.js")
     _css = asset("views.css")
     source = traitlets.List[Any]().tag(sync=True)
-    languages = traitlets.List(list(_LANGUAGES)).tag(sync=True)
-    language = traitlets.Enum(list(_LANGUAGES), "Tile IR").tag(sync=True)
+    languages = traitlets.List[str]().tag(sync=True)
+    language = traitlets.Enum(list(Listings.languages), "Tile IR").tag(sync=True)
     listing = traitlets.Bytes().tag(sync=True)
     selected = traitlets.Int(-1).tag(sync=True)
 
@@ -30,14 +30,16 @@ class CodeView(anywidget.AnyWidget):
         self._listings = resources.listings
         lines = self._listings.source
         self._rows = {location: row for row, location in enumerate(lines)}
-        super().__init__(source=[[location.line, text] for location, text in lines.items()])
+        languages = list(self._listings.languages)
+        source = [[location.line, text] for location, text in lines.items()]
+        super().__init__(source=source, languages=languages, language=languages[0])
         self._list(None)
 
     @traitlets.observe("language")
     def _list(self, _: Any) -> None:
         rows: list[tuple[str, list[int]]]
         try:
-            listing = getattr(self._listings, _LANGUAGES[self.language])
+            listing = getattr(self._listings, Listings.languages[self.language])
             pairs = zip(listing.lines[:_MAX_LINES], listing.origins, strict=False)
             rows = [
                 (text, [self._rows[o] for o in origins if o in self._rows])

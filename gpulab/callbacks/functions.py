@@ -1,0 +1,211 @@
+"""`gl.cfunc`: one Python function that C++ can call, on the CPU and on the GPU."""
+
+import ctypes
+import functools
+import inspect
+import pickle
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from gpulab.callbacks import linking
+from gpulab.callbacks.numba_errors import require_result
+from gpulab.callbacks.parameters import Parameter
+from gpulab.callbacks.python_code import PythonCode, c_type, declaration
+from gpulab.errors import CompileError, DeviceError, LaunchError
+from gpulab.runtime import architectures, devices, pickling
+from gpulab.runtime.arrays import is_array
+
+_EXAMPLE = 'Write it as @gl.cfunc("float64(float64, CPointer(float64))").'
+_KEYWORDS = {"auto", "bool", "char", "const", "default", "delete", "do", "double", "float", "int"}
+_KEYWORDS |= {"long", "main", "new", "short", "signed", "switch", "template", "this", "union"}
+# A caller in another module can't know how many registers the function needs. Every kernel
+# that makes a call has this many.
+_CALLEE_REGISTERS = 24
+
+
+def cfunc(signature: Any) -> Callable[[Callable[..., Any]], "CFunction"]:
+    """A decorator. `signature` is Numba's, of scalars and pointers, as text or as types."""
+    return functools.partial(CFunction, signature=_parsed(signature))
+
+
+def default_arch() -> str:
+    device = devices.default_device()
+    return architectures.DEFAULT if device is None else devices.gpu(device).arch
+
+
+class CFunction:
+    """The function with its globals as they stood when it was decorated."""
+
+    def __init__(self, function: Callable[..., Any], signature: Any) -> None:
+        code = self._code = PythonCode(function)
+        code.require_arity(len(signature.args))
+        code.refuse_exceptions()
+        self.signature, self.py_func = signature, code.function
+        self.__name__, self.__doc__ = code.name, function.__doc__
+        self.symbol = re.sub(r"\W|^(?=\d)", "_", code.name.strip("<>"), flags=re.ASCII)
+        self.symbol += "_" * (self.symbol in _KEYWORDS)
+        returned = code.return_type(signature.args)
+        if signature.return_type == types.void and returned != types.void:
+            raise CompileError(f"The function returns {returned}, not void.", code.definition)
+        require_result(returned, signature.return_type, code.definition)
+        self.python_code = _with_declared_types(code, signature)
+        with self.python_code.explaining():
+            compile_ = numba.cfunc(signature, error_model="numpy")
+            self._cpu = compile_(self.python_code.dispatcher.py_func)
+        self._gpu_addresses: dict[int, int] = {}
+
+    @property
+    def cpu_address(self) -> int:
+        return self._cpu.address
+
+    @functools.cached_property
+    def ctypes(self) -> Any:
+        """A ctypes function pointer, which `scipy.LowLevelCallable` takes."""
+        pointer = self._cpu.ctypes
+        pointer.owner = self._cpu
+        return pointer
+
+    @property
+    def declaration(self) -> str:
+        return declaration(self.signature, self.symbol) + ";"
+
+    @property
+    def ptx(self) -> str:
+        return self.python_code.ptx(self.signature, self.symbol, default_arch())
+
+    @property
+    def ltoir(self) -> bytes:
+        return self.python_code.ltoir(self.signature, self.symbol, default_arch())
+
+    @property
+    def gpu_address(self) -> int:
+        """A device function pointer for kernels on the current GPU."""
+        if reason := devices.why_no_gpu():
+            raise DeviceError(f"gpu_address needs a GPU, but {reason}. ptx and ltoir need none.")
+        return self.address_on(devices.cupy().cuda.Device().id)
+
+    def address_on(self, device: int) -> int:
+        if device not in self._gpu_addresses:
+            image, cupy = self.addressable(devices.gpu(device).arch), devices.cupy()
+            with cupy.cuda.Device(device), linking.current(device):
+                found, stream = cupy.empty(1, "u8"), cupy.cuda.get_current_stream().ptr
+                function = image.function("take_address", device)
+                linking.launch(function, (1,), (1,), [found.data.ptr], stream=stream)
+                self._gpu_addresses[device] = int(found.get()[0])
+        return self._gpu_addresses[device]
+
+    def addressable(self, arch: str) -> linking.Image:
+        """Linked without LTO, which would make the pointer an index into its own module."""
+        source = f"#define DECLARATION {declaration(self.signature, 'callback')}\n"
+        source += linking.packaged(__package__, "address.cu")
+        taker = linking.translate(source, arch, "address.cu", (), ["-rdc=true"]).code
+        ptx = self.python_code.ptx(self.signature, "callback", arch).encode() + b"\0"
+        options = [f"-maxrregcount={_CALLEE_REGISTERS}"]
+        return linking.Image(linking.link([taker, ptx], arch, lto=False, options=options), arch)
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        """A pointer is `const` if LLVM has proved that nothing is written through it."""
+        entry = rf"^define [^\n]*@\"?{re.escape(self._cpu.native_name)}\"?\((.*)\)[^)\n]*$"
+        found = re.search(entry, self._cpu.inspect_llvm(), re.M)
+        notes = re.split(r", (?![^(]*\))", found[1]) if found else []
+        names = self._code.function.__code__.co_varnames[: self._code.function.__code__.co_argcount]
+        return [
+            _parameter(
+                names[i] if i < len(names) else f"arg{i}",
+                each,
+                i < len(notes) and bool(re.search(r"\bread(only|none)\b", notes[i])),
+            )
+            for i, each in enumerate(self.signature.args)
+        ]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the compiled code on the CPU. A pointer takes a NumPy array or a ctypes pointer."""
+        if kwargs or len(args) != len(self.parameters):
+            unnamed = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            form = inspect.Signature([inspect.Parameter(p.name, unnamed) for p in self.parameters])
+            try:
+                args = form.bind(*args, **kwargs).args
+            except TypeError as error:
+                raise LaunchError(f"{self.__name__}{form}: {error}.") from None
+        try:
+            return self.ctypes(*map(_host_argument, self.parameters, self.ctypes.argtypes, args))
+        except ctypes.ArgumentError as error:
+            raise LaunchError(f"{self.declaration[:-1]}: {error}.") from None
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return _unpickled, (pickling.dumps(self._code.function), self.signature)
+
+    def __repr__(self) -> str:
+        return f"<cfunc {self.declaration[:-1]}>"
+
+
+def _unpickled(function: bytes, signature: Any) -> CFunction:
+    return CFunction(pickle.loads(function), signature)
+
+
+def _parsed(signature: Any) -> Any:
+    given = signature
+    if isinstance(signature, str):
+        # Numba would evaluate any text, so only its types' names are let through.
+        names = {word: getattr(types, word, None) for word in re.findall(r"\w+", signature)}
+        for word, value in names.items():
+            if not isinstance(value, types.Type) and value is not types.CPointer:
+                raise CompileError(
+                    f"`{word}` in the signature isn't one of Numba's types. {_EXAMPLE}"
+                )
+        if "[" in signature:
+            raise CompileError(f"C has no array types: take a pointer and a length. {_EXAMPLE}")
+        try:
+            signature = re.fullmatch(r"[\w\s(),]+", given) and eval(given.strip(), {}, names)
+        except (SyntaxError, TypeError, ValueError, AssertionError):
+            signature = None
+    if not all(hasattr(signature, name) for name in ("return_type", "args")):
+        shown = "missing" if inspect.isfunction(given) else repr(given)
+        raise CompileError(f"The signature is {shown}. {_EXAMPLE}")
+    for each in (signature.return_type, *signature.args):
+        c_type(each)
+    if types.void in signature.args:
+        raise CompileError('A parameter can\'t be void. For none, write "float64()".')
+    return signature
+
+
+def _with_declared_types(code: PythonCode, signature: Any) -> PythonCode:
+    """Casts the arguments and the result, so that the types also hold for a compiled caller."""
+    casts = {}
+
+    def cast(expression: str, to: Any) -> str:
+        if not isinstance(to, types.Number | types.Boolean):
+            return expression
+        casts[f"to_{to}"] = np.dtype(str(to)).type
+        return f"to_{to}({expression})"
+
+    names = [f"a{i}" for i in range(len(signature.args))]
+    body = cast(f"f({', '.join(map(cast, names, signature.args))})", signature.return_type)
+    return code.adapted(", ".join(names), body, **casts)
+
+
+def _parameter(name: str, numba_type: Any, const: bool) -> Parameter:
+    pointer = isinstance(numba_type, types.CPointer) or numba_type == types.voidptr
+    element = getattr(numba_type, "dtype", numba_type)
+    if not isinstance(element, types.Number | types.Boolean):
+        return Parameter(name, "void", 1, 1, True, const)
+    dtype = np.dtype(str(element))
+    kind, size = dtype.name.rstrip("0123456789"), dtype.itemsize
+    return Parameter(name, kind, size, size, pointer, pointer and const)
+
+
+def _host_argument(parameter: Parameter, ctype: Any, value: Any) -> Any:
+    if not parameter.pointer:
+        return parameter.scalar(value).item()
+    if not is_array(value):
+        return value
+    array = parameter.array(value)
+    if array.device is not None:
+        raise parameter.refusal("an array on the GPU", "A call from Python runs on the CPU.")
+    return ctypes.cast(array.address, ctype)

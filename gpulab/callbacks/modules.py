@@ -1,0 +1,227 @@
+"""`gl.CudaModule`: CUDA C++ with Python functions inlined in it."""
+
+import hashlib
+import io
+import json
+import linecache
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from elftools.elf.elffile import ELFFile
+
+from gpulab.callbacks import linking
+from gpulab.callbacks.cuda_call import CudaKernel
+from gpulab.callbacks.functions import CFunction, default_arch
+from gpulab.callbacks.parameters import Parameter, declared_kernels, without_comments
+from gpulab.callbacks.python_code import c_type
+from gpulab.errors import CompileError, LaunchError, Location
+from gpulab.runtime import pickling
+from gpulab.runtime.native_call import MachineCode
+
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_KERNEL_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *-]*>)?", re.ASCII)
+
+
+class CudaModule:
+    """Compiles `source` now. `link` maps names that it calls to `gl.cfunc` functions.
+
+    `options` go to NVRTC. `file` is a name under which `linecache` already holds the source.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        link: Mapping[str, CFunction] | None = None,
+        options: Sequence[str] = (),
+        file: str | None = None,
+    ) -> None:
+        if not isinstance(source, str) or "\0" in source:
+            raise CompileError("gl.CudaModule takes CUDA C++ as a string, with no NUL in it.")
+        if not isinstance(options, list | tuple) or not all(isinstance(o, str) for o in options):
+            raise CompileError('`options` is a list of NVRTC\'s flags, as ["--use_fast_math"].')
+        self.source, self.options = source, tuple(options)
+        self.file = file or f"cuda-{hashlib.sha256(source.encode()).hexdigest()[:6]}.cu"
+        if file is None:
+            linecache.cache[self.file] = (len(source), None, source.splitlines(True), self.file)
+        self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
+        self.inlines = bool(link)
+        self._ltoir: dict[str, list[bytes]] = {}
+        self._images: dict[tuple[str, str], linking.Image] = {}
+        self._kernels: dict[str, CudaKernel] = {}
+        self._declared = declared_kernels(source)
+        self.arch = default_arch()
+        self.fingerprint = (source, self.options, *(f.py_func.__code__ for f in self.link.values()))
+        self._compile()
+
+    @property
+    def link(self) -> dict[str, CFunction]:
+        if isinstance(self._link, bytes):
+            self._link = pickle.loads(self._link)
+        return dict(self._link)  # type: ignore[arg-type]
+
+    @property
+    def names(self) -> list[str]:
+        """The kernels that the source spells out. A template's name needs its arguments."""
+        return list(self._declared)
+
+    @property
+    def warnings(self) -> str:
+        return self._image(self.arch).log.strip()
+
+    def __getitem__(self, name: str) -> CudaKernel:
+        if not isinstance(name, str) or not _KERNEL_NAME.fullmatch(name):
+            raise LaunchError(
+                f'{name!r} is not a kernel\'s name. Write module["name"][grid, block].'
+            )
+        if name not in self._kernels:
+            self._kernels[name] = self._find(name)
+        return self._kernels[name]
+
+    def image_of(self, kernel: CudaKernel, arch: str) -> linking.Image:
+        """The module's image, or for an instance of a template, one of its own."""
+        return self._image(arch, kernel.__name__ if kernel.instantiated else "")
+
+    def machine_code(self, kernel: CudaKernel, arch: str) -> MachineCode:
+        lines = enumerate(self.source.splitlines(), 1)
+        source = {Location(self.file, number): text for number, text in lines}
+        return MachineCode(self.image_of(kernel, arch).cubin, kernel.symbol, source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The functions are compiled again only if another architecture is asked for.
+        return vars(self) | {"_link": pickling.dumps(self._link), "fingerprint": self.source}
+
+    def __repr__(self) -> str:
+        return f"<CudaModule of {', '.join(self.names) or 'no kernels'}>"
+
+    def _compile(self) -> None:
+        """A pointer that a function only reads may be declared with or without `const`."""
+        errors = []
+        for prelude in dict.fromkeys(map(self._prelude, (False, True))):
+            self._text = f"{prelude}#line 1 {json.dumps(self.file)}\n{self.source}\n"
+            try:
+                self._image(self.arch)
+            except CompileError as error:
+                errors.append(error)
+            else:
+                return
+        raise max(errors, key=lambda error: error.line or 0) from None
+
+    def _prelude(self, const: bool) -> str:
+        lines = (
+            f'extern "C" __device__ {_declaration(name, function, const)};\n'
+            for name, function in self.link.items()
+        )
+        return '#line 1 "link"\n' + "".join(lines)
+
+    def _image(self, arch: str, instance: str = "") -> linking.Image:
+        if arch not in self._ltoir:
+            self._ltoir[arch] = [
+                f.python_code.ltoir(f.signature, name, arch) for name, f in self.link.items()
+            ]
+        if (arch, instance) not in self._images:
+            try:
+                self._images[arch, instance] = linking.build(
+                    self._text,
+                    arch=arch,
+                    ltoir=self._ltoir[arch],
+                    file=self.file,
+                    names=[instance] if instance else [],
+                    options=self.options,
+                )
+            except CompileError as error:
+                raise self._explained(error) from None
+        return self._images[arch, instance]
+
+    def _find(self, name: str) -> CudaKernel:
+        probe = f"gpulab_probe::found<decltype(gpulab_probe::codes(&{name}))>"
+        text = f'{self._text}#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}'
+        flags = [*self.options, "-dlto", "-rdc=true"]  # these leave out the back end
+        bare = name.partition("<")[0].rpartition(":")[2]
+        try:
+            symbols = linking.translate(text, self.arch, self.file, [name, probe], flags).symbols
+        except CompileError as error:
+            if error.location and error.location.file == self.file:
+                raise
+            known = f"Its kernels are {', '.join(self.names)}." if self.names else "It has none."
+            if bare in self._declared:
+                known = 'Give its namespace and template arguments, as "space::name<float>".'
+            raise LaunchError(f"The module has no single kernel `{name}`. {known}") from None
+        codes = [int(code) for code in re.findall(r"Lx(\d+)E", symbols[probe])]
+        names = self._declared.get(bare, [])
+        names = names if len(names) == len(codes) else [""] * len(codes)
+        parameters = [Parameter.decoded(n or f"arg{i}", codes[i]) for i, n in enumerate(names)]
+        elf = ELFFile(io.BytesIO(self._image(self.arch).cubin))
+        instantiated = elf.get_section_by_name(f".text.{symbols[name]}") is None
+        kernel = CudaKernel(self, name, symbols[name], parameters, instantiated)
+        kernel.symbol = self.image_of(kernel, self.arch).symbols.get(name, kernel.symbol)
+        return kernel
+
+    def _explained(self, error: CompileError) -> CompileError:
+        link = self.link
+        if isinstance(error, linking.Unresolved):
+            name = _unmangled(error.message)
+            lines = enumerate(without_comments(self.source).splitlines(), 1)
+            used = (n for n, text in lines if re.search(rf"\b{re.escape(name)}\b", text))
+            place = next((Location(self.file, number) for number in used), None)
+            if name in link:
+                return CompileError(_mismatch(name, link[name]), place)
+            return CompileError(
+                f'Nothing defines `{name}`. Define it, or link a gl.cfunc: link={{"{name}": f}}.',
+                place,
+            )
+        if error.location and error.location.file == "link":
+            name = list(link)[min(error.location.line, len(link)) - 1]
+            return CompileError(f"`{name}` can't name a function in CUDA C++. Link it as another.")
+        line = error.location.text if error.location else ""
+        for name, function in link.items():
+            about_types = re.search(r"overload|linkage|incompatible|arguments? in", error.message)
+            if about_types and re.search(rf"\b{name}\s*\(", line):
+                return CompileError(f"{error.message}. {_mismatch(name, function)}", error.location)
+        return error
+
+
+def _checked(link: Any) -> dict[str, CFunction]:
+    if not isinstance(link, Mapping):
+        raise CompileError('`link` maps names to functions, as link={"objective": f}.')
+    for name, function in link.items():
+        if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
+            raise CompileError(f"{name!r} can't name a function in CUDA C++.")
+        if not isinstance(function, CFunction):
+            raise CompileError(
+                f"`{name}` is a {type(function).__name__}, which can't be linked. "
+                'Give it C types with @gl.cfunc("float64(float64)").'
+            )
+        try:
+            linking.translate(f"namespace p {{ using ::{name}; }}", "sm_90", "link", (), ["-dlto"])
+        except CompileError:
+            continue
+        # The compiler would go on calling its own function of that name.
+        raise CompileError(f"CUDA C++ already has `{name}`. Link the function under another name.")
+    return dict(link)
+
+
+def _declaration(name: str, function: CFunction, const: bool) -> str:
+    listed = (
+        "const " * (const and parameter.const and c_type(each).count("*") == 1) + c_type(each)
+        for parameter, each in zip(function.parameters, function.signature.args, strict=True)
+    )
+    return f"{c_type(function.signature.return_type)} {name}({', '.join(listed)})"
+
+
+def _mismatch(name: str, function: CFunction) -> str:
+    return (
+        f"This doesn't match the linked function, which is `{_declaration(name, function, True)}`. "
+        "It is declared for you."
+    )
+
+
+def _unmangled(symbol: str) -> str:
+    """The function's own name, without its namespaces and its types."""
+    name, rest = symbol, re.sub(r"^_ZN?K?", "", symbol)
+    while found := re.match(r"\d+", rest):
+        end = found.end() + int(found[0])
+        name, rest = rest[found.end() : end], rest[end:] if symbol.startswith("_ZN") else ""
+    return name

@@ -1,0 +1,42 @@
+"""Compiles the C++ of a `%%cuda` cell, and lists its kernels."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import gpulab as gl
+from gpulab.measure.cubin import figures
+from gpulab.measure.results import table
+from gpulab.notebook import markup
+from gpulab.notebook.cells import current_number
+from gpulab.notebook.views.base import show_static
+from gpulab.runtime.architectures import architecture
+
+if TYPE_CHECKING:
+    from gpulab.callbacks.modules import CudaModule
+
+
+def compile_cell(shell: Any, header: str, cell: str, link: dict[str, Any]) -> "CudaModule":
+    """The magic's line stays as a comment, so that the lines keep their numbers."""
+    lead = "".join(f"// {line}\n" if line else "\n" for line in header.splitlines())
+    source = lead + cell.replace("\u00a0", " ").replace("\ufeff", "")
+    file = shell.compile.cache(source, current_number(shell), raw_code=source)
+    return gl.CudaModule(source, link=link, file=file)
+
+
+def show_module(name: str, module: "CudaModule") -> None:
+    rows = [["kernel", "registers", "shared bytes", "spilled bytes"]]
+    for each in module.names:
+        rows.append([each, "", "", ""])
+        with suppress(gl.LaunchError):  # a template has no code until it gets its arguments
+            code = module.machine_code(kernel := module[each], module.arch)
+            found = figures(code.cubin, code.symbol, architecture(module.arch))
+            amounts = found.registers, found.shared_bytes, found.spill_bytes
+            rows[-1] = [str(kernel), *(f"{amount:,}" for amount in amounts)]
+    about = f"compiled for {module.arch}"
+    about += f", with {', '.join(module.link)} inlined" if module.link else ""
+    warnings = module.warnings.replace(module.file, "line ")
+    html = markup.title(name, about) + markup.table(rows)
+    show_static(
+        f"{name}: {about}\n{table(rows)}\n{warnings}".strip(),
+        html + (markup.code(warnings) if warnings else ""),
+    )
