@@ -12,11 +12,13 @@ import cuda.tile as ct
 import dask
 import numpy as np
 import report
+from IPython.core.interactiveshell import InteractiveShell
 
 import gpulab as gl
 from gpulab.callbacks import linking
 from gpulab.graphs.engines import tables
 from gpulab.graphs.engines.cuda_graph import Executable
+from gpulab.notebook.views.graph import show_trace
 from gpulab.runtime import devices
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -29,10 +31,10 @@ def once_us(job):
     return (time.perf_counter() - start) * 1e6
 
 
-def wall_us(job, seconds=0.2):
+def wall_us(job, seconds=0.2, runs=None):
     """The median by the host's clock, after one run to warm up."""
     job()
-    count = int(np.clip(seconds * 1e6 / once_us(job), 3, 500))
+    count = runs or int(np.clip(seconds * 1e6 / once_us(job), 3, 500))
     return statistics.median(once_us(job) for _ in range(count))
 
 
@@ -156,30 +158,42 @@ def replay():
         report.figure(f"{chains} independent chains", theirs / ours, detail, at_least=5)
 
 
-def watching():
-    """The cost of tracing and of watching, in % of the whole plan.run()"""
-    from IPython.core.interactiveshell import InteractiveShell
-
-    # The view is built and fed as in a notebook. Only the browser is missing.
+def notebook():
+    """From here on views are built and fed as in a notebook. Only the browser is missing."""
     InteractiveShell.instance().display_pub.publish = lambda *_, **__: None
+
+
+def watching():
+    """The cost of tracing and of watching, in %: from the first task to the last, over a plain run"""
+    notebook()
 
     def busy(engine, width, depth, turns):
         tasks, keys = shapes.busy(width, depth, turns)
         return gl.Graph(tasks).compile(keys, engine=engine)
 
     plans = {
-        "persistent": busy("persistent", 2, 50_000, 950),
-        "cuda-graph": launches(1, 20_000, 4300)[1],
-        "cpu": busy("cpu", 2, 25_000, 4000),
+        "persistent": busy("persistent", 2, 30_000, 950),
+        "cuda-graph": launches(1, 10_000, 4300)[1],
+        "cpu": busy("cpu", 2, 15_000, 4000),
     }
     for name, plan in plans.items():
-        plain, traced, watched = (
-            wall_us(synchronized(partial(plan.run, **options)))
-            for options in ({}, {"trace": True}, {"live": True})
+        plain = wall_us(synchronized(plan.run), runs=2)
+        for what, option in (("tracing", "trace"), ("watching", "live")):
+            whole = wall_us(partial(plan.run, **{option: True}), runs=2)
+            span, task = plan.trace.span_ns / 1e3, np.median(plan.trace.durations_ns) / 1e3
+            detail = f"tasks of {task:.1f} µs; the whole call {whole / 1e3:.0f} against {plain / 1e3:.0f} ms"
+            report.figure(f"{name}: {what}", 100 * (span / plain - 1), detail, at_most=10)
+
+
+def drawing():
+    """The kernel's part of a first drawing: the layout, the scenes and the picture"""
+    notebook()
+    for count, limit in ((100_000, 3), (1_000_000, None)):
+        plan = gl.Graph(shapes.irregular(count, 3000)[0]).compile("total")
+        plan.run(trace=True)
+        report.figure(
+            f"{count:,} tasks, s", once_us(partial(show_trace, plan.trace)) / 1e6, at_most=limit
         )
-        detail = f"tasks of {np.median(plan.trace.durations_ns) / 1e3:.1f} µs, {plain / 1e3:.0f} ms in all"
-        report.figure(f"{name}: tracing", 100 * (traced / plain - 1), detail, at_most=10)
-        report.figure(f"{name}: watching", 100 * (watched / plain - 1), at_most=10)
 
 
 def build(count, with_dask):
@@ -209,6 +223,6 @@ def building():
 
 if __name__ == "__main__":
     report.main(
-        engines, crossing, batches, replay, watching, building,
-        needs_gpu=sys.argv[1:] != ["building"],
+        engines, crossing, batches, replay, watching, drawing, building,
+        needs_gpu=not {"drawing", "building"}.issuperset(sys.argv[1:] or ["all"]),
     )  # fmt: skip

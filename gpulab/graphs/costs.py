@@ -1,6 +1,6 @@
 """Estimates of a step's time on each engine and scheme, from the graph's shape.
 
-The constants were fitted to an H100 and its host. They choose between ways to run, and are never
+The constants were fitted to an H200 and its host. They choose between ways to run, and are never
 reported as measurements.
 """
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from gpulab.graphs.program import Program
 
-LAUNCH_NS = 12_000  # what a launch and the wait for it cost beyond a call on the CPU
+LAUNCH_NS = 15_000  # what a launch and the wait for it cost beyond a call on the CPU
 
-_CPU_TASK_NS = 1.5
+_CPU_TASK_NS = 1.0
 _CPU_BATCH_NS = 4.0
 _THREAD_SLOWDOWN = 8  # a GPU's thread against a CPU's
 _BUSY_LANES = 256  # the threads that an SM runs before they slow one another
@@ -55,12 +55,14 @@ def gpu_ns(program: Program, scheme: Scheme, sms: int) -> float:
     count, depth = len(program.dag), program.dag.depth
     latency = _THREAD_SLOWDOWN * program.work_ns.sum() / max(count, 1)
     # A warp runs its different ops one after another.
-    groups = max(np.count_nonzero(np.diff(program.op_numbers) | np.diff(program.dag.levels)), depth)
+    groups = max(
+        int(np.count_nonzero(np.diff(program.op_numbers) | np.diff(program.dag.levels))), depth
+    )
     warps = max(int(rounds(program, min(scheme.lanes, 32)).sum()), 1)
     latency = (latency + 10) * min(1 + (groups - depth) / warps, scheme.lanes) - 10
     if scheme.name == "dataflow":
-        return 2000 + depth * (750 + latency) + count * (4 + latency / _BUSY_LANES) / sms
-    barrier, task = (50, 0.2) if scheme.shared else (150, 0.8)
+        return 2000 + depth * (700 + latency) + count * (4 + latency / _BUSY_LANES) / sms
+    barrier, task = (62, 0.42) if scheme.shared else (80, 1.4)
     each = barrier + scheme.lanes * task + latency * max(scheme.lanes / _BUSY_LANES, 1)
     return 300 + float(rounds(program, scheme.lanes).sum()) * each
 

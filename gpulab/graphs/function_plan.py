@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import DeviceError, GraphError
-from gpulab.graphs import columns, lowering, runs, values
+from gpulab.graphs import columns, lowering, values
 from gpulab.graphs.choosing import Engines
 from gpulab.graphs.dag import brief
 from gpulab.graphs.plan import Plan, flat_keys
@@ -57,11 +57,8 @@ class FunctionPlan(Plan):
         with self._lock:
             if not (trace or live):
                 return self._decoder.scalars(self._engine.run(words))
-            if live:
-                runs.announce(self.dag, self.engine)
-            run, outputs = self._engine.start_traced(words)
-            self._finish(run, True, live)
-            return self._decoder.scalars(outputs())
+            self._traced(lambda: self._engine.start_traced(words), live)
+            return self._decoder.scalars(self._engine.traced_outputs())
 
     def map(self, inputs: Mapping[Hashable, Any]) -> Any:
         words, arrays = self._defaults.copy(), {}

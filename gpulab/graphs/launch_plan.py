@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gpulab.errors import DeviceError, Error, GraphError
-from gpulab.graphs import recording, runs
+from gpulab.graphs import recording
 from gpulab.graphs.engines.cpu_launches import CpuLaunches
 from gpulab.graphs.engines.cuda_graph import CudaGraph
 from gpulab.graphs.engines.stamped_graph import StampedGraph
@@ -53,9 +53,7 @@ class LaunchPlan(Plan):
             for call in self.calls:
                 call()
         elif trace or live:
-            if live:
-                runs.announce(self.dag, self.engine)
-            self._finish(self._tracer.start_traced(live), True, live)
+            self._traced(lambda: self._tracer.start_traced(live), live)
         else:
             self._engine.launch()
 

@@ -116,7 +116,7 @@ class _Lowering:
 
     def _kind(self, datum: Any) -> str:
         kind = kind_of(datum)
-        if kind is None or getattr(datum, "shape", ()):
+        if kind is None or getattr(datum, "ndim", 0) > 0:
             what = "no key of the graph" if isinstance(datum, str) else f"a {type(datum).__name__}"
             raise GraphError(f"{brief(datum)} is {what}. Values are floats, ints, bools and tuples")
         return kind

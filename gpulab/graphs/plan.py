@@ -1,9 +1,10 @@
 """`gl.Plan`: a graph that is ready to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from gpulab import events
 from gpulab.errors import GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag, brief
@@ -47,8 +48,19 @@ class Plan(Result, ABC):
             "iterate needs a graph of functions, and this one holds recorded launches."
         )
 
-    def _finish(self, run: runs.Run, traced: bool, live: bool) -> None:
-        runs.finish(run, keep=self._keep if traced else None, live=live)
+    def _traced(self, start: Callable[[], runs.Run], live: bool) -> None:
+        if not live:
+            runs.finish(start(), keep=self._keep)
+            return
+        before = self.trace
+        runs.announce(self.dag, self.engine)
+        try:
+            runs.finish(start(), keep=self._keep, live=True)
+        except BaseException as error:
+            taken = None if self.trace is before else self.trace
+            events.emit(runs.RunEnded(taken, runs.explanation(error)))
+            raise
+        events.emit(runs.RunEnded(self.trace, None))
 
     def _keep(self, trace: Trace) -> None:
         self.trace = trace

@@ -38,7 +38,7 @@ class RunProgress:
 
 @dataclass(frozen=True)
 class RunEnded:
-    """`trace` is None if the device was lost, and the trace with it."""
+    """`trace` is None if the run could not start, or the device was lost."""
 
     trace: Trace | None
     error: str | None
@@ -113,16 +113,15 @@ def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool 
             failed = failure[0]
             raise failure[1]
     except BaseException as error:
-        problem = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+        problem = explanation(error)
         if not isinstance(error, Error):
             run.stop()
             run.wait(_SECONDS_TO_STOP)
         raise
     finally:
-        trace = None
-        try:
-            if keep:
-                keep(trace := replace(run.trace(), failed=failed, error=problem))
-        finally:
-            if live:
-                events.emit(RunEnded(trace, problem))
+        if keep:
+            keep(replace(run.trace(), failed=failed, error=problem))
+
+
+def explanation(error: BaseException) -> str:
+    return "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)

@@ -66,6 +66,7 @@ def uncollected() -> Iterator[None]:
 class Reader:
     def __init__(self, tasks: Mapping[Hashable, Any]) -> None:
         self._tasks = tasks
+        self._refs: list[Hashable] = []
         self._parts: dict[Hashable, tuple[Any, dict]] = {}  # the tasks inside fused ones
         self.functions: dict[int, Callable[..., Any]] = {}  # all that were read, by id
 
@@ -177,7 +178,7 @@ class Reader:
         if function is dict and len(args) == 1 and isinstance(args[0], list):
             pairs = [pair for pair in args[0] if isinstance(pair, list | tuple) and len(pair) == 2]
             if len(pairs) == len(args[0]) and all(isinstance(name, str) for name, _ in pairs):
-                return dict(pairs)
+                return dict(args[0])
         if type(function) is literal:
             return function.data
         self.functions[id(function)] = function

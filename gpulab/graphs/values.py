@@ -1,6 +1,6 @@
 """Values as 64-bit words. A value is a scalar, or a tuple or list of values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ def require_kind(given: str | None, kind: str, what: str) -> None:
 
 
 def word(value: Any, kind: str) -> int:
-    if np.ndim(value) if hasattr(value, "shape") else False:
+    if getattr(value, "ndim", 0):
         raise GraphError("it takes one number here. plan.map takes arrays")
     require_kind(kind_of(value), kind, brief(value))
     try:
@@ -104,7 +104,7 @@ class Decoder:
             found = [real if kind == FLOAT else _CONVERSIONS[kind](n) for kind, real, n in pairs]
         return found if self._flat else filled(self.form, iter(found))
 
-    def arrays(self, rows: Sequence[Any]) -> Any:
+    def arrays(self, rows: Iterable[Any]) -> Any:
         """From an array of words for each scalar."""
         return filled(self.form, map(typed, rows, self.kinds))
 

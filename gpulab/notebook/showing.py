@@ -4,6 +4,10 @@ from functools import singledispatch
 
 from IPython.display import display
 
+from gpulab.graphs.graph import Graph
+from gpulab.graphs.plan import Plan
+from gpulab.graphs.runs import RunStarted
+from gpulab.graphs.trace import Trace
 from gpulab.measure.checking import Report
 from gpulab.measure.comparing import Comparison
 from gpulab.measure.resources import Resources
@@ -14,6 +18,7 @@ from gpulab.notebook.views.base import show_static, tabs
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.comparison import comparison_view
+from gpulab.notebook.views.graph import follow_run, show_graph, show_plan, show_trace
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tuning import show_tuning
@@ -50,3 +55,7 @@ def _(comparison: Comparison) -> None:
 
 
 show.register(Tuning, show_tuning)
+show.register(Graph, show_graph)
+show.register(Plan, show_plan)
+show.register(Trace, show_trace)
+show.register(RunStarted, follow_run)

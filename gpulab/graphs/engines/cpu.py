@@ -64,20 +64,24 @@ class CpuEngine:
         """A row of the outputs' words for each step."""
         run, wiring = self._run(self._values, inputs), self.wiring
         history = np.empty((steps, len(wiring.outputs)), "i8")
-        given = *self._tables, run.values, run.control, wiring.outputs, wiring.feeds, history
-        run.complete(cpu_loops.iterate, given, self._is_long(steps))
+        given = *self._tables, run.values, run.control, wiring.outputs, wiring.feeds
+        run.complete(
+            cpu_loops.iterate, (*given, np.empty_like(inputs), history), self._is_long(steps)
+        )
         return history
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
         return self.iterate(inputs, 1)[0]
 
-    def start_traced(self, inputs: np.ndarray) -> tuple[runs.Run, Callable[[], np.ndarray]]:
-        """The run, and what gives the outputs' words once it has ended."""
-        run = self._run(self._room(1), inputs)
+    def start_traced(self, inputs: np.ndarray) -> runs.Run:
+        run = self._traced = self._run(self._room(1), inputs)
         run.stamps = np.zeros((3, len(self.program.dag)), "i8")
         given = *self._tables, run.values, run.control, cpu_loops.CLOCK_ADDRESS, run.stamps
         run.start(cpu_loops.trace, given)
-        return run, lambda: run.values[self.wiring.outputs, 0]
+        return run
+
+    def traced_outputs(self) -> np.ndarray:
+        return self._traced.values[self.wiring.outputs, 0]
 
     def map(self, inputs: np.ndarray, columns: Mapping[int, Any], size: int) -> np.ndarray:
         """`columns` holds the words of the inputs that vary. Gives a row for each output."""

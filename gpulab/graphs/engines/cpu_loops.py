@@ -24,10 +24,12 @@ CLOCK_ADDRESS = ctypes.cast(_CLOCK, ctypes.c_void_p).value
 
 
 def _compiled(function: Any) -> Any:
+    # With Numba's runtime, counting references to the arrays would cost more than a task does.
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
     try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can hold the cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(**options)(function)
 
 
 @intrinsic
@@ -58,8 +60,8 @@ def _batch(loop, first, count, values, reads, writes, control):  # type: ignore[
 
 
 @_compiled
-def iterate(batches, reads, writes, values, control, outputs, feeds, history):  # type: ignore[no-untyped-def]
-    carried, first_input = np.empty(len(feeds), np.int64), writes[0] - len(feeds)
+def iterate(batches, reads, writes, values, control, outputs, feeds, carried, history):  # type: ignore[no-untyped-def]
+    first_input = writes[0] - len(feeds)
     for step in range(len(history)):
         for row in range(len(batches)):
             loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
@@ -107,17 +109,21 @@ def sweep(batches, reads, writes, values, control, outputs, varying, columns, re
 
 
 @_compiled
-def reuse_slots(reads, writes, rounds, kept, homes):  # type: ignore[no-untyped-def]
-    """Gives each result a home that is free again in the round after its last reader's."""
-    last_use = np.zeros(len(homes), np.int64)
+def reuse_slots(reads, writes, rounds, kept, homes, last_use, free):  # type: ignore[no-untyped-def]
+    """Gives each result a home that is free again in the round after its last reader's.
+
+    `last_use` and `free` are room to work in, with an entry for each slot.
+    """
     for task in range(len(rounds)):
-        last_use[writes[task] : writes[task + 1]] = task
+        for slot in range(writes[task], writes[task + 1]):
+            last_use[slot] = task
         for slot in reads[task]:
             last_use[slot] = task
-    last_use[: writes[0]] = -1
+    for slot in range(writes[0]):
+        last_use[slot] = -1
     for slot in kept:
         last_use[slot] = -1
-    free, free_count, fresh, settled = np.empty(len(homes), np.int64), 0, writes[0], 0
+    free_count, fresh, settled = 0, writes[0], 0
     for task in range(len(rounds)):
         while rounds[settled] < rounds[task]:
             results = writes[settled + 1] - writes[settled]

@@ -28,9 +28,10 @@ class Executable:
             for step, sources in zip(steps, waits, strict=True):
                 handles = {node for source in sources for node in last_nodes[source]}
                 nodes = [cuda.CUgraphNode(handle) for handle in handles]
+                plain = [cuda.CUgraphEdgeData() for _ in nodes]
                 checked(
                     cuda.cuStreamUpdateCaptureDependencies(
-                        stream.ptr, nodes, None, len(nodes), replace
+                        stream.ptr, nodes, plain, len(nodes), replace
                     )
                 )
                 step(stream.ptr)

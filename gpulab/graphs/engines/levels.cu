@@ -3,36 +3,34 @@
 // Each thread copies its records ahead into a ring in shared memory, so that no round waits for one.
 struct Prefetcher {
     unit* ring;
-    const unit* first;
-    const unit* end;
-    const unit* source;
-    unsigned turn;
+    const unit* records;
+    unsigned end, source = 0, turn = 0;  // in units
     static constexpr int STRIDE = UNITS * LANES;
 
     __device__ Prefetcher(const Job& job, unit* memory)
-        : ring(memory + threadIdx.x), first(job.records + threadIdx.x),
-          end(first + job.rounds * STRIDE), source(first), turn(0) {
+        : ring(memory + threadIdx.x), records(job.records + threadIdx.x), end(job.rounds * STRIDE) {
         for (int n = 0; n < RING; ++n) fetch();
     }
 
     __device__ void fetch() {
-        const unsigned target = __cvta_generic_to_shared(ring + turn * STRIDE);
+        const unsigned target = __cvta_generic_to_shared(ring + turn);
 #pragma unroll
         for (int n = 0; n < UNITS; ++n)
             asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 8;"
-                         ::"r"(target + 8 * n * LANES), "l"(source + n * LANES) : "memory");
+                         ::"r"(target + 8 * n * LANES), "l"(records + source + n * LANES) : "memory");
         asm volatile("cp.async.commit_group;" ::: "memory");
-        turn = (turn + 1) % RING;
+        turn = (turn + STRIDE) % (RING * STRIDE);
         source += STRIDE;
-        if (source == end) source = first;  // the next step starts over
+        if (source == end) source = 0;  // the next step starts over
     }
 
     __device__ Record oldest() const {
         asm volatile("cp.async.wait_group %0;" ::"n"(RING - 1) : "memory");
-        return Record::load(ring + turn * STRIDE, LANES);
+        return Record::load(ring + turn, LANES);
     }
 };
 
+constexpr int USUAL = 2;  // few tasks have more arguments, so the others skip those loads
 constexpr unsigned WARP = LANES >= 32 ? ~0u : (1u << LANES % 32) - 1;
 
 __device__ __forceinline__ void barrier() {
@@ -68,7 +66,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
         for (int round = 0; round < rounds; ++round) {
             word in[ARGUMENTS], out[RESULTS] = {};
 #pragma unroll
-            for (int n = 0; n < ARGUMENTS; ++n) in[n] = values[record.argument(n)];
+            for (int n = 0; n < ARGUMENTS; ++n) in[n] = n < USUAL ? values[record.argument(n)] : 0;
+            if (ARGUMENTS > USUAL && record.argument(USUAL % ARGUMENTS)) {
+#pragma unroll
+                for (int n = USUAL; n < ARGUMENTS; ++n) in[n] = values[record.argument(n)];
+            }
             records.fetch();
             const Record next = records.oldest();
             leaving = !perform(job, record.op(), word(round) * LANES + lane, in, out);

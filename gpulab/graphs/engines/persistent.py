@@ -1,6 +1,5 @@
 """The persistent engine: the graph is data in GPU memory, and one launch schedules all of it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -130,7 +129,7 @@ class PersistentEngine:
             self._job.set(history=0)
         return history
 
-    def start_traced(self, inputs: np.ndarray) -> tuple[runs.Run, Callable[[], np.ndarray]]:
+    def start_traced(self, inputs: np.ndarray) -> runs.Run:
         cupy, table = devices.cupy(), self.schedule.table
         with self._current:
             blocks = self._kernel(traced=True)[1]
@@ -138,4 +137,7 @@ class PersistentEngine:
             self._job.set(stamps=cupy.zeros((rows, table.rounds * table.lanes), "i8"))
             cupy.cuda.get_current_stream().synchronize()  # another stream reads the stamps
             stream = self.launch(inputs, 1, traced=True)
-        return JobRun(self._job, stream, blocks * self.schedule.threads), lambda: self._outputs
+        return JobRun(self._job, stream, blocks * self.schedule.threads)
+
+    def traced_outputs(self) -> np.ndarray:
+        return self._outputs

@@ -63,7 +63,8 @@ def arrange(program: Program, lanes: int, kept: np.ndarray | None) -> Table:
     positions = np.arange(len(levels)) + shifts[levels]
     homes = np.arange(program.slot_count, dtype="i4")
     if kept is not None:
-        cpu_loops.reuse_slots(program.reads, program.writes, positions // lanes, kept, homes)
+        room = np.zeros((2, len(homes)), "i4")
+        cpu_loops.reuse_slots(program.reads, program.writes, positions // lanes, kept, homes, *room)
     return Table(program, lanes, max(int(rounds.sum()), 1), positions, homes)
 
 

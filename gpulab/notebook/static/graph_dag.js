@@ -1,0 +1,140 @@
+// The pane that draws the graph: its tasks, or groups of them.
+
+const OPACITY = { waiting: 0.2, ready: 0.45, running: 1, done: 1, stopped: 0.45, failed: 1 };
+
+class DagPane extends Pane {
+  constructor(view) {
+    super(view, "Graph", "window");
+  }
+
+  least() { return this.view.about.pitch.map((pitch) => 6 * pitch); }
+
+  state(mark) {
+    const { states, marks, moment, status } = this.view;
+    if (!states.end) return status.phase === "graph" ? "done" : "waiting";
+    if (states.end[mark] <= moment) return "done";
+    if (states.start[mark] > moment) return states.ready[mark] <= moment ? "ready" : "waiting";
+    if (status.phase === "live" || moment < status.now) return "running";
+    return marks.flags[mark] & FAILED ? "failed" : "stopped";
+  }
+
+  // A stripe for each function, as wide as its share of the group.
+  fillGroup(context, mark, left, top, width, height) {
+    const { shape: { mix }, about: { colours } } = this.view;
+    colours.forEach((colour, n) => {
+      const stripe = width * mix[mark * colours.length + n] / 255;
+      context.fillStyle = colour;
+      if (stripe) context.fillRect(left, top, stripe, height);
+      left += stripe;
+    });
+  }
+
+  groupBox(x, y) {
+    const [width, height] = this.cell, shown = Math.max(0.85 * width, width - 12);
+    return [x - shown / 2, y - height / 2, shown, height - 0.7];
+  }
+
+  // Returns the number of tasks in each state, where a group's tasks share the group's.
+  draw() {
+    const context = this.begin(), { shape, marks } = this.view, tally = {};
+    const [width, height] = [this.toX(shape.size[0]) - this.toX(0), this.toY(shape.size[1]) - this.toY(0)];
+    const spacing = Math.sqrt(this.width * this.height / Math.max(shape.x.length, 1));
+    this.radius = clamp(0.36 * Math.min(width, Math.max(height, 0.4 * spacing)), 1.5, 11);
+    this.cell = [width, height];
+    const densest = shape.count.reduce((a, b) => Math.max(a, b), 1), outstanding = [];
+    this.drawLines(context);
+    shape.x.forEach((_, mark) => {
+      const state = this.state(mark), flags = marks.flags[mark];
+      const x = this.toX(shape.x[mark]), y = this.toY(shape.y[mark]);
+      tally[state] = (tally[state] ?? 0) + shape.count[mark];
+      context.globalAlpha = OPACITY[state] * this.view.emphasis(flags);
+      context.fillStyle = context.strokeStyle = state === "failed" ? RED : this.view.colour(shape.function[mark]);
+      context.beginPath();
+      if (shape.grouped) {
+        context.globalAlpha *= 0.35 + 0.65 * shape.count[mark] / densest;
+        this.fillGroup(context, mark, ...this.groupBox(x, y));
+      } else {
+        context.arc(x, y, this.radius, 0, 2 * Math.PI);
+        context.fill();
+      }
+      if (state === "ready" || state === "stopped") {
+        context.globalAlpha = this.view.emphasis(flags);
+        context.lineWidth = Math.min(this.radius / 2.5, 2);
+        context.stroke();
+      }
+      if (state === "running" || state === "failed" || flags & SELECTED) outstanding.push([x, y, state, flags]);
+    });
+    context.globalAlpha = 1;
+    for (const each of outstanding) this.drawOutstanding(context, ...each);
+    this.drawKeys(context);
+    const [left, right, top, bottom] = this.window, whole = right - left + bottom - top === 2;
+    const shown = counted(shape.count.reduce((a, b) => a + b, 0));
+    this.note.textContent = shape.grouped ? `${shown} tasks in groups: zoom in for each`
+      : whole ? "Ctrl + wheel zooms, a click selects" : `${shown} tasks in view`;
+    return tally;
+  }
+
+  drawLines(context) {
+    const { shape: { lines }, marks, showsPath } = this.view;
+    const faint = clamp(9 / Math.sqrt(marks.lines.length + 1), 0.1, 0.5);
+    const layers = [[0, faint * this.view.emphasis(0), 1], [ANCESTOR, Math.min(2 * faint, 0.7), 1]];
+    if (showsPath) layers.push([CRITICAL, 0.9, 2.5]);
+    context.strokeStyle = this.ink;
+    for (const [flag, opacity, width] of layers) {
+      context.globalAlpha = opacity;
+      context.lineWidth = width;
+      // One stroke for each: a path of thousands of crossing lines is slow to fill.
+      marks.lines.forEach((flags, n) => {
+        if (flag ? !(flags & flag) : flags & ANCESTOR) return;
+        context.beginPath();
+        context.moveTo(this.toX(lines[4 * n]), this.toY(lines[4 * n + 1]));
+        context.lineTo(this.toX(lines[4 * n + 2]), this.toY(lines[4 * n + 3]));
+        context.stroke();
+      });
+    }
+  }
+
+  drawOutstanding(context, x, y, state, flags) {
+    const radius = this.radius + (flags & SELECTED ? 4 : 1.5);
+    context.strokeStyle = state === "failed" ? RED : this.ink;
+    context.lineWidth = this.view.shape.grouped ? 1 : clamp(this.radius / 3, 1, 2.5);
+    context.beginPath();
+    if (state === "failed") {
+      const arm = Math.max(radius + 2, 7);
+      context.lineWidth = 3;
+      for (const side of [-arm, arm]) {
+        context.moveTo(x - arm, y - side);
+        context.lineTo(x + arm, y + side);
+      }
+    } else if (this.view.shape.grouped) {
+      context.rect(...this.groupBox(x, y));
+    } else context.arc(x, y, radius, 0, 2 * Math.PI);
+    context.stroke();
+  }
+
+  drawKeys(context) {
+    const { shape } = this.view, [width, height] = this.cell;
+    if (shape.grouped || width < 44 || height < 2 * this.radius + 16) return;
+    const letters = Math.floor(width / 6.5);
+    context.fillStyle = this.ink;
+    context.textAlign = "center";
+    shape.keys.forEach((key, mark) => {
+      const text = key.length > letters ? `${key.slice(0, letters - 1)}…` : key;
+      const y = Math.min(this.toY(shape.y[mark]) + this.radius + 9, this.height - 5);
+      context.fillText(text, this.toX(shape.x[mark]), y);
+    });
+  }
+
+  at(x, y) {
+    const { shape } = this.view;
+    let best = -1, nearest = shape.grouped ? Math.hypot(...this.cell) / 2 : this.radius + 5;
+    shape.x.forEach((_, mark) => {
+      const distance = Math.hypot(this.toX(shape.x[mark]) - x, this.toY(shape.y[mark]) - y);
+      if (distance < nearest) [best, nearest] = [mark, distance];
+    });
+    if (best < 0) return null;
+    const state = this.view.status.phase === "graph" ? undefined : this.state(best);
+    if (shape.grouped) return { count: shape.count[best], state };
+    return { task: shape.task[best], key: shape.keys[best], function: shape.function[best], state };
+  }
+}
