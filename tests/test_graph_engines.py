@@ -6,6 +6,7 @@ import math
 import operator
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from operator import add, getitem, mul
 
 import dask
@@ -18,7 +19,7 @@ import gpulab as gl
 from gpulab import events
 from gpulab.graphs import costs, runs
 from gpulab.graphs.costs import Scheme
-from gpulab.graphs.engines import elements, persistent
+from gpulab.graphs.engines import elements, persistent, tables
 from gpulab.runtime.architectures import architecture
 
 SCHEMES = {
@@ -276,8 +277,9 @@ def test_an_interrupt_stops_iterate(engine):
     assert_equal(plan.iterate(3, feed={"x": keys[0]})[0], expected)
 
 
-def test_the_host_gets_progress_during_one_run(engine):
-    tasks, keys = shapes.busy(2, 50, 2_000_000 if engine == "cpu" else 700_000)
+def test_the_host_gets_progress_during_one_run(engine, monkeypatch):
+    monkeypatch.setattr(runs, "_SECONDS_BETWEEN_REPORTS", 0.002)
+    tasks, keys = shapes.busy(2, 50, 1_000_000 if engine == "cpu" else 100_000)
     plan, seen = gl.Graph(tasks).compile(keys, engine=engine), []
     unsubscribe = events.subscribe(seen.append)
     try:
@@ -289,6 +291,13 @@ def test_the_host_gets_progress_during_one_run(engine):
     assert len(set(done) - {0, 100}) >= 2
     assert isinstance(seen[0], runs.RunStarted)
     assert seen[-1] == runs.RunEnded(plan.trace, None)
+
+
+def test_threads_share_a_plan(engine):
+    plan = fragile(picky, engine)
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda n: plan.run({"x": -n}, trace=n % 10 == 0), range(100))
+    assert list(found) == [-2.0 * n for n in range(100)]
 
 
 def test_auto_says_why(xp):
@@ -331,16 +340,30 @@ def test_the_kernels_compile_with_no_gpu_and_do_not_depend_on_the_number_of_task
     assert short.cubin == long.cubin
 
 
-def test_no_slot_is_reused_while_it_is_needed():
-    tasks, keys = random_graph(4, 1000)
+@pytest.mark.parametrize("scheme", ["warp", "block"])
+def test_no_slot_is_reused_while_it_is_needed(scheme):
+    tasks, keys = random_graph(4, 1000) if scheme == "warp" else shapes.irregular(9000, 900)
     engines = gl.Graph(tasks).compile(keys).engines
     program = engines.program
-    table = persistent.Schedule(program, engines.wiring, SCHEMES["warp"]).table
+    table = persistent.Schedule(program, engines.wiring, SCHEMES[scheme]).table
+    assert len(set(table.positions)) == len(program.dag)
     assert table.home_count - program.first_result < len(program.dag) / 3
     held = {slot: slot for slot in range(program.first_result)}
     for number in range(table.rounds):
-        own = np.flatnonzero(table.positions // 4 == number)
+        own = np.flatnonzero(table.positions // table.lanes == number)
         for task in own:  # within a round, writes may come before reads
             held |= {table.homes[slot]: slot for slot in range(*program.writes[task : task + 2])}
         assert all(held[table.homes[slot]] == slot for slot in program.reads[own].flat)
     assert all(held[table.homes[slot]] == slot for slot in engines.wiring.outputs)
+
+
+def test_neighbouring_lanes_use_different_banks():
+    tasks, _, feed = shapes.circuit(1024, 6)
+    program = gl.Graph(tasks).compile(list(feed.values()), inputs=feed).engines.program
+    table = tables.arrange(program, 1024, np.zeros(0, "i4"))
+    slots = np.column_stack([program.writes[:-1], program.reads])[np.argsort(table.positions)]
+    # For the results and for each argument: the turns that shared memory needs for half a warp.
+    halves = table.homes[slots].T.reshape(3, -1, 16)
+    turns = [np.mean([np.bincount(np.unique(h) % 16).max() for h in each]) for each in halves]
+    assert turns[0] == 1
+    assert sum(turns[1:]) < 4  # by chance it would be 6

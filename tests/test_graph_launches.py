@@ -215,11 +215,12 @@ def grind(x, turns):
 
 
 @pytest.mark.gpu
-def test_independent_launches_overlap_and_report_progress():
+def test_independent_launches_overlap_and_report_progress(monkeypatch):
+    monkeypatch.setattr(runs, "_SECONDS_BETWEEN_REPORTS", 0.002)
     arrays, seen = [gl.xp.zeros(128, "f4") for _ in range(4)], []
     with gl.Graph.record() as graph:
         for x in arrays * 25:
-            grind[1](x, 10_000_000)
+            grind[1](x, 2_000_000)
     plan, unsubscribe = graph.compile(), events.subscribe(seen.append)
     try:
         plan.run(live=True)

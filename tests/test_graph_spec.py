@@ -3,8 +3,10 @@
 import functools
 import math
 import operator
+import re
 import sys
 from operator import add, getitem, mul
+from pathlib import Path
 
 import dask
 import graph_shapes as shapes
@@ -20,6 +22,10 @@ from gpulab.graphs import lowering, spec
 
 def inc(x, by=1):
     return x + by
+
+
+def scaled(x, by=2.0, *, shift, sign=-1):
+    return sign * x * by + shift
 
 
 def pair(x):
@@ -47,6 +53,10 @@ FORMS = {
     },
     "a node's data is no key": {1: 40.0, "out": Task("out", add, 1.0, 2.0)},
     "apply": {"x": 1.0, "out": (apply, inc, ["x"], (dict, [["by", (inc, "x")]]))},
+    "keyword-only": {"out": Task("out", scaled, 1.5, shift=0.25)},
+    "more math": {
+        "out": [(math.gcd, -4, 6), (math.fmod, -7.0, 2.0), (math.factorial, 20), (math.isqrt, 2**62 - 1)]
+    },
     "partial": {"x": 1.0, "out": (functools.partial(inc, by=3.0), "x")},
     "tuples as values": {"t": (pair, 2.5), "out": ["t", (getitem, (getitem, "t", 1), -1), (len, "t")]},
     "ints stay ints": {"n": 2**60, "out": [(inc, "n"), (operator.floordiv, -7, 2), (operator.lt, 1, 2)]},
@@ -242,3 +252,8 @@ def test_bad_options_and_inputs_are_refused():
     for engine in ("persistent", "cuda-graph"):
         with pytest.raises(gl.DeviceError, match=engine):
             graph.compile("y", engine=engine)
+
+
+def test_the_manuals_examples_run(xp):
+    page = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
+    assert define("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))["b"][0] == 2

@@ -1,4 +1,4 @@
-"""Operations that machines disagree on, written so that a CPU and a GPU give the same answer."""
+"""Operations that a CPU and a GPU disagree on, or that one of Numba's targets lacks."""
 
 import math
 import operator
@@ -52,6 +52,33 @@ def larger(a: Any, b: Any) -> Any:
     return b if b > a else a
 
 
+def logarithm(x: Any, base: Any) -> Any:
+    return math.log(x) / math.log(base)
+
+
+def remainder(x: Any, y: Any) -> Any:
+    return math.copysign(abs(float(x)) % abs(float(y)), float(x))
+
+
+def divisor(a: Any, b: Any) -> Any:
+    a, b = abs(a | 0), abs(b | 0)  # `|` refuses a float, as Python's gcd does
+    while b:
+        a, b = b, a % b
+    return a
+
+
+def factorial(n: Any) -> Any:
+    product = 1
+    for factor in range(2, min(n | 0, 66) + 1):  # from 66! on, the low 64 bits are zeros
+        product *= factor
+    return product
+
+
+def integer_root(n: Any) -> Any:
+    root = truncate(math.sqrt(float(n | 0)))
+    return root - 1 if root > 0 and root * root > n else root
+
+
 # By the function that each stands in for, and the number of its arguments.
 STAND_INS = {
     (int, 1): truncate,
@@ -65,4 +92,9 @@ STAND_INS = {
     (operator.irshift, 2): shift_right,
     (min, 2): smaller,
     (max, 2): larger,
+    (math.log, 2): logarithm,
+    (math.fmod, 2): remainder,
+    (math.gcd, 2): divisor,
+    (math.factorial, 1): factorial,
+    (math.isqrt, 1): integer_root,
 }

@@ -10,10 +10,10 @@ import numpy as np
 
 from gpulab.graphs.program import Program
 
-LAUNCH_NS = 15_000  # what a launch and the wait for it cost beyond a call on the CPU
+LAUNCH_NS = 20_000  # what a launch and the wait for it cost beyond a call on the CPU
 
 _CPU_TASK_NS = 1.0
-_CPU_BATCH_NS = 4.0
+_CPU_BATCH_NS = 6.0
 _THREAD_SLOWDOWN = 8  # a GPU's thread against a CPU's
 _BUSY_LANES = 256  # the threads that an SM runs before they slow one another
 
@@ -62,7 +62,7 @@ def gpu_ns(program: Program, scheme: Scheme, sms: int) -> float:
     latency = (latency + 10) * min(1 + (groups - depth) / warps, scheme.lanes) - 10
     if scheme.name == "dataflow":
         return 2000 + depth * (700 + latency) + count * (4 + latency / _BUSY_LANES) / sms
-    barrier, task = (62, 0.42) if scheme.shared else (80, 1.4)
+    barrier, task = (58, 0.36) if scheme.shared else (80, 1.4)
     each = barrier + scheme.lanes * task + latency * max(scheme.lanes / _BUSY_LANES, 1)
     return 300 + float(rounds(program, scheme.lanes).sum()) * each
 

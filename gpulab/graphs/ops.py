@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numba
@@ -105,10 +105,17 @@ class Op:
     def _wrapped(self) -> PythonCode:
         """The function with scalars for parameters."""
         args, keywords = self.split(self._parameters)
-        _require_arguments(getattr(self.function, "function", self.function), args, keywords)
+        plain, defaults = getattr(self.function, "function", self.function), dict[str, Any]()
+        _require_arguments(plain, args, keywords)
+        function = self.function
+        if isinstance(function, PythonCode) and plain.__code__.co_kwonlyargcount:
+            bound = inspect.signature(plain).bind(*args, **keywords).arguments
+            function, defaults = _without_keyword_only(plain)
+            args, keywords = (), {name: f"default_{name}" for name in defaults} | bound
         listed = [*map(_source, args), *(f"{k}={_source(v)}" for k, v in keywords.items())]
         source = f"def call({', '.join(self._parameters)}): return f({', '.join(listed)})"
-        return PythonCode(_defined(source, "call", f=self.function))
+        names = {f"default_{name}": value for name, value in defaults.items()}
+        return PythonCode(_defined(source, "call", f=function, **names))
 
     @contextmanager
     def _compiling(self, *, gpu: bool) -> Iterator[None]:
@@ -118,7 +125,9 @@ class Op:
                 yield
         except CompileError as error:
             if not isinstance(self.function, PythonCode):
-                raise CompileError(error.message) from None
+                raise CompileError(
+                    error.message.replace("`f` can't be compiled", "Numba lacks it")
+                ) from None
             if error.__context__ is None:
                 raise CompileError(error.message, self.function.definition) from None
             with self.function.explaining():
@@ -190,6 +199,17 @@ def _require_arguments(function: Any, args: tuple, keywords: dict[str, Any]) -> 
             raise CompileError(
                 f"it is given {count} argument{'s' * (count != 1)}: {error}."
             ) from None
+
+
+def _without_keyword_only(function: FunctionType) -> tuple[PythonCode, dict[str, Any]]:
+    """Numba can't call a function with such parameters. Gives one with plain ones, and the defaults."""
+    code, parameters = function.__code__, inspect.signature(function).parameters
+    count = code.co_argcount + code.co_kwonlyargcount
+    code = code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
+    plain = FunctionType(code, function.__globals__, function.__name__, None, function.__closure__)
+    return PythonCode(plain), {
+        k: p.default for k, p in parameters.items() if p.default is not p.empty
+    }
 
 
 def _source(value: Any) -> str:

@@ -78,6 +78,10 @@ def _register(package: str) -> None:
             for statement in block.body:
                 function, args = _operation(self.function, getattr(statement, "value", None))
                 if stand_in := stand_ins.get((id(function), len(args))):
+                    callee = statement.value.op == "call" and statement.value.func
+                    for load in body if callee and callee.is_temp else ():
+                        if getattr(load, "target", None) == callee:  # Numba may not know its type
+                            load.value = ir.Const(None, load.loc)
                     statement.value = called(stand_in, args, statement.loc)
                 body.append(statement)
             block.body = body

@@ -5,6 +5,7 @@ A batch is a row of `batches`: the address of its op's loop, its first task, and
 """
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import numba
@@ -23,13 +24,15 @@ _CLOCK = getattr(ctypes.pythonapi, "PyTime_PerfCounterRaw", None) or (
 CLOCK_ADDRESS = ctypes.cast(_CLOCK, ctypes.c_void_p).value
 
 
-def _compiled(function: Any) -> Any:
-    # With Numba's runtime, counting references to the arrays would cost more than a task does.
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False}
+def compiled(function: Any, **options: Any) -> Any:
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can hold the cache
         return numba.njit(**options)(function)
+
+
+# With Numba's runtime, counting references to the arrays would cost more than a task does.
+_loop = partial(compiled, nogil=True, error_model="numpy", _nrt=False)
 
 
 @intrinsic
@@ -59,7 +62,7 @@ def _batch(loop, first, count, values, reads, writes, control):  # type: ignore[
     return failed < 0
 
 
-@_compiled
+@_loop
 def iterate(batches, reads, writes, values, control, outputs, feeds, carried, history):  # type: ignore[no-untyped-def]
     first_input = writes[0] - len(feeds)
     for step in range(len(history)):
@@ -75,7 +78,7 @@ def iterate(batches, reads, writes, values, control, outputs, feeds, carried, hi
             values[first_input + n, 0] = carried[n]
 
 
-@_compiled
+@_loop
 def trace(batches, reads, writes, values, control, clock, stamps):  # type: ignore[no-untyped-def]
     for row in range(len(batches)):
         for task in range(batches[row, 1], batches[row, 1] + batches[row, 2]):
@@ -90,7 +93,7 @@ def trace(batches, reads, writes, values, control, clock, stamps):  # type: igno
             end[0] = end[0] or now
 
 
-@_compiled
+@_loop
 def sweep(batches, reads, writes, values, control, outputs, varying, columns, results):  # type: ignore[no-untyped-def]
     """`columns` has a row of elements for each slot in `varying`, and `results` for each output."""
     lanes, size = values.shape[1], results.shape[1]
@@ -106,37 +109,3 @@ def sweep(batches, reads, writes, values, control, outputs, varying, columns, re
         for n in range(len(outputs)):
             for lane in range(lanes):
                 results[n, at + lane] = values[outputs[n], lane]
-
-
-@_compiled
-def reuse_slots(reads, writes, rounds, kept, homes, last_use, free):  # type: ignore[no-untyped-def]
-    """Gives each result a home that is free again in the round after its last reader's.
-
-    `last_use` and `free` are room to work in, with an entry for each slot.
-    """
-    for task in range(len(rounds)):
-        for slot in range(writes[task], writes[task + 1]):
-            last_use[slot] = task
-        for slot in reads[task]:
-            last_use[slot] = task
-    for slot in range(writes[0]):
-        last_use[slot] = -1
-    for slot in kept:
-        last_use[slot] = -1
-    free_count, fresh, settled = 0, writes[0], 0
-    for task in range(len(rounds)):
-        while rounds[settled] < rounds[task]:
-            results = writes[settled + 1] - writes[settled]
-            for n in range(results + reads.shape[1]):
-                slot = writes[settled] + n if n < results else reads[settled, n - results]
-                if last_use[slot] == settled:
-                    last_use[slot], free[free_count] = -1, homes[slot]
-                    free_count += 1
-            settled += 1
-        for slot in range(writes[task], writes[task + 1]):
-            if free_count:
-                free_count -= 1
-                homes[slot] = free[free_count]
-            else:
-                homes[slot] = fresh
-                fresh += 1

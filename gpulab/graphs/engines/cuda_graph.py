@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gpulab.callbacks import linking
 from gpulab.graphs.dag import Dag
+from gpulab.graphs.engines.gpu_runs import on
 from gpulab.runtime import devices, streams
 from gpulab.runtime.call import Call
 from gpulab.runtime.devices import checked
@@ -56,7 +58,7 @@ class CudaGraph:
         owners = (array.owner for call in calls for array in call.arrays)
         self._stream, *self._others = streams.current_streams(owners, device)
         self.waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
-        with devices.cupy().cuda.Device(device):
+        with on(device):
             self.executable = Executable([call.start for call in calls], self.waits)
 
     def stream(self) -> int:
@@ -67,6 +69,7 @@ class CudaGraph:
         return stream
 
     def launch(self) -> None:
-        self.executable.launch(stream := self.stream())
-        for other in self._others:
-            streams.wait_for(other(), stream)
+        with linking.current(self.device):
+            self.executable.launch(stream := self.stream())
+            for other in self._others:
+                streams.wait_for(other(), stream)

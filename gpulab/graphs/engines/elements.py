@@ -7,6 +7,7 @@ import numpy as np
 
 from gpulab.callbacks import linking
 from gpulab.graphs.engines import tables
+from gpulab.graphs.engines.gpu_runs import on
 from gpulab.graphs.engines.jobs import Job, resident_blocks
 from gpulab.graphs.program import Program, Wiring
 from gpulab.runtime import devices
@@ -51,7 +52,7 @@ class ElementsEngine:
         self.program, self.wiring, self.device = program, wiring, device
         self._fused = is_fused(program, wiring)
         self._image = build(program, wiring, devices.gpu(device).arch)
-        with devices.cupy().cuda.Device(device):
+        with on(device):
             table = tables.arrange(program, 1, wiring.outputs)
             self._job = Job(table, wiring, device, narrow=False)
             self._kernel = self._image.function("run", device)
@@ -68,7 +69,7 @@ class ElementsEngine:
         given[:, 1] = inputs
         given[list(columns), 0] = [column.data.ptr for column in columns.values()]
         blocks = min(-(-size // _THREADS), self._blocks)
-        with cupy.cuda.Device(self.device):
+        with on(self.device):
             results = cupy.empty((len(self.wiring.outputs), size), "i8")
             scratch = cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
             if job.report[0]:

@@ -1,21 +1,31 @@
 """Waiting for a stream, and sharing memory with a kernel while it works."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from gpulab.callbacks import linking
 from gpulab.graphs.runs import Run
 from gpulab.runtime import devices
 
 _SECONDS_OF_SPINNING = 0.002
 
 
+@contextmanager
+def on(device: int) -> Iterator[None]:
+    """For CuPy, and for the driver, which has no context in a thread that is new to CUDA."""
+    with devices.cupy().cuda.Device(device), linking.current(device):
+        yield
+
+
 @cache
 def side_stream(device: int) -> Any:
     """A stream that waits for no other: its copies go on beside a running kernel."""
-    with devices.cupy().cuda.Device(device):
+    with on(device):
         return devices.cupy().cuda.Stream(non_blocking=True)
 
 
@@ -35,20 +45,22 @@ class GpuRun(Run):
 
     def wait(self, seconds: float) -> bool:
         cuda, began = devices.driver(), time.perf_counter()
-        while (reply := cuda.cuStreamQuery(self.stream))[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
-            waited = time.perf_counter() - began
-            if waited > seconds:
-                return False
-            if waited > _SECONDS_OF_SPINNING:
-                time.sleep(min(waited / 50, 0.001))
-        devices.checked(reply)
+        busy = cuda.CUresult.CUDA_ERROR_NOT_READY
+        with linking.current(self.device):
+            while (reply := cuda.cuStreamQuery(self.stream))[0] == busy:
+                waited = time.perf_counter() - began
+                if waited > seconds:
+                    return False
+                if waited > _SECONDS_OF_SPINNING:
+                    time.sleep(min(waited / 50, 0.001))
+            devices.checked(reply)
         return True
 
     def peek(self, array: Any) -> np.ndarray:
         """A contiguous CuPy array as it stands now."""
         cuda, side = devices.driver(), side_stream(self.device).ptr
         copy = np.empty(array.shape, array.dtype)
-        if copy.size:
+        with linking.current(self.device):
             devices.checked(
                 cuda.cuMemcpyDtoHAsync(copy.ctypes.data, array.data.ptr, copy.nbytes, side)
             )

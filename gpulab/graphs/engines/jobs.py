@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulab.errors import Error
 from gpulab.graphs import runs
-from gpulab.graphs.engines.gpu_runs import GpuRun, pinned_words, side_stream
+from gpulab.graphs.engines.gpu_runs import GpuRun, on, pinned_words, side_stream
 from gpulab.graphs.engines.tables import Table
 from gpulab.graphs.program import INTERRUPTED, Wiring
 from gpulab.graphs.trace import Trace, from_clock
@@ -33,6 +33,7 @@ class Job:
         self._pointers = np.array([self._words.ctypes.data], "u8")
         self._address = self._pointers.ctypes.data
         cupy, program = devices.cupy(), table.program
+        self._cuda, self._stream = devices.driver(), cupy.cuda.get_current_stream
         timeout_ns = program.timeout_s * 1e9
         # A task may rightly wait for all the tasks before it.
         patience_ns = 10e9 + table.rounds * (timeout_ns if program.loops else 1e4)
@@ -65,11 +66,12 @@ class Job:
     def clear(self) -> None:
         """Forgets why the last run ended."""
         self.report[0] = 0
-        self.fields["control"].fill(0)
+        control, stream = self.fields["control"].data.ptr, self._stream(self.device).ptr
+        checked(self._cuda.cuMemsetD32Async(control, 0, 2, stream))
 
     def launch(self, kernel: Any, blocks: int, threads: int, shared: int, together: bool) -> int:
         """On CuPy's current stream, which it returns. With `together` all blocks are resident."""
-        cuda, stream = devices.driver(), devices.cupy().cuda.get_current_stream(self.device).ptr
+        cuda, stream = self._cuda, self._stream(self.device).ptr
         given = kernel, blocks, 1, 1, threads, 1, 1, shared, stream, self._address
         checked(
             cuda.cuLaunchCooperativeKernel(*given) if together else cuda.cuLaunchKernel(*given, 0)
@@ -79,7 +81,7 @@ class Job:
     def complete(self, stream: int, *, long: bool) -> None:
         """Waits for the launch, and raises if a task failed. A long wait can be interrupted."""
         if not long:
-            checked(devices.driver().cuStreamSynchronize(stream))
+            checked(self._cuda.cuStreamSynchronize(stream))
         if long or self.report[0]:
             runs.finish(JobRun(self, stream))
 
@@ -92,8 +94,10 @@ class JobRun(GpuRun):
     def stop(self) -> None:
         cuda, side = devices.driver(), side_stream(self.device).ptr
         self._job.report[0] = INTERRUPTED
-        checked(cuda.cuMemsetD32Async(self._job.fields["control"].data.ptr, INTERRUPTED, 1, side))
-        checked(cuda.cuStreamSynchronize(side))
+        with on(self.device):
+            cause = self._job.fields["control"].data.ptr
+            checked(cuda.cuMemsetD32Async(cause, INTERRUPTED, 1, side))
+            checked(cuda.cuStreamSynchronize(side))
 
     def failure(self) -> tuple[int, Error] | None:
         cause, position = self._job.report[:2]

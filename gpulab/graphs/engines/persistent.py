@@ -8,7 +8,7 @@ from gpulab.callbacks import linking
 from gpulab.graphs import costs, runs
 from gpulab.graphs.costs import Scheme
 from gpulab.graphs.engines import tables
-from gpulab.graphs.engines.gpu_runs import pinned_words
+from gpulab.graphs.engines.gpu_runs import on, pinned_words
 from gpulab.graphs.engines.jobs import Job, JobRun, resident_blocks
 from gpulab.graphs.program import Program, Wiring
 from gpulab.runtime import devices
@@ -64,8 +64,7 @@ class PersistentEngine:
         self.program = program = schedule.table.program
         self._step_ns = costs.gpu_ns(program, schedule.scheme, self.gpu.sms)
         self._kernels: dict[bool, tuple[linking.Image, Any, int]] = {}
-        self._current = devices.cupy().cuda.Device(device)
-        with self._current:
+        with on(self.device):
             self._kernel(traced=False)
             self._job = Job(schedule.table, wiring, device, narrow=schedule.scheme.shared)
             self._given, self._outputs = map(pinned_words, map(len, (wiring.feeds, wiring.outputs)))
@@ -105,7 +104,8 @@ class PersistentEngine:
         if job.report[0] or steps > 1:
             job.clear()
         if self._epoch + steps >= _EPOCHS:
-            self._reset_values()
+            with on(self.device):
+                self._reset_values()
         self._given[:] = inputs
         job.set(
             history=self._outputs if history is None else history, steps=steps, epoch=self._epoch
@@ -118,12 +118,12 @@ class PersistentEngine:
         self._job.complete(stream, long=self.program.loops or steps * self._step_ns > _LONG_NS)
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        with self._current:
+        with linking.current(self.device):
             self._complete(self.launch(inputs, 1), 1)
         return self._outputs
 
     def iterate(self, inputs: np.ndarray, steps: int) -> Any:
-        with self._current:
+        with on(self.device):
             history = devices.cupy().empty((steps, len(self._outputs)), "i8")
             self._complete(self.launch(inputs, steps, history), steps)
             self._job.set(history=0)
@@ -131,7 +131,7 @@ class PersistentEngine:
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
         cupy, table = devices.cupy(), self.schedule.table
-        with self._current:
+        with on(self.device):
             blocks = self._kernel(traced=True)[1]
             rows = 3 + tables.max_results(self.program)
             self._job.set(stamps=cupy.zeros((rows, table.rounds * table.lanes), "i8"))

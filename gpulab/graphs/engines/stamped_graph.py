@@ -11,7 +11,7 @@ import numpy as np
 from gpulab.callbacks import linking
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.engines.cuda_graph import CudaGraph, Executable
-from gpulab.graphs.engines.gpu_runs import pinned_words
+from gpulab.graphs.engines.gpu_runs import on, pinned_words
 from gpulab.graphs.runs import ThreadRun
 from gpulab.graphs.trace import NEVER, Trace, from_clock, packed
 from gpulab.runtime import devices
@@ -44,10 +44,11 @@ class StampedGraph:
             size = max(count // _MAX_SLICES, _MIN_SLICE)
             cuts = tuple(range(size, count, size))
         if cuts not in self._slices:
-            with devices.cupy().cuda.Device(self.graph.device):
+            with on(self.graph.device):
                 self._slices[cuts] = [self._slice(p.tolist()) for p in np.split(self._order, cuts)]
         self.stamps[:] = 0
-        return _StampedRun(self, self._slices[cuts], self.graph.stream())
+        with on(self.graph.device):
+            return _StampedRun(self, self._slices[cuts], self.graph.stream())
 
     def _slice(self, tasks: Sequence[int]) -> Executable:
         places, waits = {task: place for place, task in enumerate(tasks)}, self.graph.waits

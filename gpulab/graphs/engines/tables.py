@@ -8,7 +8,7 @@ import numpy as np
 from gpulab.callbacks import linking
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs import costs
-from gpulab.graphs.engines import cpu_loops
+from gpulab.graphs.engines import placement
 from gpulab.graphs.program import Program
 from gpulab.graphs.values import BOOL, FLOAT, INT
 
@@ -44,7 +44,7 @@ class Table:
         return np.ascontiguousarray(by_lane.transpose(0, 2, 1))
 
     def task_at(self, position: int) -> int:
-        return min(int(np.searchsorted(self.positions, position)), len(self.positions) - 1)
+        return int(np.argmin(np.abs(self.positions - position)))
 
 
 def max_results(program: Program) -> int:
@@ -63,8 +63,11 @@ def arrange(program: Program, lanes: int, kept: np.ndarray | None) -> Table:
     positions = np.arange(len(levels)) + shifts[levels]
     homes = np.arange(program.slot_count, dtype="i4")
     if kept is not None:
-        room = np.zeros((2, len(homes)), "i4")
-        cpu_loops.reuse_slots(program.reads, program.writes, positions // lanes, kept, homes, *room)
+        groups = np.cumsum(np.diff(levels, prepend=0) | np.diff(program.op_numbers, prepend=0) != 0)
+        ends, banks = np.searchsorted(groups, groups, "right"), placement.BANKS if lanes > 32 else 1
+        given = program.reads, program.writes, positions, ends, lanes, banks, kept
+        order, homes = placement.place(*given)
+        positions[order] = positions.copy()
     return Table(program, lanes, max(int(rounds.sum()), 1), positions, homes)
 
 
