@@ -47,7 +47,7 @@ def inlining():
             )
 
         native, linked, pointer = report.in_turns(
-            call("-DNATIVE"), call(curve=curve), call("-DPOINTER")
+            call("-DNATIVE"), call(curve=curve), call("-DPOINTER", "-rdc=true")
         )
         label, against = f"{rounds} for each element", f"us against {native:.0f}"
         report.figure(f"inlined, {label}", linked / native, f"{linked:.0f} {against}", at_most=1.05)

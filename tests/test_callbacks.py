@@ -70,6 +70,19 @@ def test_the_types_hold_for_a_compiled_caller_too():
     assert gl.cfunc("float64(float64)")(lambda x: narrow(x, 200) / 2)(0.5) == -28
 
 
+def test_numpys_functions_of_scalars_work_on_both_sides(xp):
+    unary = "exp exp2 expm1 log log1p sqrt abs fabs square sign floor ceil tanh arctan isnan"
+    terms = [f"np.{name}(x)" for name in unary.split()]
+    terms += [f"np.{name}(x, 0.3)" for name in ("power", "maximum", "minimum", "fmod", "hypot")]
+    plain = define(f"def f(x): return {' + '.join(terms)}", np=np)["f"]
+    f = gl.cfunc("float64(float64)")(plain)
+    assert f(1.7) == pytest.approx(plain(1.7), rel=1e-14)
+    module = gl.CudaModule("__global__ void k(double* x) { *x = f(*x); }", link={"f": f})
+    if xp is not np:
+        module["k"][1, 1](x := xp.full(1, 1.7))
+        assert float(x[0]) == pytest.approx(plain(1.7), rel=1e-14)
+
+
 def test_pointers_take_arrays_and_ctypes_pointers():
     x, out = np.array([3.0, 4.0]), np.zeros(3, "f4")
     assert norm2(x, 2) == norm2(x.ctypes.data_as(ctypes.POINTER(ctypes.c_double)), n=2) == 5
@@ -115,7 +128,9 @@ def through_pointer(address, x):
                   y[i] = f(x[i]);
                 }"""
     y = gl.xp.empty(len(x))
-    gl.xp.RawKernel(source, "apply")((len(x) // 256,), (256,), (np.uint64(address), x, y))
+    gl.xp.RawKernel(source, "apply", options=("-rdc=true",))(
+        (len(x) // 256,), (256,), (np.uint64(address), x, y)
+    )
     return y.get()
 
 

@@ -137,18 +137,16 @@ def test_a_launch_goes_on_the_stream_of_its_tensors(module):
         assert out[-1].item() == pytest.approx(math.e + 1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("link", [{}, {"wave": wave}])
-def test_a_function_pointer_takes_a_cfunc(link):
-    source = "__global__ void k(double (*f)(double*, int), double* x) { *x = f(x, 3); }"
-    launch = lambda: gl.CudaModule(source, link=link)["k"][1, 1](wave, x)
-    x = gl.xp.zeros(1)
-    if link:
-        with pytest.raises(gl.LaunchError, match="link it too"):
-            launch()
-    else:
-        launch()
-        assert float(x[0]) == 4
+def test_a_function_pointer_takes_a_cfunc_or_an_address(xp):
+    source = "__global__ void k(double (*f)(double*, int), double* x) { *x = f(x, 3) + g(x, INT); }"
+    module = gl.CudaModule(source, link={"g": wave}, options=["-DINT=1"])
+    call = module["k"][1, 1].bind(wave, x := xp.zeros(1))
+    assert "CALL.ABS" in gl.inspect(call).sass
+    if xp is not np:
+        call()
+        assert float(x[0]) == 6
+        call.replace(f=wave.gpu_address)()
+        assert float(x[0]) == pytest.approx(4 * math.exp(6) + 2)
 
 
 @pytest.mark.gpu

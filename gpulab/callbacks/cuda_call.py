@@ -110,18 +110,11 @@ class CudaCall(NativeCall):
         if value is None:
             return 0
         whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-        if parameter.kind in ("void", "function"):
-            is_code = hasattr(value, "address_on") or (whole and parameter.kind == "function")
-            if is_code and self.kernel.module.inlines:
-                raise LaunchError(
-                    f"`{parameter.name}` is a function's address, which a module with linked "
-                    "functions can't call. Either link it too, or link none."
-                )
-            if whole and 0 <= value < 2**64:
-                return int(value)
+        if parameter.kind in ("void", "function") and whole and 0 <= value < 2**64:
+            return int(value)
+        if parameter.kind == "function":
             if hasattr(value, "address_on"):
                 return value
-        if parameter.kind == "function":
             raise parameter.refusal(f"a {type(value).__name__}", "Pass a gl.cfunc or an address.")
         self._arrays.append(parameter.array(value, strided=self.kernel.strided))
         return self._arrays[-1].address

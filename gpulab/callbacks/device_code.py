@@ -1,7 +1,9 @@
 """Drives numba-cuda without a GPU. Every touch of its internals is here."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -18,16 +20,34 @@ if not hasattr(np, "row_stack"):
     vars(np)["row_stack"] = np.vstack
 
 from numba import cuda
-from numba.cuda import dispatcher
+from numba.cuda import dispatcher, ufuncs
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
-from numba.cuda.np import numpy_support
+from numba.cuda.np import numpy_support, ufunc_db
 
 TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
 
 
+def _as_math(function: Any, context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return context.get_function(function, signature)(builder, values)
+
+
+@cache
+def _add_ufuncs() -> None:
+    """numba-cuda lacks most of NumPy's functions of scalars, np.exp and np.sqrt among them."""
+    known, twins = ufuncs.ufunc_db(), {np.power: math.pow}
+    for name in ("exp", "exp2", "expm1", "log1p", "sqrt", "fabs", "fmod", "copysign"):
+        if hasattr(math, name):
+            twins[getattr(np, name)] = getattr(math, name)
+    for ufunc in ufunc_db.get_ufuncs() - known.keys() - {np.rint}:  # NVVM has no rint
+        known[ufunc] = loops = dict(ufunc_db.get_ufunc_info(ufunc))
+        for letter in "fd" if ufunc in twins else "":
+            loops[f"{letter * ufunc.nin}->{letter}"] = partial(_as_math, twins[ufunc])
+
+
 def device_function(function: FunctionType) -> Any:
+    _add_ufuncs()
     return cuda.jit(device=True, forceinline=True)(function)
 
 

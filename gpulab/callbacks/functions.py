@@ -84,7 +84,10 @@ class CFunction:
 
     @property
     def gpu_address(self) -> int:
-        """A device function pointer for kernels on the current GPU."""
+        """A device function pointer on the current GPU, for kernels compiled with -rdc=true.
+
+        Without that flag, a kernel takes any function pointer for an offset into its own code.
+        """
         if reason := devices.why_no_gpu():
             raise DeviceError(f"gpu_address needs a GPU, but {reason}. ptx and ltoir need none.")
         return self.address_on(devices.cupy().cuda.Device().id)

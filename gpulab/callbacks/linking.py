@@ -130,6 +130,7 @@ def build(
     *,
     arch: str = architectures.DEFAULT,
     ltoir: Sequence[bytes] = (),
+    ptx: Sequence[str] = (),
     file: str = "source.cu",
     names: Sequence[str] = (),
     options: Sequence[str] = (),
@@ -137,10 +138,13 @@ def build(
     """Compiles `source`, and inlines the functions that `ltoir` defines. Cached on disk.
 
     `file` is what errors call the source. `names` are C++ names of kernels, as "scale<float>",
-    which `Image.function` then knows. `options` go to NVRTC.
+    which `Image.function` then knows. `options` go to NVRTC. With -rdc=true among them and no
+    `ltoir`, the code can call through pointers from other modules, and `ptx` is linked in.
     """
     unit = translate(source, arch, file, names, [*options, *(["-dlto", "-rdc=true"] * bool(ltoir))])
     cubin = link([unit.code, *ltoir], arch, lto=True) if ltoir else unit.code
+    if not ltoir and "-rdc=true" in options:
+        cubin = link([cubin, *(text.encode() + b"\0" for text in ptx)], arch, lto=False)
     return Image(cubin, arch, unit.symbols, unit.log)
 
 

@@ -47,9 +47,7 @@ class CudaModule:
         if file is None:
             linecache.cache[self.file] = (len(source), None, source.splitlines(True), self.file)
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
-        self.inlines = bool(link)
-        self._ltoir: dict[str, list[bytes]] = {}
-        self._images: dict[tuple[str, str], linking.Image] = {}
+        self._images: dict[tuple, linking.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
         self._declared = declared_kernels(source)
         self.arch = default_arch()
@@ -60,7 +58,7 @@ class CudaModule:
     def link(self) -> dict[str, CFunction]:
         if isinstance(self._link, bytes):
             self._link = pickle.loads(self._link)
-        return dict(self._link)  # type: ignore[arg-type]
+        return dict(self._link)
 
     @property
     def names(self) -> list[str]:
@@ -81,8 +79,10 @@ class CudaModule:
         return self._kernels[name]
 
     def image_of(self, kernel: CudaKernel, arch: str) -> linking.Image:
-        """The module's image, or for an instance of a template, one of its own."""
-        return self._image(arch, kernel.__name__ if kernel.instantiated else "")
+        """An instance of a template has its own, and so do kernels that take function pointers."""
+        relocatable = any(parameter.kind == "function" for parameter in kernel.declared)
+        own = kernel.instantiated or relocatable
+        return self._image(arch, kernel.__name__ if own else "", relocatable)
 
     def machine_code(self, kernel: CudaKernel, arch: str) -> MachineCode:
         lines = enumerate(self.source.splitlines(), 1)
@@ -116,29 +116,36 @@ class CudaModule:
         )
         return '#line 1 "link"\n' + "".join(lines)
 
-    def _image(self, arch: str, instance: str = "") -> linking.Image:
-        if arch not in self._ltoir:
-            self._ltoir[arch] = [
-                f.python_code.ltoir(f.signature, name, arch) for name, f in self.link.items()
-            ]
-        if (arch, instance) not in self._images:
+    def _image(self, arch: str, instance: str = "", relocatable: bool = False) -> linking.Image:
+        """Only relocatable code can call a function of another module, and LTO isn't that."""
+        relocatable |= "-rdc=true" in self.options
+        if (key := (arch, instance, relocatable)) not in self._images:
+            ltoir, ptx = [], []
+            for name, f in self.link.items():
+                if relocatable:
+                    ptx.append(f.python_code.ptx(f.signature, name, arch))
+                else:
+                    ltoir.append(f.python_code.ltoir(f.signature, name, arch))
             try:
-                self._images[arch, instance] = linking.build(
+                self._images[key] = linking.build(
                     self._text,
                     arch=arch,
-                    ltoir=self._ltoir[arch],
+                    ltoir=ltoir,
+                    ptx=ptx,
                     file=self.file,
                     names=[instance] if instance else [],
-                    options=self.options,
+                    options=[*dict.fromkeys([*self.options, *["-rdc=true"] * relocatable])],
                 )
             except CompileError as error:
                 raise self._explained(error) from None
-        return self._images[arch, instance]
+        return self._images[key]
 
     def _find(self, name: str) -> CudaKernel:
         probe = f"gpulab_probe::found<decltype(gpulab_probe::codes(&{name}))>"
-        text = f'{self._text}#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}'
-        flags = [*self.options, "-dlto", "-rdc=true"]  # these leave out the back end
+        text = f'#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}{self._text}#line 1 "probe"\n'
+        flags = [
+            *dict.fromkeys([*self.options, "-dlto", "-rdc=true"])
+        ]  # these leave out the back end
         bare = name.partition("<")[0].rpartition(":")[2]
         try:
             symbols = linking.translate(text, self.arch, self.file, [name, probe], flags).symbols

@@ -18,6 +18,7 @@ _NOISE = ("Failed in ", "During:", "File ", "Internal error", "Enable logging")
 _NO_ARRAYS = "The GPU can't make new arrays here. Loop over the elements."
 _REWORDINGS = [
     (r"NRT required but not enabled|numpy_empty_nd|_allocate\b", _NO_ARRAYS),
+    (r"^<ufunc '(\w+)'>", "`np.{0}` can't be compiled for the GPU."),
     (r"NameError: name '(\w+)' is not defined", "`{0}` is not defined."),
     (
         r"Untyped global name '(\w+)'.*?(?:<class '([\w.]+)'>|$)",

@@ -92,7 +92,7 @@ class PythonCode:
         """A function of `parameters` that returns `expression`, in which `f` is this one."""
         function = eval(f"lambda {parameters}: {expression}", {"f": self, **names})
         where = {"co_filename": self.definition.file, "co_firstlineno": self.definition.line}
-        function.__code__ = function.__code__.replace(**where)  # type: ignore[arg-type]
+        function.__code__ = function.__code__.replace(**where)
         return PythonCode(function)
 
     def stale(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulab.errors import DeviceError
@@ -39,7 +40,8 @@ class Launch:
     def __init__(self, call: TileCall | NativeCall) -> None:
         self.count = 0
         self.host_seconds: float | None = None
-        self.call = pinned = call.pinned()
+        pinned = call.pinned()
+        self.call: Any = pinned
         self.no_data = ""
         try:
             self._make_room(size := sum(region.size for region in regions(call)))
