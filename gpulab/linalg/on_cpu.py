@@ -1,0 +1,65 @@
+"""Batches of (count, n, n) NumPy arrays, in loops that Numba compiles."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from gpulab.callbacks.objectives import in_threads
+
+# Sums may be reordered, so that they fill vectors. NaN keeps its meaning.
+_loop = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_WORK_FOR_A_THREAD = 2**24
+
+
+@_loop
+def _dot(x: Any, y: Any, length: int) -> Any:
+    total = x.dtype.type(0)
+    for k in range(length):
+        total += x[k] * y[k]
+    return total
+
+
+@_loop
+def _factor(matrices: Any) -> bool:
+    failed = False
+    for l in matrices:
+        # A band of rows goes past each earlier row while that is in the cache.
+        for first in range(0, len(l), 32):
+            end = min(first + 32, len(l))
+            for j in range(end):
+                if j >= first:
+                    pivot = l[j, j] - _dot(l[j], l[j], j)
+                    good = 0 < pivot < np.inf
+                    l[j, j], failed = np.sqrt(pivot) if good else np.nan, failed or not good
+                    l[j, j + 1 :] = 0
+                for i in range(max(first, j + 1), end):
+                    l[i, j] = (l[i, j] - _dot(l[i], l[j], j)) / l[j, j]
+    return failed
+
+
+@_loop
+def _solve(factors: Any, sides: Any) -> None:
+    """Each right-hand side is a row of `sides[number]`."""
+    for number in range(len(factors)):
+        l = factors[number]
+        for x in sides[number]:
+            for i in range(len(l)):
+                x[i] = (x[i] - _dot(l[i], x, i)) / l[i, i]
+            for i in range(len(l) - 1, -1, -1):
+                known = x[i] = x[i] / l[i, i]
+                for k in range(i):
+                    x[k] -= l[i, k] * known
+
+
+def factor(a: np.ndarray, check: bool) -> tuple[np.ndarray, bool]:
+    """The factors, and whether any failed."""
+    l, piece = np.array(a, order="C"), _WORK_FOR_A_THREAD // (a.shape[1] + 4) ** 3 + 1
+    return l, any(in_threads(lambda first, end: _factor(l[first:end]), len(l), piece))
+
+
+def solve(l: np.ndarray, b: np.ndarray) -> np.ndarray:
+    l, x = np.ascontiguousarray(l), np.array(b.swapaxes(1, 2), order="C")
+    piece = _WORK_FOR_A_THREAD // ((l.shape[1] + 4) ** 2 * (b.shape[2] + 1)) + 1
+    in_threads(lambda first, end: _solve(l[first:end], x[first:end]), len(l), piece)
+    return np.ascontiguousarray(x.swapaxes(1, 2))

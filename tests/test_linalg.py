@@ -1,0 +1,264 @@
+import itertools
+
+import cuda.tile as ct
+import numpy as np
+import pytest
+from support import assert_equal, wide
+
+import gpulab as gl
+from gpulab import linalg
+
+scipy = pytest.importorskip("scipy")
+DTYPES = ["float32", "float64"]
+
+
+def matrices(shape, n, dtype, ill=False):
+    """Random, or with a condition number that leaves about two digits."""
+    random = np.random.default_rng(n)
+    x = random.standard_normal((*shape, n, n))
+    if not ill:
+        return (x @ x.swapaxes(-1, -2) / n + np.eye(n) / 4).astype(dtype)
+    q = np.linalg.qr(x)[0]
+    a = q * np.geomspace(1, 100 * np.finfo(dtype).eps, n) @ q.swapaxes(-1, -2)
+    return ((a + a.swapaxes(-1, -2)) / 2).astype(dtype)
+
+
+def sides(*shape, dtype):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+def with_nan_above(a):
+    return np.where(np.tri(a.shape[-1], dtype=bool), a, np.nan).astype(a.dtype)
+
+
+def within_ten_times(ours, lapacks, dtype):
+    """LAPACK may be exact by luck on a tiny matrix, so it counts as a quarter of an ulp at least."""
+    assert max(ours) <= 10 * max(*lapacks, np.finfo(dtype).eps / 4)
+
+
+def assert_factors(a, l):
+    l, n = gl.to_numpy(l), a.shape[-1]
+    assert (l.shape, l.dtype) == (a.shape, a.dtype)
+    assert not np.triu(l, 1).any()
+    a, l = a.reshape(-1, n, n), l.reshape(-1, n, n)
+    residual = lambda a, l: np.linalg.norm(wide(l) @ wide(l).T - a) / np.linalg.norm(a)
+    lapacks = [residual(each, scipy.linalg.cholesky(each, lower=True)) for each in a]
+    assert np.isfinite(l).all()
+    within_ten_times(list(map(residual, a, l)), lapacks, a.dtype)
+
+
+def assert_solves(a, b, x):
+    x, n = gl.to_numpy(x), a.shape[-1]
+    assert (x.shape, x.dtype) == (b.shape, b.dtype)
+    a = a.reshape(-1, n, n)
+    b, x = b.reshape(len(a), n, -1), x.reshape(len(a), n, -1)
+    norm = np.linalg.norm
+    residual = lambda a, b, x: norm(wide(a) @ wide(x) - b) / (norm(a) * norm(wide(x)))
+    solved = lambda a, b: scipy.linalg.cho_solve(scipy.linalg.cho_factor(a, lower=True), b)
+    lapacks = list(map(residual, a, b, map(solved, a, b)))
+    assert np.isfinite(x).all()
+    within_ten_times(list(map(residual, a, b, x)), lapacks, a.dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("n", [1, 2, 3, 8, 13, 16, 31, 32, 33, 64, 65, 128, 200, 1000])
+def test_the_residual_is_near_lapacks(xp, n, dtype):
+    shape = (3, 7) if n < 100 else (2,) if n < 1000 else ()
+    for ill in (False, True):
+        a = matrices(shape, n, dtype, ill)
+        l = linalg.cholesky(xp.asarray(with_nan_above(a)))
+        assert isinstance(l, xp.ndarray)
+        assert_factors(a, l)
+        l = xp.asarray(with_nan_above(gl.to_numpy(l)))
+        for b in (sides(*shape, n, dtype=dtype), sides(*shape, n, 5, dtype=dtype)):
+            assert_solves(a, b, linalg.cholesky_solve(l, xp.asarray(b)))
+
+
+@pytest.mark.parametrize("n", [5, 40, 70])
+def test_strided_input_is_read_and_left_alone(xp, n):
+    a = matrices((4, 6), n, "float64")
+    spread = xp.zeros((4, 6, 2 * n, n + 3))
+    spread[:, :, ::-2, 1:-2] = xp.asarray(a)
+    before = spread.copy()
+    for pick in (np.s_[:], np.s_[1], np.s_[::-1, 1::2], np.s_[:, 2]):
+        view, b = spread[:, :, ::-2, 1:-2][pick], sides(4, 6, n, 4, dtype="float64")
+        assert_factors(a[pick], l := linalg.cholesky(view))
+        assert_factors(a[pick], linalg.cholesky(view.swapaxes(-1, -2)))
+        x = linalg.cholesky_solve(xp.asfortranarray(l), xp.asarray(b)[pick][..., ::-2])
+        assert_solves(a[pick], b[pick][..., ::-2], x)
+    assert_equal(spread, before)
+
+
+def test_batch_axes_broadcast_and_types_promote(xp):
+    a, b = matrices((1,), 6, "float32"), sides(5, 6, dtype="float64")
+    x = linalg.cholesky_solve(linalg.cholesky(xp.asarray(a)), xp.asarray(b))
+    assert x.dtype == np.float64
+    np.testing.assert_allclose(gl.to_numpy(x), np.linalg.solve(a[0], b.T).T, atol=1e-4)
+    x = linalg.cholesky_solve(linalg.cholesky([[4, 2], [2, 5]]), [8, 12])
+    np.testing.assert_allclose(gl.to_numpy(x), [1, 2])
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 4), (3, 0, 100, 100), (2, 0, 0)])
+def test_empty_batches(xp, shape):
+    l = linalg.cholesky(xp.zeros(shape))
+    assert l.shape == shape
+    for b in (shape[:-1], (*shape[:-1], 0)):
+        assert linalg.cholesky_solve(l, xp.zeros(b)).shape == b
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("n", [3, 32, 50, 150])
+def test_a_bad_matrix_is_named_and_harms_no_other(xp, n, dtype):
+    good, p = matrices((2, 5), n, dtype), n - 2
+    for place, value, words in (
+        ((p, p), -1, f"isn't positive definite: pivot {p} is -"),
+        ((0, 0), 0, "isn't positive definite: pivot 0 is 0"),
+        ((p, 0), np.nan, f"holds NaN or infinity, which reaches pivot {p}"),
+        ((n - 1, n - 1), np.inf, f"holds NaN or infinity, which reaches pivot {n - 1}"),
+    ):
+        a = good.copy()
+        a[(1, 3, *place)] = value
+        with pytest.raises(np.linalg.LinAlgError, match=rf"^Matrix \(1, 3\) {words}"):
+            linalg.cholesky(xp.asarray(a))
+        l = gl.to_numpy(linalg.cholesky(xp.asarray(a), check=False))
+        broken = np.isnan(l).any(axis=(2, 3))
+        assert np.argwhere(broken).tolist() == [[1, 3]]
+        assert not np.triu(l, 1).any()
+        assert_factors(good[~broken], l[~broken])
+    linalg.cholesky(xp.asarray(good))  # the failure isn't remembered
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "n"), [(100_003, 7), (3000, 100), (1, 3001)])
+def test_more_blocks_than_the_gpu_holds(count, n):
+    xp = gl.xp
+    x = xp.random.default_rng(0).standard_normal((count, n, n), "f4")
+    a = x @ x.swapaxes(1, 2) / n + xp.eye(n, dtype="f4")
+    l = linalg.cholesky(a)
+    assert float(abs(l @ l.swapaxes(1, 2) - a).max()) < 3e-5
+    assert all(bool((linalg.cholesky(a) == l).all()) for _ in range(5))
+    assert float(abs(a @ linalg.cholesky_solve(l, x[..., :2]) - x[..., :2]).max()) < 1e-4
+
+
+@pytest.mark.gpu
+def test_tensors_stay_tensors():
+    torch, a = pytest.importorskip("torch"), matrices((9,), 20, "float32")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        l = linalg.cholesky(torch.tensor(a).cuda())
+        x = linalg.cholesky_solve(l, torch.ones(9, 20, device="cuda"))
+        assert isinstance(x, torch.Tensor)
+        assert_solves(a, np.ones((9, 20), "f4"), x)
+    with pytest.raises(gl.LaunchError, match="`b` is on the host"):
+        linalg.cholesky_solve(l, np.ones((9, 20), "f4"))
+
+
+def test_the_gpus_kernels_compile_without_one():
+    from gpulab.linalg import on_gpu
+
+    for file, dtype, arch in (("small.cu", "f4", "sm_80"), ("large.cu", "f8", "sm_120")):
+        assert on_gpu.image(file, np.dtype(dtype), 8, arch).cubin.startswith(b"\x7fELF")
+
+
+@gl.kernel
+def fused(a, b, l, x, N: ct.Constant[int], K: ct.Constant[int]):
+    i = ct.bid(0)
+    factor = linalg.tile_cholesky(ct.load(a, (i, 0, 0), (1, N, N)).reshape((N, N)))
+    ct.store(l, (i, 0, 0), factor.reshape((1, N, N)))
+    if K:
+        solved = linalg.tile_cholesky_solve(
+            factor, ct.load(b, (i, 0, 0), (1, N, K)).reshape((N, K))
+        )
+        ct.store(x, (i, 0, 0), solved.reshape((1, N, K)))
+    else:
+        solved = linalg.tile_cholesky_solve(factor, ct.load(b, (i, 0), (1, N)).reshape((N,)))
+        ct.store(x, (i, 0), solved.reshape((1, N)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("n", "k"), [(8, 0), (16, 4), (32, 1), (64, 0), (64, 8)])
+def test_a_users_kernel_fuses_the_tile_functions(xp, n, k, dtype):
+    for ill in (False, True):
+        a, b = matrices((6,), n, dtype, ill), sides(6, n, *[k] * (k > 0), dtype=dtype)
+        l, x = xp.empty(a.shape, dtype), xp.empty(b.shape, dtype)
+        fused[6](xp.asarray(with_nan_above(a)), xp.asarray(b), l, x, n, k)
+        assert_factors(a, l)
+        assert_solves(a, b, x)
+
+
+@gl.kernel
+def several(a, b, x, M: ct.Constant[int], N: ct.Constant[int]):
+    l = linalg.tile_cholesky(ct.load(a, (ct.bid(0), 0, 0), (4, 8, M)))
+    ct.store(x, (ct.bid(0), 0), linalg.tile_cholesky_solve(l, ct.load(b, (ct.bid(0), 0), (4, N))))
+
+
+def test_a_tile_may_hold_a_batch(xp):
+    a, b = matrices((8,), 8, "float32"), sides(8, 8, dtype="float32")
+    a[5, 2, 2] = 0
+    call = several[2].bind(xp.asarray(a), xp.asarray(b), x := xp.zeros_like(xp.asarray(b)), 8, 8)
+    call()
+    good = np.arange(8) != 5
+    assert np.isnan(gl.to_numpy(x)[5]).all()
+    assert_solves(a[good], b[good], gl.to_numpy(x)[good])
+    for change, words in (
+        ({"M": 4}, r"\(..., n, n\), not \(4, 8, 4\)"),
+        ({"N": 4}, r"takes b of shape \(4, 8\)"),
+        ({"a": xp.asarray(a, "f2")}, "float32 or float64"),
+    ):
+        with pytest.raises(gl.CompileError, match=words):
+            call.replace(**change)()
+
+
+@pytest.mark.parametrize(
+    ("n", "block", "dtype"), [(300, 128, "float32"), (150, 64, "float64"), (50, 24, "float32")]
+)
+def test_the_blocked_graph_factors_a_ragged_matrix_in_place(xp, n, block, dtype):
+    plan = linalg.cholesky_graph(target := xp.zeros((n, n), dtype), block=block).compile()
+    for ill in (False, True):
+        target[:] = xp.asarray(with_nan_above(a := matrices((), n, dtype, ill)))
+        plan.run(trace=ill)
+        assert_factors(a, target)
+    assert len(plan.trace.keys) == 10
+
+
+def test_the_updates_of_one_step_are_independent():
+    graph = linalg.cholesky_graph(a := np.ones((70, 70)), block=16)
+    assert (a == 1).all()  # nothing has run
+    steps = itertools.groupby(range(len(graph.calls)), lambda key: graph.calls[key].kernel.__name__)
+    updates = [set(keys) for name, keys in steps if name == "update"]
+    assert list(map(len, updates)) == [10, 6, 3, 1]
+    for keys in updates:
+        assert all(
+            graph.dependencies[key] and graph.dependencies[key].isdisjoint(keys) for key in keys
+        )
+
+
+EYE = np.eye(4)
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (lambda: linalg.cholesky(np.ones(3)), r"must be \(..., n, n\)"),
+        (lambda: linalg.cholesky(np.ones((3, 4))), r"shape \(3, 4\)"),
+        (lambda: linalg.cholesky(EYE.astype(int)), "float32 or float64"),
+        (lambda: linalg.cholesky("a"), "float32 or float64"),
+        (lambda: linalg.cholesky([[1], [1, 2]]), "array of numbers"),
+        (lambda: linalg.cholesky_solve(EYE, np.ones(3)), r"must be \(4\) or \(4, k\), not \(3,\)"),
+        (lambda: linalg.cholesky_solve(EYE, np.ones((4, 4, 4))), "must be"),
+        (lambda: linalg.cholesky_solve(np.ones((2, 4, 4)), np.ones((3, 4))), "must be"),
+        (lambda: linalg.cholesky_solve(np.ones((2, 4, 4)), np.ones(4)), "must be"),
+        (lambda: linalg.cholesky_graph(EYE[None]), "For a batch"),
+        (lambda: linalg.cholesky_graph([[1.0]]), "in place"),
+        (lambda: linalg.cholesky_graph(np.broadcast_to(1.0, (4, 4))), "read-only"),
+        (lambda: linalg.cholesky_graph(EYE, block=0), "from 1 to"),
+        (lambda: linalg.cholesky_graph(np.eye(100), block=1), "171,700 launches"),
+    ],
+)
+def test_bad_input(job, words):
+    with pytest.raises(gl.LaunchError, match=words):
+        job()
+
+
+def test_a_graph_refuses_what_it_could_not_replay():
+    with pytest.raises(gl.GraphError, match="cholesky_graph"), gl.Graph.record():
+        linalg.cholesky(EYE)
