@@ -4,8 +4,9 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 VENV ?= .venv
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu)
 comma := ,
+INSTALLED := pyproject.toml extension/bundle/package.json
 
-.PHONY: lab test lint
+.PHONY: lab test lint extension
 
 lab: $(VENV)/has-lab$(GPU)
 	$(VENV)/bin/gpulab lab lab
@@ -18,11 +19,16 @@ lint: $(VENV)/has-test$(GPU)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-$(VENV)/has-lab$(GPU): pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable ".$(if $(GPU),[gpu])"
+# Needs Node 20 or later. Commit the bundle that this builds.
+extension: $(VENV)/has-test$(GPU)
+	cd extension && npm ci --no-audit --no-fund && npm run lint
+	cd extension && PATH="$(abspath $(VENV))/bin:$$PATH" npm run build
+
+$(VENV)/has-lab$(GPU): $(INSTALLED) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable ".[chunks$(if $(GPU),$(comma)gpu)]"
 	touch $@
 
-$(VENV)/has-test$(GPU): pyproject.toml | $(VENV)/bin/pip
+$(VENV)/has-test$(GPU): $(INSTALLED) | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]"
 	touch $@
 

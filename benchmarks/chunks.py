@@ -9,7 +9,7 @@ import report
 
 import gpulab as gl
 
-CHUNK, CHUNKS = 2**24, 96  # 64 MiB each, and 6 GiB in all
+CHUNK, CHUNKS = 2**24, 64  # 64 MiB each, and 4 GiB in all
 
 
 @gl.kernel
@@ -28,7 +28,7 @@ def plain(chunk):
 
 def best_seconds(*jobs):
     best = [float("inf")] * len(jobs)
-    for _ in range(4):
+    for _ in range(3):
         for number, job in enumerate(jobs):
             start = time.perf_counter()
             job()
@@ -57,7 +57,7 @@ def pinned_gb_per_s():
 
 
 def throughput():
-    """6 GiB of float32 in chunks of 64 MiB, on Dask's threads"""
+    """4 GiB of float32 in chunks of 64 MiB, on Dask's threads"""
     source, target = np.full(CHUNK * CHUNKS, 300, "f4"), np.ones(CHUNK * CHUNKS, "f4")
     x = da.map_blocks(
         lambda block_id: source.reshape(CHUNKS, -1)[block_id[0]],

@@ -1,5 +1,6 @@
 """gl.tune beside cuTile's own search, each with empty caches. Needs a GPU."""
 
+import collections
 import itertools
 import os
 import tempfile
@@ -10,9 +11,9 @@ import report
 import gpulab as gl
 
 SPACE = {
-    "TM": [64, 128, 256],
+    "TM": [64, 128],
     "TN": [128, 256],
-    "TK": [32, 64],
+    "TK": [32, 64, 128],
     "num_worker_warps": [None, 8],
     "occupancy": [None, 2],
 }
@@ -36,6 +37,9 @@ def search():
     call = gemm.gemm[gemm.grid].bind(a, b, out, TM=128, TN=128, TK=64, GROUP=8)
     ours, our_seconds = timed(lambda: gl.tune(call, SPACE))
     _, repeat_seconds = timed(lambda: gl.tune(call, SPACE))
+    statuses = collections.Counter(trial.status for trial in ours.trials)
+    report.figure("seconds for gl.tune", our_seconds, str(dict(statuses)))
+    report.figure("seconds for a repeat", repeat_seconds, at_most=1)
     configs = [dict(zip(SPACE, row, strict=True)) for row in itertools.product(*SPACE.values())]
     theirs, their_seconds = timed(
         lambda: ct.tune.exhaustive_search(
@@ -61,7 +65,6 @@ def search():
         f"{ours.config} and {theirs.best.config}",
         at_most=1.02,
     )
-    report.figure("seconds for a repeat", repeat_seconds, at_most=1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,17 @@ from typing import TYPE_CHECKING, Any
 from gpulab.errors import CompileError, DeviceError, Error, GraphError, LaunchError
 
 if TYPE_CHECKING:
+    from gpulab.callbacks.fitting import minimize
+    from gpulab.callbacks.functions import cfunc
+    from gpulab.callbacks.integration import integrate
+    from gpulab.callbacks.modules import CudaModule
+    from gpulab.callbacks.sampling import sample
+    from gpulab.chunks.mapping import map_chunks
+    from gpulab.chunks.writing import to_zarr
+    from gpulab.graphs.graph import Graph
+    from gpulab.graphs.plan import Plan
+    from gpulab.graphs.scheduler import get
+    from gpulab.graphs.trace import Trace
     from gpulab.measure.checking import check
     from gpulab.measure.comparing import compare
     from gpulab.measure.resources import inspect
@@ -45,19 +56,30 @@ _HOMES = {
 __all__ = [
     "Call",
     "CompileError",
+    "CudaModule",
     "DeviceError",
     "Error",
+    "Graph",
     "GraphError",
     "Kernel",
     "LaunchError",
+    "Plan",
+    "Trace",
     "asarray",
     "bench",
+    "cfunc",
     "check",
     "compare",
+    "get",
     "inspect",
+    "integrate",
     "kernel",
     "launch",
+    "map_chunks",
+    "minimize",
+    "sample",
     "to_numpy",
+    "to_zarr",
     "tune",
 ]
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,27 +11,15 @@ from pathlib import Path
 
 from gpulab import __version__
 from gpulab.errors import Error
+from gpulab.notebook.tutorials import DEFAULT_FOLDER, copy_tutorials
 
 _PACKAGES = ("cuda-tile", "numpy", "ml-dtypes", "jupyterlab", "ipywidgets", "anywidget", "bokeh")
 
 
-def tutorials() -> list[Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
-    here = Path(__file__).parent
-    folder = here / "tutorials" if (here / "tutorials").is_dir() else here.parent / "notebooks"
-    return sorted(folder.glob("*.ipynb"))
-
-
 def lab(folder: Path, jupyter_options: list[str]) -> int:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for tutorial in tutorials():
-            if not os.path.lexists(folder / tutorial.name):
-                shutil.copyfile(tutorial, folder / tutorial.name)
-    except OSError as error:
-        raise Error(f"Can't copy the tutorials to {folder}: {error.strerror}.") from None
+    first = copy_tutorials(folder)
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
-    command.append(f"--LabApp.default_url=/lab/tree/{tutorials()[0].name}")
+    command.append(f"--LabApp.default_url=/lab/tree/{first.name}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         command.append("--allow-root")
     if os.name == "posix":
@@ -80,7 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     about = "copy the tutorials to DIR and open JupyterLab there; other --options go to JupyterLab"
     commands.add_parser("lab", help=about, description=about).add_argument(
-        "folder", metavar="DIR", nargs="?", default="gpulab-tutorials", type=Path
+        "folder", metavar="DIR", nargs="?", default=DEFAULT_FOLDER, type=Path
     )
     commands.add_parser("doctor", help="say what was found, what is missing and how to get it")
     options, rest = parser.parse_known_args(arguments)

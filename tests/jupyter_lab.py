@@ -32,8 +32,11 @@ class Server:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """Started as a user would start it, with `gpulab lab`."""
+def server(tmp_path_factory, request):
+    """Started as a user would start it, with `gpulab lab`.
+
+    A test file that sets EXTENSION = False gets a JupyterLab without gpulab's extension.
+    """
     if not chromium():
         missing("Chromium on PATH, or GPULAB_CHROMIUM")
     home, token = tmp_path_factory.mktemp("jupyter"), secrets.token_hex()
@@ -44,6 +47,13 @@ def server(tmp_path_factory):
     environment = (
         os.environ | {name: str(home / name) for name in folders} | {"GPULAB_DEVICE": "cpu"}
     )
+    settings = home / "JUPYTER_CONFIG_DIR" / "labconfig" / "page_config.json"
+    settings.parent.mkdir(parents=True)
+    disabled = {
+        "gpulab": not getattr(request.module, "EXTENSION", True),
+        "@jupyterlab/apputils-extension:announcements": True,
+    }
+    settings.write_text(json.dumps({"disabledExtensions": disabled, "buildCheck": False}))
     options = [
         "--no-browser", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}",
         "--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
@@ -119,8 +129,11 @@ class Lab:
 
     def command(self, name, **arguments):
         self.page.evaluate(
-            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }",
-            [name, arguments],
+            """([name, args, limit]) => new Promise((resolve, reject) => {
+                jupyterapp.commands.execute(name, args).then(() => resolve(), reject);
+                setTimeout(() => reject(new Error(`${name} didn't end`)), limit);
+            })""",
+            [name, arguments, TIMEOUT_MS],
         )
 
     def cell(self, index):
@@ -175,5 +188,6 @@ def lab(server):
         browser = playwright.chromium.launch(executable_path=chromium())
         lab = Lab(server, browser.new_page(viewport={"width": 1100, "height": 1800}))
         yield lab
+        lab.screenshot("last", lab.page.locator("#main"))
         browser.close()
     assert lab.problems == []

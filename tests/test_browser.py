@@ -8,6 +8,7 @@ from jupyter_lab import lab, server  # noqa: F401
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
 
+EXTENSION = False  # the magics and the views work without it
 GEMM = """\
 %%tile
 @ct.kernel
@@ -38,6 +39,7 @@ def test_the_panel(lab):  # noqa: F811
     lab.open("%load_ext gpulab", GEMM)
     empty = lab.save()
     lab.run(0)
+    expect(lab.page.locator(".gpulab-status")).to_have_count(0)
     cell = lab.run(1)
     expect(cell).to_contain_text("No GPU")
     expect(plot(cell, "Roofline, CPU")).to_be_visible()

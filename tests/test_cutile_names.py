@@ -134,4 +134,4 @@ def test_we_assume_of_arguments_what_cutile_does(dtype):
             differences += [
                 (x.shape, x.strides, k, v, others[k]) for k, v in ours.items() if v != others[k]
             ]
-    assert not differences, differences
+    assert not differences, "\n".join(map(str, differences))

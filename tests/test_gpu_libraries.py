@@ -9,6 +9,7 @@ import pytest
 from support import add, add_call, assert_equal
 
 import gpulab as gl
+from gpulab.runtime import devices
 
 pytestmark = pytest.mark.gpu
 
@@ -110,3 +111,11 @@ def test_a_dead_context_is_explained(tmp_path):
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.stdout.count("ends the CUDA context") == 3, done.stdout + done.stderr
+
+
+def test_the_cards_memory_and_load():
+    pytest.importorskip("pynvml")
+    held = gl.xp.zeros(2**28, "u1")
+    used = devices.usage(0)
+    assert held.nbytes < used.bytes_used < used.bytes_total
+    assert 0 <= used.load <= 1

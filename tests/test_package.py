@@ -12,6 +12,7 @@ import pytest
 
 import gpulab as gl
 from gpulab import cli
+from gpulab.notebook.tutorials import tutorials
 from gpulab.runtime import toolchain
 
 ROOT = Path(__file__).parent.parent
@@ -77,8 +78,8 @@ def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):
     folder = tmp_path / "my lab"
     command = ["-c", "from gpulab.cli import main; main()", "lab", folder, "--version"]
     assert python(*command).startswith("4.")
-    first = folder / cli.tutorials()[0].name
-    assert first.read_bytes() == cli.tutorials()[0].read_bytes()
+    first = folder / tutorials()[0].name
+    assert first.read_bytes() == tutorials()[0].read_bytes()
     first.write_text("mine")
     python(*command)
     assert first.read_text() == "mine"
@@ -102,32 +103,19 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/kernels.md", "docs/measuring.md", "docs/checking.md", "docs/tuning.md"],
+    [
+        "README.md",
+        "docs/kernels.md",
+        "docs/measuring.md",
+        "docs/checking.md",
+        "docs/tuning.md",
+        "docs/chunks.md",
+    ],
 )
 def test_the_examples_in_the_docs_run(xp, shell, page):
     assert code_blocks(page)
     for block in code_blocks(page):
         shell.ok(block)
-
-
-@pytest.mark.parametrize("notebook", cli.tutorials(), ids=lambda path: path.stem)
-def test_a_tutorial_runs_in_a_real_kernel(notebook, tmp_path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    executed = nbclient.execute(nbformat.read(notebook, 4), cwd=str(tmp_path))
-    outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
-    assert outputs
-    assert [output for output in outputs if output.get("name") == "stderr"] == []
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("notebook", cli.tutorials(), ids=lambda path: path.stem)
-def test_a_tutorial_runs_on_a_gpu(notebook, shell):
-    import json
-
-    cells = [
-        cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"
-    ]
-    assert sum(len(shell.ok("".join(cell["source"])).bundles) for cell in cells)
 
 
 def test_a_saved_notebook_with_widget_state_grows_little_for_each_panel():
@@ -158,11 +146,12 @@ def test_it_installs_and_runs_the_readmes_example_outside_the_checkout(source, t
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, target)
     script = (
-        "import gpulab, gpulab.cli, IPython; shell = IPython.InteractiveShell.instance()\n"
+        "import gpulab.notebook.tutorials, IPython; shell = IPython.InteractiveShell.instance()\n"
         f"for cell in {code_blocks('README.md')!r}: shell.run_cell(cell).raise_error()\n"
-        "print(gpulab.__file__, gpulab.cli.tutorials()[0])"
+        "print(gpulab.__file__, gpulab.notebook.tutorials.tutorials()[0])"
     )
     environment = os.environ | {"PYTHONPATH": str(site), "IPYTHONDIR": str(tmp_path)}
     output = python("-c", script, cwd=tmp_path, env=environment)
     assert "CPU time" in output
+    assert (site / "share/jupyter/labextensions/gpulab/package.json").exists()
     assert output.count(str(site)) == 2

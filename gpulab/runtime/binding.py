@@ -139,7 +139,7 @@ class Binding:
             holds = (all(test(a.shape[i], a.strides[i]) for a in arrays) for i in range(rank))
             return [yes if each and rank <= _MAX_SPECIALIZED_RANK else no for each in holds]
 
-        strides = on_each_axis(lambda n, stride: infers_ones and stride == 1 and n != 1, 1, None)
+        strides = on_each_axis(lambda _, stride: infers_ones and stride == 1, 1, None)
         shape = on_each_axis(lambda n, _: n == 1, 1, None)
         for axes, known, field in (
             (given.static_shape_dims, shape, "shape"),
@@ -159,9 +159,7 @@ class Binding:
             may_alias_internally=any(map(_may_overlap_itself, arrays)),
             stride_constant=strides,
             shape_constant=shape,
-            stride_divisible_by=on_each_axis(
-                lambda n, stride: stride % unit == 0 or (infers_ones and n == stride == 1), unit, 1
-            ),
+            stride_divisible_by=on_each_axis(lambda _, stride: stride % unit == 0, unit, 1),
             shape_divisible_by=on_each_axis(lambda n, _: n % _ALIGNMENT == 0, _ALIGNMENT, 1),
             base_addr_divisible_by=1 if any(a.address % _ALIGNMENT for a in arrays) else _ALIGNMENT,
         )

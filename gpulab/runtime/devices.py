@@ -84,6 +84,26 @@ def gpu(index: int) -> Gpu:
     )
 
 
+@dataclass(frozen=True)
+class Usage:
+    bytes_used: int
+    bytes_total: int
+    load: float
+
+
+def usage(index: int) -> Usage | None:
+    """Of the whole card, without making a context on it. None if the driver doesn't tell."""
+    nvml, cuda = import_module("pynvml"), driver()
+    address = checked(cuda.cuDeviceGetPCIBusId(32, checked(cuda.cuDeviceGet(index))))
+    try:
+        nvml.nvmlInit()
+        card = nvml.nvmlDeviceGetHandleByPciBusId(address.split(b"\0")[0])
+        memory = nvml.nvmlDeviceGetMemoryInfo(card)
+        return Usage(memory.used, memory.total, nvml.nvmlDeviceGetUtilizationRates(card).gpu / 100)
+    except nvml.NVMLError:
+        return None
+
+
 def why_unsupported(card: Gpu) -> str | None:
     if card.arch in ARCHITECTURES:
         return None

@@ -5,28 +5,36 @@
 const COLORS = ["#3b8bd9", "#f28e2b", "#3fa66b", "#d9534f", "#9c74d4", "#29b1b8", "#b5a02e"];
 const ASK_AGAIN_MS = 3000;
 
-// The first widget to be answered loads Bokeh for the whole page.
+// Bokeh is loaded once for the whole page: from the server if the extension says where, and else
+// from the first widget's kernel that answers. A page's own Bokeh is left as it was.
 function loadBokeh(model) {
   const page = (window.gpulabBokeh ??= {});
   page.loaded ??= new Promise((resolve) => (page.resolve = resolve));
-  model.on("msg:custom", (_, [source]) => {
-    if (page.script) return;
+  const load = (src) => {
     const theirs = window.Bokeh;
     delete window.Bokeh;
-    const src = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+    const putBack = () => (theirs ? (window.Bokeh = theirs) : delete window.Bokeh);
     const onload = () => {
       window.Bokeh.set_log_level("warn");
       page.resolve(window.Bokeh);
-      if (theirs) window.Bokeh = theirs;
-      else delete window.Bokeh;
+      putBack();
     };
-    page.script = document.head.appendChild(html("script", { src, onload }));
-  });
+    const onerror = () => {
+      putBack();
+      page.script = window.gpulabBokehUrl = undefined;
+      ask();
+    };
+    page.script = document.head.appendChild(html("script", { src, onload, onerror }));
+  };
   const ask = () => {
     if (page.script || Date.now() - page.asked < ASK_AGAIN_MS) return;
+    if (window.gpulabBokehUrl) return load(window.gpulabBokehUrl);
     page.asked = Date.now();
     model.send("bokeh");
   };
+  model.on("msg:custom", (_, [source]) => {
+    if (!page.script) load(URL.createObjectURL(new Blob([source], { type: "text/javascript" })));
+  });
   ask();
   if (!page.script) setTimeout(ask, ASK_AGAIN_MS);
   return page.loaded;

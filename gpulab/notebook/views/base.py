@@ -2,10 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
 from importlib.resources import files
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import anywidget
@@ -15,6 +12,7 @@ from IPython.display import display
 
 from gpulab.errors import Error
 from gpulab.notebook import markup
+from gpulab.notebook.bokeh_source import bokeh_source
 
 
 def asset(*names: str) -> str:
@@ -35,19 +33,10 @@ def note(text: str) -> ipywidgets.HTML:
     return ipywidgets.HTML(markup.aside(text))
 
 
-@cache
-def _bokeh_source() -> bytes:
-    spec = find_spec("bokeh")
-    folder = Path(spec.origin if spec and spec.origin else "").parent / "server" / "static" / "js"
-    return b"\n;".join(
-        (folder / name).read_bytes() for name in ("bokeh.min.js", "bokeh-api.min.js")
-    )
-
-
 class Charts(anywidget.AnyWidget):
     """A row of Bokeh plots. charts.js describes a chart's form.
 
-    A page asks for Bokeh once, by message, so that it is neither fetched nor saved.
+    A page with no other way to Bokeh asks for it once, by message, so that it isn't saved.
     """
 
     _esm = asset("dom.js", "charts.js")
@@ -55,7 +44,7 @@ class Charts(anywidget.AnyWidget):
 
     def __init__(self, charts: list[dict]) -> None:
         super().__init__(charts=charts)
-        self.on_msg(lambda *_: self.send("bokeh", [_bokeh_source()]))
+        self.on_msg(lambda *_: self.send("bokeh", [bokeh_source()]))
 
     def __repr__(self) -> str:
         return f"<Charts: {', '.join(chart['title'] for chart in self.charts)}>"

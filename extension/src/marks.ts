@@ -1,0 +1,58 @@
+/** Marks errors and findings on the lines that they are about. */
+
+import { StateEffect, StateField } from "@codemirror/state";
+import { Decoration, type DecorationSet, EditorView } from "@codemirror/view";
+import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
+import type { CodeMirrorEditor } from "@jupyterlab/codemirror";
+import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
+
+import { type Problem, readNotebook, whenChanged } from "./outputs";
+
+const setMarks = StateEffect.define<DecorationSet>();
+
+const marksField = StateField.define<DecorationSet>({
+  create: () => Decoration.none,
+  update(old, { docChanged, effects }) {
+    return effects.find((effect) => effect.is(setMarks))?.value ?? (docChanged ? Decoration.none : old);
+  },
+  provide: (field) => EditorView.decorations.from(field),
+});
+
+function mark(view: EditorView, problems: Problem[]): void {
+  const { doc } = view.state;
+  const present = view.state.field(marksField, false);
+  if (!problems.length && !present?.size) return;
+  if (!present) view.dispatch({ effects: StateEffect.appendConfig.of(marksField) });
+  const lines = new Set(problems.map(({ line }) => line).filter((line) => line >= 1 && line <= doc.lines));
+  const ranges = [...lines].map((line) => {
+    const here = problems.filter((problem) => problem.line === line);
+    const attributes = {
+      class: "gpulab-line",
+      title: here.map(({ message }) => message).join("\n"),
+      "data-gpulab": [...new Set(here.map(({ kind }) => kind))].join(", "),
+    };
+    return Decoration.line({ attributes }).range(doc.line(line).from);
+  });
+  view.dispatch({ effects: setMarks.of(Decoration.set(ranges, true)) });
+}
+
+function markNotebook(notebook: NotebookPanel): void {
+  const reports = readNotebook(notebook);
+  const problems = reports.flatMap((report) => report.problems);
+  for (const { cell } of reports) {
+    // Once a cell is edited, its line numbers mean something else.
+    const count = cell.model.isDirty ? null : cell.model.executionCount;
+    const view = (cell.editor as CodeMirrorEditor | null)?.editor;
+    if (view) mark(view, problems.filter((problem) => problem.count === count));
+  }
+}
+
+export const marks: JupyterFrontEndPlugin<void> = {
+  id: "gpulab:marks",
+  description: "Marks gpulab's errors and findings on a cell's own lines.",
+  autoStart: true,
+  requires: [INotebookTracker],
+  activate(_, tracker: INotebookTracker) {
+    tracker.widgetAdded.connect((_, notebook) => whenChanged(notebook, () => markNotebook(notebook)));
+  },
+};
