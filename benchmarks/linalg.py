@@ -15,8 +15,10 @@ def matrices(count, n, dtype="float32"):
 
 
 def compare(name, a, ours, with_torch, with_cupy, target):
-    cp.testing.assert_allclose(ours(), cp.from_dlpack(with_torch()), atol=1e-4)
-    mine, *peers, copy = report.in_turns(ours, with_torch, with_cupy, a.copy, turns=1)
+    assert float(abs(ours() - cp.from_dlpack(with_torch())).max()) < 1e-4
+    room = cp.empty_like(a)
+    copy_bytes = lambda: room.data.copy_from_device_async(a.data, a.nbytes)
+    mine, *peers, copy = report.in_turns(ours, with_torch, with_cupy, copy_bytes, turns=1)
     detail = f"{mine:.1f} us; PyTorch {peers[0]:.0f}, CuPy {peers[1]:.0f}, copy {copy:.1f}"
     report.figure(name, min(peers) / mine, detail, at_least=target)
 
