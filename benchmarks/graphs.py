@@ -172,7 +172,7 @@ def watching():
         return gl.Graph(tasks).compile(keys, engine=engine)
 
     plans = {
-        "persistent": busy("persistent", 2, 30_000, 950),
+        "persistent": busy("persistent", 2, 30_000, 100),
         "cuda-graph": launches(1, 10_000, 4300)[1],
         "cpu": busy("cpu", 2, 15_000, 4000),
     }

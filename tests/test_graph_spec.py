@@ -187,6 +187,7 @@ def closure(n):
         ({"out": (min, [])}, "at least one item"),
         ({"out": (getitem, [1.0], 4)}, "4 is no index into 1"),
         ({"out": (dot, [1.0] * 20, [2.0] * 20)}, "40 numbers.*may take 32"),
+        ({"out": 0, 5000: 0.5} | {n: [n + 1] for n in range(5000)}, "nested too deep"),
         ({"out": nested(5000)}, "nested more than 100 deep"),
         ({"out": [(closure(n),) for n in range(300)]}, "more than 256 different functions"),
     ],

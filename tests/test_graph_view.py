@@ -13,7 +13,7 @@ from PIL import Image
 import gpulab as gl
 from gpulab import events
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.trace import Trace
+from gpulab.graphs.trace import Trace, packed
 from gpulab.notebook.views import graph_scenes as scenes
 from gpulab.notebook.views.graph import GraphView
 from gpulab.notebook.views.graph_layout import layout_of
@@ -75,6 +75,12 @@ def test_tasks_that_share_an_sm_get_rows_and_add_up_to_its_utilisation():
     assert [row.tolist() for row in timeline.rows] == [[0, 0.5, 0], [0.5] * 3]
     np.testing.assert_allclose(timeline.busy[0], [2] * 60 + [1] * 180, atol=1e-9)
     assert timeline.times.ready.tolist() == [0, 0, 60]
+
+
+def test_intervals_take_the_lowest_free_lane():
+    starts, ends = np.array([[5, 0, 1, 2, 4, 9], [9, 4, 3, 8, 6, 9]])
+    assert packed(starts, ends).tolist() == [1, 0, 1, 2, 0, 0]
+    assert packed(starts[:0], ends[:0]).tolist() == []
 
 
 def test_a_live_view_ends_on_the_trace(shell, xp):

@@ -99,7 +99,10 @@ class Graph(Result):
             needed = set(dag.sources.tolist())
             ends = {key for number, key in enumerate(dag.keys) if number not in needed}
             keys = [key for key in self._tasks if key in ends]
-        return FunctionPlan(self._tasks, keys, inputs, engine, timeout_s)
+        try:
+            return FunctionPlan(self._tasks, keys, inputs, engine, timeout_s)
+        except RecursionError:
+            raise GraphError("A value's lists or tuples are nested too deep.") from None
 
     def __str__(self) -> str:
         return f"Graph of {len(self._tasks):,} key{'s' * (len(self._tasks) != 1)}"

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
@@ -140,12 +141,15 @@ class Trace(Result):
 
 def packed(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """For each interval, the lowest lane that is free at its start."""
-    lanes, free_at = np.zeros(len(starts), int), np.zeros(len(starts) + 1, "i8")
-    count = 0
-    for index in np.argsort(starts, kind="stable").tolist():
-        lane = int(np.argmax(free_at[: count + 1] <= starts[index]))
-        lanes[index], free_at[lane], count = lane, ends[index], max(count, lane + 1)
-    return lanes
+    order, lanes = np.argsort(starts, kind="stable"), []
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for start, end in zip(starts[order].tolist(), ends[order].tolist(), strict=True):
+        while busy and busy[0][0] <= start:
+            heappush(free, heappop(busy)[1])
+        lanes.append(lane := heappop(free) if free else len(busy))
+        heappush(busy, (end, lane))
+    return np.array(lanes, int)[np.argsort(order)]
 
 
 def from_clock(stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -76,8 +76,8 @@ class DagPane extends Pane {
 
   drawLines(context) {
     const { shape: { lines }, marks, showsPath } = this.view;
-    const faint = clamp(9 / Math.sqrt(marks.lines.length + 1), 0.1, 0.5);
-    const layers = [[0, faint * this.view.emphasis(0), 1], [ANCESTOR, Math.min(2 * faint, 0.7), 1]];
+    const faint = clamp(40 / (marks.lines.length + 1) ** 0.8, 0.04, 0.5);
+    const layers = [[0, faint * this.view.emphasis(0), 1], [ANCESTOR, clamp(2 * faint, 0.2, 0.7), 1]];
     if (showsPath) layers.push([CRITICAL, 0.9, 2.5]);
     context.strokeStyle = this.ink;
     for (const [flag, opacity, width] of layers) {
