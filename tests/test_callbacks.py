@@ -190,6 +190,7 @@ def test_it_pickles():
     [
         ("return nope(x)", "`nope` is not defined", 5),
         ("return math.nope(x)", "nope", 5),
+        ("return LIST[0]", "`LIST` is a list", 5),
         ("return helper(x)", "can't be compiled for the types", 3),
         ("return open('file')", "`open` can't be compiled", 5),
         ("assert x > 0; return x", "`raise` and `assert`", 5),
@@ -199,7 +200,9 @@ def test_it_pickles():
     ],
 )
 def test_code_that_cannot_compile(body, words, line):
-    f = define(f"\ndef helper(x):\n    return x + 'a'\ndef f(x):\n    {body}\n", math=math)["f"]
+    f = define(
+        f"\ndef helper(x):\n    return x + 'a'\ndef f(x):\n    {body}\n", math=math, LIST=[1]
+    )["f"]
     with pytest.raises(gl.CompileError, match=words) as caught:
         gl.cfunc("float64(float64)")(f)
     assert caught.value.line == line
@@ -211,6 +214,9 @@ def test_code_that_only_the_cpu_can_compile():
     assert f(3) == 3
     with pytest.raises(gl.CompileError, match="can't make new arrays"):
         _ = f.ptx
+    dot = gl.cfunc("float64(CPointer(float64))")(lambda x: carray(x, 2) @ carray(x, 2))
+    with pytest.raises(gl.CompileError, match="Loop over the elements"):
+        _ = dot.ptx
 
 
 @pytest.mark.parametrize(

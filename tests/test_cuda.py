@@ -205,6 +205,11 @@ def test_bad_kernel_names(module, name, words):
         ('extern "C" __device__ double wave(double*, long long);', "doesn't match"),
         ("__device__ float wave(float); __global__ void k(float* x) { *x = wave(*x); }", "match"),
         ("__global__ void k(double* x) { *x = wave(x); }", "too few arguments"),
+        (
+            "__device__ double wave(double*, int) { return 0; } "
+            "__global__ void k(double* x) { *x = wave(x, 1); }",
+            "both linked and defined",
+        ),
     ],
 )
 def test_errors_in_the_source_name_their_line(text, words):
@@ -213,6 +218,11 @@ def test_errors_in_the_source_name_their_line(text, words):
     assert caught.value.line == 3
     assert str(caught.value).endswith(text)
     assert len(caught.value.message) < 250
+
+
+def test_too_much_static_shared_memory():
+    with pytest.raises(gl.CompileError, match="80,000 B of shared memory, and the limit is 49,152"):
+        gl.CudaModule("__global__ void k(int* x) { volatile __shared__ int s[20000]; *x = s[*x]; }")
 
 
 def test_the_source_may_repeat_the_declaration():

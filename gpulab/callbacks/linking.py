@@ -24,6 +24,7 @@ from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.runtime import architectures, cache, devices
 
 _ERROR = re.compile(r"^(?:(.+?)\((\d+)\): )?(?:catastrophic )?error(?: #[\w-]+)?\s*: (.*)", re.M)
+_SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
 
 
@@ -208,6 +209,11 @@ def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[st
 def _failure(log: str) -> CompileError:
     if found := _UNDEFINED.search(log):
         return Unresolved(found[1])
+    if found := _SHARED.search(log):
+        return CompileError(
+            f"A kernel declares {int(found[1], 16):,} B of shared memory, and the limit is "
+            f"{int(found[2], 16):,}. For more, use `extern __shared__` and give the size at the launch."
+        )
     if found := _ERROR.search(log):
         return CompileError(found[3], Location(found[1], int(found[2])) if found[1] else None)
     return CompileError(log.strip()[:300])

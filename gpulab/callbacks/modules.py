@@ -20,6 +20,7 @@ from gpulab.errors import CompileError, LaunchError, Location
 from gpulab.runtime import pickling
 from gpulab.runtime.native_call import MachineCode
 
+_TWICE = "is both linked and defined in the source. Drop one."
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _KERNEL_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *-]*>)?", re.ASCII)
 
@@ -104,6 +105,8 @@ class CudaModule:
             try:
                 self._image(self.arch)
             except CompileError as error:
+                if _TWICE in error.message:  # with `const` it would pass, as an overload
+                    raise
                 errors.append(error)
             else:
                 return
@@ -166,19 +169,24 @@ class CudaModule:
         kernel.symbol = self.image_of(kernel, self.arch).symbols.get(name, kernel.symbol)
         return kernel
 
+    def _first_use(self, name: str) -> Location | None:
+        lines = enumerate(without_comments(self.source).splitlines(), 1)
+        used = (number for number, text in lines if re.search(rf"\b{re.escape(name)}\b", text))
+        return next((Location(self.file, number) for number in used), None)
+
     def _explained(self, error: CompileError) -> CompileError:
         link = self.link
         if isinstance(error, linking.Unresolved):
             name = _unmangled(error.message)
-            lines = enumerate(without_comments(self.source).splitlines(), 1)
-            used = (n for n, text in lines if re.search(rf"\b{re.escape(name)}\b", text))
-            place = next((Location(self.file, number) for number in used), None)
+            place = self._first_use(name)
             if name in link:
                 return CompileError(_mismatch(name, link[name]), place)
             return CompileError(
                 f'Nothing defines `{name}`. Define it, or link a gl.cfunc: link={{"{name}": f}}.',
                 place,
             )
+        if twice := re.search(r"'(\w+)': symbol multiply defined", error.message):
+            return CompileError(f"`{twice[1]}` {_TWICE}", self._first_use(twice[1]))
         if error.location and error.location.file == "link":
             name = list(link)[min(error.location.line, len(link)) - 1]
             return CompileError(f"`{name}` can't name a function in CUDA C++. Link it as another.")

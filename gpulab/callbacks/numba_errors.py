@@ -19,6 +19,9 @@ _NO_ARRAYS = "The GPU can't make new arrays here. Loop over the elements."
 _REWORDINGS = [
     (r"NRT required but not enabled|numpy_empty_nd|_allocate\b", _NO_ARRAYS),
     (r"^<ufunc '(\w+)'>", "`np.{0}` can't be compiled for the GPU."),
+    (r"arg mismatch: i8\*", "The GPU has no `@` or np.dot here. Loop over the elements."),
+    (r"reflected list.*?variable '(\w+)'", "`{0}` is a list. Make it a tuple or a NumPy array."),
+    (r"yield in a closure", "A generator can't be compiled. Write a for loop."),
     (r"NameError: name '(\w+)' is not defined", "`{0}` is not defined."),
     (
         r"Untyped global name '(\w+)'.*?(?:<class '([\w.]+)'>|$)",
