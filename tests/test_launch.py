@@ -35,6 +35,19 @@ def test_numbers_change_from_launch_to_launch(xp):
     for i in range(6):
         fill[1](out, i, i / 4, i % 2 == 1)
         assert out[0] == i + i / 4 * (1 + i % 2)
+    with pytest.raises(gl.LaunchError, match="doesn't fit in 32 bits"):
+        fill[1](out, 2**31, 0.5, True)
+
+
+def test_constants_that_are_equal_but_not_the_same(xp):
+    @gl.kernel
+    def inverts(out, VALUE: ct.Constant):
+        ct.store(out, (0,), 1 / ((ct.bid(0) + 1.0) * VALUE))
+
+    out = xp.zeros(1, "f4")
+    for value, inverse in [(0.0, np.inf)] * 3 + [(-0.0, -np.inf), (2, 0.5), (2, 0.5), (4, 0.25)]:
+        inverts[1](out, value)
+        assert out[0] == inverse
 
 
 def test_a_call_waits_and_can_be_replaced(xp):

@@ -110,6 +110,9 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "docs/checking.md",
         "docs/tuning.md",
         "docs/chunks.md",
+        "docs/callbacks.md",
+        "docs/graphs.md",
+        "docs/linalg.md",
     ],
 )
 def test_the_examples_in_the_docs_run(xp, shell, page):

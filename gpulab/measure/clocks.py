@@ -14,6 +14,7 @@ Job = Callable[[], Any]
 
 _MAX_SAMPLES = 100
 _MAX_WAIT_S = 0.01
+_EVENT_RESOLUTION_US = 0.5
 
 
 def _nothing() -> None:
@@ -94,7 +95,6 @@ def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[flo
     count = min(max(int(budget_s / (whole + wait)), 3), _MAX_SAMPLES)
     warm_up = count // 4
     samples = timed(job, warm_up + count, wait)[warm_up:]
-    # Events add some time of their own. A second empty kernel shows how much is the first one's.
-    empty = partial(_kernel("empty"), (1,), (1,), ())
-    one, two = (statistics.median(timed(w, 7, 100e-6)) for w in (empty, lambda: (empty(), empty())))
-    return [max(sample - (2 * one - two), 0.01) for sample in samples]
+    # The events and the start of a kernel take time of their own, which an empty kernel shows.
+    overhead = statistics.median(timed(partial(_kernel("empty"), (1,), (1,), ()), 7, 100e-6))
+    return [max(sample - overhead, _EVENT_RESOLUTION_US) for sample in samples]

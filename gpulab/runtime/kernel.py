@@ -5,6 +5,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -51,7 +52,8 @@ class Kernel(ct.kernel):
         self._signature = inspect.signature(function)
         self.parameters = tuple(self._signature.parameters)
         self.annotations = cutile.annotations_of(self)
-        self._constants = [annotation.constant for annotation in self.annotations]
+        constants = [i for i, annotation in enumerate(self.annotations) if annotation.constant]
+        self._constants_of = itemgetter(*constants) if constants else len
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
@@ -89,10 +91,9 @@ class Kernel(ct.kernel):
 
     def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """The arguments in the order of the parameters."""
-        rest = self.parameters[len(args) :]
         if len(args) + len(kwargs) == len(self.parameters):
             try:
-                return (*args, *map(kwargs.__getitem__, rest))
+                return (*args, *map(kwargs.__getitem__, self.parameters[len(args) :]))
             except KeyError:
                 pass
         try:
@@ -109,7 +110,7 @@ class Kernel(ct.kernel):
             build = self.build()
         routes = build.routes
         try:  # noqa: SIM105  (`suppress` would cost a tenth of the launch)
-            layout = tuple([_LAYOUTS[type(v)](v, c) for v, c in zip(values, self._constants)])  # noqa: B905
+            layout = (self._constants_of(values), *[_LAYOUTS[type(v)](v) for v in values])
         except (KeyError, RuntimeError):
             pass
         if handler is None and (route := routes.get(layout)) is not None:
@@ -124,6 +125,7 @@ class Kernel(ct.kernel):
                     stream = current() if stream is None else stream
                     ct.launch(stream, sizes, dispatcher, tuple(stand_ins), **options)
             except Exception as error:
+                TileCall(self, grid, values)  # its checks give the better message, if they have one
                 raise launch_failure(error) from None
             return
         call = TileCall(self, grid, values)
@@ -135,7 +137,9 @@ class Kernel(ct.kernel):
             _learn_layouts()
             if len(routes) >= _MAX_ROUTES:
                 routes.clear()
-            if layout is not None:
+            # 0.0 equals -0.0, so a constant float zero can't be part of a key.
+            pairs = zip(values, self.annotations, strict=True)
+            if layout and not any(type(v) is float and not v for v, a in pairs if a.constant):
                 routes[layout] = call.route
 
 
@@ -196,24 +200,14 @@ def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:
     return Kernel(pickle.loads(function), **hints)
 
 
-# By type: all that the checks and the compiled code depend on, given whether it is a constant.
-_LAYOUTS: dict[type, Callable[[Any, bool], Any]] = {
-    bool: lambda value, constant: (bool, constant and value),
-    int: lambda value, constant: value if constant else -(2**31) <= value < 2**31 or value,
-    float: lambda value, constant: value.hex() if constant else float,
-}
+# By type: all that the checks and the compiled code depend on, but for a constant's value.
+_LAYOUTS: dict[type, Callable[[Any], Any]] = {bool: type, int: type, float: type}
 
 
 def _learn_layouts() -> None:
     """Adds the array types of the libraries that are in use."""
     if cupy := sys.modules.get("cupy"):
-        _LAYOUTS[cupy.ndarray] = lambda a, _: (a.data.ptr, a.shape, a.strides, a.dtype)
-        _LAYOUTS[NarrowArray] = lambda a, _: (a.bits.data.ptr, a.shape, a.bits.strides, a.dtype)
+        _LAYOUTS[cupy.ndarray] = attrgetter("data.ptr", "shape", "strides", "dtype")
+        _LAYOUTS[NarrowArray] = attrgetter("bits.data.ptr", "shape", "bits.strides", "dtype")
     if torch := sys.modules.get("torch"):
-        _LAYOUTS[torch.Tensor] = lambda t, _: (
-            t.data_ptr(),
-            t.shape,
-            t.stride(),
-            t.dtype,
-            t.is_cuda,
-        )
+        _LAYOUTS[torch.Tensor] = lambda t: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda)

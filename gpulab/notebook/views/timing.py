@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import ipywidgets
 import numpy as np
 
-from gpulab.measure.results import duration
+from gpulab.measure.results import duration, significant
 from gpulab.measure.timing import Timing
 from gpulab.notebook.history import Edit
 from gpulab.notebook.views.base import Charts, note
@@ -58,7 +58,7 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
     ridge = roof.tflops * 1e3 / roof.gb_per_s
     share = max(timing.gb_per_s / roof.gb_per_s, (timing.tflops or 0) / roof.tflops)
     remark = (
-        f"At {intensity:.3g} FLOP for each byte, the roof is {'memory' if intensity < ridge else 'arithmetic'}. "
+        f"At {significant(intensity)} FLOP for each byte, the roof is {'memory' if intensity < ridge else 'arithmetic'}. "
         f"This reaches {share:.0%} of it ({roof.label})."
     )
     xs = [min(intensity or 1, ridge) / 10, ridge, max(intensity, ridge) * 10]
