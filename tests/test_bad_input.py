@@ -100,7 +100,24 @@ def odd_range(x):
     ct.store(x, (0,), ct.arange(100, dtype=ct.float32))  # <-
 
 
-@pytest.mark.parametrize("kernel", [wrong_shapes, unknown_name, uses_try, odd_range])
+@gl.kernel
+def huge_tile(x):
+    ct.store(x, (0,), ct.load(x, (0,), (2**25,)))  # <-
+
+
+def test_padding_that_the_dtype_lacks(xp):
+    @gl.kernel
+    def kernel(x):
+        ct.store(x, (0,), ct.load(x, (0,), (8,), padding_mode=ct.PaddingMode.NEG_INF))  # <-
+
+    call = kernel[1].bind(gl.asarray(np.ones(5), "float8_e4m3fn"))
+    for step in (call, lambda: gl.inspect(call)):
+        with pytest.raises(gl.CompileError, match="no infinity") as caught:
+            step()
+        assert {caught.value.line} == marked_lines(kernel)
+
+
+@pytest.mark.parametrize("kernel", [wrong_shapes, unknown_name, uses_try, odd_range, huge_tile])
 def test_a_compile_error_is_short_and_points_at_its_line(xp, kernel):
     with pytest.raises(gl.CompileError) as caught:
         kernel[1](xp.zeros(8, "f4"))

@@ -199,3 +199,15 @@ def test_the_gpus_answer_is_compared_with_the_cpus():
     assert gl.check(call).ok
     [finding] = gl.check(call, rtol=0, atol=0).findings
     assert "differ from the CPU's" in finding.message
+
+
+def test_an_index_past_the_end_of_a_list():
+    @gl.kernel
+    def fills(items):
+        ct.store(items[ct.bid(0)], (0,), ct.ones((4,), ct.float32))
+
+    items = [np.zeros(4, "f4") for _ in range(3)]
+    assert gl.check(fills[3].bind(items), expect={"items": [1, 1, 1]}).ok
+    findings = gl.check(fills[4].bind(items)).findings
+    assert {finding.kind for finding in findings} == {"bounds"}
+    assert "item 3 of a list of 3" in findings[0].message

@@ -117,7 +117,7 @@ def test_names_outside_ascii(xp):
 
 
 def test_what_cant_be_inspected():
-    with pytest.raises(gl.CompileError, match="Unknown architecture 'sm_75'. Use one of sm_80"):
+    with pytest.raises(gl.CompileError, match=r"Unknown architecture 'sm_75'\. Use one of sm_80"):
         gl.inspect(add_call(), arch="sm_75")
     with pytest.raises(gl.CompileError, match="float8_e4m3fn is not supported on sm_80"):
         gl.inspect(matmul_call(64, 64, 64, dtype="float8_e4m3fn"), arch="sm_80")

@@ -50,6 +50,15 @@ def test_constants_that_are_equal_but_not_the_same(xp):
         assert out[0] == inverse
 
 
+@pytest.mark.parametrize("dtype", [ct.float16, np.float16, np.dtype("f2")])
+def test_a_dtype_as_a_constant(xp, dtype):
+    @gl.kernel
+    def rounds(out, DTYPE: ct.Constant):
+        ct.store(out, (0,), ct.full((1,), 1.1, DTYPE).astype(out.dtype))
+
+    assert run(rounds, 1, np.zeros(1), dtype)[0] == np.float16(1.1)
+
+
 def test_a_call_waits_and_can_be_replaced(xp):
     call = add_call()
     assert (call.kernel, call.grid, list(call.args)) == (add, (4,), ["a", "b", "out", "T"])

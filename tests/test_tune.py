@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -166,3 +167,18 @@ def test_the_worker_ends_with_its_parent_even_while_busy():
         time.sleep(0.05)
     os.kill(pid, 9)
     pytest.fail("The worker outlived its parent.")
+
+
+def test_a_dataclass_that_the_worker_cant_import(xp):
+    @dataclasses.dataclass(frozen=True)
+    class Pair:
+        source: object
+        target: object
+
+    @gl.kernel
+    def doubles(pair, turns):
+        for _ in range(turns):
+            ct.store(pair.target, (0,), 2 * ct.load(pair.source, (0,), (4,)))
+
+    x = xp.ones(4)
+    assert gl.tune(doubles[1].bind(Pair(x, x), 3), [{}], expect={"pair.target": 8}).best

@@ -43,8 +43,21 @@ def map_leaves(function: Callable[[str, Any], Any], name: str, value: Any) -> An
 
 
 def plain_scalar(name: str, value: Any) -> Any:
-    """cuTile takes Python's numbers only."""
-    return value.item() if isinstance(value, np.generic) else value
+    """Python's numbers and cuTile's dtypes, in place of NumPy's and PyTorch's."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, type) and issubclass(value, np.generic):
+        value = np.dtype(value)
+    if isinstance(value, np.dtype) or (library_of(value), type(value).__name__) == (
+        "torch",
+        "dtype",
+    ):
+        return _cutile_dtype(str(value).removeprefix("torch.")) or value
+    return value
+
+
+def _cutile_dtype(name: str) -> Any:
+    return getattr(ct, "bool_" if name == "bool" else name, None)
 
 
 class Binding:
@@ -151,7 +164,7 @@ class Binding:
                     raise LaunchError(f"`{name}` has no single {field}[{axis}] to make static.")
                 known[axis] = found.pop()
         return compilation.ArrayConstraint(
-            getattr(ct, "bool_" if dtype.name == "bool" else dtype.name),
+            _cutile_dtype(dtype.name),
             rank,
             index_dtype=given.index_dtype,
             stride_lower_bound_incl=0,

@@ -15,6 +15,7 @@ from gpulab.runtime import cutile, devices, toolchain
 from gpulab.runtime.binding import Binding
 from gpulab.runtime.freezing import Frozen
 from gpulab.tileir.container import in_cutile
+from gpulab.tileir.reader import Impossible
 
 _NOT_A_POWER_OF_TWO = re.compile(
     r"(?:of \w+ \(([-\d, ]+)\) is not a power of two)|(?:must be power of 2, got:? \(?([-\d, ]+))"
@@ -83,12 +84,22 @@ class Build:
             try:
                 return toolchain.assemble(bytecode, arch, 3 if level is None else level, **limits)
             except CompileError as error:
+                self._explain(binding)
                 known = error.location and not in_cutile(error.location.file)
                 raise CompileError(
                     error.message, error.location if known else self.definition
                 ) from None
 
         return self._once(("binary", binding.key, arch), assemble)
+
+    def _explain(self, binding: Binding) -> None:
+        """The reader knows the line of some mistakes for which the assembler gives none."""
+        try:
+            self.program(binding)
+        except Impossible as error:
+            raise CompileError(error.message, error.location) from None
+        except CompileError:
+            return  # it only can't run on a CPU
 
     def adopt(self, binding: Binding, arch: str, binary: toolchain.Binary) -> None:
         """Takes what another process compiled."""

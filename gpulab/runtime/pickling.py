@@ -1,5 +1,6 @@
 """Pickles functions together with their source, which cuTile reads and errors quote."""
 
+import dataclasses
 import io
 import linecache
 import marshal
@@ -16,6 +17,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name
             return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if value is dataclasses.MISSING:  # a copy would pass for a field's default
+            return getattr, (dataclasses, "MISSING")
         if type(value) is ct.kernel:  # it can't be pickled, and gpulab's stands in for it
             return import_module("gpulab.runtime.kernel").as_kernel(value).__reduce__()
         return super().reducer_override(value)

@@ -5,6 +5,7 @@ and assumptions are dropped. A view is folded into the ops that use it: they get
 `pointer`, `shape` and `strides`, and the attribute `view`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,9 @@ from gpulab.tileir.container import VERSION, Container, Cursor
 from gpulab.tileir.ir import Op, Program, Region, TileType, Value, ViewType
 from gpulab.tileir.opcodes import ATTRIBUTES, ENUMS, LAYOUTS, REFUSED
 
-__all__ = ["VERSION", "read_program"]
+__all__ = ["VERSION", "Impossible", "read_program"]
 
+_MAX_TILE_ELEMENTS = 2**24
 _TOKEN = TileType("token")
 _ORDERING_ONLY = {"make_token", "join_tokens", "gdc_launch_dependents_tko", "gdc_wait_tko"}
 
@@ -28,6 +30,25 @@ class _View:
 def read_program(bytecode: bytes) -> Program:
     """The one kernel in `bytecode`."""
     return _Reader(Container(bytecode)).program()
+
+
+class Impossible(CompileError):
+    """What the GPU's assembler refuses too, without saying where."""
+
+
+def _require_possible(op: Op) -> None:
+    for result in op.results:
+        if result.type.size > _MAX_TILE_ELEMENTS:
+            raise Impossible(
+                f"A tile of shape {result.type.shape} has {result.type.size:,} elements, and the "
+                f"limit is {_MAX_TILE_ELEMENTS:,}. Use smaller tiles and more blocks.",
+                op.location,
+            )
+    view = op.attrs.get("view")
+    if view and view.padding and math.isinf(view.padding) and view.element.endswith(("fn", "fnu")):
+        raise Impossible(
+            f"{view.element} has no infinity to pad with. Use ZERO or NAN.", op.location
+        )
 
 
 class _Reader:
@@ -93,6 +114,7 @@ class _Reader:
                 operands = view.operands | operands
             op.operands = {key: tuple(filter(None, group)) for key, group in operands.items()}
             op.results = self.define(types)
+            _require_possible(op)
             return [] if name in _ORDERING_ONLY else [op]
         return []
 

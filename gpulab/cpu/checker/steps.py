@@ -188,7 +188,7 @@ class Checking(Plain):
                 batch.values[self.mark(op.results[0])] = merged(choice, padding_mark(batch, site))
 
         def padding_mark(batch: Batch, site: Site) -> Mark:
-            if isinstance(site, Tiles) and site.whole:
+            if (isinstance(site, Tiles) and site.whole) or watch.parameters.is_lookup(op):
                 return None
             mark = merged(*marks(batch, "padding", "expected")) if pads else np.array(number, MARK)
             asked = None if mark is None else site.elements.mask

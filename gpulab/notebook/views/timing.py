@@ -58,7 +58,8 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
     ridge = roof.tflops * 1e3 / roof.gb_per_s
     share = max(timing.gb_per_s / roof.gb_per_s, (timing.tflops or 0) / roof.tflops)
     remark = (
-        f"At {significant(intensity)} FLOP for each byte, the roof is {'memory' if intensity < ridge else 'arithmetic'}. "
+        f"At {significant(intensity)} FLOP for each byte, "
+        f"the roof is {'memory' if intensity < ridge else 'arithmetic'}. "
         f"This reaches {share:.0%} of it ({roof.label})."
     )
     xs = [min(intensity or 1, ridge) / 10, ridge, max(intensity, ridge) * 10]
