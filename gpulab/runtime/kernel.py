@@ -105,15 +105,16 @@ class Kernel(ct.kernel):
 
     def launch(self, stream: Any, grid: Any, values: tuple, options: dict[str, Any]) -> None:
         """GPU arguments laid out like ones that were checked before go straight to cuTile."""
-        handler, build, layout = interceptor.get(), self._build, None
+        handler, build = interceptor.get(), self._build
         if build is None or build.stale():
             build = self.build()
         routes = build.routes
-        try:  # noqa: SIM105  (`suppress` would cost a tenth of the launch)
+        try:
             layout = (self._constants_of(values), *[_LAYOUTS[type(v)](v) for v in values])
-        except (KeyError, RuntimeError):
-            pass
-        if handler is None and (route := routes.get(layout)) is not None:
+            route = routes.get(layout)
+        except (KeyError, RuntimeError, TypeError):
+            layout = route = None
+        if handler is None and route is not None:
             dispatcher, current, _, stand_ins, scalars = route
             if scalars:
                 stand_ins = list(stand_ins)
