@@ -79,6 +79,10 @@ def server(tmp_path_factory, request):
             yield Server(url, token, home / "work")
         finally:
             process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:  # the server can wait for good on a busy kernel
+                process.kill()
 
 
 def chromium():

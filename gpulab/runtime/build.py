@@ -60,7 +60,10 @@ class Build:
                 )
             except ct.TileError as error:
                 raise CompileError(_reworded(error.message), self._location(error.loc)) from None
-            except OSError:
+            except (OSError, AssertionError, SyntaxError) as error:
+                # Under `python -c`, Python 3.13 gives the command as the source of any `exec`.
+                if not isinstance(error, OSError) and self.definition.file != "<string>":
+                    raise
                 raise CompileError(
                     f"cuTile needs the source of `{self.frozen.function.__name__}` and its "
                     "helpers. Define them in a file or a notebook cell."
