@@ -13,6 +13,7 @@ from gpulab.runtime import devices
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab
+from ipywidgets.widgets.widget import _instances
 
 KERNEL = """\
 @ct.kernel
@@ -35,6 +36,18 @@ def test_a_cell_runs_once_and_shows_a_panel(xp, shell):
     assert "registers" in outcome.text
     assert "No findings" in open_tab(panel, "Checks").value
     assert shell.ns["x"].tolist() == [1] * 10
+
+
+@pytest.mark.parametrize("opened", [0, 2, 5])
+def test_a_replaced_panel_leaves_no_widget_open(shell, opened):
+    before = set(_instances)
+    [panel] = shell.ok(f"%%tile\n{CELL}", cell_id="same").panels
+    for title in panel.titles[:opened]:
+        open_tab(panel, title)
+    made = set(_instances) - before
+    assert made
+    shell.ok(f"%%tile\n{CELL}", cell_id="same")
+    assert not [_instances[key] for key in made if key in _instances]
 
 
 PASTED = {

@@ -72,6 +72,11 @@ def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
                 box.children = [make()]
             except Error as error:
                 box.children = [note(str(error))]
+            if not any(waiting in box.children for box in boxes):
+                # `close_all` can no longer find it. Left open with a closed layout, it would
+                # stop a reloaded page from restoring any widget.
+                waiting.style.close()
+                waiting.close()
 
     widget.observe(open_page, "selected_index")
     open_page()
