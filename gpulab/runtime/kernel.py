@@ -109,6 +109,7 @@ class Kernel(ct.kernel):
         if build is None or build.stale():
             build = self.build()
         routes = build.routes
+        layout: tuple | None
         try:
             layout = (self._constants_of(values), *[_LAYOUTS[type(v)](v) for v in values])
             route = routes.get(layout)
