@@ -57,8 +57,7 @@ class Tabs(ipywidgets.Tab):
 
 def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
     """Each page is made when it is first opened."""
-    waiting = note("Working…")
-    boxes = [ipywidgets.VBox([waiting], layout=waiting.layout) for _ in pages]
+    boxes = [ipywidgets.VBox([note("Working…")]) for _ in pages]
     widget, unopened = (
         Tabs(boxes, titles=list(pages), layout={"margin": "4px 0"}),
         dict(enumerate(pages.values())),
@@ -68,15 +67,12 @@ def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
     def open_page(_: Any = None) -> None:
         if make := unopened.pop(widget.selected_index, None):
             box = boxes[widget.selected_index]
+            [waiting] = box.children
             try:
                 box.children = [make()]
             except Error as error:
                 box.children = [note(str(error))]
-            if not any(waiting in box.children for box in boxes):
-                # `close_all` can no longer find it. Left open with a closed layout, it would
-                # stop a reloaded page from restoring any widget.
-                waiting.style.close()
-                waiting.close()
+            close_all(waiting)
 
     widget.observe(open_page, "selected_index")
     open_page()
