@@ -52,7 +52,7 @@ def apply_call(module, n=1000):
 
 
 def test_the_compiler_gives_the_parameters(module):
-    assert module.names == ["apply", "reverse", "shift"]
+    assert module.names == ["apply", "reverse", "lab::shift"]
     assert str(module["apply"]) == "apply(const float64* x, float64* out, int32 n)"
     assert str(module["lab::shift<__half>"]).endswith(
         "(float16* x, struct s, bool on, const void* arg3)"

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpulab.callbacks import linking
-from gpulab.callbacks.parameters import Parameter, without_comments
+from gpulab.callbacks.declarations import without_comments
+from gpulab.callbacks.parameters import Parameter
 from gpulab.errors import DeviceError, LaunchError, Location
 from gpulab.runtime import devices, streams
 from gpulab.runtime.arrays import Array

@@ -7,6 +7,7 @@
 """
 
 import ctypes
+import linecache
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,11 @@ from cuda.bindings import nvjitlink, nvrtc
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.runtime import architectures, cache, devices
 
-_ERROR = re.compile(r"^(?:(.+?)\((\d+)\): )?(?:catastrophic )?error(?: #[\w-]+)?\s*: (.*)", re.M)
+_ERROR = re.compile(
+    r"^(?:(.+?)\((\d+)\): |(At end of source): )?(?:catastrophic )?error(?: #[\w-]+)?\s*: (.*)",
+    re.M,
+)
+_UNCLOSED = re.compile(r'^At end of source: error.*"}"\n(.+?)\((\d+)\): note.*"{"', re.M)
 _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
 
@@ -173,7 +178,7 @@ def translate(
         [status] = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise _failure(log or status.name)
+            raise _failure(log or status.name, file)
         symbols = {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names}
         parts = output("LTOIR" if "-dlto" in flags else "CUBIN"), symbols, log
     finally:
@@ -206,7 +211,7 @@ def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[st
     return bytes(cubin)
 
 
-def _failure(log: str) -> CompileError:
+def _failure(log: str, file: str = "") -> CompileError:
     if found := _UNDEFINED.search(log):
         return Unresolved(found[1])
     if found := _SHARED.search(log):
@@ -214,9 +219,21 @@ def _failure(log: str) -> CompileError:
             f"A kernel declares {int(found[1], 16):,} B of shared memory, and the limit is "
             f"{int(found[2], 16):,}. For more, use `extern __shared__` and give the size at the launch."
         )
-    if found := _ERROR.search(log):
-        return CompileError(found[3], Location(found[1], int(found[2])) if found[1] else None)
-    return CompileError(log.strip()[:300])
+    if not (found := _ERROR.search(log)):
+        return CompileError(log.strip()[:300])
+    place = Location(found[1], int(found[2])) if found[1] else None
+    # What follows a missing brace is misread, so the errors there are only its symptoms.
+    if brace := _UNCLOSED.search(log):
+        opened = Location(brace[1], int(brace[2]))
+        if place is None or (place.file == opened.file and place.line >= opened.line):
+            also = f" The first error is on line {place.line}: {found[4]}." if place else ""
+            return CompileError(
+                f'A "}}" is missing: this line\'s "{{" is never closed.{also}', opened
+            )
+    if found[3]:
+        last = "".join(linecache.getlines(file)).rstrip().count("\n") + 1
+        return CompileError(f"{found[4]} at the end of the source", Location(file, last))
+    return CompileError(found[4], place)
 
 
 @memoize

@@ -1,20 +1,18 @@
 """`gl.CudaModule`: CUDA C++ with Python functions inlined in it."""
 
 import hashlib
-import io
 import json
 import linecache
 import pickle
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from elftools.elf.elffile import ELFFile
-
-from gpulab.callbacks import linking
+from gpulab.callbacks import declarations, linking
 from gpulab.callbacks.cuda_call import CudaKernel
 from gpulab.callbacks.functions import CFunction, default_arch
-from gpulab.callbacks.parameters import Parameter, declared_kernels, without_comments
+from gpulab.callbacks.parameters import Parameter
 from gpulab.callbacks.python_code import c_type
 from gpulab.errors import CompileError, LaunchError, Location
 from gpulab.runtime import pickling
@@ -22,7 +20,7 @@ from gpulab.runtime.native_call import MachineCode
 
 _TWICE = "is both linked and defined in the source. Drop one."
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_KERNEL_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *-]*>)?", re.ASCII)
+_KERNEL_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>(), *-]*>)?", re.ASCII)
 
 
 class CudaModule:
@@ -50,7 +48,6 @@ class CudaModule:
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
         self._images: dict[tuple, linking.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
-        self._declared = declared_kernels(source)
         self.arch = default_arch()
         self.fingerprint = (source, self.options, *(f.py_func.__code__ for f in self.link.values()))
         self._compile()
@@ -63,8 +60,11 @@ class CudaModule:
 
     @property
     def names(self) -> list[str]:
-        """The kernels that the source spells out. A template's name needs its arguments."""
-        return list(self._declared)
+        """The kernels that were compiled, as "space::name", and templates, which need arguments."""
+        templates = [each.name for each in self._declared if each.template]
+        found = {*templates, *map(self._name_of, self._symbols)}
+        order = {each.name: i for i, each in reversed(list(enumerate(self._declared)))}
+        return sorted(found, key=lambda name: (order.get(name.partition("<")[0], len(order)), name))
 
     @property
     def warnings(self) -> str:
@@ -101,7 +101,7 @@ class CudaModule:
         """A pointer that a function only reads may be declared with or without `const`."""
         errors = []
         for prelude in dict.fromkeys(map(self._prelude, (False, True))):
-            self._text = f"{prelude}#line 1 {json.dumps(self.file)}\n{self.source}\n"
+            self._head = f"{prelude}#line 1 {json.dumps(self.file)}\n"
             try:
                 self._image(self.arch)
             except CompileError as error:
@@ -131,7 +131,7 @@ class CudaModule:
                     ltoir.append(f.python_code.ltoir(f.signature, name, arch))
             try:
                 self._images[key] = linking.build(
-                    self._text,
+                    f"{self._head}{self.source}\n",
                     arch=arch,
                     ltoir=ltoir,
                     ptx=ptx,
@@ -143,41 +143,82 @@ class CudaModule:
                 raise self._explained(error) from None
         return self._images[key]
 
+    def _front_end(self, text: str, names: Sequence[str] = ()) -> linking.Unit:
+        flags = dict.fromkeys([*self.options, "-dlto", "-rdc=true"])  # these leave out the back end
+        return linking.translate(text, self.arch, self.file, names, [*flags])
+
+    @cached_property
+    def _live(self) -> str:
+        log_of = lambda text: self._front_end(f"{self._head}{text}\n").log
+        return declarations.live_text(self.source, log_of)
+
+    @cached_property
+    def _declared(self) -> list[declarations.Declaration]:
+        return declarations.declared_kernels(self._live)
+
+    @cached_property
+    def _symbols(self) -> list[str]:
+        return declarations.compiled_kernels(self._image(self.arch).cubin)
+
+    def _name_of(self, symbol: str) -> str:
+        """The symbol of an `extern "C"` kernel lacks its namespaces."""
+        name = declarations.demangled(symbol)
+        spelled = [each.name for each in self._declared]
+        if name != symbol or name in spelled:
+            return name
+        taken = set(map(declarations.demangled, self._symbols))
+        return next((s for s in spelled if s.endswith(f"::{name}") and s not in taken), name)
+
     def _find(self, name: str) -> CudaKernel:
         probe = f"gpulab_probe::found<decltype(gpulab_probe::codes(&{name}))>"
-        text = f'#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}{self._text}#line 1 "probe"\n'
-        flags = [
-            *dict.fromkeys([*self.options, "-dlto", "-rdc=true"])
-        ]  # these leave out the back end
-        bare = name.partition("<")[0].rpartition(":")[2]
+        text = f'#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}'
+        text += f'{self._head}{self.source}\n#line 1 "probe"\n'
         try:
-            symbols = linking.translate(text, self.arch, self.file, [name, probe], flags).symbols
+            symbols = self._front_end(text, [name, probe]).symbols
         except CompileError as error:
             if error.location and error.location.file == self.file:
                 raise
-            known = f"Its kernels are {', '.join(self.names)}." if self.names else "It has none."
-            if bare in self._declared:
-                known = 'Give its namespace and template arguments, as "space::name<float>".'
-            raise LaunchError(f"The module has no single kernel `{name}`. {known}") from None
+            raise LaunchError(
+                f"The module has no single kernel `{name}`. {self._advice(name)}"
+            ) from None
         codes = [int(code) for code in re.findall(r"Lx(\d+)E", symbols[probe])]
-        names = self._declared.get(bare, [])
-        names = names if len(names) == len(codes) else [""] * len(codes)
+        names = self._parameter_names(symbols[name], len(codes))
         parameters = [Parameter.decoded(n or f"arg{i}", codes[i]) for i, n in enumerate(names)]
-        elf = ELFFile(io.BytesIO(self._image(self.arch).cubin))
-        instantiated = elf.get_section_by_name(f".text.{symbols[name]}") is None
+        instantiated = symbols[name] not in self._symbols
         kernel = CudaKernel(self, name, symbols[name], parameters, instantiated)
         kernel.symbol = self.image_of(kernel, self.arch).symbols.get(name, kernel.symbol)
         return kernel
 
+    def _parameter_names(self, symbol: str, count: int) -> list[str]:
+        """The definition comes after any prototype. A macro may hide a namespace from the text."""
+        name = self._name_of(symbol).partition("<")[0]
+        fitting = [each for each in self._declared if len(each.parameters) == count]
+        exact = [each for each in fitting if each.name == name]
+        like = [e for e in fitting if e.name.rpartition(":")[2] == name.rpartition(":")[2]]
+        found = exact or like * (len(like) == 1)
+        return found[-1].parameters if found else [""] * count
+
+    def _advice(self, name: str) -> str:
+        if any(each.template and each.name == name for each in self._declared):
+            return f'Give its template arguments, as "{name}<float>".'
+        if [*map(self._name_of, self._symbols)].count(name) > 1:
+            return "Several have that name. Give each its own."
+        if not (names := self.names):
+            return "It has none."
+        plain = name.partition("<")[0].rpartition(":")[2]
+        inside = any(each.partition("<")[0].endswith(f"::{plain}") for each in names)
+        hint = " Give its namespace, and any template arguments." * inside
+        return f"Its kernels are {', '.join(names)}.{hint}"
+
     def _first_use(self, name: str) -> Location | None:
-        lines = enumerate(without_comments(self.source).splitlines(), 1)
+        lines = enumerate(self._live.split("\n"), 1)
         used = (number for number, text in lines if re.search(rf"\b{re.escape(name)}\b", text))
         return next((Location(self.file, number) for number in used), None)
 
     def _explained(self, error: CompileError) -> CompileError:
         link = self.link
         if isinstance(error, linking.Unresolved):
-            name = _unmangled(error.message)
+            name = declarations.demangled(error.message).partition("<")[0].rpartition(":")[2]
             place = self._first_use(name)
             if name in link:
                 return CompileError(_mismatch(name, link[name]), place)
@@ -231,12 +272,3 @@ def _mismatch(name: str, function: CFunction) -> str:
         f"This doesn't match the linked function, which is `{_declaration(name, function, True)}`. "
         "It is declared for you."
     )
-
-
-def _unmangled(symbol: str) -> str:
-    """The function's own name, without its namespaces and its types."""
-    name, rest = symbol, re.sub(r"^_ZN?K?", "", symbol)
-    while found := re.match(r"\d+", rest):
-        end = found.end() + int(found[0])
-        name, rest = rest[found.end() : end], rest[end:] if symbol.startswith("_ZN") else ""
-    return name

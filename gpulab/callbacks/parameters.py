@@ -1,7 +1,6 @@
 """The parameters of a C function, and the check of an argument against one."""
 
 import numbers
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,9 +15,6 @@ _KINDS = (
     "struct", "void", "function", "bool", "char", "int", "uint", "float",
     "bfloat16", "float8_e4m3fn", "float8_e5m2",
 )  # fmt: skip
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.S)
-_ATTRIBUTE = re.compile(r"\b(?:__launch_bounds__|__maxnreg__|__cluster_dims__|__attribute__)\s*\(")
-_TYPE_WORDS = {"int", "long", "short", "char", "float", "double", "bool", "unsigned", "const"}
 
 
 @dataclass(frozen=True)
@@ -111,42 +107,3 @@ def _what(value: Any) -> str:
         return "an array"
     plain = value is None or isinstance(value, numbers.Number)
     return str(value) if plain else f"a {type(value).__name__}"
-
-
-def without_comments(source: str) -> str:
-    """Comments and strings are blanked, and lines keep their numbers."""
-    return _COMMENT_OR_STRING.sub(lambda found: " " + "\n" * found[0].count("\n"), source)
-
-
-def declared_kernels(source: str) -> dict[str, list[str]]:
-    """The names of each kernel's parameters, as far as the text shows. The compiler gives types."""
-    text = without_comments(source)
-    while attribute := _ATTRIBUTE.search(text):
-        text = text[: attribute.start()] + text[_items(text, attribute.end())[1] :]
-    return {
-        found[1]: [_declared_name(item) for item in _items(text, found.end())[0] if item.strip()]
-        for found in re.finditer(r"\b__global__\b[^(;{]*?(\w+)\s*\(", text)
-    }
-
-
-def _items(text: str, start: int) -> tuple[list[str], int]:
-    """What commas separate in the parentheses that open before `start`, and where they end."""
-    items, depth, angles = [""], 0, 0
-    for position in range(start, len(text)):
-        letter = text[position]
-        depth += (letter in "([{") - (letter in ")]}")
-        angles += (letter == "<") - (letter == ">") if depth == 0 else 0
-        if depth < 0:
-            return items, position + 1
-        if letter == "," and depth == 0 and angles <= 0:
-            items.append("")
-        else:
-            items[-1] += letter
-    return items, len(text)
-
-
-def _declared_name(item: str) -> str:
-    if pointer := re.search(r"\(\s*\*\s*(\w+)\s*\)", item):
-        return pointer[1]
-    found = re.search(r"[\w>*&]\s*[\s*&>](\w+)\s*(?:\[.*)?$", item.partition("=")[0].strip(), re.S)
-    return found[1] if found and found[1] not in _TYPE_WORDS else ""
