@@ -15,10 +15,12 @@ class Outcome:
     value: object
     error: BaseException | None
     bundles: list
+    records: list  # for each bundle, gpulab's metadata
 
     @property
     def text(self):
-        return "\n".join(bundle["text/plain"] for bundle in self.bundles if WIDGET not in bundle)
+        static = (bundle for bundle in self.bundles if WIDGET not in bundle)
+        return "\n".join(bundle["text/plain"] for bundle in static if "text/plain" in bundle)
 
     @property
     def html(self):
@@ -26,7 +28,8 @@ class Outcome:
 
     @property
     def widgets(self):
-        return [_instances[b[WIDGET]["model_id"]] for b in self.bundles if WIDGET in b]
+        shown = (_instances[b[WIDGET]["model_id"]] for b in self.bundles if WIDGET in b)
+        return [getattr(widget, "view", widget) for widget in shown]
 
     @property
     def panels(self):
@@ -44,15 +47,25 @@ class Shell:
             config=Config({"HistoryManager": {"hist_file": ":memory:"}})
         )
         self.ns = self.ipython.user_ns
-        self.ipython.display_pub.publish = lambda data, **_: self._bundles.append(data)
+        self.ipython.display_pub.publish = self._publish
+        self._displays = {}
         self.ok("%load_ext gpulab\nimport numpy as np")
 
+    def _publish(self, data, metadata=None, transient=None, update=False, **_):
+        """An update replaces its output, in whichever cell that is."""
+        display_id = (transient or {}).get("display_id")
+        if not update:
+            self._displays[display_id] = self._outcome, len(self._outcome.bundles)
+        outcome, index = self._displays[display_id]
+        outcome.bundles[index : index + 1] = [data]
+        outcome.records[index : index + 1] = [(metadata or {}).get("gpulab")]
+
     def run(self, cell, **options):
-        self._bundles = []
+        outcome = self._outcome = Outcome(None, None, [], [])
         result = self.ipython.run_cell(cell, store_history=True, **options)
-        return Outcome(
-            result.result, result.error_in_exec or result.error_before_exec, self._bundles
-        )
+        outcome.value = result.result
+        outcome.error = result.error_in_exec or result.error_before_exec
+        return outcome
 
     def ok(self, cell, **options):
         outcome = self.run(cell, **options)

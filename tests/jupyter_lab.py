@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-TIMEOUT_MS = 60_000
+TIMEOUT_MS = int(os.environ.get("GPULAB_BROWSER_TIMEOUT_MS", 60_000))
 
 
 def missing(what):
@@ -194,4 +194,4 @@ def lab(server):
         yield lab
         lab.screenshot("last", lab.page.locator("#main"))
         browser.close()
-    assert lab.problems == []
+    assert not lab.problems, "\n".join(lab.problems)

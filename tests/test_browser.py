@@ -91,7 +91,7 @@ def test_the_panel(lab):  # noqa: F811
         for title in TABS:
             open_tab(cell, title)
             lab.screenshot(f"{title}-{theme}".lower(), cell.locator(".jp-Cell-outputWrapper"))
-    [summary, _] = json.loads(lab.path.read_text())["cells"][1]["outputs"]
+    [summary, _, _] = json.loads(lab.path.read_text())["cells"][1]["outputs"]
     assert "CPU time" in "".join(summary["data"]["text/html"])
 
 

@@ -149,7 +149,7 @@ def test_the_view_stays_small_and_zooming_gives_the_tasks_back():
     for side in (1.0, 0.3, 0.15, 0.1):
         view.window, view.period = [0.5 - side / 2, 0.5 + side / 2] * 2, [0.0, side**4]
         state = {name: getattr(view, name) for name in ("shape", "marks", "states", "timeline")}
-        assert sent_bytes(state) * 4 / 3 + len(view.static_form()[1]) < 900_000
+        assert sent_bytes(state) * 4 / 3 + len(view.saved_form()) < 900_000
     assert not view.shape["grouped"]
     assert not view.timeline["grouped"]
     assert view.shape["keys"][0] == repr(plan.dag.keys[array(view.shape["task"])[0]])

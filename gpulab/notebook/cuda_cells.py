@@ -8,7 +8,7 @@ from gpulab.measure.cubin import figures
 from gpulab.measure.results import table
 from gpulab.notebook import markup
 from gpulab.notebook.cells import current_number
-from gpulab.notebook.views.base import show_static
+from gpulab.notebook.outputs import show_static
 from gpulab.runtime.architectures import architecture
 
 if TYPE_CHECKING:

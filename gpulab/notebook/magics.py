@@ -2,16 +2,23 @@
 
 import keyword
 import re
+from argparse import Namespace
 from typing import Any
 
 from gpulab import errors, events
 from gpulab.errors import Error
+from gpulab.notebook import markup
+from gpulab.notebook.cell_runs import cell_runs
 from gpulab.notebook.cells import run_cell
 from gpulab.notebook.cuda_cells import compile_cell, show_module
 from gpulab.notebook.flags import Flags
 from gpulab.notebook.launches import Launches
+from gpulab.notebook.outputs import show_static
 from gpulab.notebook.panel import Panel
+from gpulab.notebook.records import Problem, Record, place_of
+from gpulab.notebook.tune_flag import refuse_early, space_of
 from gpulab.notebook.views.tuning import follow_tuning
+from gpulab.runtime import devices
 from gpulab.runtime.architectures import architecture
 from gpulab.runtime.call import intercepted
 
@@ -28,16 +35,22 @@ _CUDA.add_argument("--link", nargs="+", action="extend", default=[], metavar="F"
 class Magics:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.raw_cell, self.cell_id = "", None
-        self.panels: dict[str | None, list[Panel]] = {}
+        self.raw_cell = ""
+        self.runs = cell_runs(shell)
 
     def before_cell(self, info: Any) -> None:
-        self.raw_cell, self.cell_id = info.raw_cell, getattr(info, "cell_id", None)
+        self.raw_cell = info.raw_cell
+
+    def after_cell(self, result: Any) -> None:
+        """An error's output has no metadata, so an empty one beside it tells where to mark."""
+        error = result and result.error_in_exec
+        if isinstance(error, Error) and error.location:
+            problem = Problem(type(error).__name__, error.message, place_of(error.location))
+            show_static("", "", Record(problems=[problem]))
 
     def name_of(self, file: str) -> str | None:
-        named = self.shell.compile.format_code_name(file)
-        number = named and re.search(r"\d+", named[1])
-        return f"Cell {number[0]}" if number else None
+        count = self.runs.count_of(file)
+        return None if count is None else f"Cell {count}"
 
     def header(self, magic: str, line: str) -> str:
         """The magic's own line, after any blank ones that IPython has dropped."""
@@ -57,23 +70,37 @@ class Magics:
         flags = _TILE.read(line)
         if flags.arch is not None:
             architecture(flags.arch)
-        launches = Launches(
-            safe=flags.safe, keep=not flags.quiet or flags.check or flags.tune is not None
-        )
-        with intercepted(launches):
-            value = run_cell(self.shell, self.header("tile", line), cell)
-        if flags.tune and flags.tune not in self.shell.user_ns:
-            raise Error(f"--tune takes the name of a variable, and `{flags.tune}` is not defined.")
-        panels = [Panel(launch, flags.arch, flags.quiet) for launch in launches.first.values()]
-        if self.cell_id:  # the cell's last run has left the page
-            for old in self.panels.pop(self.cell_id, []):
-                old.close()
-            self.panels[self.cell_id] = panels
-        for panel in panels:
-            panel.show(flags.check)
-            if flags.tune is not None:
-                panel.tune(self.shell.user_ns[flags.tune] if flags.tune else None)
+        if flags.tune:
+            refuse_early(flags.tune, self.shell.user_ns, cell)
+        tunes = flags.tune is not None
+        launches = Launches(safe=flags.safe, keep=not flags.quiet or flags.check or tunes)
+        try:
+            with intercepted(launches):
+                value = run_cell(self.shell, self.header("tile", line), cell)
+        except Exception:
+            # The findings may be why a later line failed. After a fault nothing can be measured.
+            if not devices.lost_context():
+                self.show_panels(launches, flags)
+            raise
+        panels = self.show_panels(launches, flags)
+        if not panels:
+            for flag in ["check"] * flags.check + ["tune"] * tunes:
+                _remark(
+                    f"No kernel ran in this cell, so --{flag} had nothing to {flag}. "
+                    f"Launch one here, or use gl.{flag}(kernel[grid].bind(...))."
+                )
+        if tunes:
+            _tune(panels, space_of(flags.tune, self.shell.user_ns) if flags.tune else None)
         return value
+
+    def show_panels(self, launches: Launches, flags: Namespace) -> list[Panel]:
+        """A launch that failed has a count of 0, and gets no panel: measuring would repeat it."""
+        made = (launch for launch in launches.first.values() if launch.count)
+        panels = [Panel(launch, flags.arch, flags.quiet) for launch in made]
+        for panel in panels:
+            self.runs.when_replaced(panel.close)
+            panel.show(flags.check)
+        return panels
 
     def cuda(self, line: str, cell: str) -> None:
         """Compiles a cell of CUDA C++, and binds NAME to its `gl.CudaModule`.
@@ -95,9 +122,22 @@ class Magics:
         show_module(flags.name, module)
 
 
+def _tune(panels: list[Panel], space: Any) -> None:
+    for done, panel in enumerate(panels, 1):
+        if panel.tune(space).interrupted:
+            if rest := [each.name for each in panels[done:]]:
+                _remark(f"Interrupted before tuning {', '.join(rest)}.")
+            return
+
+
+def _remark(text: str) -> None:
+    show_static(text, markup.aside(text))
+
+
 def register(shell: Any) -> None:
     magics = Magics(shell)
     shell.events.register("pre_run_cell", magics.before_cell)
+    shell.events.register("post_run_cell", magics.after_cell)
     shell.register_magic_function(magics.tile, "cell", "tile")
     shell.register_magic_function(magics.cuda, "cell", "cuda")
     errors.source_namers[:] = [magics.name_of]

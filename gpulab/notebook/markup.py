@@ -1,7 +1,4 @@
-"""Small pieces of HTML. They carry their own style, so that they read well with no widget.
-
-The JupyterLab extension finds kernels, figures and findings by their `data-gpulab` attributes.
-"""
+"""Small pieces of HTML. They carry their own style, so that they read well with no widget."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +20,7 @@ def prose(text: str) -> str:
 
 def title(name: str, beside: str) -> str:
     return (
-        f'<div style="margin:2px 0 6px"><b data-gpulab="kernel" style="{_MONO};font-size:15px">{escape(name)}</b>'
+        f'<div style="margin:2px 0 6px"><b style="{_MONO};font-size:15px">{escape(name)}</b>'
         f'<span style="opacity:.7;margin-left:10px">{escape(beside)}</span></div>'
     )
 
@@ -31,7 +28,7 @@ def title(name: str, beside: str) -> str:
 def figures(pairs: Iterable[tuple[str, str]]) -> str:
     """Each pair is a figure and what it is."""
     cells = "".join(
-        f'<div data-gpulab="figure" style="border:{_RULE};border-radius:6px;padding:4px 10px;line-height:1.35">'
+        f'<div style="border:{_RULE};border-radius:6px;padding:4px 10px;line-height:1.35">'
         f'<div style="font-size:16px;font-weight:600">{escape(value)}</div>'
         f'<div style="font-size:11px;opacity:.75">{escape(label)}</div></div>'
         for value, label in pairs

@@ -1,38 +1,31 @@
 """The panel under a `%%tile` cell: a summary that is saved with the notebook, and the tabs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import ipywidgets
-from IPython.display import display
 
-from gpulab.errors import Error
+from gpulab.errors import Error, Location
 from gpulab.measure.checking import Report, check
 from gpulab.measure.resources import Resources, inspect
 from gpulab.measure.timing import Timing, bench, timing_of
-from gpulab.measure.tuning import tune
+from gpulab.measure.tuning import Tuning, tune
 from gpulab.notebook import markup
+from gpulab.notebook.attempts import Attempt, attempt
 from gpulab.notebook.history import Edit, note_edit
 from gpulab.notebook.launches import Launch
-from gpulab.notebook.views.base import close_all, note, show_static, tabs
+from gpulab.notebook.outputs import Static
+from gpulab.notebook.records import Record, kernel_record
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
+from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.runtime import devices
 from gpulab.runtime.native_call import NativeCall
 
-T = TypeVar("T")
 _SLOW_S = 0.25  # a CPU launch that took longer isn't repeated
-
-
-def _or_reason(work: Callable[[], T]) -> T | str:
-    """The launch itself has succeeded, so a measurement that fails is only a note."""
-    try:
-        return work()
-    except Error as error:
-        return str(error)
 
 
 class Panel:
@@ -40,51 +33,47 @@ class Panel:
 
     def __init__(self, launch: Launch, arch: str | None, quiet: bool) -> None:
         self.launch, self.arch, self.quiet = launch, arch, quiet
-        self.resources: Resources | str = ""
-        self.timing: Timing | str = ""
-        self.report: Report | str | None = None
-        self.edits: list[Edit] = []
-        self.widget: ipywidgets.Widget | None = None
+        self.name: str = launch.call.kernel.__name__
+        self.resources: Attempt[Resources] = Attempt()
+        self.timing: Attempt[Timing] = Attempt()
+        self.edits: Attempt[list[Edit]] = Attempt()
+        self.report: Attempt[Report] = Attempt()
+        self._output, self._with_checks = Static(), False
 
     def show(self, with_checks: bool) -> None:
+        self._with_checks = with_checks
         if with_checks:
-            self._check()
+            self.report = attempt("Checking", self._check)
         if self.quiet:
-            if self.report is not None:
-                print(f"{self.launch.call.kernel.__name__}: {self.report}")
+            if with_checks:
+                self.show_summary()
             return
-        self.resources = _or_reason(lambda: inspect(self.launch.call, arch=self.arch))
-        self.timing = _or_reason(self._time)
-        if isinstance(self.timing, Timing):
-            self.edits = note_edit(self.launch.call, self.timing)
-        show_static(*self._summary())
-        pages = {
-            "Timing": lambda: self._page(
-                self.timing, lambda timing: timing_view(timing, self.edits)
-            ),
-            "Occupancy": lambda: self._page(self.resources, occupancy_view),
-            "Memory": self._memory,
-            "Code": lambda: self._page(self.resources, CodeView),
-            "Checks": lambda: self._page(
-                self._check(), lambda report: ipywidgets.HTML(findings_html(report))
-            ),
-        }
-        self.widget = tabs(pages)
-        display(self.widget)
+        self.resources = attempt("Inspecting", lambda: inspect(self.launch.call, arch=self.arch))
+        self.timing = attempt("Timing", self._time)
+        if timing := self.timing.value:
+            self.edits = attempt("Comparing edits", lambda: note_edit(self.launch.call, timing))
+        self.show_summary()
+        show_tabs(
+            {
+                "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
+                "Occupancy": lambda: occupancy_view(self.resources.require()),
+                "Memory": self._memory,
+                "Code": lambda: CodeView(self.resources.require()),
+                "Checks": self._checks,
+            }
+        )
 
-    def tune(self, space: Any) -> None:
+    def show_summary(self) -> None:
+        """Called again, it replaces the summary where it stands."""
+        self._output.show(*self._summary())
+
+    def tune(self, space: Any) -> Tuning:
         if self.launch.no_data:
             raise Error(f"There is nothing to tune on. {self.launch.no_data}")
-        tune(self.launch.call, space)
+        return tune(self.launch.call, space)
 
     def close(self) -> None:
         self.launch.drop("The cell has run again.")
-        if self.widget:
-            close_all(self.widget)
-
-    @staticmethod
-    def _page(result: Any, view: Callable[[Any], ipywidgets.Widget]) -> ipywidgets.Widget:
-        return note(result) if isinstance(result, str) else view(result)
 
     def _memory(self) -> ipywidgets.Widget:
         if not isinstance(call := self.launch.call, NativeCall):
@@ -103,55 +92,72 @@ class Panel:
         table = markup.table([["argument", "array", "bytes", "may be"], *rows])
         return ipywidgets.HTML(table + markup.aside(remark))
 
-    def _time(self) -> Timing | str:
+    def _checks(self) -> ipywidgets.Widget:
+        if not self._with_checks:
+            self.report = attempt("Checking", self._check)
+            self.show_summary()  # its record now has the findings
+        return ipywidgets.HTML(findings_html(self.report.require()))
+
+    def _time(self) -> Timing:
         launch, seconds = self.launch, self.launch.host_seconds
         if launch.call.prints():
-            return "A kernel that prints isn't timed."
+            raise Error("A kernel that prints isn't timed.")
         if seconds and (launch.no_data or seconds > _SLOW_S):
             return timing_of(launch.call, [seconds * 1e6])
-        return launch.no_data or bench(launch.call)
+        if launch.no_data:
+            raise Error(launch.no_data)
+        return bench(launch.call)
 
-    def _check(self) -> Report | str:
+    def _check(self) -> Report:
         if isinstance(self.launch.call, NativeCall):
-            self.report = "The checker reads Tile IR, which CUDA C++ doesn't have."
-        if self.report is None:
-            self.report = self.launch.no_data or _or_reason(lambda: check(self.launch.call))
-        return self.report
+            raise Error("The checker reads Tile IR, which CUDA C++ doesn't have.")
+        if self.launch.no_data:
+            raise Error(self.launch.no_data)
+        return check(self.launch.call)
 
-    def _summary(self) -> tuple[str, str]:
-        """As text and as HTML."""
+    def _summary(self) -> tuple[str, str, Record]:
+        """As text, as HTML and for the extension. A part that fails becomes a remark."""
         call, count = self.launch.call, self.launch.count
-        title = f"{call.kernel.__name__}[{', '.join(map(str, call.grid))}]"
-        where = devices.gpu(call.device).name if call.device is not None else "CPU"
+        checked = self.report if self._with_checks else Attempt[Report]()
+        timing, resources, report = self.timing.value, self.resources.value, checked.value
+        remarks = [each.problem for each in (self.timing, self.edits, self.resources, checked)]
+
+        def part(what: str, make: Callable[[Any], Any], result: Any) -> Any:
+            made = Attempt() if result is None else attempt(what, lambda: make(result))
+            remarks.append(made.problem)
+            return made.value
+
+        edits = self.edits.value or []
+        before = edits[-2].timing if edits[1:] else None
+        times = part("Showing the time", lambda t: markup.timing_figures(t, before), timing) or []
+        needs = part("Showing the resources", markup.resource_figures, resources) or []
+        advice = part("Advising", lambda found: markup.bullets(found.advice), resources) or ""
+        findings = part("Showing the findings", lambda r: findings_html(r, brief=True), report)
+        texts = [part("Describing a result", str, each) for each in (timing, resources, report)]
+        remarks.insert(0, part("Naming the architecture", self._whose_figures, resources))
+        origin = part("Finding the kernel's source", _origin, call)
+        gpu = part("Naming the GPU", lambda index: devices.gpu(index).name, call.device)
+
+        title = f"{self.name}[{', '.join(map(str, call.grid))}]"
+        where = "CPU" if call.device is None else gpu or "GPU"
         where += f", the first of {count:,} launches" if count > 1 else ""
-        remarks = [
-            each for each in (self.timing, self.resources, self.report) if isinstance(each, str)
-        ]
-        figures = []
-        if isinstance(self.timing, Timing):
-            figures += markup.timing_figures(
-                self.timing, self.edits[-2].timing if self.edits[1:] else None
-            )
-        if isinstance(self.resources, Resources):
-            figures += markup.resource_figures(self.resources)
-            if call.device is None:
-                reason = devices.why_cpu()
-                cause = f"No GPU: {reason}" if reason else "The arrays are on the host"
-                remarks.insert(
-                    0,
-                    f"{cause}. Times are CPU times; the rest is the compiler's, for {self.resources.arch}.",
-                )
-            elif self.resources.arch != devices.gpu(call.device).arch:
-                remarks.insert(
-                    0, f"The compiler's figures are for {self.resources.arch}, not for this GPU."
-                )
-        advice = self.resources.advice if isinstance(self.resources, Resources) else ()
-        results = [
-            each
-            for each in (self.timing, self.resources, self.report)
-            if each and not isinstance(each, str)
-        ]
-        text = "\n".join([f"{title} on the {where}", *remarks, *map(str, results)])
-        html = markup.title(title, where) + markup.figures(figures) + markup.bullets(advice)
-        html += findings_html(self.report, brief=True) if isinstance(self.report, Report) else ""
-        return text, html + "".join(map(markup.aside, dict.fromkeys(remarks)))
+        remarks = list(dict.fromkeys(filter(None, remarks)))
+        text = "\n".join([f"{title} on the {where}", *remarks, *filter(None, texts)])
+        html = markup.title(title, where) + markup.figures(times + needs) + advice
+        html += (findings or "") + "".join(map(markup.aside, remarks))
+        headlines = [" ".join(figure) for figure in times[:1] + needs[:1]]
+        return text, html, kernel_record(self.name, origin, self.report.value, headlines)
+
+    def _whose_figures(self, resources: Resources) -> str:
+        device, arch = self.launch.call.device, resources.arch
+        if device is None:
+            reason = devices.why_cpu()
+            cause = f"No GPU: {reason}" if reason else "The arrays are on the host"
+            return f"{cause}. Times are CPU times; the rest is the compiler's, for {arch}."
+        if arch != devices.gpu(device).arch:
+            return f"The compiler's figures are for {arch}, not for this GPU."
+        return ""
+
+
+def _origin(call: Any) -> Location:
+    return call.origin if isinstance(call, NativeCall) else call.kernel.build().definition

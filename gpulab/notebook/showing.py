@@ -1,8 +1,9 @@
 """Displays a result: a static form that is saved with the notebook, and then its widget."""
 
+from collections.abc import Callable
 from functools import singledispatch
 
-from IPython.display import display
+import ipywidgets
 
 from gpulab.graphs.graph import Graph
 from gpulab.graphs.plan import Plan
@@ -14,14 +15,25 @@ from gpulab.measure.resources import Resources
 from gpulab.measure.timing import Timing
 from gpulab.measure.tuning import Tuning
 from gpulab.notebook import markup
-from gpulab.notebook.views.base import show_static, tabs
+from gpulab.notebook.attempts import attempt
+from gpulab.notebook.outputs import show_static, show_view
+from gpulab.notebook.records import kernel_record
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.comparison import comparison_view
 from gpulab.notebook.views.graph import follow_run, show_graph, show_plan, show_trace
 from gpulab.notebook.views.occupancy import occupancy_view
+from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tuning import show_tuning
+
+
+def _show_if_possible(what: str, make: Callable[[], ipywidgets.Widget]) -> None:
+    view = attempt(what, make)
+    if view.value is None:
+        show_static(view.problem, markup.aside(view.problem))
+    else:
+        show_view(view.value)
 
 
 @singledispatch
@@ -32,7 +44,7 @@ def show(result: object) -> None:
 @show.register
 def _(timing: Timing) -> None:
     show_static(str(timing), markup.figures(markup.timing_figures(timing)))
-    display(timing_view(timing, []))
+    _show_if_possible("The charts", lambda: timing_view(timing, []))
 
 
 @show.register
@@ -40,17 +52,17 @@ def _(found: Resources) -> None:
     show_static(
         str(found), markup.figures(markup.resource_figures(found)) + markup.bullets(found.advice)
     )
-    display(tabs({"Occupancy": lambda: occupancy_view(found), "Code": lambda: CodeView(found)}))
+    show_tabs({"Occupancy": lambda: occupancy_view(found), "Code": lambda: CodeView(found)})
 
 
 @show.register
 def _(report: Report) -> None:
-    show_static(str(report), findings_html(report))
+    show_static(str(report), findings_html(report), kernel_record(None, None, report))
 
 
 @show.register
 def _(comparison: Comparison) -> None:
-    display(comparison_view(comparison))
+    _show_if_possible("The chart", lambda: comparison_view(comparison))
     show_static(str(comparison), markup.table(comparison.rows()) + markup.aside(comparison.clock))
 
 

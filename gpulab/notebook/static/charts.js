@@ -1,6 +1,7 @@
-// A chart is {title, x, y, marks, height?}. An axis is {label?, log?, range?, ticks?}, where
-// ticks are [place, text]. A mark is {kind, data, color?, legend?}: `kind` names one of Bokeh's
-// glyphs, and `data` holds its columns and perhaps `tip`, the text to show on hover.
+// A chart is {title, x, y, marks, height?}. An axis is {label?, log?, range, ticks, grid?}, where
+// ticks are [place, text]; chart_axes.py adds a range and ticks that a view leaves out. A mark is
+// {kind, data, color?, legend?}: `kind` names one of Bokeh's glyphs, and `data` holds its columns
+// and perhaps `tip`, the text to show on hover.
 
 const COLORS = ["#3b8bd9", "#f28e2b", "#3fa66b", "#d9534f", "#9c74d4", "#29b1b8", "#b5a02e"];
 const ASK_AGAIN_MS = 3000;
@@ -56,9 +57,9 @@ function plot(Bokeh, chart, ink) {
   });
   figure.title.setv({ text_color: ink, text_font_size: "12px" });
   for (const name of ["x", "y"]) {
-    const { label, range, ticks } = chart[name];
+    const { label, range, ticks, grid } = chart[name];
     const [axis] = figure[`${name}axes`];
-    if (range) figure[`${name}_range`] = new Bokeh.Range1d({ start: range[0], end: range[1] });
+    figure[`${name}_range`] = new Bokeh.Range1d({ start: range[0], end: range[1] });
     axis.setv({
       axis_label: label ?? null,
       axis_label_text_font_style: "normal",
@@ -69,15 +70,12 @@ function plot(Bokeh, chart, ink) {
       major_tick_line_color: "#8888",
       minor_tick_line_color: null,
     });
-    if (ticks) {
-      axis.ticker = new Bokeh.FixedTicker({ ticks: ticks.map(([place]) => place) });
-      axis.major_label_overrides = new Map(
-        ticks.map(([place, text]) => [place, new Bokeh.PlainText({ text })]),
-      );
-    } else {
-      axis.ticker.desired_num_ticks = 4;
-    }
-    figure[`${name}grid`].grid_line_color = ticks ? null : "#8882";
+    axis.ticker = new Bokeh.FixedTicker({ ticks: ticks.map(([place]) => place) });
+    axis.major_label_overrides = new Map(
+      ticks.map(([place, text]) => [place, new Bokeh.PlainText({ text })]),
+    );
+    figure[`${name}grid`].ticker = axis.ticker;
+    figure[`${name}grid`].grid_line_color = grid ? "#8882" : null;
   }
   const hovered = [];
   for (const { kind, data, color = 0, legend } of chart.marks) {
@@ -116,7 +114,8 @@ function plot(Bokeh, chart, ink) {
 }
 
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    await keepListening(model);
     const row = html("div", { class: "gpulab-charts", style: "display:flex;flex-wrap:wrap;gap:8px" });
     el.append(row);
     let views = [];

@@ -4,7 +4,8 @@ async function inflate(bytes) {
 }
 
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    await keepListening(model);
     const select = (row) => setTrait(model, "selected", row);
     const sourceRows = model.get("source").map(([line, text], row) =>
       html(

@@ -25,3 +25,20 @@ function follow(model, name, draw) {
   model.on(`change:${name}`, draw);
   draw();
 }
+
+// The widget manager's model, of which anywidget gives a module only a part.
+const ownModel = (model) => model.widget_manager.get_model(model.get("_own_id"));
+
+// anywidget gives a model two seconds to start. If a busy browser takes longer, it still draws the
+// widget, but fails on every later message. Then this takes the messages past it, and catches up.
+async function keepListening(model) {
+  const own = await ownModel(model);
+  try {
+    await own._handle_comm_msg?.({ content: { data: {} } });
+  } catch {
+    const plain = Object.getPrototypeOf(Object.getPrototypeOf(own));
+    own._handle_comm_msg = plain._handle_comm_msg.bind(own);
+    own.comm?.on_msg(own._handle_comm_msg);
+    own.comm?.send({ method: "request_state" });
+  }
+}

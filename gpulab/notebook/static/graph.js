@@ -33,7 +33,7 @@ class GraphView {
   }
 
   build() {
-    const { heading, names, colours, picture, tasks } = this.about;
+    const { heading, names, colours, tasks } = this.about;
     this.phase = html("b", { class: "gpulab-phase" });
     this.play = html("button", { onclick: () => this.setPlaying(!this.playing) }, "Play");
     const oninput = () => {
@@ -64,7 +64,6 @@ class GraphView {
     this.tip = html("div", { class: "gpulab-tip", role: "tooltip", hidden: "" });
     return html(
       "div", { class: "gpulab-view gpulab-graph" },
-      html("style", {}, `.${picture} { display: none }`),
       html("div", { class: "gpulab-heading" }, heading), this.controls,
       html("div", { class: "gpulab-panes" }, this.dag.element, this.schedule.element),
       html("div", { class: "gpulab-legend" }, ...legend, this.key), this.sentence, this.error, this.tip,
@@ -145,7 +144,8 @@ class GraphView {
 }
 
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    await keepListening(model);
     const view = new GraphView(model);
     el.append(view.element);
     const sizes = new ResizeObserver(() => view.redraw()), themes = new MutationObserver(() => view.redraw());

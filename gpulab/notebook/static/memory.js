@@ -92,7 +92,8 @@ function visitorsOf(model) {
 }
 
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    await keepListening(model);
     const oninput = () => setTrait(model, "block", inputs.map((input) => Math.trunc(input.valueAsNumber) || 0));
     const inputs = model.get("grid").map((size, axis) =>
       html("input", { type: "number", min: 0, max: size - 1, "aria-label": `bid(${axis})`, oninput }),

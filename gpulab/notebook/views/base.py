@@ -1,39 +1,50 @@
 """What the views are built from."""
 
 import re
-from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
 from typing import Any
+from uuid import uuid4
 
 import anywidget
 import ipywidgets
 import traitlets
-from IPython.display import display
 
-from gpulab.errors import Error
 from gpulab.notebook import markup
 from gpulab.notebook.bokeh_source import bokeh_source
+from gpulab.notebook.views.chart_axes import with_axes
+from gpulab.notebook.views.chart_picture import chart_picture
 
 
+@cache
 def asset(*names: str) -> str:
     """Files of notebook/static, joined: a widget's module can't import its neighbours.
 
     Each widget's state holds a copy, so indents and lines of comment are left out.
     """
     texts = ((files("gpulab.notebook") / "static" / name).read_text("utf-8") for name in names)
-    return re.sub(r"(?m)^ *(//.*\n|\n)?", "", "\n".join(texts))
-
-
-def show_static(text: str, html: str, **options: Any) -> Any:
-    html = f'<div class="mathjax_ignore tex2jax_ignore">{html}</div>'  # a dollar sign is just that
-    return display({"text/plain": text, "text/html": html}, raw=True, **options)
+    return re.sub(r"(?m)^ *(//.*\n|/\*.*\*/\n|\n)?", "", "\n".join(texts))
 
 
 def note(text: str) -> ipywidgets.HTML:
     return ipywidgets.HTML(markup.aside(text))
 
 
-class Charts(anywidget.AnyWidget):
+class View(anywidget.AnyWidget):
+    """A widget that is drawn by a module of notebook/static."""
+
+    _own_id = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, **traits: Any) -> None:
+        own_id = uuid4().hex
+        super().__init__(model_id=own_id, _own_id=own_id, **traits)
+
+    def saved_form(self) -> str:
+        """HTML that needs no kernel and no script."""
+        return ""
+
+
+class Charts(View):
     """A row of Bokeh plots. charts.js describes a chart's form.
 
     A page with no other way to Bokeh asks for it once, by message, so that it isn't saved.
@@ -46,37 +57,25 @@ class Charts(anywidget.AnyWidget):
         super().__init__(charts=charts)
         self.on_msg(lambda *_: self.send("bokeh", [bokeh_source()]))
 
+    @traitlets.validate("charts")
+    def _with_axes(self, proposal: Any) -> list[dict]:
+        return list(map(with_axes, proposal["value"]))
+
+    def saved_form(self) -> str:
+        width = 560 if len(self.charts) == 1 else 290
+        return f"<div>{''.join(chart_picture(chart, width) for chart in self.charts)}</div>"
+
     def __repr__(self) -> str:
         return f"<Charts: {', '.join(chart['title'] for chart in self.charts)}>"
 
 
-class Tabs(ipywidgets.Tab):
-    def _repr_keys(self) -> list[str]:
-        return ["titles"]
-
-
-def tabs(pages: dict[str, Callable[[], ipywidgets.Widget]]) -> Tabs:
-    """Each page is made when it is first opened."""
-    boxes = [ipywidgets.VBox([note("Working…")]) for _ in pages]
-    widget, unopened = (
-        Tabs(boxes, titles=list(pages), layout={"margin": "4px 0"}),
-        dict(enumerate(pages.values())),
-    )
-    widget.add_class("gpulab-tabs")
-
-    def open_page(_: Any = None) -> None:
-        if make := unopened.pop(widget.selected_index, None):
-            box = boxes[widget.selected_index]
-            [waiting] = box.children
-            try:
-                box.children = [make()]
-            except Error as error:
-                box.children = [note(str(error))]
-            close_all(waiting)
-
-    widget.observe(open_page, "selected_index")
-    open_page()
-    return widget
+def saved_form(widget: ipywidgets.Widget) -> str:
+    """What a widget shows now, as static HTML."""
+    if hasattr(widget, "saved_form"):
+        return widget.saved_form()
+    if isinstance(widget, ipywidgets.HTML):
+        return widget.value
+    return "".join(map(saved_form, getattr(widget, "children", ())))
 
 
 def close_all(widget: ipywidgets.Widget) -> None:

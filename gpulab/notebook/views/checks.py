@@ -16,7 +16,7 @@ _MAX_FINDINGS = 20
 
 def findings_html(report: Report, brief: bool = False) -> str:
     mark, color = ("✓", markup.GOOD) if report.ok else ("✗", markup.BAD)
-    html = '<div data-gpulab="verdict" style="margin:4px 0">'
+    html = '<div style="margin:4px 0">'
     html += f'<b style="color:{color}">{mark}</b> <b>{escape(report.verdict)}</b></div>'
     html += "".join(map(_finding, report.findings[:_MAX_FINDINGS]))
     notes = list(report.notes)
@@ -30,9 +30,7 @@ def findings_html(report: Report, brief: bool = False) -> str:
 def _finding(finding: Finding) -> str:
     where = finding.location
     return (
-        f'<div data-gpulab="finding" data-kind="{finding.kind}" data-place="{escape(str(where))}" '
-        f'data-message="{escape(finding.message)}" '
-        f'style="border-left:3px solid {markup.BAD};padding-left:10px;margin:6px 0;line-height:1.45">'
+        f'<div style="border-left:3px solid {markup.BAD};padding-left:10px;margin:6px 0;line-height:1.45">'
         f'<b>{finding.kind}</b> <span style="opacity:.75">{escape(str(where or ""))}</span>'
         f"{markup.code(where.text) if where and where.text else ''}<div>{markup.prose(finding.message)}</div>"
         f"{'' if finding.heat is None else _heat_map(finding.heat)}</div>"

@@ -4,18 +4,17 @@ import json
 import zlib
 from typing import Any
 
-import anywidget
 import traitlets
 
 from gpulab.errors import Error
 from gpulab.measure.listings import Listings
 from gpulab.measure.resources import Resources
-from gpulab.notebook.views.base import asset
+from gpulab.notebook.views.base import View, asset
 
 _MAX_LINES = 6000
 
 
-class CodeView(anywidget.AnyWidget):
+class CodeView(View):
     """`listing` is compressed JSON: for each line, its text and the rows of `source` behind it."""
 
     _esm = asset("dom.js", "code.js")

@@ -3,10 +3,8 @@
 import threading
 from typing import Any
 
-import anywidget
 import numpy as np
 import traitlets
-from IPython.display import display
 
 from gpulab import events
 from gpulab.errors import Error
@@ -16,15 +14,16 @@ from gpulab.graphs.plan import Plan
 from gpulab.graphs.runs import RunEnded, RunProgress, RunStarted
 from gpulab.graphs.trace import NEVER, Trace
 from gpulab.notebook import markup
+from gpulab.notebook.outputs import show_static, show_view
 from gpulab.notebook.views import graph_scenes as scenes
-from gpulab.notebook.views.base import asset, show_static
+from gpulab.notebook.views.base import View, asset
 from gpulab.notebook.views.graph_picture import picture
 from gpulab.notebook.views.graph_scenes import DagScene, Timeline, Times
 
 _WHOLE = (0.0, 1.0, 0.0, 1.0)
 
 
-class GraphView(anywidget.AnyWidget):
+class GraphView(View):
     """The page sets `window`, `period` and `selected`, and gets scenes of a bounded size back."""
 
     _esm = asset("dom.js", "graph_canvas.js", "graph_dag.js", "graph_timeline.js", "graph.js")
@@ -52,7 +51,6 @@ class GraphView(anywidget.AnyWidget):
             "names": [name[:40] for name in dag.names],
             "colours": scenes.COLOURS,
             "pitch": self._scene.layout.pitch,
-            "picture": f"gpulab-picture-{id(self):x}",
         }
         marks = self._scene.marks(self._flags, self._path_before)
         super().__init__(
@@ -63,14 +61,17 @@ class GraphView(anywidget.AnyWidget):
     def __repr__(self) -> str:
         return f"<GraphView: {self.dag}>"
 
-    def static_form(self) -> tuple[str, str]:
-        """The widget hides the picture, which is there for a page with no kernel."""
-        text = " ".join(
-            [self.about["heading"], *filter(None, map(self.status.get, ("bound", "error")))]
-        )
+    @property
+    def text(self) -> str:
+        unfinished = "It had not ended when this was saved." * (self.status["phase"] == "live")
+        parts = [self.about["heading"], unfinished, *map(self.status.get, ("bound", "error"))]
+        return " ".join(filter(None, parts))
+
+    def saved_form(self) -> str:
+        if self.status["phase"] == "live":  # a picture would hold up the run
+            return markup.aside(self.text)
         timeline = Timeline(self._times, (0, self._times.now)) if self._times else None
-        drawn = markup.aside(text) + picture(self._overview, timeline)
-        return text, f'<div class="{self.about["picture"]}">{drawn}</div>'
+        return markup.aside(self.text) + picture(self._overview, timeline)
 
     def progress(self, trace: Trace, elapsed_ns: int) -> None:
         self._times = Times(trace, max(trace.span_ns, elapsed_ns, 1))
@@ -147,8 +148,7 @@ class GraphView(anywidget.AnyWidget):
 
 
 def _show(view: GraphView) -> None:
-    display(view)
-    show_static(*view.static_form())
+    show_view(view, view.text)
 
 
 def show_graph(graph: Graph) -> None:
@@ -176,7 +176,7 @@ def show_trace(trace: Trace) -> None:
 
 def follow_run(started: RunStarted) -> None:
     view, thread = _run_view(started.dag, started.engine), threading.get_ident()
-    display(view)
+    frame = show_view(view, view.text)
 
     def listen(event: object) -> None:
         if threading.get_ident() != thread:
@@ -186,6 +186,6 @@ def follow_run(started: RunStarted) -> None:
         elif isinstance(event, RunEnded):
             unsubscribe()
             view.finish(event.trace, event.error)
-            show_static(*view.static_form())
+            frame.save(view.text)
 
     unsubscribe = events.subscribe(listen)

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import anywidget
 import traitlets
 
 from gpulab.measure.tile_map import tile_shapes, touches_of, visitors_of
 from gpulab.notebook.launches import Launch
-from gpulab.notebook.views.base import asset
+from gpulab.notebook.views.base import View, asset
 
 _MAX_ARRAYS = 24
 
 
-class MemoryView(anywidget.AnyWidget):
+class MemoryView(View):
     """The page sets `block`, or `element` as [name, index]. `touched` and `visitors` answer."""
 
     _esm = asset("dom.js", "memory.js")

@@ -6,16 +6,17 @@ from typing import Any
 
 import ipywidgets
 from IPython import get_ipython
-from IPython.display import display
 
 from gpulab.measure.results import duration
 from gpulab.measure.search import Trial, TrialDone
 from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted, keywords
 from gpulab.notebook import markup
-from gpulab.notebook.views.base import Charts, show_static
+from gpulab.notebook.outputs import Frame, show_static, show_view
+from gpulab.notebook.views.base import Charts, note
 from gpulab.notebook.views.timing import time_axis
 
 _SECONDS_BETWEEN_UPDATES = 0.25
+_SECONDS_BETWEEN_SAVES = 3.0
 _MAX_ROWS = 200
 
 
@@ -32,7 +33,7 @@ def _table(trials: list[Trial], limit: int) -> str:
 
 
 class TuningView(ipywidgets.VBox):
-    def __init__(self, count: int, device: str) -> None:
+    def __init__(self, count: int, device: str, kernel: str = "") -> None:
         self._device, self._updated = device, 0.0
         self.trials: dict[int, Trial] = {}
         self.progress = ipywidgets.IntProgress(max=count, description=f"0 of {count}")
@@ -40,10 +41,16 @@ class TuningView(ipywidgets.VBox):
             Charts([]),
             ipywidgets.HTML(layout={"max_height": "220px", "overflow": "auto"}),
         )
-        super().__init__([self.progress, self.plot, self.table])
+        self.heading = note(f"Tuning {kernel}".strip())
+        super().__init__([self.heading, self.progress, self.plot, self.table])
 
     def _repr_keys(self) -> list[str]:
         return []
+
+    def saved_form(self) -> str:
+        table = f'<div style="max-height:220px;overflow:auto">{self.table.value}</div>'
+        count = markup.aside(f"{self.progress.description} trials")
+        return self.heading.value + count + self.plot.saved_form() + table
 
     def add(self, index: int, trial: Trial) -> None:
         self.trials[index] = trial
@@ -91,18 +98,23 @@ class _Follower:
     """Shows each search that starts in a notebook."""
 
     def __init__(self) -> None:
-        self.view: TuningView | None = None
+        self.frame: Frame | None = None
+        self.saved = 0.0
         self.shown: tuple[int, int] | None = None  # the last result, and the cell that showed it
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, TuningStarted) and get_ipython():
-            self.view = TuningView(len(event.configs), event.device)
-            display(self.view)
-        elif self.view and isinstance(event, TrialDone):
-            self.view.add(event.index, event.trial)
-        elif self.view and isinstance(event, TuningDone):
-            view, self.view = self.view, None
-            view.finish(event.tuning)
+            self.frame = show_view(TuningView(len(event.configs), event.device, event.kernel))
+        elif self.frame and isinstance(event, TrialDone):
+            self.frame.view.add(event.index, event.trial)
+            # If the kernel dies in the search, the trials so far are left.
+            if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES:
+                self.frame.save()
+                self.saved = time.monotonic()
+        elif self.frame and isinstance(event, TuningDone):
+            frame, self.frame = self.frame, None
+            frame.view.finish(event.tuning)
+            frame.save()
             if event.tuning:
                 _show_winner(event.tuning)
                 self.shown = id(event.tuning), get_ipython().execution_count
@@ -124,5 +136,5 @@ def show_tuning(tuning: Tuning) -> None:
         view = TuningView(len(tuning.trials), tuning.device)
         view.trials |= enumerate(tuning.trials)
         view.finish(tuning)
-        display(view)
+        show_view(view)
         _show_winner(tuning)

@@ -1,0 +1,66 @@
+"""Tabs, each of which does its work when it is first opened."""
+
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import ipywidgets
+
+from gpulab.notebook import markup
+from gpulab.notebook.attempts import attempt
+from gpulab.notebook.outputs import show_view
+from gpulab.notebook.views.base import close_all, note, saved_form
+
+Pages = dict[str, Callable[[], ipywidgets.Widget]]
+
+_WORKING = markup.aside("Working…")
+_INTERRUPTED = markup.aside("Interrupted. Run the cell again, or come back to this tab.")
+
+
+class Tabs(ipywidgets.Tab):
+    def __init__(self, pages: Pages) -> None:
+        self._unopened = dict(pages)
+        boxes = [ipywidgets.VBox([ipywidgets.HTML(_WORKING)]) for _ in pages]
+        super().__init__(boxes, titles=list(pages), layout={"margin": "4px 0"})
+        self.add_class("gpulab-tabs")
+
+    def _repr_keys(self) -> list[str]:
+        return ["titles"]
+
+    def open_page(self) -> bool:
+        """Makes the chosen page, and says whether it is new."""
+        if (index := self.selected_index) is None or self.titles[index] not in self._unopened:
+            return False
+        title, box = self.titles[index], self.children[index]
+        [waiting] = box.children
+        try:
+            waiting.value = _WORKING
+            page = attempt(f"The {title} tab", self._unopened[title])
+        except KeyboardInterrupt:
+            waiting.value = _INTERRUPTED
+            raise
+        box.children = [page.value or note(page.problem)]
+        del self._unopened[title]
+        close_all(waiting)
+        return True
+
+    def saved_form(self) -> str:
+        pages = zip(self.titles, self.children, strict=True)
+        forms = {title: saved_form(box) for title, box in pages if title not in self._unopened}
+        return "".join(
+            f'<div style="margin:8px 0 2px"><b>{escape(title)}</b></div>{form}'
+            for title, form in forms.items()
+            if form
+        )
+
+
+def show_tabs(pages: Pages) -> None:
+    tabs = Tabs(pages)
+    frame = show_view(tabs)
+
+    def open_page(_: Any = None) -> None:
+        if tabs.open_page():
+            frame.save()
+
+    tabs.observe(open_page, "selected_index")
+    open_page()
