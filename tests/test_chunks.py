@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 import tracemalloc
 
 import cuda.tile as ct
@@ -310,6 +311,13 @@ REFUSED = {
     "`depth` is -1": lambda f: gl.map_chunks(f, X, depth=-1),
     "`boundary` is 'wrap'": lambda f: gl.map_chunks(f, X, depth=1, boundary="wrap"),
     "dtype complex64": lambda f: gl.map_chunks(f, X.astype("c8")),
+    "`boundary` is NaN, which input 1, of dtype int16": lambda f: gl.map_chunks(
+        f, X, X.astype("i2"), depth=1, boundary=np.nan
+    ),
+    "`boundary` is -1, which input 0, of dtype uint8": lambda f: gl.map_chunks(
+        f, X.astype("u1"), depth=1, boundary={1: -1}
+    ),
+    "Input 1 has masked values": lambda f: gl.map_chunks(f, X, np.ma.masked_equal(X, 1)),
     "unknown size": lambda f: gl.map_chunks(f, da.arange(9)[da.arange(9) > 2]),
     "different dimensions": lambda f: gl.map_chunks(f, xr.DataArray(X), xr.DataArray(X[0])),
     "different coordinates along 'x'": lambda f: gl.map_chunks(
@@ -393,6 +401,62 @@ def test_a_long_run_shows_progress(lazy, zarr, tmp_path, monkeypatch, capsys):
     stop()
     assert [event.done for event in seen] == list(range(seen[0].total + 1))
     assert f"{seen[0].total} of {seen[0].total} tasks" in capsys.readouterr().err
+
+
+def test_a_failed_write_stops_its_tasks_and_leaves_nothing(lazy, zarr, tmp_path):
+    log, target = tmp_path / "log", tmp_path / "out"
+    log.mkdir()
+
+    def fails_first(x, out):
+        if not (log / "failed").exists() or (log / "failed").read_text() == str(x[0]):
+            (log / "failed").write_text(str(x[0]))
+            time.sleep(0.1)
+            raise ValueError("boom")
+        (log / f"{x[0]} began").touch()
+        time.sleep(0.4)
+        (log / f"{x[0]} ended").touch()
+        out[...] = 1
+
+    x = lazy(np.arange(40.0), 2)
+    with pytest.raises(ValueError, match="boom"):
+        gl.to_zarr(gl.map_chunks(fails_first, x), target)
+    logged = sorted(log.iterdir())
+    assert len(list(log.glob("*began"))) == len(list(log.glob("*ended"))) < 19
+    assert not target.exists()
+    assert_equal(gl.to_zarr(x, target, chunks=40)[:], np.arange(40))
+    assert sorted(log.iterdir()) == logged
+
+
+def test_a_relative_path_means_this_process_s_folder(cluster, zarr, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = zarr.create_array("source", data=np.arange(1.0, 5), chunks=(2,))
+    result = gl.map_chunks(lambda x, out: np.copyto(out, x), source)
+    existing = zarr.create_array("existing", shape=(4,), dtype="f8")
+    with dask.config.set(scheduler=cluster):
+        for target in ("new", zarr.storage.LocalStore("store"), existing):
+            gl.to_zarr(result, target)
+    for name in ("new", "store", "existing"):
+        assert_equal(zarr.open(tmp_path / name)[:], [1, 2, 3, 4])
+    monkeypatch.chdir("new")
+    with pytest.raises(gl.LaunchError, match="opened by a relative path"):
+        gl.to_zarr(result, existing)
+
+
+def test_a_target_out_of_the_workers_reach_is_refused_before_work(cluster, zarr, tmp_path):
+    class OwnDisk(zarr.storage.LocalStore):
+        """The same path is another folder on a worker."""
+
+        def __reduce__(self):
+            return zarr.storage.LocalStore, (tmp_path / "elsewhere",)
+
+    result = gl.map_chunks(lambda x, out: (tmp_path / "ran").touch(), da.ones(4))
+    files, existing = {}, zarr.create_array({}, data=np.arange(4.0))
+    with zarr.storage.ZipStore(tmp_path / "zip", mode="w") as zipped:
+        for target in (files, existing, zipped, f"memory://{tmp_path}", OwnDisk(tmp_path / "own")):
+            with dask.config.set(scheduler=cluster), pytest.raises(gl.Error, match="can't reach"):
+                gl.to_zarr(result, target)
+    assert (files, os.listdir(tmp_path)) == ({}, ["zip"])
+    assert_equal(existing[:], np.arange(4))
 
 
 def test_a_worker_killed_midway_changes_nothing(cluster, zarr, tmp_path, request):

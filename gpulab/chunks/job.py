@@ -3,7 +3,7 @@
 import pickle
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -31,11 +31,13 @@ class Job:
         constants: Mapping[str, Any],
         geometry: Geometry,
         dtype: np.dtype,
+        variable: Hashable,
     ) -> None:
         if isinstance(function, Launcher):
             function = function.kernel.pinned()[function.grid]
         self.work = partial(function, **constants)
         self.geometry, self.dtype = geometry, dtype
+        self.of = "" if variable is None else f" of variable {variable!r}"
         self.token = uuid.uuid4().hex
 
     def __dask_tokenize__(self) -> str:
@@ -57,7 +59,7 @@ class Job:
                 out = self._fill(list(map(_usable, chunks)))
         except Exception as error:
             cause = self._with_line(lost, chunks) if (lost := devices.lost_context()) else error
-            where = f"In {self.geometry.describe(place)}"
+            where = f"In {self.geometry.describe(place)}{self.of}"
             if isinstance(cause, Error):
                 raise type(cause)(f"{where}: {cause.message}", cause.location) from None
             error.add_note(f"{where}.")

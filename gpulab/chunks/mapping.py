@@ -12,6 +12,7 @@ from gpulab.chunks import on_dask
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
+from gpulab.chunks.masks import unmasked
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import library_of, require_dtype
@@ -39,6 +40,7 @@ def map_chunks(
 
     `depth` and `boundary` are Dask's. `f` sees each of `drop_axis` whole and `out` lacks it, and
     `coarsen` divides the lengths of `out`'s axes. An axis is a number or a dimension's name.
+    Of a Dataset, CF's metadata variables, such as bounds, are not mapped. Masked values are refused.
     """
     if isinstance(f, ct.kernel | Call) or not callable(f):
         raise LaunchError(
@@ -52,12 +54,17 @@ def map_chunks(
     if isinstance(f, Launcher):
         f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
 
-    def mapper(given: Sequence[Any], names: Sequence[Hashable]) -> tuple[Any, tuple[Axis, ...]]:
+    def mapper(
+        given: Sequence[Any], names: Sequence[Hashable], variable: Hashable = None
+    ) -> tuple[Any, tuple[Axis, ...]]:
         _require_alike(given)
         library = library_for(given[0])
-        first = library.lazy(given[0], None)
-        inputs = [first, *(library.lazy(array, first) for array in given[1:])]
+        of = "" if variable is None else f" of variable {variable!r}"
+        first = _input(library, given[0], None, f"Input 0{of}")
+        inputs = [first]
+        inputs += [_input(library, x, first, f"Input {i}{of}") for i, x in enumerate(given[1:], 1)]
         axes = axes_of(first.shape, names, depth, boundary, drop_axis, coarsen)
+        _require_boundaries_fit(axes, inputs)
         out_dtype = (first.dtype if dtype is None else dtype_from(dtype)).newbyteorder("=")
         require_dtype("out", out_dtype.name)
 
@@ -66,13 +73,32 @@ def map_chunks(
                 require_room(
                     geometry, [x.dtype for x in inputs], out_dtype, devices.default_device()
                 )
-            return Job(f, keywords, geometry, out_dtype)
+            return Job(f, keywords, geometry, out_dtype, variable)
 
         return library.mapped(inputs, axes, job_for), axes
 
     if library_of(arrays[0]) == "xarray":
         return import_module("gpulab.chunks.on_xarray").mapped(arrays, mapper)
     return mapper([x.data if library_of(x) == "xarray" else x for x in arrays], ())[0]
+
+
+def _input(library: Any, array: Any, like: Any, label: str) -> Any:
+    if library_of(array) == "zarr":
+        array = import_module("gpulab.chunks.stores").anchored(array)
+    return library.checked(library.lazy(unmasked(array, label), like), label)
+
+
+def _require_boundaries_fit(axes: Sequence[Axis], inputs: Sequence[Any]) -> None:
+    for value in (axis.boundary for axis in axes if not isinstance(axis.boundary, str)):
+        for number, dtype in enumerate(array.dtype for array in inputs):
+            with np.errstate(all="ignore"):
+                held = np.array(value).astype(dtype).item()
+            rounded = dtype.kind not in "biu" and math.isfinite(held) == math.isfinite(value)
+            if held != value and not rounded:
+                raise LaunchError(
+                    f"`boundary` is {'NaN' if math.isnan(value) else value}, which input {number}, "
+                    f"of dtype {dtype}, can't hold. Convert it with .astype, or give another value."
+                )
 
 
 def _require_alike(arrays: Sequence[Any]) -> None:

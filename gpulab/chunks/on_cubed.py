@@ -1,5 +1,6 @@
 """Cubed arrays. Cubed pads only with a constant, so the other boundaries are made here."""
 
+import multiprocessing.connection
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import cubed
 import numpy as np
 
+from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
 
@@ -18,6 +20,11 @@ def lazy(array: Any, like: Any) -> cubed.Array:
     if isinstance(array, cubed.Array):
         return array
     return cubed.from_array(array, like.chunksize, spec=like.spec)
+
+
+def checked(array: cubed.Array, label: str) -> cubed.Array:
+    """Cubed's chunks have no masks."""
+    return array
 
 
 def mapped(
@@ -95,12 +102,23 @@ def _wrapped_around(
     return part(result, along, cut, result.shape[along] - cut)
 
 
-class _Progress(cubed.Callback):
-    def __init__(self, progress: Callable[[int, int], None]) -> None:
-        self.progress, self.done, self.total = progress, 0, 0
+def on_workers(task: Callable[[], int], like: cubed.Array) -> list[int]:
+    """What `task` returns where a task of `like` would run."""
+    one = cubed.asarray([0], spec=like.spec)
+    answer = cubed.map_blocks(lambda _: np.array([task()]), one, dtype=np.int64)
+    return [int(answer.compute()[0])]
+
+
+class _Watcher(cubed.Callback):
+    def __init__(self, claim: Any, progress: Callable[[int, int], None]) -> None:
+        self.claim, self.progress, self.done, self.total = claim, progress, 0, 0
 
     def on_compute_start(self, event: Any) -> None:
-        nodes = (node for _, node in event.dag.nodes(data=True) if "primitive_op" in node)
+        nodes = [node for _, node in event.dag.nodes(data=True) if "primitive_op" in node]
+        # Cubed queues all of an operation's tasks at once, and lets them run on after an error.
+        for node in nodes:
+            task = partial(self.claim.run, node["pipeline"].function)
+            node["pipeline"] = replace(node["pipeline"], function=task)
         self.total = sum(node["primitive_op"].num_tasks for node in nodes)
         self.progress(0, self.total)
 
@@ -110,22 +128,38 @@ class _Progress(cubed.Callback):
 
 
 def _write(
-    target: Any, sizes: tuple[int, ...], chunk: np.ndarray, block_id: Sequence[int] = ()
+    write: Callable[..., None],
+    sizes: tuple[int, ...],
+    chunk: np.ndarray,
+    block_id: Sequence[int] = (),
 ) -> np.ndarray:
-    spans = zip(block_id, sizes, chunk.shape, strict=True)
-    target[tuple(slice(i * size, i * size + n) for i, size, n in spans)] = chunk
+    write(chunk, [i * size for i, size in zip(block_id, sizes, strict=True)])
     return np.zeros((1,) * chunk.ndim, bool)
 
 
-def store(pairs: Sequence[tuple[cubed.Array, Any]], progress: Callable[[int, int], None]) -> None:
-    """Each array's chunks are made of whole shards of its Zarr target."""
+def store(
+    pairs: Sequence[tuple[cubed.Array, Callable[..., None]]],
+    claim: Any,
+    progress: Callable[[int, int], None],
+) -> None:
+    """Calls `write(chunk, corner)` for each array's chunks. No local task outlives this call."""
     writes = [
         cubed.map_blocks(
-            partial(_write, target, x.chunksize),
+            partial(_write, write, x.chunksize),
             x,
             dtype=bool,
             chunks=tuple((1,) * n for n in x.numblocks),
         )
-        for x, target in pairs
+        for x, write in pairs
     ]
-    cubed.compute(*writes, callbacks=[_Progress(progress)])
+    others = set(multiprocessing.active_children())
+    # In a notebook, Cubed holds an interrupt back until all its work is done.
+    with GatedPool(1) as thread:
+        try:
+            thread.submit(cubed.compute, *writes, callbacks=[_Watcher(claim, progress)]).result()
+        except BaseException:
+            claim.stop()
+            if getattr(writes[0].spec.executor, "name", None) == "processes":
+                for process in set(multiprocessing.active_children()) - others:
+                    multiprocessing.connection.wait([process.sentinel])
+            raise

@@ -1,0 +1,134 @@
+"""Turns values into what a Zarr array stores. xarray encodes them, and decodes them as a check."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpulab.errors import LaunchError
+
+_SCALING = ("scale_factor", "add_offset")
+FILLS = ("_FillValue", "missing_value")
+
+
+class Packing:
+    """`attrs` are the source's. They have a packing if it was opened without decoding."""
+
+    def __init__(self, target: Any, label: str, attrs: Mapping[str, Any]) -> None:
+        self.label, self.dtype, self.cf = label, np.dtype(target.dtype), _cf_attributes(target)
+        self.time = {key: target.attrs[key] for key in ("units", "calendar") if key in target.attrs}
+        for key in (key for key in (*_SCALING, "_Unsigned", *FILLS) if key in attrs):
+            own, stored = np.ravel(attrs[key])[0], self.cf.get(key)
+            if key in FILLS and (stored is None or own != own):
+                continue
+            if stored is None or not (own == stored or np.isclose(own, stored, 1e-7, 0)):
+                raise LaunchError(
+                    f"{label} is still encoded, with {key}={own}, but the target has {stored}. "
+                    "Decode it with xarray.decode_cf."
+                )
+            if key not in FILLS:
+                del self.cf[key]
+        self.fills = {key: self.cf[key] for key in FILLS if key in self.cf}
+        self.scaled = any(key in self.cf for key in _SCALING)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Rounds, but refuses a value that would read back as another."""
+        plain = self.cf.keys() == self.fills.keys() and (
+            not self.fills or values.dtype.kind in "biu"
+        )
+        if plain and np.can_cast(values.dtype, self.dtype) and values.dtype.kind not in "mM":
+            return values
+        try:
+            with np.errstate(all="ignore"):
+                stored, back, kept = self._round_trip(values.ravel())
+        except (TypeError, ValueError, OverflowError) as error:
+            raise LaunchError(
+                f"{self.label} is {values.dtype}, which can't be stored as {self}: {error}"
+            ) from None
+        if kept.all():
+            return stored.reshape(values.shape)
+        value, wrong = values.flat[first := kept.argmin()], back[first]
+        cause = (
+            "there is no _FillValue"
+            if value != value and not self.fills
+            else f"it would read back as {wrong}"
+        )
+        raise LaunchError(
+            f"{self.label} has {'NaN' if value != value else value}, which doesn't fit {self}: "
+            f"{cause}. Change the values or the target; for a new store, call .drop_encoding()."
+        )
+
+    def __str__(self) -> str:
+        return ", ".join([str(self.dtype), *(f"{key}={value}" for key, value in self.cf.items())])
+
+    def _round_trip(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What to store, what a reader would get, and where that is right."""
+        kind = values.dtype.kind
+        timed = kind in "mM" and "units" in self.time and self.dtype.kind in "iuf"
+        if kind == "c" and self.dtype.kind != "c":
+            raise TypeError("the imaginary part would be lost.")
+        if not timed and (self.dtype.kind not in "biufc" or kind not in "biufcV"):
+            stored = values.astype(self.dtype)
+            back = stored.astype(values.dtype)
+            return stored, stored, (back == values) | (values != values) & (back != back)
+        if not timed and self._needs_float64(values.dtype):
+            values = values.astype(np.float64)
+        stored = self._encoded(values, self.time if timed else {})
+        if self.dtype.kind in "fc":
+            return stored, stored, np.isfinite(stored) | ~np.isfinite(values)
+        back = self._decoded(stored, self.time if timed else {})
+        kept = (back == values) | np.isnan(back) & np.isnan(values)
+        if not timed:
+            noise = 4 * np.finfo(values.dtype if values.dtype.kind == "f" else np.float64).eps
+            size = abs(back.astype(np.float64)) + abs(self.cf.get("add_offset", 0))
+            room = abs(self.cf.get("scale_factor", 1)) / 2 + noise * size
+            kept |= abs(np.subtract(back, values, dtype=np.float64)) <= room
+            if not self.scaled:  # the fill value itself means "missing"
+                kept |= np.isin(values, list(self.fills.values()))
+        return stored, back, kept
+
+    def _needs_float64(self, dtype: np.dtype) -> bool:
+        """xarray packs in the values' own dtype, which may not hold the result or the fill value."""
+        if dtype.kind in "biu":
+            return self.scaled or "_Unsigned" in self.cf
+        wide_integer = self.dtype.kind in "iu" and self.dtype.itemsize >= 4
+        return dtype.kind != "c" and (dtype.itemsize < max(4, self.dtype.itemsize) or wide_integer)
+
+    def _encoded(self, values: np.ndarray, time: Mapping[str, Any]) -> np.ndarray:
+        import xarray as xr
+
+        encoding = {**self.cf, **time, "dtype": self.dtype}
+        if "_FillValue" in encoding:  # xarray refuses two that differ
+            encoding.pop("missing_value", None)
+        # As a coordinate, it draws no warning that NaN may be lost, which is checked anyway.
+        variable = xr.Variable("x", values, encoding=encoding)
+        encoded = xr.conventions.encode_cf_variable(variable, name="x")
+        if (
+            time
+            and len({a["units"].lower().split()[0].rstrip("s") for a in (encoded.attrs, time)}) > 1
+        ):
+            raise ValueError(f"the times aren't whole {time['units']}.")
+        return encoded.values
+
+    def _decoded(self, stored: np.ndarray, time: Mapping[str, Any]) -> np.ndarray:
+        import xarray as xr
+
+        dataset = xr.Dataset({"values": ("x", stored, {**self.cf, **time})})
+        return xr.decode_cf(dataset, decode_timedelta=bool(time))["values"].values
+
+
+def _cf_attributes(array: Any) -> dict[str, Any]:
+    """As xarray reads them. Zarr's own fill value marks what is missing only in format 2."""
+    if np.dtype(array.dtype).kind not in "iuf":
+        return {}
+    found = {key: array.attrs.get(key) for key in (*_SCALING, "_Unsigned", *FILLS)}
+    named = "_ARRAY_DIMENSIONS" in array.attrs
+    if array.metadata.zarr_format == 2 and named and array.fill_value is not None:
+        found["_FillValue"] = array.fill_value
+    elif isinstance(found["_FillValue"], str):
+        from xarray.backends.zarr import FillValueCoder
+
+        found["_FillValue"] = FillValueCoder.decode(found["_FillValue"], array.dtype)
+    found = {key: np.ravel(value)[0].item() for key, value in found.items() if value is not None}
+    # A fill value of NaN changes nothing.
+    return {key: float(x) if key in _SCALING else x for key, x in found.items() if x == x}
