@@ -220,6 +220,29 @@ def test_code_that_only_the_cpu_can_compile():
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        "np.round(x, decimals=1)",
+        "np.rint(x)",
+        "np.ldexp(x, 2)",
+        "np.spacing(x)",
+        "np.interp(x, array, array)",
+        "np.random.random()",
+        "array.max()",
+    ],
+)
+def test_a_numpy_function_that_the_gpu_lacks_is_named(call):
+    source = f"def f(x): return np.exp(x) + helper(np.abs(x))\ndef helper(x):\n    return {call}"
+    f = gl.cfunc("float64(float64)")(define(source, np=np, array=np.arange(3.0))["f"])
+    assert f(1) > 0
+    with pytest.raises(gl.CompileError) as caught:
+        gl.CudaModule("__global__ void k(double* x) { *x = f(*x); }", link={"f": f})
+    name = call.partition("(")[0]
+    assert caught.value.message.startswith(f"`{name}` can't be compiled for the GPU")
+    assert caught.value.line == 3
+
+
+@pytest.mark.parametrize(
     ("signature", "words"),
     [
         ("float64(float65)", "`float65`"),

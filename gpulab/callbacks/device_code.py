@@ -1,6 +1,7 @@
 """Drives numba-cuda without a GPU. Every touch of its internals is here."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numba import carray, farray, types
 
 from gpulab.callbacks.numba_errors import require_result
-from gpulab.errors import Location
+from gpulab.errors import CompileError, Location
 
 # numba-cuda registers an overload for this name, which NumPy 2.5 has dropped.
 if not hasattr(np, "row_stack"):
@@ -26,6 +27,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.np import numpy_support, ufunc_db
 
+_HOST_CALL = re.compile(r'^declare [^@\n]*@"?(numba_\w+)', re.M)
 TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
 
 
@@ -78,9 +80,33 @@ def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -
         library.add_linking_library(inner.library)
         library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
         library.finalize()
+        _refuse_host_calls(library, capability, definition)
         return (
             bytes(library.get_ltoir(cc=capability)) if lto else library.get_asm_str(cc=capability)
         )
+
+
+def try_alone(function: Any, argument_types: tuple, arch: str) -> None:
+    """Raises if a plain function, with any types and any result, can't be had on the GPU."""
+    capability = divmod(int(arch.removeprefix("sm_")), 10)
+    with _assuming(capability):
+        function = device_function(function)
+        library = function.overloads[
+            tuple(function.get_call_template(argument_types, {})[2])
+        ].library
+        library.get_asm_str(cc=capability)
+        if found := _HOST_CALL.search("\n".join(library.llvm_strs)):
+            raise CompileError(found[1])
+
+
+def _refuse_host_calls(library: Any, capability: tuple[int, int], definition: Location) -> None:
+    """Some of Numba's code calls its C library, which would fail only in the link."""
+    if not any(map(_HOST_CALL.search, library.llvm_strs)):
+        return
+    # The optimiser may yet find that the call is never made.
+    ptx = nvvm.compile_ir(library.llvm_strs, arch="compute_{}{}".format(*capability), opt=3)
+    if found := re.search(r"\.extern \.func[^;]*?\bnumba_(\w+)", ptx.decode()):
+        raise CompileError(f"`{found[1]}` can't be compiled for the GPU.", definition)
 
 
 def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bool) -> ir.Module:

@@ -31,8 +31,10 @@ _REWORDINGS = [
         r"Unknown attribute '(\w+)' of type Module\(<module '([\w.]+)",
         "`{1}.{0}` can't be compiled.",
     ),
+    (r"unsupported NumPy function 'numpy\.([\w.]+)'", "`np.{0}` can't be compiled."),
     (
-        r"No implementation of function Function\(<(?:[\w-]+ )*'?([\w.]+)'?.*?>>> \w+(\(.*?\))\s*\n",
+        r"No implementation of function Function\(<(?:[\w-]+ )*?'?([\w.]+)'?(?: at 0x|>| of )"
+        r".*?>>> \w+(\(.*?\))\s*\n",
         "`{0}` can't be compiled for the types {1}.",
     ),
 ]

@@ -19,11 +19,13 @@ import numba
 import numpy as np
 
 from gpulab.callbacks.numba_errors import explained, require_result
+from gpulab.callbacks.numpy_calls import numpy_calls
 from gpulab.errors import CompileError, Location
 from gpulab.runtime import architectures
 from gpulab.runtime.freezing import Frozen
 
 _MAX_RECENT = 256
+_CPU_ONLY = "Use Python's own function or math's, or write it out."
 _C_SCALARS = {
     "bool": "bool",
     "int8": "signed char",
@@ -157,14 +159,36 @@ class PythonCode:
             self.require_arity(len(signature.args))
             self.refuse_exceptions()
             target = architectures.architecture(arch).name
-            with self.explaining():
-                if ("device",) not in self._made:
-                    self._made["device",] = self._decorated(
-                        device_code.device_function, device_code.TWINS
-                    )
-                function = self._made["device",]
-                self._made[key] = device_code.compiled(function, signature, symbol, target, lto)
+            try:
+                with self.explaining():
+                    if ("device",) not in self._made:
+                        self._made["device",] = self._decorated(
+                            device_code.device_function, device_code.TWINS
+                        )
+                    function = self._made["device",]
+                    self._made[key] = device_code.compiled(function, signature, symbol, target, lto)
+            except CompileError as error:
+                raise self._numpy_fault(signature, target) or error from None
         return self._made[key]
+
+    def _numpy_fault(self, signature: Any, arch: str) -> CompileError | None:
+        """Tries each NumPy function alone, with the types that it gets on the CPU."""
+        from gpulab.callbacks import device_code
+
+        try:
+            self.return_type(signature.args)
+        except CompileError:
+            return None
+        for call in numpy_calls(self.dispatcher, set()):
+            try:
+                with self.explaining():
+                    device_code.try_alone(call.alone, call.types, arch)
+            except CompileError as error:
+                cure = error.message if "Loop over" in error.message else _CPU_ONLY
+                return CompileError(
+                    f"`{call.name}` can't be compiled for the GPU. {cure}", call.location
+                )
+        return None
 
     def _decorated(self, decorate: Callable[[FunctionType], Any], twins: Mapping[Any, Any]) -> Any:
         """Fresh copies of the function and its helpers, each decorated and calling the others.
