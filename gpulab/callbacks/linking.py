@@ -7,14 +7,15 @@
 """
 
 import ctypes
+import json
 import linecache
-import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache as memoize
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ _ERROR = re.compile(
     re.M,
 )
 _UNCLOSED = re.compile(r'^At end of source: error.*"}"\n(.+?)\((\d+)\): note.*"{"', re.M)
+_ANGLED = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(\w[\w/-]*(?:\.\w+)?)>", re.M)
+_OUTSIDE_TEXT = re.compile(r"include|import|embed|__DATE__|__TIME")
+_OUTSIDE_FLAG = re.compile(r"(^|\s)(-I|@)|include|header|pch|options-file|optf|__DATE__|__TIME")
 _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
 
@@ -159,11 +163,11 @@ def translate(
 ) -> Unit:
     """NVRTC alone. The code is LTO-IR if `flags` has -dlto, and else a cubin."""
     flags = [f"-arch={architectures.architecture(arch).name}", "-std=c++20", "-lineinfo", *flags]
-    key = cache.key("nvrtc", _versions(), source, file, list(names), flags)
-    # A header of the user's may change while the source stays.
-    cacheable = not re.search(r'#\s*include\s*"', source)
-    if cacheable and (stored := cache.load(key)):
-        return Unit(*pickle.loads(stored))
+    headers = _headers(source, flags)
+    key = cache.key("nvrtc", _versions(), source, file, list(names), flags, headers)
+    if headers is not None and (stored := cache.load(key)):
+        notes, _, code = stored.partition(b"\n")
+        return Unit(code, *json.loads(notes))
     program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])[1]
 
     def output(kind: str) -> bytes:
@@ -180,11 +184,29 @@ def translate(
         if status:
             raise _failure(log or status.name, file)
         symbols = {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names}
-        parts = output("LTOIR" if "-dlto" in flags else "CUBIN"), symbols, log
+        code = output("LTOIR" if "-dlto" in flags else "CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    cache.store(key, pickle.dumps(parts))
-    return Unit(*parts)
+    if headers is not None:
+        cache.store(key, json.dumps([symbols, log]).encode() + b"\n" + code)
+    return Unit(code, symbols, log)
+
+
+def _headers(source: str, flags: Sequence[str]) -> list[tuple] | None:
+    """The path, size and date of each header, if all are the toolkit's and nothing else is read.
+
+    NVRTC doesn't say which files it read, so any other source can't be cached.
+    """
+    text = re.sub(r"\\\s*\n", "", source)
+    if _OUTSIDE_TEXT.search(_ANGLED.sub("", text)) or any(map(_OUTSIDE_FLAG.search, flags)):
+        return None
+    found = []
+    for name in _ANGLED.findall(text):
+        paths = [path for flag in _include_flags() if (path := Path(flag[2:], name)).is_file()]
+        if not paths:
+            return None
+        found += [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return found
 
 
 def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[str] = ()) -> bytes:

@@ -49,8 +49,9 @@ class CudaModule:
         self._images: dict[tuple, linking.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
         self.arch = default_arch()
-        self.fingerprint = (source, self.options, *(f.py_func.__code__ for f in self.link.values()))
         self._compile()
+        # The text alone would miss a change to a header, or to a linked function's globals.
+        self.fingerprint = hashlib.sha256(self._image(self.arch).cubin).hexdigest()
 
     @property
     def link(self) -> dict[str, CFunction]:

@@ -9,14 +9,14 @@ Derivatives are in units of the steps, which are set so that each changes the fu
 import math
 from typing import Any
 
-import numba
+from gpulab.callbacks import numba_cache
 
 PHASE, COUNT, VALUE, FLOOR, ROWS, TRIES, STEPS, ALPHA, RADIUS, GAIN, DEFINITE, NUMBERS = range(12)
 X, LOW, HIGH, STEP, CENTRE, SLOPE, MOVE, HELD, SCALE, HESSIAN = range(10)
 FIRST, AXES, CROSS, LINE, CONVERGED, NOT_FINITE, STALLED, ENDLESS = range(8)
 MAX_STEPS = 500
 
-_part = numba.njit(error_model="numpy", nogil=True, cache=True)
+_part = numba_cache.njit(error_model="numpy", nogil=True)
 
 
 def most_points(dims: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from gpulab.callbacks import objectives
+from gpulab.callbacks import numba_cache, objectives
 from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.runtime import devices
@@ -21,7 +21,7 @@ _THREADS = 256  # as in proposals.cu
 _PIECE = 2**15
 _U = np.uint64
 _GAMMA, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94D049BB133111EB)
-_part = numba.njit(error_model="numpy", nogil=True, cache=True)
+_part = numba_cache.njit(error_model="numpy", nogil=True)
 
 
 @_part

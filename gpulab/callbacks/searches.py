@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numba import carray, types
 
-from gpulab.callbacks import newton, objectives
+from gpulab.callbacks import newton, numba_cache, objectives
 from gpulab.callbacks.newton import COUNT, HESSIAN, NUMBERS, advance, point
 from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once
 from gpulab.callbacks.python_code import PythonCode
@@ -89,7 +89,7 @@ def _ltoir(arch: str) -> list[bytes]:
     from gpulab.callbacks import device_code
 
     array, index, objects = types.CPointer(types.float64), types.int64, []
-    texts = [Path(file).read_text() for file in (newton.__file__, __file__)]
+    texts = [Path(file).read_text() for file in (newton.__file__, device_code.__file__, __file__)]
     for function, signature in (
         (_c_point, types.void(array, array, index, index, array)),
         (_c_advance, types.void(array, array, index, array)),
@@ -114,7 +114,7 @@ def run_together(searches: Searches, sums: Sums) -> None:
             _answer(s, m, sums(points))
 
 
-@numba.njit(cache=True)
+@numba_cache.njit()
 def _asked(s: Any, m: Any, count: int) -> Any:
     points, row = np.empty((count, m.shape[2])), 0
     for search in range(len(s)):
@@ -124,7 +124,7 @@ def _asked(s: Any, m: Any, count: int) -> Any:
     return points
 
 
-@numba.njit(cache=True)
+@numba_cache.njit()
 def _answer(s: Any, m: Any, values: Any) -> None:
     first = 0
     for search in range(len(s)):
