@@ -166,6 +166,36 @@ def test_a_stale_packing_is_refused_by_the_variable_s_name(zarr, tmp_path):
     xr.testing.assert_equal(opened(tmp_path / "out").tas, dataset.tas)
 
 
+@pytest.mark.parametrize(
+    ("values", "encoding"),
+    [
+        ([1, np.nan], {"_FillValue": np.nan, "missing_value": -999.0}),
+        ([1, np.nan], {"dtype": "i2", "_FillValue": -1, "missing_value": -2}),
+        (np.array([1, 200], "u1"), {"dtype": "i1", "_Unsigned": "true"}),
+        (["a", "longer"], {"dtype": np.dtype("U1")}),
+    ],
+)
+def test_encodings_that_xarray_reads_but_would_not_write_back(zarr, values, encoding):
+    array, store = xr.DataArray(values, name="v"), {}
+    array.encoding = encoding
+    gl.to_zarr(array.chunk(), store, zarr_format=2)
+    xr.testing.assert_identical(opened(store).v, array)
+    assert array.encoding == encoding
+
+
+@pytest.mark.filterwarnings("ignore:saving variable")
+def test_coordinates_and_times_that_outgrow_their_dtype_are_refused(zarr):
+    dataset = model_output()
+    dataset.time.encoding = {"units": "hours since 1990-01-01", "dtype": "i2"}
+    with pytest.raises(gl.LaunchError, match="Variable 'time' has 2000-01-01"):
+        gl.to_zarr(dataset, {})
+    dataset.time.encoding["dtype"] = "i4"
+    assert gl.to_zarr(dataset, {})["time"].dtype == "i4"
+    dataset.y.encoding = {"dtype": "i1", "scale_factor": 0.01}
+    with pytest.raises(gl.LaunchError, match="Variable 'y' has 2"):
+        gl.to_zarr(dataset, {})
+
+
 def test_dimension_names_times_and_encoded_sources(zarr):
     dataset, store = model_output(), {}
     group = gl.to_zarr(dataset, store)

@@ -81,6 +81,8 @@ REFUSED = {
     "Invalid attribute": (DATASET.assign_attrs(bad=object()), {}),
     "MultiIndex": (DATASET.stack(cell=("y", "x")), {}),
     "unknown size": (X[X > 3], {}),
+    r"shape \(1, 3\), but its Dask array says \(4, 3\)": (X.map_blocks(lambda x: x[:1]), {}),
+    "not a Delayed": (dask.delayed(1), {}),
     "not a DataTree": (xr.DataTree(DATASET), {}),
 }
 
@@ -123,6 +125,7 @@ def test_each_kind_of_store_ends_as_plain_zarr(tmp_path):
     inner = zarr.storage.StorePath(zarr.storage.MemoryStore(), "a/b")
     gl.to_zarr(X.sum(), inner)
     assert zarr.open_group(inner.store)["a"]["b"][()] == 24 * 49
+    assert_equal(gl.to_zarr(DATASET.t.variable, {})["data"][:], X.compute())
     assert gl.to_zarr(X[:0], {}).shape == (0, 6)
 
 

@@ -73,13 +73,14 @@ def _dataset(
     layout = Layout(chunks, shards, [dataset[name].dims for name in (*dataset, *dataset.coords)])
     numbers: dict[Hashable, Any] = {}
     for name, variable in dataset.variables.items():
+        if not isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufc":
+            raise LaunchError(f"Variable {name!r} has pandas' dtype {variable.dtype}. Use NumPy's.")
         _make_writable(variable)
         indexed = name in dataset.xindexes
         variable.encoding |= codecs if indexed else codecs | layout.of(variable.dims, variable)
-        if variable.dtype.kind in "biufc":
+        if variable.dtype.kind in "biufc" and not indexed:
             numbers[name] = variable.data
-            if not indexed:
-                variable.data = da.empty(variable.shape, dtype=variable.dtype, chunks=-1)
+            variable.data = da.empty(variable.shape, dtype=variable.dtype, chunks=-1)
         elif variable.chunks is not None:  # how times and strings are stored depends on them all
             variable.data = unmasked(variable.data.compute(), f"Variable {name!r}")
     options = {"zarr_format": zarr_format, "consolidated": zarr_format == 2}
@@ -88,19 +89,21 @@ def _dataset(
     except Exception as error:
         raise _refused(error) from error
     parts = []
-    for name, values in numbers.items():
+    for name, variable in dataset.variables.items():
         array = zarr.open_array(store, path=str(name))
         packing = Packing(array, f"Variable {name!r}", source.variables[name].attrs)
-        if name in dataset.xindexes:
-            packing(np.asarray(values))  # xarray has written it, but without a check
-        else:
-            parts.append(Part(values, array, str(name), packing))
+        if name in numbers:
+            parts.append(Part(numbers[name], array, str(name), packing))
+        elif variable.dtype.kind in "iuf" or (
+            variable.dtype.kind in "mM" and array.dtype.itemsize < 8
+        ):
+            packing(variable.values)  # xarray has written it, but without a check
     return parts
 
 
 def _make_writable(variable: Any) -> None:
     """Keeps the encoding, less what xarray would refuse or get wrong."""
-    encoding = variable.encoding = {k: v for k, v in variable.encoding.items() if k not in _STORAGE}
+    encoding = {k: v for k, v in variable.encoding.items() if k not in _STORAGE}
     fills = [key for key in FILLS if encoding.get(key) is not None]
     if len(fills) == 2 and not np.array_equal(*(encoding[key] for key in fills)):
         del encoding["_FillValue" if np.isnan(encoding["_FillValue"]) else "missing_value"]
@@ -108,6 +111,7 @@ def _make_writable(variable: Any) -> None:
         variable.attrs["_Unsigned"] = encoding.pop("_Unsigned")
     if variable.dtype.kind in "SU":  # the strings may have grown
         encoding.pop("dtype", None)
+    variable.encoding = encoding
 
 
 def _refused(error: Exception) -> LaunchError:

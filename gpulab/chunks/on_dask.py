@@ -19,6 +19,7 @@ from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
 from gpulab.chunks.masks import unmasked
+from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import library_of
 
@@ -70,7 +71,10 @@ def on_workers(task: Callable[[], int], like: da.Array) -> list[int]:
 
 
 def _write(write: Callable[..., None], chunk: Any, block_info: Any = None) -> np.ndarray:
-    write(chunk, [start for start, _ in block_info[0]["array-location"]])
+    spans = block_info[0]["array-location"]
+    if chunk.shape != (shape := tuple(stop - start for start, stop in spans)):
+        raise LaunchError(f"A chunk has shape {chunk.shape}, but its Dask array says {shape}.")
+    write(chunk, [start for start, _ in spans])
     return np.zeros((1,) * chunk.ndim, bool)
 
 

@@ -33,6 +33,8 @@ def to_zarr(
     except ImportError:
         raise Error('This needs Zarr. In gpulab\'s folder, run: pip install ".[chunks]"') from None
     _require_writable(array)
+    if library_of(array) == "xarray" and not hasattr(array, "coords"):
+        array = import_module("xarray").DataArray(array)
     targets = import_module("gpulab.chunks.targets")
     if not isinstance(target, zarr.Array):
         if zarr_format not in (None, 2, 3):
@@ -50,9 +52,9 @@ def to_zarr(
 
 def _require_writable(array: Any) -> None:
     library, kind = library_of(array), type(array).__name__
-    if library == "xarray" and hasattr(array, "data_vars") and kind != "DataTree":
+    if library == "xarray" and kind == "Dataset":
         shapes = [variable.shape for variable in array.variables.values()]
-    elif library in ("dask", "cubed", "xarray") and hasattr(array, "chunks") and kind != "DataTree":
+    elif library in ("dask", "cubed", "xarray") and hasattr(type(array), "shape"):
         shapes = [array.shape]
     else:
         raise LaunchError(f"gl.to_zarr takes a Dask, Cubed or xarray array, not a {kind}.")
