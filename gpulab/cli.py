@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from gpulab import __version__
 from gpulab.errors import Error
 from gpulab.notebook.tutorials import DEFAULT_FOLDER, copy_tutorials
@@ -27,6 +29,54 @@ def lab(folder: Path, jupyter_options: list[str]) -> int:
     return subprocess.call(command + jupyter_options)
 
 
+def _with_values(words: list[str]) -> list[str]:
+    """Writes JupyterLab's `--name value` as `--name=value`, so that the value isn't taken for DIR."""
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        if not word.startswith("-") and last.startswith("-") and _takes_a_value(last):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _takes_a_value(option: str) -> bool:
+    if "=" in option:
+        return False
+    from jupyterlab.labapp import LabApp
+
+    return option.lstrip("-") not in {*LabApp.flags, "", "h", "help", "help-all", "version"}
+
+
+def _extras() -> Iterator[tuple[str, str, str]]:
+    """A row for each extra in the package's own metadata."""
+    try:
+        package = metadata.distribution("gpulab")
+    except metadata.PackageNotFoundError:
+        return
+    requirements = [Requirement(line) for line in package.requires or ()]
+    for extra in package.metadata.get_all("Provides-Extra", []):
+        found, lacking = [], []
+        for each in requirements:
+            if (
+                not each.marker
+                or each.marker.evaluate()
+                or not each.marker.evaluate({"extra": extra})
+            ):
+                continue
+            try:
+                version = metadata.version(each.name)
+            except metadata.PackageNotFoundError:
+                lacking.append(each.name)
+                continue
+            found.append(f"{each.name} {version}")
+            if not each.specifier.contains(version, prereleases=True):
+                lacking.append(f"{each.name}{each.specifier} ({version} is installed)")
+        cure = f'Lacks {", ".join(lacking)}. In gpulab\'s folder, run: pip install ".[{extra}]"'
+        yield ("absent", f"[{extra}]", cure) if lacking else ("ok", f"[{extra}]", ", ".join(found))
+
+
 def _examine() -> Iterator[tuple[str, str, str]]:
     """Rows of (status, name, detail). The status "missing" means that gpulab can't work."""
     yield "ok", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
@@ -35,6 +85,7 @@ def _examine() -> Iterator[tuple[str, str, str]]:
             yield "ok", package, metadata.version(package)
         except metadata.PackageNotFoundError:
             yield "missing", package, f"Run: pip install {package}"
+    yield from _extras()
     try:
         from gpulab.runtime import devices, toolchain
     except ImportError as error:
@@ -70,7 +121,9 @@ def main(arguments: list[str] | None = None) -> int:
         "folder", metavar="DIR", nargs="?", default=DEFAULT_FOLDER, type=Path
     )
     commands.add_parser("doctor", help="say what was found, what is missing and how to get it")
-    options, rest = parser.parse_known_args(arguments)
+    options, rest = parser.parse_known_args(
+        _with_values(sys.argv[1:] if arguments is None else arguments)
+    )
     if rest and options.command != "lab":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:

@@ -18,6 +18,8 @@ from pathlib import Path
 import pytest
 
 TIMEOUT_MS = int(os.environ.get("GPULAB_BROWSER_TIMEOUT_MS", 60_000))
+# ipywidgets logs this for each widget of a kernel that is gone.
+DEAD_WIDGET = "widget model not found"
 
 
 def missing(what):
@@ -95,6 +97,7 @@ class Lab:
 
     def __init__(self, server, page):
         self.server, self.page, self.problems = server, page, []
+        self.allowed = []
         self.workspace = secrets.token_hex(4)
         page.set_default_timeout(TIMEOUT_MS)
         page.on("pageerror", lambda error: self.problems.append(str(error)))
@@ -110,7 +113,6 @@ class Lab:
 
     def open(self, *cells):
         """Writes a new notebook with these code cells, and opens it."""
-        name = f"{self.workspace}.ipynb"
         blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
         notebook = {
             "cells": [blank | {"id": f"c{i}", "source": source} for i, source in enumerate(cells)],
@@ -118,8 +120,12 @@ class Lab:
             "nbformat": 4,
             "nbformat_minor": 5,
         }
+        self.open_text(json.dumps(notebook))
+
+    def open_text(self, text):
+        name = f"{self.workspace}.ipynb"
         self.path = self.server.folder / name
-        self.path.write_text(json.dumps(notebook))
+        self.path.write_text(text)
         self.page.goto(
             f"{self.server.url}/lab/workspaces/{self.workspace}/tree/{name}?token={self.server.token}"
         )
@@ -143,15 +149,18 @@ class Lab:
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
+    def edit(self, index, source):
+        self.cell(index).locator(".cm-content").click()
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.insert_text(source)
+
     def run(self, index, source=None, wait=True):
         """Runs a cell, after typing `source` over it if that is given. Returns the cell."""
         self.page.evaluate(
             "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
         )
         if source is not None:
-            self.cell(index).locator(".cm-content").click()
-            self.page.keyboard.press("Control+a")
-            self.page.keyboard.insert_text(source)
+            self.edit(index, source)
         if wait:
             self.command("notebook:run-cell")
         else:
@@ -167,6 +176,26 @@ class Lab:
         self.page.reload()
         self.wait_until_idle()
 
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_until_idle()
+
+    def reopen(self):
+        """As on another day: the notebook is saved, and opened with a new kernel."""
+        self.save()
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.page.reload()
+        self.wait_until_idle()
+
+    def kernel_list(self):
+        """Opens the side panel, and returns its rows."""
+        self.page.evaluate("jupyterapp.shell.activateById('gpulab-kernels')")
+        return self.page.locator(".gpulab-kernels button")
+
+    def allow(self, *texts):
+        """Console errors that hold one of these are no problem in this test."""
+        self.allowed += texts
+
     def theme(self, name):
         """Light or Dark."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -179,6 +208,14 @@ class Lab:
         if folder := os.environ.get("GPULAB_SCREENSHOTS"):
             self.page.wait_for_timeout(800)
             locator.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def open_tab(cell, title):
+    cell.locator(".gpulab-tabs .lm-TabBar-tab", has_text=title).click()
+
+
+def plot(cell, title):
+    return cell.locator(f'[aria-label*="{title}"] canvas').first
 
 
 @pytest.fixture
@@ -194,4 +231,5 @@ def lab(server):
         yield lab
         lab.screenshot("last", lab.page.locator("#main"))
         browser.close()
-    assert not lab.problems, "\n".join(lab.problems)
+    problems = [each for each in lab.problems if not any(text in each for text in lab.allowed)]
+    assert not problems, "\n".join(problems)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from jupyter_lab import lab, server  # noqa: F401
+from jupyter_lab import DEAD_WIDGET, lab, open_tab, plot, server  # noqa: F401
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -25,14 +25,6 @@ a, b = (gl.asarray(gl.xp.ones(shape), "bfloat16") for shape in [(256, 128), (128
 out = gl.xp.zeros((256, 384), "float32")
 gemm[lambda args: (256 // args["T"], 384 // args["T"])](a, b, out, T=64)"""
 TABS = ("Timing", "Occupancy", "Memory", "Code", "Checks")
-
-
-def open_tab(cell, title):
-    cell.locator(".gpulab-tabs .lm-TabBar-tab", has_text=title).click()
-
-
-def plot(cell, title):
-    return cell.locator(f'[aria-label*="{title}"] canvas').first
 
 
 def test_the_panel(lab):  # noqa: F811
@@ -65,11 +57,12 @@ def test_the_panel(lab):  # noqa: F811
     expect(marked).to_contain_text("mmaf")
     for language, instruction in (("PTX", "wgmma.mma_async"), ("SASS", "HGMMA")):
         cell.get_by_role("button", name=language).click()
-        expect(marked.filter(has_text=instruction).first).to_be_attached()
+        expect(marked.filter(has_text=instruction).first).to_be_in_viewport()
     expect(cell.locator('.gpulab-source [data-line="8"]')).to_contain_text("<img src=x")
 
     open_tab(cell, "Checks")
-    expect(cell).to_contain_text("No findings in all blocks")
+    expect(cell.locator(".gpulab-tabs")).to_contain_text("No findings in all blocks")
+    expect(cell.get_by_text("Run the cell again")).to_be_hidden()
     assert lab.save() - empty < 100_000
 
     cell = lab.run(1, GEMM.replace("T=64", "T=32"))
@@ -93,6 +86,15 @@ def test_the_panel(lab):  # noqa: F811
             lab.screenshot(f"{title}-{theme}".lower(), cell.locator(".jp-Cell-outputWrapper"))
     [summary, _, _] = json.loads(lab.path.read_text())["cells"][1]["outputs"]
     assert "CPU time" in "".join(summary["data"]["text/html"])
+
+    lab.allow(DEAD_WIDGET)
+    for leave_the_kernel in (lab.restart, lab.reopen):
+        leave_the_kernel()
+        expect(cell.get_by_text("Run the cell again")).to_be_visible()
+        expect(cell.get_by_alt_text("Roofline, CPU")).to_be_visible()
+        expect(cell.locator(".gpulab-tabs")).to_be_hidden()
+    expect(cell.get_by_text("Error displaying widget")).to_be_attached()
+    expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
 
 
 def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811

@@ -1,7 +1,7 @@
 """The JupyterLab extension, in Chromium."""
 
 import pytest
-from jupyter_lab import lab, server  # noqa: F401
+from jupyter_lab import lab, open_tab, server  # noqa: F401
 
 from gpulab.notebook.tutorials import tutorials
 
@@ -36,7 +36,10 @@ def test_the_status_item_the_kernel_list_and_the_marks(lab):  # noqa: F811
     lab.run(3)  # its error is on a line of the kernel's cell
     expect(mark.first).to_have_attribute("data-gpulab", "CompileError")
     expect(mark.first).to_contain_text("ct.ones")
+    lab.command("launcher:create")
+    expect(lab.cell(2)).to_be_hidden()
     entry.click()
+    expect(lab.cell(2)).to_be_visible()
     assert page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex") == 2
     lab.screenshot("extension", page.locator("#main"))
 
@@ -47,6 +50,43 @@ def test_the_status_item_the_kernel_list_and_the_marks(lab):  # noqa: F811
     lab.run(2, RACY.replace("racy[2]", "racy[1]"))
     expect(entry).to_contain_text("no findings")
     expect(mark).to_have_count(0)
+
+
+PUZZLE = """\
+%%tile
+# @ct.kernel def gone(): pass
+@ct.kernel(occupancy=2)
+def fill(out):
+    pass
+
+gl.check(fill[1].bind(gl.xp.zeros(4, "float32")), expect={"out": 1})"""
+CUDA = """\
+%%cuda module
+#define KERNEL(name) __global__ void name(float* x) { *x = 1; }
+KERNEL(made)
+#if 0
+__global__ void skipped() {}
+#endif
+namespace space { __global__ void __launch_bounds__(32) inner() {} }"""
+
+
+def test_the_kernel_list_has_every_kernel_and_any_checks_result(lab):  # noqa: F811
+    lab.open("%load_ext gpulab", PUZZLE, CUDA, RACY.replace(" --check", ""))
+    rows = lab.kernel_list()
+    expect(rows).to_have_text(["fillnot checked", "innernot checked", "racynot checked"])
+    for index in range(4):
+        lab.run(index)
+    expect(rows.locator(".gpulab-name")).to_have_text(["fill", "space::inner", "made", "racy"])
+    expect(rows.first).to_contain_text("mismatch")
+    lab.run(1, PUZZLE.replace("    pass", "    ct.store(out, (0,), ct.ones((4,), ct.float32))"))
+    expect(rows.first).to_contain_text("no findings")
+
+    lab.reload()  # which makes JupyterLab forget where an output's updates go
+    expect(lab.kernel_list().last).to_contain_text("not checked")
+    open_tab(lab.cell(3), "Checks")
+    expect(rows.last).to_contain_text("race")
+    expect(lab.cell(3).locator(".gpulab-line")).to_have_attribute("data-gpulab", "race")
+    lab.screenshot("kernel-list", lab.page.locator("#main"))
 
 
 def test_a_cuda_cell_is_highlighted_as_cpp(lab):  # noqa: F811
@@ -63,7 +103,16 @@ def test_the_launcher_card_copies_and_opens_the_tutorials(lab):  # noqa: F811
     lab.open("")
     (lab.server.folder / tutorials()[0].name).unlink()
     lab.command("launcher:create")
-    lab.page.locator(".jp-LauncherCard:visible", has_text="gpulab tutorials").click()
+    card = lab.page.locator(".jp-LauncherCard:visible", has_text="gpulab tutorials")
+    assert card.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)")
+    (in_the_way := lab.server.folder / "gpulab-tutorials").touch()
+    lab.allow("status of 500", "Can't copy the tutorials")
+    card.click()
+    expect(lab.page.locator(".jp-Dialog")).to_contain_text("Can't copy the tutorials to")
+    lab.screenshot("launcher", lab.page.locator("#main"))
+    lab.page.locator(".jp-Dialog button").last.click()
+    in_the_way.unlink()
+    card.click()
     expect(lab.page.get_by_role("heading", name="A first kernel")).to_be_visible()
     copied = sorted(path.name for path in (lab.server.folder / "gpulab-tutorials").glob("*.ipynb"))
     assert copied == [path.name for path in tutorials()]

@@ -109,6 +109,19 @@ def test_an_interrupt_leaves_the_view_true(lab):  # noqa: F811
     assert "running" not in states(view)
 
 
+def test_a_recorded_launch_shows_its_arguments(lab):  # noqa: F811
+    lab.open(
+        SETUP + "\nimport support\nwith gl.Graph.record() as graph: support.add_call()()\ngraph"
+    )
+    view = lab.run(0).locator(".gpulab-graph")
+    expect(view).to_contain_text("a click selects")
+    dag, _ = canvases(view)
+    dag.hover(position=point(dag, 0.5, 0.5))
+    expect(view.get_by_role("tooltip")).to_contain_text("a = array 1, float32[1000]")
+    expect(view.get_by_role("tooltip")).to_contain_text("T = 256")
+    lab.screenshot("graph-launch", view)
+
+
 def test_a_large_graph_is_groups_until_zoomed(lab):  # noqa: F811
     build = "plan = gl.Graph(shapes.irregular(100_000, 3000)[0]).compile('total')"
     lab.open(SETUP + "\n" + build, "plan.run(live=True)")

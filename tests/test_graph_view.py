@@ -3,11 +3,13 @@
 import base64
 import io
 import re
+import time
 from itertools import combinations
 
 import graph_shapes as shapes
 import numpy as np
 import pytest
+import support
 from PIL import Image
 
 import gpulab as gl
@@ -117,6 +119,38 @@ with gl.Graph.record() as graph:
     [view] = shell.ok("graph.compile().run(live=True)").widgets
     assert view.status["done"] == 3
     assert view.timeline["lanes"][0] == ("thread 0" if xp is np else "stream 0")
+
+
+def test_a_launch_tells_its_arguments_and_which_arrays_it_shares(xp):
+    call = support.add_call()
+    with gl.Graph.record() as graph:
+        call()
+        call.replace(a=call.args["b"], T=128)()
+    first, second = map(GraphView(graph.compile().dag, "", "graph").details, (0, 1))
+    assert "grid (4,)\na = array 1, float32[1000]\nb = array 2," in first["launch"]
+    assert "a = array 2," in second["launch"]
+    assert second["launch"].endswith("T = 128")
+
+
+def endless(x):
+    while x > 0:
+        x = 0.5 * x + 1
+    return x
+
+
+def test_a_run_that_is_stopped_lasts_until_then_and_its_last_task_has_a_bar(xp):
+    engine = "cpu" if xp is np else "persistent"
+    plan = gl.Graph({"x": 1.0, "y": (endless, "x")}).compile(
+        "y", inputs=["x"], engine=engine, timeout_s=0.2
+    )
+    began = time.perf_counter_ns()
+    with pytest.raises(gl.GraphError, match="watchdog"):
+        plan.run(trace=True)
+    assert 0.1e9 < plan.trace.span_ns < time.perf_counter_ns() - began
+    view = GraphView(plan.dag, "", "live")
+    view.finish(plan.trace, plan.trace.error)
+    assert array(view.timeline["start"]).tolist() == [0]
+    assert array(view.timeline["end"]).tolist() == [view.status["now"]] == [plan.trace.span_ns]
 
 
 def test_each_thing_shows_a_picture_in_which_names_stay_text(shell):

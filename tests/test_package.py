@@ -85,6 +85,34 @@ def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):
     assert first.read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("words", "folder", "options"),
+    [("--port 8888", "gpulab-tutorials", "--port=8888"),
+     ("--port 8888 here", "here", "--port=8888"),
+     ("here --ip 127.0.0.1 -y", "here", "--ip=127.0.0.1 -y"),
+     ("--no-browser here --ServerApp.base_url /x", "here", "--no-browser --ServerApp.base_url=/x"),
+     ("--port=8888 8889", "8889", "--port=8888")],
+)  # fmt: skip
+def test_an_options_value_is_not_the_folder(monkeypatch, tmp_path, words, folder, options):
+    commands = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command) or sys.exit())
+    with pytest.raises(SystemExit):
+        cli.main(["lab", *words.split()])
+    assert " ".join(commands[0]).endswith(options)
+    assert os.listdir() == [folder]
+
+
+def test_doctor_knows_each_extra(capsys, monkeypatch):
+    version = cli.metadata.version
+    monkeypatch.setattr(cli.metadata, "version", lambda p: "2.18" if p == "zarr" else version(p))
+    assert cli.main(["doctor"]) == 0
+    said = capsys.readouterr().out
+    for extra in cli.metadata.metadata("gpulab").get_all("Provides-Extra"):
+        assert re.search(rf"(?m)^(ok|absent) +\[{extra}\]", said)
+    assert re.search(r'absent .*zarr>=\S+ \(2.18 is installed\).*pip install ".\[chunks\]"', said)
+
+
 def test_lab_in_a_folder_that_cant_be_made(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert cli.main(["lab", str(tmp_path / "file" / "lab")]) == 1

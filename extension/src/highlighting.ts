@@ -3,14 +3,14 @@
 import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 
+import { isCuda } from "./definitions";
 import { whenChanged } from "./outputs";
 
 const CPP = "text/x-c++src";
-const MAGIC = /^\s*%%cuda\b/;
 
 function highlight({ content }: NotebookPanel): void {
   for (const { model } of content.widgets.filter((cell) => cell.model.type === "code")) {
-    if (MAGIC.test(model.sharedModel.getSource())) model.mimeType = CPP;
+    if (isCuda(model.sharedModel.getSource())) model.mimeType = CPP;
     else if (model.mimeType === CPP) model.mimeType = content.codeMimetype;
   }
 }

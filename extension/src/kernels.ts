@@ -1,19 +1,19 @@
 /** The side panel that lists the current notebook's kernels. */
 
-import { ILayoutRestorer, type JupyterFrontEndPlugin } from "@jupyterlab/application";
-import type { CodeCell } from "@jupyterlab/cells";
+import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 
 import { icon } from "./icon";
-import { type KernelSummary, readNotebook, whenChanged } from "./outputs";
+import { type Entry, listKernels } from "./listing";
+import { codeCells, whenChanged } from "./outputs";
 
 function element(tag: string, text: string, className = ""): HTMLElement {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-function row(notebook: NotebookPanel, cell: CodeCell, kernel: KernelSummary): HTMLElement {
-  const { name, figures, findings } = kernel;
+function row(shell: JupyterFrontEnd.IShell, notebook: NotebookPanel, entry: Entry): HTMLElement {
+  const { name, cell, figures, findings } = entry;
   const verdict = findings ? [...new Set(findings)].join(", ") || "no findings" : "not checked";
   const button = element("button", "");
   button.append(
@@ -22,26 +22,18 @@ function row(notebook: NotebookPanel, cell: CodeCell, kernel: KernelSummary): HT
     element("div", verdict, findings?.length ? "gpulab-problem" : ""),
   );
   button.onclick = () => {
+    shell.activateById(notebook.id);
     notebook.content.activeCellIndex = notebook.content.widgets.indexOf(cell);
     void notebook.content.scrollToCell(cell, "start");
   };
   return button;
 }
 
-/** A row for each name, from the cell that ran last. */
-function rows(notebook: NotebookPanel): HTMLElement[] {
-  const latest = new Map<string, [CodeCell, KernelSummary]>();
-  const order = (cell?: CodeCell) => cell?.model.executionCount ?? 0;
-  for (const { cell, kernels } of readNotebook(notebook)) {
-    for (const kernel of kernels) {
-      if (order(cell) >= order(latest.get(kernel.name)?.[0])) latest.set(kernel.name, [cell, kernel]);
-    }
-  }
-  return [...latest.values()].map(([cell, kernel]) => row(notebook, cell, kernel));
-}
-
 class KernelList extends Widget {
-  constructor(private readonly tracker: INotebookTracker) {
+  constructor(
+    private readonly shell: JupyterFrontEnd.IShell,
+    private readonly tracker: INotebookTracker,
+  ) {
     super();
     this.id = "gpulab-kernels";
     this.title.icon = icon;
@@ -56,8 +48,8 @@ class KernelList extends Widget {
   protected override onUpdateRequest(): void {
     if (!this.isVisible) return;
     const notebook = this.tracker.currentWidget;
-    const found = notebook ? rows(notebook) : [];
-    if (!found.length) found.push(element("p", "Run a %%tile cell, and its kernels appear here."));
+    const found = notebook ? listKernels(codeCells(notebook)).map((each) => row(this.shell, notebook, each)) : [];
+    if (!found.length) found.push(element("p", "The kernels that a notebook defines appear here."));
     this.node.replaceChildren(element("h2", "GPU kernels"), ...found);
   }
 }
@@ -69,7 +61,7 @@ export const kernels: JupyterFrontEndPlugin<void> = {
   requires: [INotebookTracker],
   optional: [ILayoutRestorer],
   activate(app, tracker: INotebookTracker, restorer: ILayoutRestorer | null) {
-    const list = new KernelList(tracker);
+    const list = new KernelList(app.shell, tracker);
     app.shell.add(list, "left", { rank: 700 });
     restorer?.add(list, list.id);
     tracker.currentChanged.connect(() => list.update());

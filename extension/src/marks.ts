@@ -6,7 +6,8 @@ import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 import type { CodeMirrorEditor } from "@jupyterlab/codemirror";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 
-import { type Problem, readNotebook, whenChanged } from "./outputs";
+import { codeCells, readCells, whenChanged } from "./outputs";
+import type { Problem } from "./records";
 
 const setMarks = StateEffect.define<DecorationSet>();
 
@@ -23,12 +24,12 @@ function mark(view: EditorView, problems: Problem[]): void {
   const present = view.state.field(marksField, false);
   if (!problems.length && !present?.size) return;
   if (!present) view.dispatch({ effects: StateEffect.appendConfig.of(marksField) });
-  const lines = new Set(problems.map(({ line }) => line).filter((line) => line >= 1 && line <= doc.lines));
+  const lines = new Set(problems.map(({ line = 0 }) => line).filter((line) => line >= 1 && line <= doc.lines));
   const ranges = [...lines].map((line) => {
     const here = problems.filter((problem) => problem.line === line);
     const attributes = {
       class: "gpulab-line",
-      title: here.map(({ message }) => message).join("\n"),
+      title: [...new Set(here.map(({ message }) => message))].join("\n"),
       "data-gpulab": [...new Set(here.map(({ kind }) => kind))].join(", "),
     };
     return Decoration.line({ attributes }).range(doc.line(line).from);
@@ -37,13 +38,11 @@ function mark(view: EditorView, problems: Problem[]): void {
 }
 
 function markNotebook(notebook: NotebookPanel): void {
-  const reports = readNotebook(notebook);
-  const problems = reports.flatMap((report) => report.problems);
-  for (const { cell } of reports) {
-    // Once a cell is edited, its line numbers mean something else.
-    const count = cell.model.isDirty ? null : cell.model.executionCount;
+  const cells = codeCells(notebook);
+  const { problems } = readCells(cells);
+  for (const cell of cells) {
     const view = (cell.editor as CodeMirrorEditor | null)?.editor;
-    if (view) mark(view, problems.filter((problem) => problem.count === count));
+    if (view) mark(view, problems.filter((problem) => problem.cell === cell));
   }
 }
 

@@ -29,6 +29,8 @@ export const tutorials: JupyterFrontEndPlugin<void> = {
         return commands.execute("docmanager:open", { path });
       },
     });
-    launcher?.add({ command: COMMAND, category: "Notebook", rank: 50 });
+    // A card among the notebooks is drawn as a kernel's, which ignores its command's icon.
+    const kernelIconUrl = `data:image/svg+xml,${encodeURIComponent(icon.svgstr)}`;
+    launcher?.add({ command: COMMAND, category: "Notebook", rank: 50, kernelIconUrl });
   },
 };

@@ -26,6 +26,7 @@ class Dag:
     starts: np.ndarray
     sources: np.ndarray
     levels: np.ndarray  # the number of tasks on the longest path that leads to each
+    arguments: Sequence[str] = ()  # of each recorded launch, in words
 
     @classmethod
     def of(

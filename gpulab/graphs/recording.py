@@ -1,14 +1,16 @@
 """Which recorded launches must wait for which."""
 
+import re
+import sys
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from gpulab.graphs.dag import Dag
+from gpulab.graphs.dag import Dag, brief
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import TileCall
@@ -107,7 +109,27 @@ def launch_dag(calls: Sequence[Call], keys: Sequence[Hashable]) -> Dag:
                 reached |= ancestors[source] | 1 << source
         ancestors.append(reached)
         waits.append(direct[::-1])
-    return Dag.of(keys, [call.kernel.__name__ for call in calls], waits)
+    dag = Dag.of(keys, [call.kernel.__name__ for call in calls], waits)
+    return replace(dag, arguments=_arguments(calls))
+
+
+def _arguments(calls: Sequence[Call]) -> list[str]:
+    """As text, so that a trace keeps no array alive. An array has one number in all the launches."""
+    numbers: dict[tuple, int] = {}
+    texts = []
+    for call in calls:
+        words = {}
+        for array in call.arrays:
+            number = numbers.setdefault(
+                (array.address, array.shape, array.strides), len(numbers) + 1
+            )
+            words[array.name] = f"array {number}, {array.dtype.name}{list(array.shape)}"
+        # An array in a list or a dataclass has a name like `xs[0]` or `p.x`.
+        holders = {re.split(r"[.\[]", name)[0] for name in words}
+        words |= {name: brief(value) for name, value in call.args.items() if name not in holders}
+        lines = [f"grid {tuple(call.grid)}", *(f"{name} = {text}" for name, text in words.items())]
+        texts.append(sys.intern("\n".join(lines)))
+    return texts
 
 
 def pinned(calls: Sequence[Call]) -> list[Call]:

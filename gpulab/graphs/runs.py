@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gpulab import events
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.trace import Trace
+from gpulab.graphs.trace import NEVER, Trace
 from gpulab.measure.results import Result
 
 _SECONDS_BETWEEN_REPORTS = 0.1
@@ -63,9 +65,15 @@ class Run(ABC):
         """The task that ended the run early, and why."""
         return None
 
+    def elapsed_ns(self, began_ns: int) -> int:
+        """The time on the trace's axis, now or when the run ended. Waiting began at `began_ns`."""
+        return time.perf_counter_ns() - began_ns
+
 
 class ThreadRun(Run):
-    """A run on the CPU. `work` has a thread of its own, so that the caller can watch and stop it."""
+    """`work` has a thread of its own, so that the caller can watch and stop it."""
+
+    _ended_ns = 0
 
     def begin(self, work: Callable[[], None]) -> None:
         self._ended = threading.Event()
@@ -74,12 +82,24 @@ class ThreadRun(Run):
             try:
                 work()
             finally:
+                self._ended_ns = time.perf_counter_ns()
                 self._ended.set()
 
         threading.Thread(target=guarded, name="gpulab graph", daemon=True).start()
 
     def wait(self, seconds: float) -> bool:
         return self._ended.wait(seconds)
+
+
+class CpuRun(ThreadRun):
+    """If it is traced, `stamps` has rows of starts, ends and workers, by `time.perf_counter_ns`."""
+
+    stamps: np.ndarray
+
+    def elapsed_ns(self, began_ns: int) -> int:
+        # The thread may compile its loop for seconds before the first task starts.
+        first = int(self.stamps[0, :1].sum())
+        return first and (self._ended_ns or time.perf_counter_ns()) - first
 
 
 def stalled(dag: Dag, task: int, timeout_s: float) -> GraphError:
@@ -106,7 +126,7 @@ def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool 
         while not run.wait(pause):
             reported = time.perf_counter()
             if live:
-                events.emit(RunProgress(run.trace(), time.perf_counter_ns() - began))
+                events.emit(RunProgress(run.trace(), run.elapsed_ns(began)))
             # A report takes the GIL from a run on the CPU, so a slow one comes less often.
             pause = max(_SECONDS_BETWEEN_REPORTS, 20 * (time.perf_counter() - reported))
         if failure := run.failure():
@@ -120,7 +140,13 @@ def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool 
         raise
     finally:
         if keep:
-            keep(replace(run.trace(), failed=failed, error=problem))
+            elapsed, trace = run.elapsed_ns(began), run.trace()
+            cut_short = (
+                problem is not None and (trace.end_ns[trace.start_ns != NEVER] == NEVER).any()
+            )
+            keep(
+                replace(trace, failed=failed, error=problem, stopped_ns=elapsed if cut_short else 0)
+            )
 
 
 def explanation(error: BaseException) -> str:

@@ -34,6 +34,7 @@ class Trace(Result):
     value_of: Callable[[int], Any] | None = None  # by a finished task's number
     failed: int | None = None  # a task's number
     error: str | None = None
+    stopped_ns: int = 0  # when a run ended, if that was in the middle of a task
 
     def __post_init__(self) -> None:
         for column in (self.start_ns, self.end_ns, self.worker):
@@ -49,7 +50,7 @@ class Trace(Result):
 
     @property
     def span_ns(self) -> int:
-        return int(max(self.end_ns.max(initial=0), self.start_ns.max(initial=0)))
+        return int(max(self.end_ns.max(initial=0), self.start_ns.max(initial=0), self.stopped_ns))
 
     @cached_property
     def durations_ns(self) -> np.ndarray:

@@ -108,7 +108,7 @@ class Listings:
                 if place[1].startswith(".nv_debug_ptx_txt"):
                     ptx_line = int(place[2])
                 else:
-                    pending.append(Location(place[1], int(place[2])))
+                    pending.append(self._binary.line(place[1], int(place[2])))
             elif instruction := _INSTRUCTION.match(line):
                 origins, pending = tuple(pending) or origins, []
                 rows.append((f"{instruction[1]}  {instruction[2]}", origins, ptx_line))

@@ -30,3 +30,13 @@ def attempt(what: str, work: Callable[[], T]) -> Attempt[T]:
         return Attempt(problem=str(error))
     except Exception as error:
         return Attempt(problem=f"{what} failed with {type(error).__name__}: {error}")
+
+
+def answer(what: str, work: Callable[[], T], give: Callable[[Attempt[T]], None]) -> None:
+    """For a page that waits: `give` gets the outcome even if the work is interrupted."""
+    try:
+        outcome = attempt(what, work)
+    except KeyboardInterrupt:
+        give(Attempt(problem="Interrupted. Run the cell again, or choose this once more."))
+        raise
+    give(outcome)

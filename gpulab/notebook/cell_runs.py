@@ -1,5 +1,6 @@
 """Which cell each run was of, and what to close when that cell runs again."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class CellRuns:
         """Calls `close` once the running cell's outputs have left the page."""
         if self._current.cell_id:
             self._closers[self._current.cell_id].append(close)
+
+    def named_values(self) -> list[Any]:
+        """The values of the variables that the running cell spells."""
+        names = set(re.findall(r"\w+", self._current.source))
+        return [value for name, value in self._shell.user_ns.items() if name in names]
 
     def count_of(self, file: str) -> int | None:
         """The number of the last run whose code has this file name."""

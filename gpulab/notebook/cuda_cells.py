@@ -4,11 +4,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import gpulab as gl
+from gpulab.errors import Location
 from gpulab.measure.cubin import figures
 from gpulab.measure.results import table
 from gpulab.notebook import markup
 from gpulab.notebook.cells import current_number
 from gpulab.notebook.outputs import show_static
+from gpulab.notebook.records import KernelFacts, Record, place_of
 from gpulab.runtime.architectures import architecture
 
 if TYPE_CHECKING:
@@ -25,13 +27,17 @@ def compile_cell(shell: Any, header: str, cell: str, link: dict[str, Any]) -> "C
 
 def show_module(name: str, module: "CudaModule") -> None:
     rows = [["kernel", "registers", "shared bytes", "spilled bytes"]]
+    kernels, place = [], place_of(Location(module.file, 1))
     for each in module.names:
         rows.append([each, "", "", ""])
+        headlines = []
         with suppress(gl.LaunchError):  # a template has no code until it gets its arguments
             code = module.machine_code(kernel := module[each], module.arch)
             found = figures(code.cubin, code.symbol, architecture(module.arch))
             amounts = found.registers, found.shared_bytes, found.spill_bytes
             rows[-1] = [str(kernel), *(f"{amount:,}" for amount in amounts)]
+            headlines = [f"{found.registers} registers, {module.arch}"]
+        kernels.append(KernelFacts(each, place, headlines))
     about = f"compiled for {module.arch}"
     about += f", with {', '.join(module.link)} inlined" if module.link else ""
     warnings = module.warnings.replace(module.file, "line ")
@@ -39,4 +45,5 @@ def show_module(name: str, module: "CudaModule") -> None:
     show_static(
         f"{name}: {about}\n{table(rows)}\n{warnings}".strip(),
         html + (markup.code(warnings) if warnings else ""),
+        Record(kernels),
     )

@@ -10,7 +10,7 @@ from gpulab.notebook import markup
 from gpulab.notebook.attempts import attempt
 from gpulab.notebook.cell_runs import cell_runs
 from gpulab.notebook.records import Record
-from gpulab.notebook.views.base import View, asset, close_all, saved_form
+from gpulab.notebook.views.base import Box, View, asset, close_all, saved_form
 
 _AGAIN = "This is the saved form. Run the cell again for the live view."
 
@@ -48,7 +48,7 @@ class _Pulse(View):
     saved_class = traitlets.Unicode().tag(sync=True)
 
 
-class Frame(ipywidgets.VBox):
+class Frame(Box):
     """A view, followed by its saved form. The page shows one of the two.
 
     The saved form shows unless the page knows that the view is alive. So it is what is left after a
@@ -71,7 +71,7 @@ class Frame(ipywidgets.VBox):
         self._saved.show(
             text,
             f'<div class="gpulab-saved {self._saved_class}"><style>{asset("saved.css")}</style>'
-            f"{form.value or markup.aside(form.problem)}{again}</div>",
+            f"{again}{form.value or markup.aside(form.problem)}</div>",
         )
 
 

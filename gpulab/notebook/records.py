@@ -4,6 +4,7 @@ Saved notebooks keep this, so a change of meaning needs a new version. extension
 reads it. Version 1 had no metadata, only attributes in the HTML.
 """
 
+import re
 import time
 import zlib
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from typing import Any
 from gpulab.errors import Location
 from gpulab.measure.checking import Report
 from gpulab.notebook.cell_runs import cell_runs
+from gpulab.runtime.call import Call
+from gpulab.runtime.kernel import Kernel
 
 VERSION = 2
 
@@ -66,7 +69,9 @@ def place_of(location: Location | None) -> Place | None:
     if location is None or (run := cell_runs().run_of(location.file)) is None:
         return None
     lines = run.source.split("\n")[location.line - 1 : location.line]
-    if not lines or lines[0].split() != location.text.split():
+    # A magic's own line is compiled as a comment.
+    compiled = re.sub(r"^(#|//) (?=%%)", "", location.text)
+    if not lines or lines[0].split() != compiled.split():
         return None
     checksum = zlib.crc32(run.source.encode(errors="replace"))
     return Place(run.cell_id, run.count, checksum, location.line)
@@ -81,3 +86,14 @@ def kernel_record(
         [KernelFacts(name, place_of(origin), figures, kinds)],
         [Problem(each.kind, each.message, place_of(each.location)) for each in findings],
     )
+
+
+def report_record(report: Report) -> Record:
+    """A report doesn't name its kernel. It is taken to be the only one that its cell names."""
+    kernels = (v.kernel if isinstance(v, Call) else v for v in cell_runs().named_values())
+    functions = {kernel.function for kernel in kernels if isinstance(kernel, Kernel)}
+    if len(functions) != 1:
+        return kernel_record(None, None, report)
+    [function] = functions
+    origin = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+    return kernel_record(function.__name__, origin, report)

@@ -24,8 +24,11 @@ class TutorialsHandler(APIHandler):
         try:
             first = copy_tutorials(root if opened_on_them else root / DEFAULT_FOLDER)
         except Error as error:
-            raise web.HTTPError(500, "%s", error.message) from None
-        self.finish({"path": first.relative_to(root).as_posix()})
+            # An HTTPError's message is a format, which the server would send as it stands.
+            self.set_status(500)
+            self.finish({"message": error.message})
+        else:
+            self.finish({"path": first.relative_to(root).as_posix()})
 
 
 class BokehHandler(JupyterHandler):

@@ -17,7 +17,7 @@ from gpulab.measure.tuning import Tuning
 from gpulab.notebook import markup
 from gpulab.notebook.attempts import attempt
 from gpulab.notebook.outputs import show_static, show_view
-from gpulab.notebook.records import kernel_record
+from gpulab.notebook.records import report_record
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.comparison import comparison_view
@@ -57,7 +57,7 @@ def _(found: Resources) -> None:
 
 @show.register
 def _(report: Report) -> None:
-    show_static(str(report), findings_html(report), kernel_record(None, None, report))
+    show_static(str(report), findings_html(report), report_record(report))
 
 
 @show.register

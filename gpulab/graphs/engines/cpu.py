@@ -97,9 +97,7 @@ class CpuEngine:
         return results
 
 
-class _Run(runs.ThreadRun):
-    stamps: np.ndarray
-
+class _Run(runs.CpuRun):
     def __init__(self, program: Program, values: np.ndarray) -> None:
         self.program, self.values = program, values
         self.control = np.array([0, 0, -1, 0], "i8")

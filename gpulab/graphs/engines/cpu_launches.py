@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.runs import ThreadRun
+from gpulab.graphs.runs import CpuRun
 from gpulab.graphs.trace import Trace, from_clock
 from gpulab.runtime.call import Call
 
@@ -33,10 +33,10 @@ class CpuLaunches:
         return _TracedRun(self)
 
 
-class _TracedRun(ThreadRun):
+class _TracedRun(CpuRun):
     def __init__(self, engine: CpuLaunches) -> None:
         self._engine, self._stopped = engine, False
-        self._stamps = np.zeros((3, len(engine.dag)), "i8")
+        self.stamps = np.zeros((3, len(engine.dag)), "i8")
         self._failure: tuple[int, Error] | None = None
         self.begin(self._work)
 
@@ -44,13 +44,13 @@ class _TracedRun(ThreadRun):
         for task in range(len(self._engine.dag)):
             if self._stopped:
                 return
-            self._stamps[0, task] = time.perf_counter_ns()
+            self.stamps[0, task] = time.perf_counter_ns()
             try:
                 self._engine.launch_one(task)
             except Error as error:
                 self._failure = task, error
                 return
-            self._stamps[1, task] = time.perf_counter_ns()
+            self.stamps[1, task] = time.perf_counter_ns()
 
     def stop(self) -> None:
         self._stopped = True
@@ -59,4 +59,4 @@ class _TracedRun(ThreadRun):
         return self._failure
 
     def trace(self) -> Trace:
-        return Trace(self._engine.dag, "cpu", "cpu", "thread", 1, *from_clock(self._stamps))
+        return Trace(self._engine.dag, "cpu", "cpu", "thread", 1, *from_clock(self.stamps))

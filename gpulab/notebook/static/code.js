@@ -1,3 +1,19 @@
+// What a source line is for, most telling first, in Tile IR, PTX and SASS. The rest of its
+// instructions mostly work out addresses, and the compiler moves those far ahead.
+const MAIN = [
+  /= mma|\b[A-Z]*MMA\b|wgmma\.mma_async|\bmma\.sync|tcgen05\.mma/,
+  /atomic_|\b(atom|red)\.|\b(ATOMG?|REDG?)\b/,
+  /store_(view|ptr)|\bst\.global|\b(STG|UTMASTG)\b|cp\.async\.bulk\.tensor\S*\.global\.shared/,
+  /load_(view|ptr)|\bld\.global|\b(LDG|LDGSTS|UTMALDG)\b|cp\.async\.(bulk\.tensor|c[ag])/,
+  /= (reduce|scan|exp|log|r?sqrt|sin|cos|tan|pow)|\b(shfl|redux|ex2|lg2|r?sqrt|sin|cos|tanh)\.|\b(SHFL|REDUX|MUFU)\b/,
+  /= (\w+f|fma)\b|\b(add|sub|mul|div|fma|min|max)\S*\.b?f\d|\b[FDH](ADD|MUL|FMA|MNMX)/,
+];
+
+function mainInstruction(nodes) {
+  const first = (pattern) => nodes.find((node) => pattern.test(node.textContent));
+  return MAIN.map(first).find(Boolean) ?? nodes[0];
+}
+
 async function inflate(bytes) {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Response(stream).json();
@@ -6,7 +22,12 @@ async function inflate(bytes) {
 export default {
   async render({ model, el }) {
     await keepListening(model);
-    const select = (row) => setTrait(model, "selected", row);
+    let clicked;
+    const select = (row, node) => {
+      clicked = node;
+      setTrait(model, "selected", row);
+      mark();
+    };
     const sourceRows = model.get("source").map(([line, text], row) =>
       html(
         "div",
@@ -25,10 +46,9 @@ export default {
     el.append(html("div", { class: "gpulab-view" }, bar, html("div", { class: "gpulab-split" }, source, listing)));
 
     let rows = [];
-    const reveal = (pane, nodes) => {
-      const inSight = (node) =>
-        node.offsetTop >= pane.scrollTop && node.offsetTop < pane.scrollTop + pane.clientHeight - 16;
-      if (nodes.length && !nodes.some(inSight)) pane.scrollTop = nodes[0].offsetTop - 32;
+    const reveal = (pane, node) => {
+      const offset = node?.offsetTop - pane.scrollTop;
+      if (offset < 0 || offset > pane.clientHeight - 32) pane.scrollTop += offset - pane.clientHeight / 3;
     };
     const mark = () => {
       const selected = model.get("selected");
@@ -36,24 +56,28 @@ export default {
       const marked = [...listing.children].filter((node, i) =>
         node.classList.toggle("gpulab-marked", rows[i][1].includes(selected)),
       );
-      count.textContent =
+      if (rows.length) count.textContent =
         selected < 0
           ? "Click a line on either side to see its counterpart."
           : `${marked.length} of ${rows.length} lines come from line ${model.get("source")[selected][0]}.`;
-      reveal(listing, marked);
-      reveal(source, selected < 0 ? [] : [sourceRows[selected]]);
+      // A line that was clicked in the listing stays under the pointer.
+      reveal(listing, marked.includes(clicked) ? clicked : mainInstruction(marked));
+      reveal(source, sourceRows[selected]);
     };
     model.on("change:selected", mark);
-    follow(model, "language", () =>
-      buttons.forEach((b) => b.setAttribute("aria-pressed", b.textContent === model.get("language"))),
-    );
-    follow(model, "listing", async () => {
-      const bytes = model.get("listing");
-      if (!bytes?.byteLength) return;
-      const inflated = await inflate(bytes);
-      if (bytes !== model.get("listing")) return;
+    let turn = 0;
+    follow(model, "language listed listing", async () => {
+      const [language, own] = [model.get("language"), ++turn];
+      buttons.forEach((button) => button.setAttribute("aria-pressed", button.textContent === language));
+      rows = [];
+      listing.replaceChildren();
+      count.textContent = "Working…";
+      if (model.get("listed") !== language) return;
+      const inflated = await inflate(model.get("listing"));
+      if (own !== turn) return;
       rows = inflated;
-      const line = ([text, origins]) => html("div", { onclick: () => select(origins[0] ?? -1) }, text);
+      const line = ([text, origins]) =>
+        html("div", { onclick: ({ currentTarget }) => select(origins[0] ?? -1, currentTarget) }, text);
       listing.replaceChildren(...rows.map(line));
       const used = new Set(rows.flatMap(([, origins]) => origins));
       sourceRows.forEach((node, row) => node.classList.toggle("gpulab-unused", !used.has(row)));

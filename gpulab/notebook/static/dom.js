@@ -20,9 +20,9 @@ function setTrait(model, name, value) {
   model.save_changes();
 }
 
-// Calls `draw` now and whenever the trait changes.
-function follow(model, name, draw) {
-  model.on(`change:${name}`, draw);
+// Calls `draw` now and whenever one of the traits changes. Spaces part their names.
+function follow(model, names, draw) {
+  for (const name of names.split(" ")) model.on(`change:${name}`, draw);
   draw();
 }
 

@@ -131,12 +131,13 @@ class GraphView {
     this.tip.style.top = `${Math.min(event.clientY - box.top + 14, box.height - 90)}px`;
   }
 
-  showTip({ key, count, state, start, end, worker, value, function: number }) {
+  showTip({ key, count, state, start, end, worker, value, launch, function: number }) {
     const lines = [
       [this.about.names[number], state, worker].filter(Boolean).join(" · "),
       end !== undefined ? `${timeText(start, 6)} to ${timeText(end, 6)} (${timeText(end - start)})`
         : start !== undefined && `from ${timeText(start, 6)}`,
       value && `= ${value}`,
+      ...(launch?.split("\n") ?? []),
     ];
     const title = html("b", {}, count ? `${counted(count)} tasks` : key ?? "");
     this.tip.replaceChildren(title, ...lines.filter(Boolean).map((line) => html("div", {}, line)));

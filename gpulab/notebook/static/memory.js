@@ -76,9 +76,11 @@ function card(model, array, touched) {
 }
 
 function visitorsOf(model) {
-  const found = model.get("visitors");
-  if (!found.name) return [html("small", {}, "Click an array to see which blocks touch that element.")];
-  const parts = [html("b", {}, `${found.name}[${found.index.join(", ")}]`)];
+  const [found, element] = [model.get("visitors"), model.get("element")];
+  if (!element.length) return [html("small", {}, "Click an array to see which blocks touch that element.")];
+  const parts = [html("b", {}, `${element[0]}[${element[1].join(", ")}]`)];
+  const waiting = String(found.element) !== String(element) && "Working…";
+  if (waiting || found.problem) return [...parts, html("small", {}, ` ${waiting || found.problem}`)];
   for (const side of ["written", "read"]) {
     const { blocks, count } = found[side];
     if (!count) continue;
@@ -109,10 +111,15 @@ export default {
     );
     follow(model, "touched", () => {
       const touched = model.get("touched");
-      remark.textContent = touched.remark;
+      const known = model.get("arrays").filter(({ name }) => touched.arrays[name]);
       cards.dataset.block = touched.block.join(",");
-      cards.replaceChildren(...model.get("arrays").map((array) => card(model, array, touched.arrays[array.name])));
+      cards.replaceChildren(...known.map((array) => card(model, array, touched.arrays[array.name])));
     });
-    follow(model, "visitors", () => visitors.replaceChildren(...visitorsOf(model)));
+    follow(model, "block touched", () => {
+      const touched = model.get("touched"), waiting = String(touched.block) !== String(model.get("block"));
+      cards.classList.toggle("gpulab-waiting", waiting);
+      remark.textContent = waiting ? "Working…" : touched.remark;
+    });
+    follow(model, "element visitors", () => visitors.replaceChildren(...visitorsOf(model)));
   },
 };

@@ -26,13 +26,24 @@ def asset(*names: str) -> str:
     return re.sub(r"(?m)^ *(//.*\n|/\*.*\*/\n|\n)?", "", "\n".join(texts))
 
 
+class Box(ipywidgets.VBox):
+    """Like the others here it has no layout: each is a widget more to send, and 1.5 KB to save."""
+
+    layout = None
+
+
+class _Note(ipywidgets.HTML):
+    layout = style = None
+
+
 def note(text: str) -> ipywidgets.HTML:
-    return ipywidgets.HTML(markup.aside(text))
+    return _Note(markup.aside(text))
 
 
 class View(anywidget.AnyWidget):
     """A widget that is drawn by a module of notebook/static."""
 
+    layout = None
     _own_id = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, **traits: Any) -> None:

@@ -100,6 +100,8 @@ class GraphView(View):
         if not (isinstance(task, int) and 0 <= task < len(self.dag)):
             return {}
         found: dict[str, Any] = {"task": task, "key": brief(self.dag.keys[task])}
+        if self.dag.arguments:
+            found["launch"] = self.dag.arguments[task]
         if self._times and (trace := self._times.trace).start_ns[task] != NEVER:
             found["start"] = int(trace.start_ns[task])
             found["worker"] = f"{trace.worker_kind} {trace.worker[task]}"

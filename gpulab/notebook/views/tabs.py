@@ -7,20 +7,19 @@ from typing import Any
 import ipywidgets
 
 from gpulab.notebook import markup
-from gpulab.notebook.attempts import attempt
+from gpulab.notebook.attempts import Attempt, answer
 from gpulab.notebook.outputs import show_view
-from gpulab.notebook.views.base import close_all, note, saved_form
+from gpulab.notebook.views.base import Box, close_all, note, saved_form
 
 Pages = dict[str, Callable[[], ipywidgets.Widget]]
 
-_WORKING = markup.aside("Working…")
-_INTERRUPTED = markup.aside("Interrupted. Run the cell again, or come back to this tab.")
+_WORKING = "Working…"
 
 
 class Tabs(ipywidgets.Tab):
     def __init__(self, pages: Pages) -> None:
         self._unopened = dict(pages)
-        boxes = [ipywidgets.VBox([ipywidgets.HTML(_WORKING)]) for _ in pages]
+        boxes = [Box([note(_WORKING)]) for _ in pages]
         super().__init__(boxes, titles=list(pages), layout={"margin": "4px 0"})
         self.add_class("gpulab-tabs")
 
@@ -32,16 +31,14 @@ class Tabs(ipywidgets.Tab):
         if (index := self.selected_index) is None or self.titles[index] not in self._unopened:
             return False
         title, box = self.titles[index], self.children[index]
-        [waiting] = box.children
-        try:
-            waiting.value = _WORKING
-            page = attempt(f"The {title} tab", self._unopened[title])
-        except KeyboardInterrupt:
-            waiting.value = _INTERRUPTED
-            raise
-        box.children = [page.value or note(page.problem)]
+
+        def give(page: Attempt[ipywidgets.Widget]) -> None:
+            [old], box.children = box.children, [page.value or note(page.problem)]
+            close_all(old)
+
+        box.children[0].value = markup.aside(_WORKING)  # it may tell of an earlier interrupt
+        answer(f"The {title} tab", self._unopened[title], give)
         del self._unopened[title]
-        close_all(waiting)
         return True
 
     def saved_form(self) -> str:

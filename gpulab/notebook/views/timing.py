@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import ipywidgets
 import numpy as np
 
-from gpulab.measure.results import duration, significant
+from gpulab.measure.results import duration, percent, significant
 from gpulab.measure.timing import Timing
 from gpulab.notebook.history import Edit
 from gpulab.notebook.views.base import Charts, note
@@ -20,12 +20,14 @@ def time_axis(device: str, typical_us: float) -> tuple[str, float]:
 def timing_view(timing: Timing, edits: Sequence[Edit]) -> ipywidgets.Widget:
     charts = [_distribution(timing)]
     remark = "Bytes and FLOPs can't both be known here, so there is no roofline."
+    if timing.bytes_moved == 0:
+        remark = "The launch moves no bytes, so there is no roofline."
     if timing.find_roof and timing.bytes_moved and timing.flops is not None:
         chart, remark = _roofline(timing)
         charts += [chart] if timing.flops else []
     if edits:
         charts.append(_edits(edits))
-    return ipywidgets.VBox([Charts(charts), note(remark)])
+    return ipywidgets.VBox([Charts(charts), note(f"{remark} {timing.counting}".strip())])
 
 
 def _distribution(timing: Timing) -> dict:
@@ -54,14 +56,15 @@ def _distribution(timing: Timing) -> dict:
 
 def _roofline(timing: Timing) -> tuple[dict, str]:
     assert timing.find_roof and timing.bytes_moved and timing.gb_per_s and timing.flops is not None
-    roof, intensity = timing.find_roof(), timing.flops / timing.bytes_moved
+    roof = timing.find_roof(timing.gb_per_s, timing.tflops or 0)
+    intensity = timing.flops / timing.bytes_moved
     ridge = roof.tflops * 1e3 / roof.gb_per_s
     share = max(timing.gb_per_s / roof.gb_per_s, (timing.tflops or 0) / roof.tflops)
     remark = (
         f"At {significant(intensity)} FLOP for each byte, "
         f"the roof is {'memory' if intensity < ridge else 'arithmetic'}. "
-        f"This reaches {share:.0%} of it ({roof.label})."
-    )
+        f"This reaches {percent(share)} of it ({roof.label})."
+    ) + f" {roof.beyond}" * (share > 1)
     xs = [min(intensity or 1, ridge) / 10, ridge, max(intensity, ridge) * 10]
     ys = [min(x, ridge) * roof.gb_per_s for x in xs]
     achieved = (timing.tflops or 0) * 1e3

@@ -124,9 +124,9 @@ follow_tuning = _Follower()
 
 
 def _show_winner(tuning: Tuning) -> None:
-    remarks = ["From the cache."] * tuning.cached + [
-        "Interrupted: this is the best so far."
-    ] * tuning.interrupted
+    remarks = ["From the cache."] * tuning.cached
+    if tuning.interrupted and tuning.config is not None:
+        remarks.append("Interrupted: this is the best so far.")
     html = f"<div><b>{escape(tuning.verdict)}</b></div>{markup.code(tuning.code) if tuning.code else ''}"
     show_static(str(tuning), html + "".join(map(markup.aside, remarks)))
 
