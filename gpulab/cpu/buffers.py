@@ -2,9 +2,12 @@
 
 import ctypes
 import math
+import mmap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,6 +57,15 @@ class Buffer:
         return True
 
     @cached_property
+    def overlaps_itself(self) -> bool:
+        """Whether two of its elements are one in memory, as with a stride of 0."""
+        if self.size > self.span:
+            return True
+        nested = all(outer >= inner * n for (inner, n), (outer, _) in pairwise(self._axes))
+        moving = math.prod(n for _, n in self._axes)
+        return moving < self.size or (not nested and np.count_nonzero(self._members) < self.size)
+
+    @cached_property
     def flat(self) -> np.ndarray:
         """The span, as integers of the element's size."""
         memory = host_bytes(self.address, self.end - self.address, self.owner)
@@ -65,7 +77,7 @@ class Buffer:
 
     @cached_property
     def _members(self) -> np.ndarray:
-        members = np.zeros(self.span, bool)
+        members = zeros_for([self], self.span, bool)
         self.shaped(members)[...] = True
         return members
 
@@ -104,6 +116,24 @@ def host_bytes(address: int, count: int, owner: Any) -> np.ndarray:
     memory: Any = (ctypes.c_char * count).from_address(address)
     memory.owner = owner
     return np.frombuffer(memory, "u1")
+
+
+def is_sparse(group: Sequence[Buffer]) -> bool:
+    """Whether these overlapping arrays are mostly gaps, as a column of a wide matrix is."""
+    spanned = max(buffer.end for buffer in group) - min(buffer.address for buffer in group)
+    return spanned > 2**20 + 8 * sum(buffer.size * buffer.dtype.itemsize for buffer in group)
+
+
+def zeros_for(group: Sequence[Buffer], count: int, dtype: Any) -> np.ndarray:
+    """Zeros that stand for the arrays' span. Wide gaps in it take no memory."""
+    if not is_sparse(group):
+        return np.zeros(count, dtype)
+    # NumPy asks for huge pages, of which one element would claim 2 MiB.
+    pages = mmap.mmap(-1, count * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):  # a system without huge pages doesn't know the advice
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, dtype)
 
 
 def strided(

@@ -15,6 +15,7 @@ from gpulab.runtime import cutile, devices, toolchain
 from gpulab.runtime.binding import Binding
 from gpulab.runtime.freezing import Frozen
 from gpulab.tileir.container import in_cutile
+from gpulab.tileir.identity import Identity, identity_of
 from gpulab.tileir.reader import Impossible
 
 _NOT_A_POWER_OF_TWO = re.compile(
@@ -73,6 +74,11 @@ class Build:
             return output.getvalue()
 
         return self._once(("bytecode", binding.key, arch), export)
+
+    def identity(self, binding: Binding, arch: str) -> Identity:
+        return self._once(
+            ("identity", binding.key, arch), lambda: identity_of(self.bytecode(binding, arch))
+        )
 
     def program(self, binding: Binding) -> tileir.Program:
         arch = None if binding.device is None else devices.gpu(binding.device).arch

@@ -3,15 +3,24 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gpulab.cpu.buffers import host_bytes, overlapping_groups
+from gpulab.cpu.buffers import (
+    Argument,
+    Buffer,
+    host_bytes,
+    is_sparse,
+    overlapping_groups,
+    zeros_for,
+)
 from gpulab.errors import DeviceError
 from gpulab.runtime import devices
-from gpulab.runtime.arrays import Array, device_bytes
+from gpulab.runtime.arrays import Array, describe, device_bytes
 from gpulab.runtime.call import Call
+from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import typed
 
 _ALIGNMENT = 256
@@ -43,8 +52,11 @@ class Region:
         """Room for the bytes, aligned as they are."""
         count = self.size + 2 * _ALIGNMENT
         try:
-            room = (np if device is None else devices.cupy()).empty(count, "u1")
-        except MemoryError:
+            if device is None:
+                room = zeros_for(self.arrays, count, "u1")
+            else:
+                room = devices.cupy().empty(count, "u1")
+        except (MemoryError, OSError):
             raise DeviceError(
                 f"There is no room for a copy of `{self.arrays[0].name}` ({self.size:,} B)."
             ) from None
@@ -52,6 +64,15 @@ class Region:
             self.address - (room.ctypes.data if device is None else room.data.ptr)
         ) % _ALIGNMENT
         return room[start : start + max(self.size, 1)][: self.size or None]
+
+    def copy_to(self, memory: Any) -> None:
+        """On the host, wide gaps between the elements are left out."""
+        if isinstance(memory, np.ndarray) and is_sparse(self.arrays):
+            for array in filter(attrgetter("size"), self.arrays):
+                start = memory[array.address - self.address :]
+                assign(array.view_of(start, f"i{array.dtype.itemsize}"), array.bits())
+        else:
+            assign(memory, self.memory())
 
     def views(self, memory: Any) -> dict[str, Any]:
         """The arrays, by name, on a copy of the bytes."""
@@ -63,7 +84,7 @@ class Region:
         }
 
 
-def regions(call: Call, containing: Iterable[Array] | None = None) -> list[Region]:
+def regions(call: Call, containing: Iterable[Buffer] | None = None) -> list[Region]:
     wanted = set(call.arrays if containing is None else containing)
     return [
         Region(group) for group in overlapping_groups(call.arrays) if not wanted.isdisjoint(group)
@@ -91,6 +112,25 @@ def on_device(device: int | None) -> AbstractContextManager[Any]:
     return nullcontext() if device is None else devices.cupy().cuda.Device(device)
 
 
+def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:
+    """The call's arguments, in which those arrays may be read on the host, and changed freely."""
+    written, memory = call.effects()[1], {}
+    with on_device(call.device):
+        devices.synchronize(call.device)
+        for region in regions(call, wanted):
+            if call.device is not None or not written.isdisjoint(region.arrays):
+                memory[region] = region.allocate(None)
+                region.copy_to(memory[region])
+    copies = {name: describe(name, view) for name, view in arrays_on(memory).items()}
+
+    def moved(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(moved, argument))
+        return copies.get(argument.name, argument) if isinstance(argument, Array) else argument
+
+    return list(map(moved, call.binding.arguments))
+
+
 class Copy(Generic[C]):
     """`call` is the original on copies: of all its arrays, or only of those that it can change."""
 
@@ -106,7 +146,7 @@ class Copy(Generic[C]):
             }
             self._changing = [r for r in self._memory if not written.isdisjoint(r.arrays)]
             for region, memory in self._memory.items():
-                assign(memory, region.memory())
+                region.copy_to(memory)
             self.arrays = arrays_on(self._memory)
             devices.synchronize(original.device)
         self.call = original.on(self.arrays)
@@ -114,4 +154,4 @@ class Copy(Generic[C]):
     def reset(self) -> None:
         """Puts back what a launch may have changed. On a GPU this goes on CuPy's current stream."""
         for region in self._changing:
-            assign(self._memory[region], region.memory())
+            region.copy_to(self._memory[region])

@@ -8,6 +8,7 @@ import builtins
 import dis
 import hashlib
 import inspect
+import sys
 import sysconfig
 import typing
 from collections.abc import Iterator
@@ -123,7 +124,23 @@ class Frozen:
             for name in filter(vars(value).__contains__, attributes):
                 self._take(vars(value), name, vars(module), attributes, (*path, value))
             return module
+        if not isinstance(value, ModuleType) and not any(value is each for each in path):
+            self._watch(value, attributes, path)
         return value
+
+    def _watch(self, value: Any, attributes: list[str], path: tuple) -> None:
+        """Notes the attributes of one of the user's classes, or of an instance of one."""
+        kind = value if isinstance(value, type) else type(value)
+        for owner in [*kind.__mro__, *([value] if value is not kind else [])]:
+            home = (owner if isinstance(owner, type) else kind).__module__
+            file = (
+                "main" if home == "__main__" else getattr(sys.modules.get(home), "__file__", None)
+            )
+            fields = {} if _in_library(home, file) else getattr(owner, "__dict__", {})
+            for name in filter(fields.__contains__, attributes):
+                self._names.append((fields, name, fields[name]))
+                if not any(fields[name] is each for each in (*path, value)):
+                    self._watch(fields[name], attributes, (*path, value))
 
 
 def _source(code: CodeType) -> str:

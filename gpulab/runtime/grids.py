@@ -13,11 +13,12 @@ _LIMITS = (2**24 - 1, 65535, 65535)
 
 
 def sizes_of(grid: Any) -> tuple[int, ...]:
-    """One to three sizes, from an int or a sequence."""
+    """One to three sizes, from an int or a sequence. As in cuTile, no axes mean one block."""
     if type(grid) is int and 0 <= grid <= _LIMITS[0]:
         return (grid,)
     try:
-        sizes = tuple(map(operator.index, grid if isinstance(grid, tuple | list) else (grid,)))
+        axes = grid if isinstance(grid, tuple | list) else (grid,)
+        sizes = tuple(map(operator.index, axes)) or (1,)
     except TypeError:
         sizes = ()
     if not 1 <= len(sizes) <= 3:

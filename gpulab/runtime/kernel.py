@@ -76,6 +76,9 @@ class Kernel(ct.kernel):
     def replace_hints(self, **hints: Any) -> "Kernel":
         return Kernel(self, **hints)
 
+    def hints_for(self, arch: str) -> dict[str, Any]:
+        return {name: cutile.for_target(value, arch) for name, value in self.hints.items()}
+
     def pinned(self) -> "Kernel":
         """The kernel as it stands now, whatever becomes of its globals."""
         build = self.build()

@@ -48,7 +48,7 @@ class TileCall(Call):
     kernel: "Kernel"
 
     def __init__(self, kernel: "Kernel", grid: GridLike, values: Sequence[Any]) -> None:
-        self.kernel, self._given_grid = kernel, grid
+        self.kernel, self.given_grid = kernel, grid
         pairs = zip(kernel.parameters, values, strict=True)
         self.values = tuple(map_leaves(plain_scalar, *pair) for pair in pairs)
         self.binding = Binding(kernel.parameters, kernel.annotations, self.values)
@@ -78,7 +78,7 @@ class TileCall(Call):
             )
         values = [changes.get(name, value) for name, value in args.items()]
         return type(self)(
-            kernel.replace_hints(**hints) if hints else kernel, self._given_grid, values
+            kernel.replace_hints(**hints) if hints else kernel, self.given_grid, values
         )
 
     def blueprint(self) -> Callable[[Mapping[str, Any]], Any]:
@@ -87,12 +87,12 @@ class TileCall(Call):
         return partial(_assembled, self.kernel, self.grid, values)
 
     def pinned(self) -> Self:
-        return type(self)(self.kernel.pinned(), self._given_grid, self.values)
+        return type(self)(self.kernel.pinned(), self.given_grid, self.values)
 
     def moved(self, arrays: Mapping[str, Any]) -> Self:
         """Like `on`, but a callable grid stays one, and still sees arrays of the same shapes."""
         moved = self.on(arrays)
-        moved._given_grid = self._given_grid
+        moved.given_grid = self.given_grid
         return moved
 
     def hollow(self) -> Self:

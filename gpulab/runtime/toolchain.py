@@ -1,17 +1,21 @@
 """NVIDIA's command-line tools: finding them, and assembling bytecode into a cubin."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cache as memoize
 from importlib.util import find_spec
+from itertools import starmap
 from pathlib import Path
 
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.runtime import cache
+from gpulab.tileir.identity import identity_of
 
 PACKAGES = {
     "tileiras": "cuda-tile[tileiras]",
@@ -25,11 +29,19 @@ _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max\)")
 
 @dataclass(frozen=True)
 class Binary:
-    """`remarks` is the assembler's report, in YAML."""
+    """`remarks` is the assembler's report, in YAML.
+
+    It and the cubin may come from the same kernel in another place, such as an earlier run of its
+    cell. `moved` gives today's line for each of theirs.
+    """
 
     bytecode: bytes
     cubin: bytes
     remarks: str
+    moved: dict[Location, Location] = field(default_factory=dict)
+
+    def line(self, file: str, number: int) -> Location:
+        return self.moved.get(compiled := Location(file, number), compiled)
 
 
 @memoize
@@ -94,9 +106,16 @@ def compiler_version() -> str:
     return found[1] if found else report.strip()
 
 
+def compiler_pool() -> ThreadPoolExecutor:
+    """A thread for each core, each to wait for a compiler process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores)
+
+
 def assemble(bytecode: bytes, arch: str, level: int, timeout_s: float = _TIMEOUT_S) -> Binary:
     """Threads may call this at once: the work is done in a process of its own."""
-    key = cache.key("cubin", compiler_version(), arch, level, bytecode)
+    identity = identity_of(bytecode)
+    key = cache.key("cubin", compiler_version(), arch, level, identity.digest)
     if (stored := cache.load(key)) is None:
         with tempfile.TemporaryDirectory() as folder:
             source, output, report = (Path(folder, name) for name in ("input", "cubin", "remarks"))
@@ -104,7 +123,10 @@ def assemble(bytecode: bytes, arch: str, level: int, timeout_s: float = _TIMEOUT
             flags = [f"--gpu-name={arch}", f"-O{level}", "--lineinfo", "--remarks=all"]
             flags += ["--remark-format=yaml", f"--remarks-output-file={report}"]
             run("tileiras", source, "-o", output, *flags, timeout_s=timeout_s)
-            stored = (report.read_bytes() if report.exists() else b"") + b"\0" + output.read_bytes()
+            lines = json.dumps([(each.file, each.line) for each in identity.lines]).encode()
+            remarks = report.read_bytes() if report.exists() else b""
+            stored = b"\0".join([lines, remarks, output.read_bytes()])
         cache.store(key, stored)
-    remarks, _, cubin = stored.partition(b"\0")
-    return Binary(bytecode, cubin, remarks.decode(errors="replace"))
+    lines, remarks, cubin = stored.split(b"\0", 2)
+    moved = dict(zip(starmap(Location, json.loads(lines)), identity.lines, strict=True))
+    return Binary(bytecode, cubin, remarks.decode(errors="replace"), moved)

@@ -89,6 +89,7 @@ class Container:
                 cursor.align(cursor.varint())
             self._sections[header & 0x7F] = cursor.take(length)
         self.strings = [entry.decode() for entry in self._section(_STRINGS).table("I")]
+        self.strings_in_code: list[str] = []  # as opposed to the names of files and scopes
         self.constants = self._section(_CONSTANTS).table("Q")
         self.types: list[Any] = []
         for entry in self._section(_TYPES).table("I"):
@@ -99,6 +100,13 @@ class Container:
 
     def functions(self) -> Cursor:
         return self._section(_FUNCTIONS)
+
+    def code_sections(self) -> list[bytes]:
+        return [self._sections[number] for number in (_FUNCTIONS, _CONSTANTS, _TYPES)]
+
+    def string(self, cursor: Cursor) -> str:
+        self.strings_in_code.append(self.strings[cursor.varint()])
+        return self.strings_in_code[-1]
 
     def _type(self, cursor: Cursor) -> TileType | ViewType | list[TileType]:
         tag = cursor.varint()
@@ -139,7 +147,7 @@ class Container:
             case 3:
                 return cursor.byte()
             case 5:
-                return self.strings[cursor.varint()]
+                return self.string(cursor)
             case 6:
                 return [self.attribute(cursor) for _ in range(cursor.varint())]
             case 10 | 11:
@@ -152,7 +160,7 @@ class Container:
 
     def dictionary(self, cursor: Cursor) -> dict[str, Any]:
         count = cursor.varint()
-        return {self.strings[cursor.varint()]: self.attribute(cursor) for _ in range(count)}
+        return {self.string(cursor): self.attribute(cursor) for _ in range(count)}
 
     @cached_property
     def call_chains(self) -> list[tuple[Location, ...]]:

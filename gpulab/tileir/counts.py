@@ -45,7 +45,7 @@ def address_inputs(op: Op) -> list[Value]:
 class DataDependence:
     """`values` depend on what the arrays hold, and so does whether or how often `ops` run.
 
-    `is_known(load)` says that a load's result is known even so, as a list's table is.
+    `is_known(load)` says that the result of a load or an atomic is not to count as data.
     """
 
     def __init__(self, program: Program, is_known: Callable[[Op], bool]) -> None:
@@ -61,6 +61,10 @@ class DataDependence:
                 if not self.values.isdisjoint(sources):
                     self.values.add(value)
             self._follow_control(program.body.ops)
+
+    def steers(self, access: Op) -> bool:
+        """Whether the data decides if a memory op runs, or which elements it touches."""
+        return access in self.ops or not self.values.isdisjoint(address_inputs(access))
 
     def _follow_control(self, ops: list[Op]) -> set[str]:
         """Returns the kinds of jump out of `ops` that depend on data."""

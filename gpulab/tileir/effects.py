@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.dataflow import EXITS, LOOPS, Dataflow
 from gpulab.tileir.ir import Op, Program, Value
 
 LOADS = ("load_view_tko", "load_ptr_tko")
@@ -58,6 +58,22 @@ def accesses(program: Program) -> dict[Op, Access]:
         memory_ops = (op for op in flow.ops if op.name in LOADS + STORES + UPDATES)
         _known[program] = {op: _access(program, flow, op) for op in memory_ops}
     return _known[program]
+
+
+def may_be_hoisted(flow: Dataflow, load: Op) -> bool:
+    """Whether cuTile may have moved the load out of a loop, above a test that guards it there.
+
+    It also writes a helper with an early `return` as a loop.
+    """
+    later = flow.ops[flow.ops.index(load) + 1 :]
+    in_loops = {inner for op in later if op.name in LOOPS for inner in op.regions[0].walk()}
+    derived = set(load.results)
+    for op in later:
+        if op not in in_loops and not derived.isdisjoint(op.inputs):
+            if op.name in (*STORES, *UPDATES, *EXITS, *LOOPS, "assert", "print_tko"):
+                return False
+            derived.update(op.results)
+    return load.name in LOADS and any(not derived.isdisjoint(op.inputs) for op in in_loops)
 
 
 def _access(program: Program, flow: Dataflow, op: Op) -> Access:

@@ -14,7 +14,7 @@ from gpulab.tileir.container import VERSION, Container, Cursor
 from gpulab.tileir.ir import Op, Program, Region, TileType, Value, ViewType
 from gpulab.tileir.opcodes import ATTRIBUTES, ENUMS, LAYOUTS, REFUSED
 
-__all__ = ["VERSION", "Impossible", "read_program"]
+__all__ = ["VERSION", "Impossible", "read_container", "read_program"]
 
 _MAX_TILE_ELEMENTS = 2**24
 _TOKEN = TileType("token")
@@ -29,7 +29,11 @@ class _View:
 
 def read_program(bytecode: bytes) -> Program:
     """The one kernel in `bytecode`."""
-    return _Reader(Container(bytecode)).program()
+    return read_container(Container(bytecode))
+
+
+def read_container(container: Container) -> Program:
+    return _Reader(container).program()
 
 
 class Impossible(CompileError):
@@ -65,7 +69,7 @@ class _Reader:
         cursor = self.cursor
         if cursor.varint() != 1:
             raise CompileError("The Tile IR bytecode must hold exactly one kernel.")
-        cursor.varint()  # the name
+        self.container.string(cursor)  # the name
         parameters = self.define(self.container.types[cursor.varint()])
         cursor.byte(), cursor.varint()  # flags, and the place of its debug information
         self.container.attribute(cursor), self.container.attribute(cursor)  # hints, arguments
@@ -152,7 +156,7 @@ class _Reader:
             case "int":
                 return cursor.varint()
             case "string":
-                return container.strings[cursor.varint()]
+                return container.string(cursor)
             case "constant":
                 entry = Cursor(container.constants[cursor.varint()])
                 return entry.take(entry.varint())

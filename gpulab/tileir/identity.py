@@ -1,0 +1,33 @@
+"""What decides a kernel's machine code, apart from where its source stands."""
+
+import hashlib
+from dataclasses import dataclass
+
+from gpulab.errors import CompileError, Location
+from gpulab.tileir.container import Container
+from gpulab.tileir.reader import read_container
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Kernels with equal `digest` compile alike, and their `lines` correspond one to one."""
+
+    digest: str
+    lines: tuple[Location, ...]
+
+
+def identity_of(bytecode: bytes) -> Identity:
+    container, whole = Container(bytecode), Identity(hashlib.sha256(bytecode).hexdigest(), ())
+    try:
+        program = read_container(container)
+    except CompileError:
+        return whole
+    if any(op.name == "assert" for op in program.body.walk()):
+        return whole  # the machine code prints the file and the line
+    numbers: dict[Location, int] = {}
+    pattern = [
+        [numbers.setdefault(line, len(numbers)) for line in chain]
+        for chain in container.call_chains
+    ]
+    parts = container.code_sections(), container.strings_in_code, pattern
+    return Identity(hashlib.sha256(repr(parts).encode()).hexdigest(), tuple(numbers))
