@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +14,7 @@ from gpulab.callbacks import linking
 from gpulab.callbacks.declarations import without_comments
 from gpulab.callbacks.parameters import Parameter
 from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.runtime import devices, streams
+from gpulab.runtime import contexts, devices, streams, tensors
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.binding import _common_device
 from gpulab.runtime.native_call import MachineCode, NativeCall, require_shared
@@ -167,21 +167,13 @@ class CudaCall(NativeCall):
     def prints(self) -> bool:
         return bool(re.search(r"\bprintf\b", without_comments(self.kernel.module.source)))
 
-    @cached_property
-    def _streams(self) -> list[streams.Stream]:
-        assert self.device is not None
-        return streams.current_streams((a.owner for a in self.arrays), self.device)
-
-    def stream(self) -> int:
-        return self._streams[0]()
-
     def prepare(self) -> None:
         """With no GPU there is nothing to load, and only `start` refuses."""
         if self._function is not None or (device := self.device) is None:
             return
         cuda, arch = devices.driver(), devices.gpu(device).arch
         image = self.kernel.module.image_of(self.kernel, arch)
-        with linking.current(device):
+        with contexts.current(device), contexts.relaxed():
             function = image.function(self.kernel.symbol, device)
 
             def ask(name: str) -> int:
@@ -199,6 +191,7 @@ class CudaCall(NativeCall):
         self._arguments = linking.Arguments(
             [v.address_on(device) if hasattr(v, "address_on") else v for v in self._checked]
         )
+        self._written = self.written_tensors()
         self._function = function
 
     def start(self, stream: Any = None, **options: Any) -> None:
@@ -207,15 +200,17 @@ class CudaCall(NativeCall):
         self.prepare()
         if 0 in self.grid:
             return
-        others = [other() for other in self._streams[1:]] if stream is None else []
-        handle = self.stream() if stream is None else streams.handle_of(stream)
-        with linking.current(self.device):
-            for other in others:
-                streams.wait_for(handle, other)
-            shape = self.grid, self.block, self._arguments
-            linking.launch(self._function, *shape, shared_bytes=self.shared_bytes, stream=handle)
-            for other in others:
-                streams.wait_for(other, handle)
+        tensors.note_writes(self._written)
+        if stream is None:
+            with self.order().entered() as handle:
+                self._launch(handle)
+        else:
+            with contexts.current(self.device):
+                self._launch(streams.handle_of(stream))
+
+    def _launch(self, stream: int) -> None:
+        shape = self.grid, self.block, self._arguments
+        linking.launch(self._function, *shape, shared_bytes=self.shared_bytes, stream=stream)
 
     def _needs_a_gpu(self) -> DeviceError:
         if reason := devices.why_cpu():

@@ -8,10 +8,10 @@ import numpy as np
 import zarr
 
 from gpulab.chunks.layout import Layout
-from gpulab.chunks.masks import unmasked
 from gpulab.chunks.packing import FILLS, Packing
 from gpulab.errors import LaunchError
 from gpulab.runtime.arrays import library_of
+from gpulab.runtime.masks import unmasked
 
 # These were the source's, perhaps in another format.
 _STORAGE = (

@@ -12,12 +12,12 @@ from gpulab.chunks import on_dask
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
-from gpulab.chunks.masks import unmasked
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import library_of, require_dtype
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Launcher
+from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import dtype_from
 
 

@@ -18,10 +18,10 @@ from dask.system import CPU_COUNT
 from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
-from gpulab.chunks.masks import unmasked
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import library_of
+from gpulab.runtime.masks import unmasked
 
 _POLL_S = 0.05
 

@@ -9,12 +9,12 @@ import zarr
 from gpulab.chunks.claim import Claim
 from gpulab.chunks.drafts import Part, drafted
 from gpulab.chunks.mapping import library_for
-from gpulab.chunks.masks import unmasked
 from gpulab.chunks.packing import Packing
 from gpulab.chunks.progress import Progress
 from gpulab.chunks.stores import anchored, array_at, dimension_names, located
 from gpulab.errors import LaunchError
 from gpulab.runtime.arrays import library_of
+from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import to_numpy
 
 

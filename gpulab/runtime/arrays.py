@@ -3,6 +3,7 @@
 import itertools
 import operator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from gpulab.cpu import Buffer
 from gpulab.cpu.dtypes import named_dtype
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices, dlpack
+from gpulab.runtime import devices, dlpack, masks
+from gpulab.runtime.tensors import is_tensor
 
 DTYPES = (
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -96,7 +98,14 @@ def device_bytes(address: int, count: int, device: int, owner: Any) -> Any:
 
 def library_of(value: Any) -> str:
     """The top package of the array's class, or of the class that it extends."""
-    packages = [base.__module__.partition(".")[0] for base in type(value).__mro__]
+    return _library_of(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _library_of(kind: type) -> str:
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+    if packages[0] == "jaxlib":
+        return "jax"
     return next((name for name in packages if name in ("cupy", "torch", "numba")), packages[0])
 
 
@@ -106,6 +115,8 @@ def is_array(value: Any) -> bool:
 
 
 def describe(name: str, value: Any) -> Array:
+    """It refuses an array whose memory doesn't show its values. It orders no stream."""
+    masks.refuse_mask(f"`{name}`", value)
     if isinstance(value, np.ndarray):
         layout = value.ctypes.data, value.shape, value.strides, value.dtype
         return _checked(name, *layout, None, not value.flags.writeable, value)
@@ -113,9 +124,26 @@ def describe(name: str, value: Any) -> Array:
         layout = value.data.ptr, value.shape, value.strides, value.dtype
         return _checked(name, *layout, value.data.device_id, False, value)
     try:
+        if is_tensor(value):
+            return _from_tensor(name, value)
         return (_from_dlpack if hasattr(value, "__dlpack__") else _from_interface)(name, value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise LaunchError(f"`{name}` can't share its memory: {error}") from None
+
+
+def _from_tensor(name: str, tensor: Any) -> Array:
+    """Through DLPack, PyTorch would drop a lazy negation, and refuse all GPUs but the current."""
+    masks.refuse_lazy_flags(f"`{name}`", tensor)
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise LaunchError(f"`{name}` is on a device that is neither the CPU nor an NVIDIA GPU.")
+    require_dtype(name, dtype_name := str(tensor.dtype).removeprefix("torch."))
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        raise BufferError("it is sparse or nested. Make it dense.")
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise BufferError("it has none of its own.")
+    dtype = named_dtype(dtype_name)
+    layout = address, tuple(tensor.shape), [n * dtype.itemsize for n in tensor.stride()], dtype
+    return _checked(name, *layout, tensor.get_device() if tensor.is_cuda else None, False, tensor)
 
 
 def _from_dlpack(name: str, value: Any) -> Array:
@@ -123,8 +151,9 @@ def _from_dlpack(name: str, value: Any) -> Array:
     if kind not in dlpack.HOST_DEVICE_TYPES + dlpack.CUDA_DEVICE_TYPES:
         raise LaunchError(f"`{name}` is on a device that is neither the CPU nor an NVIDIA GPU.")
     on_gpu = kind in dlpack.CUDA_DEVICE_TYPES
-    exporter = value.detach() if library_of(value) == "torch" else value
-    capsule = dlpack.export(exporter, **({"stream": -1} if on_gpu else {}))  # -1: don't wait
+    # -1 means "don't wait", which JAX takes for a stream. Its arrays are immutable, and don't say so.
+    is_jax = library_of(value) == "jax"
+    capsule = dlpack.export(value, **({"stream": -1} if on_gpu and not is_jax else {}))
     tensor, read_only = dlpack.contents(capsule)
     require_dtype(name, tensor.dtype_name)
     dtype, shape = named_dtype(tensor.dtype_name), tuple(tensor.shape[: tensor.ndim])
@@ -132,11 +161,15 @@ def _from_dlpack(name: str, value: Any) -> Array:
         [n * dtype.itemsize for n in tensor.strides[: tensor.ndim]] if tensor.strides else None
     )
     layout = tensor.data + tensor.byte_offset, shape, strides, dtype
-    return _checked(name, *layout, index if on_gpu else None, read_only, value)
+    return _checked(name, *layout, index if on_gpu else None, read_only or is_jax, value)
 
 
 def _from_interface(name: str, value: Any) -> Array:
     interface, cuda = value.__cuda_array_interface__, devices.driver()
+    if interface.get("mask") is not None:
+        raise LaunchError(
+            f"`{name}` has a mask, which would be lost. Fill its masked values first."
+        )
     address, read_only = interface["data"]
     ordinal = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     device = devices.gpu(0).index

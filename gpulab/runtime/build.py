@@ -11,7 +11,7 @@ import cuda.tile as ct
 
 from gpulab import tileir
 from gpulab.errors import CompileError, Location
-from gpulab.runtime import cutile, devices, toolchain
+from gpulab.runtime import cutile, devices, dispatchers, toolchain
 from gpulab.runtime.binding import Binding
 from gpulab.runtime.freezing import Frozen
 from gpulab.tileir.container import in_cutile
@@ -118,8 +118,8 @@ class Build:
         """What `ct.launch` takes, for arguments with this binding's key and no others."""
         return self._once(
             ("dispatcher", binding.key, arch),
-            lambda: _precompiled(
-                self.frozen.function, self.binary(binding, arch).cubin, self.symbol
+            lambda: dispatchers.dispatcher(
+                self._kernel, self.binary(binding, arch).cubin, self.symbol
             ),
         )
 
@@ -127,12 +127,6 @@ class Build:
         while loc is not None and (loc.filename is None or in_cutile(loc.filename)):
             loc = loc.call_site
         return self.definition if loc is None else Location(loc.filename, loc.line)
-
-
-def _precompiled(function: FunctionType, cubin: bytes, symbol: str) -> ct.kernel:
-    kernel = cutile.Precompiled(function)
-    kernel.load = lambda: (cubin, symbol)
-    return kernel
 
 
 def _reworded(message: str) -> str:

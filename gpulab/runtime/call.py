@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
+from gpulab.errors import CompileError
 from gpulab.runtime.arrays import Array
+from gpulab.runtime.streams import Order, handle_of, is_capturing
+from gpulab.runtime.tensors import is_tensor
 
 # An interceptor gets each launch in place of the device, and `proceed()` makes it as it was asked.
 Interceptor = Callable[["Call", Callable[[], None]], None]
@@ -35,6 +38,7 @@ class Call(ABC):
 
     kernel: Any
     grid: tuple[int, ...]
+    given_stream: Any = None  # that of the `gl.launch` which an interceptor is handling
 
     @property
     @abstractmethod
@@ -58,6 +62,37 @@ class Call(ABC):
     def effects(self) -> tuple[set[Array], set[Array]]:
         """The arrays that it may read, and those that it may write."""
 
+    def hidden_effects(self) -> str | None:
+        """How it may reach memory other than its arrays', as in "it uses the variable `count`".
+
+        Such a launch must not be repeated, made on copies, or moved past another.
+        """
+        return None
+
+    def written_tensors(self) -> list[Any]:
+        """The PyTorch tensors that it may write, for `tensors.note_writes`."""
+        if not any(is_tensor(array.owner) for array in self.arrays):
+            return []
+        return [array.owner for array in self._written_arrays() if is_tensor(array.owner)]
+
+    def _written_arrays(self) -> list[Array]:
+        try:
+            return list(filter(self.effects()[1].__contains__, self.arrays))
+        except CompileError:  # a kernel that our reader can't follow still runs on a GPU
+            return self.arrays
+
+    def order(self) -> Order:
+        """The streams that a launch on a GPU concerns."""
+        assert self.device is not None
+        return Order((array.owner for array in self.arrays), self.device)
+
+    def is_captured(self) -> bool:
+        """Whether a launch now would go into a CUDA graph. Nothing may then wait for it."""
+        if self.device is None:
+            return False
+        given = self.given_stream
+        return is_capturing(self.order().stream() if given is None else handle_of(given))
+
     @abstractmethod
     def blueprint(self) -> Callable[[Mapping[str, Any]], Self]:
         """The call without its arrays: it can be pickled, and takes them by name to make a call."""
@@ -72,7 +107,10 @@ class Call(ABC):
 
     @abstractmethod
     def start(self, stream: Any = None, **options: Any) -> None:
-        """Makes the launch, past any interceptor."""
+        """Makes the launch, past any interceptor, by the rule of `streams.Order`.
+
+        With a `stream`, it is only queued there: the caller sees to order and lifetimes.
+        """
 
     def __call__(self) -> None:
         handler = interceptor.get()

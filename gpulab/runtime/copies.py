@@ -1,7 +1,7 @@
 """Copies of a call's arrays that keep their strides, alignment and aliasing."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -17,7 +17,7 @@ from gpulab.cpu.buffers import (
     zeros_for,
 )
 from gpulab.errors import DeviceError
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices
 from gpulab.runtime.arrays import Array, describe, device_bytes
 from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import TileCall
@@ -52,10 +52,11 @@ class Region:
         """Room for the bytes, aligned as they are."""
         count = self.size + 2 * _ALIGNMENT
         try:
-            if device is None:
-                room = zeros_for(self.arrays, count, "u1")
-            else:
-                room = devices.cupy().empty(count, "u1")
+            room: Any = (
+                zeros_for(self.arrays, count, "u1")
+                if device is None
+                else devices.cupy().empty(count, "u1")
+            )
         except (MemoryError, OSError):
             raise DeviceError(
                 f"There is no room for a copy of `{self.arrays[0].name}` ({self.size:,} B)."
@@ -109,7 +110,7 @@ def assign(target: Any, source: Any) -> None:
 
 
 def on_device(device: int | None) -> AbstractContextManager[Any]:
-    return nullcontext() if device is None else devices.cupy().cuda.Device(device)
+    return contexts.current(device)
 
 
 def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:

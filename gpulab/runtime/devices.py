@@ -37,6 +37,7 @@ class Gpu:
     bytes_per_s: float  # nominal, from the memory's clock and width
 
 
+@cache
 def driver() -> Any:
     return import_module("cuda.bindings.driver")
 
@@ -130,6 +131,7 @@ def why_cpu() -> str | None:
     return why_no_gpu()
 
 
+@cache
 def cupy() -> Any:
     try:
         return import_module("cupy")

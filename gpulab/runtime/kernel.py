@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.runtime import cutile, pickling
+from gpulab.runtime import cutile, pickling, streams, tensors
 from gpulab.runtime.arrays import NarrowArray
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
@@ -119,26 +119,36 @@ class Kernel(ct.kernel):
         except (KeyError, RuntimeError, TypeError):
             layout = route = None
         if handler is None and route is not None:
-            dispatcher, current, _, stand_ins, scalars = route
+            dispatcher, shortcut, stand_ins, scalars, written, device = route
             if scalars:
                 stand_ins = list(stand_ins)
                 for place in scalars:
                     stand_ins[place] = values[place]
+                stand_ins = tuple(stand_ins)
             sizes = sizes_of(grid(dict(zip(self.parameters, values))) if callable(grid) else grid)  # noqa: B905
+            if 0 in sizes:
+                return
             try:
-                if 0 not in sizes:
-                    stream = current() if stream is None else stream
-                    ct.launch(stream, sizes, dispatcher, tuple(stand_ins), **options)
+                handle = shortcut()
+                if handle is not None and (stream is None or streams.handle_of(stream) == handle):
+                    ct.launch(handle, sizes, dispatcher, stand_ins, **options)
+                else:
+                    arrays = (v for v in values if not isinstance(v, int | float))
+                    with streams.Order(arrays, device).entered(stream) as handle:
+                        ct.launch(handle, sizes, dispatcher, stand_ins, **options)
             except Exception as error:
                 TileCall(self, grid, values)  # its checks give the better message, if they have one
                 raise launch_failure(error) from None
+            if written:
+                tensors.note_writes([values[place] for place in written])
             return
         call = TileCall(self, grid, values)
         if handler is not None:
-            handler(call, functools.partial(call.start, stream, **options))
+            call.given_stream = stream
+            handler(call, functools.partial(call.launch, stream, **options))
             return
-        call.start(stream, **options)
-        if call.route and call.arrays and not call.route.others:
+        call.launch(stream, **options)
+        if call.route and call.arrays:
             _learn_layouts()
             if len(routes) >= _MAX_ROUTES:
                 routes.clear()
@@ -215,4 +225,9 @@ def _learn_layouts() -> None:
         _LAYOUTS[cupy.ndarray] = attrgetter("data.ptr", "shape", "strides", "dtype")
         _LAYOUTS[NarrowArray] = attrgetter("bits.data.ptr", "shape", "bits.strides", "dtype")
     if torch := sys.modules.get("torch"):
-        _LAYOUTS[torch.Tensor] = lambda t: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda)
+        _LAYOUTS[torch.Tensor] = _LAYOUTS[torch.nn.Parameter] = _tensor_layout
+
+
+def _tensor_layout(t: Any) -> tuple:
+    """Only a complex tensor can be lazily conjugated, and no kernel takes one."""
+    return t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda, t.is_neg()

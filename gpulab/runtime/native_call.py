@@ -41,10 +41,6 @@ class NativeCall(Call):
     @abstractmethod
     def prints(self) -> bool: ...
 
-    @abstractmethod
-    def stream(self) -> int:
-        """The stream that a launch goes on now."""
-
     def pinned(self) -> Self:
         return self  # it has no globals that could change
 

@@ -11,7 +11,7 @@ import cuda.tile as ct
 from gpulab import cpu
 from gpulab.cpu.parameters import Parameters
 from gpulab.errors import DeviceError, Error, LaunchError
-from gpulab.runtime import devices, streams
+from gpulab.runtime import contexts, devices, tensors
 from gpulab.runtime.arrays import Array, Described
 from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
 from gpulab.runtime.build import Build
@@ -28,19 +28,22 @@ HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 class Route(NamedTuple):
     """All that a checked GPU launch needs. It holds no array.
 
-    `others` are the streams of further libraries. `scalars` are the places in `values` of run-time
-    numbers.
+    `shortcut` is `streams.Order`'s. `scalars` are the places in `values` of run-time numbers, and
+    `written` those of the tensors that the kernel may write.
     """
 
     dispatcher: ct.kernel
-    stream: streams.Stream
-    others: list[streams.Stream]
+    shortcut: Callable[[], int | None]
     values: tuple
     scalars: list[int]
+    written: list[int]
+    device: int
 
 
 def launch_failure(error: Exception) -> Error:
     """What to raise in place of an exception from `ct.launch`."""
+    if isinstance(error, Error):
+        return error
     return devices.lost_context() or LaunchError(f"cuTile can't make this launch: {error}")
 
 
@@ -55,6 +58,7 @@ class TileCall(Call):
         self.grid = sizes_of(grid(dict(self.args)) if callable(grid) else grid)
         self._build: Build | None = None
         self.route: Route | None = None
+        self._written: list[Any] = []
 
     @property
     def args(self) -> Mapping[str, Any]:
@@ -134,42 +138,52 @@ class TileCall(Call):
                 raise LaunchError(
                     f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy."
                 )
+        self._written = self.written_tensors()
         if device is not None:
             self.route = self._route(build, device)
         self._build = build
 
     def _route(self, build: Build, device: int) -> Route:
-        if not any(array.size for array in self.arrays):
-            devices.cupy().cuda.runtime.free(0)  # makes a context; cuTile finds one by the arrays
-        first, *others = streams.current_streams((a.owner for a in self.arrays), device)
         stand_ins = {array.name: Described(array) for array in self.arrays}
         values = tuple(map_leaves(stand_ins.get, *pair) for pair in self.args.items())
         pairs = enumerate(zip(values, self.kernel.annotations, strict=True))
         scalars = [i for i, (x, kind) in pairs if isinstance(x, int | float) and not kind.constant]
+        written = self._written_arrays() if self._written else []
+        names = {array.name for array in written if tensors.is_tensor(array.owner)}
+        places = [i for i, name in enumerate(self.kernel.parameters) if name in names]
         dispatcher = build.dispatcher(self.binding, devices.gpu(device).arch)
-        return Route(dispatcher, first, others, values, scalars)
+        return Route(dispatcher, self.order().shortcut(), values, scalars, places, device)
 
     def start(self, stream: Any = None, **options: Any) -> None:
         if self._build is None or self._build.stale():
             self.prepare()
         if 0 in self.grid:
             return
-        if self.route is None:
+        if self._written:  # first, since a launch on the CPU may fail half way
+            tensors.note_writes(self._written)
+        if (route := self.route) is None:
             cpu.run(self.program(), padded(self.grid), self.binding.arguments)
             return
-        dispatcher, current, others, values, _ = self.route
-        if stream is None:
-            stream = current()
-            for other in others:
-                streams.wait_for(stream, other())
-        else:
-            others = []
         try:
-            ct.launch(stream, self.grid, dispatcher, values, **options)
+            if stream is not None:
+                with contexts.current(route.device):
+                    ct.launch(stream, self.grid, route.dispatcher, route.values, **options)
+            elif (stream := route.shortcut()) is not None:
+                ct.launch(stream, self.grid, route.dispatcher, route.values, **options)
+            else:
+                with self.order().entered() as stream:
+                    ct.launch(stream, self.grid, route.dispatcher, route.values, **options)
         except Exception as error:
             raise launch_failure(error) from None
-        for other in others:
-            streams.wait_for(other(), stream)
+
+    def launch(self, stream: Any, **options: Any) -> None:
+        """Like `start`, but a stream is the user's, so the rule for streams still applies."""
+        if stream is None or self.device is None:
+            self.start(**options)
+            return
+        self.prepare()
+        with self.order().entered(stream) as handle:
+            self.start(handle, **options)
 
 
 def _assembled(
