@@ -3,12 +3,15 @@ import statistics
 import cuda.tile as ct
 import numpy as np
 import pytest
-from cases import kernels
 from support import add, add_call, assert_equal, cover_2d, increment, matmul_call, normal
 
 import gpulab as gl
 from gpulab.examples import attention, gemm, histogram, stencil
-from gpulab.measure.traffic import bytes_and_flops
+from gpulab.measure import roofline
+from gpulab.measure.results import percent
+from gpulab.measure.timing import timing_of
+from gpulab.measure.traffic import traffic_of
+from gpulab.runtime.architectures import ARCHITECTURES
 from gpulab.runtime.copies import Copy
 
 
@@ -99,22 +102,53 @@ TRAFFIC = {
     "stencil": (lambda: stencil.bind(zeros(10, 130), zeros(8, 128)), 4 * (1296 + 1024), 7 * 1024),
     "known gather": (lambda: gathers_a_range[2].bind(zeros(200), zeros(100)), 800, 128),
     "list": (lambda: skips_odd_blocks[3].bind([zeros(4), zeros(4), zeros(3)], zeros(12)), 60, 8),
-    "histogram": (lambda: histogram.bind(zeros(9, dtype="i4"), zeros(1, 4, dtype="i4")), None, 0),
-    "lookup": (lambda: gl.kernel(kernels.lookup)[1].bind(*kernels.CASES["lookup"][2]), None, 0),
-    "loop by data": (lambda: stops_by_data[1].bind(zeros(1)), None, None),
+    "histogram": (lambda: histogram.bind(zeros(9, dtype="i4"), zeros(1, 4, dtype="i4")), 36 + 8, 0),
+    "lookup": (
+        lambda: looks_up[1].bind(zeros(50), np.arange(20, dtype="i4") % 5, zeros(20)),
+        180,
+        0,
+    ),
+    "loop by data": (lambda: stops_by_data[1].bind(zeros(1)), 8, 9),
 }
 
 
 @pytest.mark.parametrize("name", TRAFFIC)
 def test_bytes_and_flops(name):
     make, *expected = TRAFFIC[name]
-    assert bytes_and_flops(make()) == tuple(expected)
+    found = traffic_of(make())
+    assert [found.bytes_moved, found.flops] == expected
+    assert found.on_data == (name in ("histogram", "lookup", "loop by data"))
+
+
+@gl.kernel
+def looks_up(table, keys, out):
+    ct.store(out, (ct.bid(0),), ct.gather(table, ct.load(keys, (ct.bid(0),), (1024,))))
+
+
+@pytest.mark.parametrize("entries", [100, 2**22])
+def test_a_large_gather_is_estimated_from_a_sample(xp, entries, monkeypatch):
+    monkeypatch.setattr("gpulab.cpu.tracing.SAMPLE_LANES", 2**19)
+    keys = np.random.default_rng(0).integers(0, entries, 2**22, "i4")
+    call = looks_up[4096].bind(xp.zeros(entries, "f4"), xp.asarray(keys), xp.zeros(2**22, "f4"))
+    timing = timing_of(call, [1.0])
+    assert timing.bytes_moved == pytest.approx(4 * (2**23 + len(np.unique(keys))), rel=0.03)
+    assert "estimated on this data, from" in str(timing)
+
+
+def test_the_roof(monkeypatch):
+    h100 = ARCHITECTURES["sm_90"]
+    assert roofline.peak_flops(h100, "f64", True) == 2 * roofline.peak_flops(h100, "f64", False)
+    assert (percent(0.00004), percent(0.999), percent(4.66)) == ("0.004%", "99%", "466%")
+    monkeypatch.setattr(roofline, "_best_on_host", [1e-6, 1e-6])
+    roof = roofline.roof(None, ("f32", False), 1e-3, 0)
+    assert roof.gb_per_s > 1e-3
+    assert "measured again" in roof.beyond
 
 
 def test_flops_follow_loops_that_differ_between_blocks():
     q = normal(1, 1024, 64)
     products = 4 * 128 * 128 * 64 * sum(range(1, 9))
-    assert products < bytes_and_flops(attention.bind(q, q, q, q.copy()))[1] < 1.05 * products
+    assert products < traffic_of(attention.bind(q, q, q, q.copy())).flops < 1.05 * products
 
 
 def test_compare(xp):

@@ -66,7 +66,7 @@ def test_the_panel(lab):  # noqa: F811
     assert lab.save() - empty < 100_000
 
     cell = lab.run(1, GEMM.replace("T=64", "T=32"))
-    expect(cell).to_contain_text("than the last edit")
+    expect(cell).to_contain_text("the last edit (T=32)")
     expect(plot(cell, "Edits")).to_be_visible()
     open_tab(cell, "Memory")
     cell.get_by_label("bid(1)").fill("11")

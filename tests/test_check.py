@@ -211,3 +211,45 @@ def test_an_index_past_the_end_of_a_list():
     findings = gl.check(fills[4].bind(items)).findings
     assert {finding.kind for finding in findings} == {"bounds"}
     assert "item 3 of a list of 3" in findings[0].message
+
+
+def copy_tile(x, out, tile):
+    if tile * 16 >= x.shape[0]:
+        return
+    ct.store(out, (tile,), ct.load(x, (tile,), (16,)))
+
+
+def test_a_load_that_is_hoisted_above_its_guard(xp):
+    kernel = define("@gl.kernel\ndef k(x, out):\n    f(x, out, ct.bid(0))\n", f=copy_tile)["k"]
+    assert gl.check(kernel[4].bind(xp.ones(32, "f4"), xp.zeros(32, "f4")), expect={"out": 1})
+
+
+@gl.kernel
+def kept_rows(keep, out):
+    if ct.load(keep, (ct.bid(0),), ()) != 0:
+        ct.store(out, (ct.bid(0),), 1.0)
+
+
+def test_skips_that_the_data_asks_for_and_skips_that_the_grid_makes(xp):
+    keep = xp.array([1, 0, 1, 1], "i4")
+    assert gl.check(kept_rows[4].bind(keep, xp.zeros(4, "f4")), expect={"out": keep})
+    assert not gl.check(kept_rows[3].bind(keep, xp.zeros(4, "f4")), expect={"out": keep})
+
+
+@pytest.mark.parametrize("blocks", [1, 4])
+def test_an_output_with_a_stride_of_zero_is_a_race(xp, blocks):
+    out = xp.lib.stride_tricks.as_strided(xp.zeros(1, "f4"), (16,), (0,))
+    x = xp.arange(16, dtype="f4")
+    report = gl.check(add[blocks].bind(x, x, out, 16 // blocks))
+    assert [finding.kind for finding in report.findings] == ["race"]
+
+
+def test_a_step_that_is_negative_at_run_time():
+    source = "@gl.kernel\ndef k(out, step):\n    for i in range(9, 0, step):\n        ct.atomic_add(out, 0, i)\n"
+    [finding] = gl.check(define(source)["k"][1].bind(np.zeros(1, "i4"), -3)).findings
+    assert (finding.kind, finding.line) == ("undefined", 3)
+
+
+def test_a_grid_of_no_axes_is_one_block(xp):
+    call = add[()].bind(*add_call(256).values)
+    assert gl.check(call, expect=lambda args: {"out": 3 * args["a"]})

@@ -123,12 +123,74 @@ def test_a_bad_flag_runs_nothing(shell, flags, message):
 
 @pytest.mark.skipif(not devices.why_no_gpu(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize(
-    "line", ["import cupy; cupy.ones(1)", "import torch; torch.cuda.current_stream()", "cp.ones(3)"]
-)
-def test_host_code_for_a_gpu_gets_a_pointer(shell, line):
+    ("line", "pointer"),
+    [("import cupy; cupy.ones(1)", "gl.xp"), ("cp.ones(3)", "stream=None"),
+     ("import torch; torch.cuda.current_stream()", 'device="cpu"'),
+     ("import torch; torch.ones(3, device='cuda')", 'device="cpu"'),
+     ("import torch; torch.ones(3).cuda()", 'device="cpu"'),
+     ("ct.tune.exhaustive_search([4], None, lambda c: (3,), bump, lambda c: (x, c))", "gl.tune(")],
+)  # fmt: skip
+def test_host_code_for_a_gpu_gets_a_pointer(shell, line, pointer):
+    shell.ok(f"%%tile --quiet\n{CELL}")
     error = shell.run(f"%%tile\n{line}").error
     assert isinstance(error, gl.DeviceError)
-    assert all(part in str(error) for part in ("line 2", "gl.xp", "stream=None"))
+    assert "line 2" in str(error)
+    assert pointer in str(error)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ["await asyncio.sleep(0.01)\n{}", "{}\nawait asyncio.sleep(0.01, x.tolist())",
+     "async with asyncio.Lock():\n    await asyncio.sleep(0)\n{}", "# await\n{}"],
+)  # fmt: skip
+def test_await(shell, lines):
+    outcome = shell.ok(f"\n%%tile\nimport asyncio\n{lines.format(CELL)}")
+    assert (outcome.value, len(outcome.panels)) == ([1] * 10, 1)
+
+
+def test_await_where_the_shell_cant_wait_is_refused(shell):
+    outcome = shell.run(
+        "import asyncio\nget_ipython().run_cell_magic('tile', '', 'await asyncio.sleep(0)')"
+    )
+    assert "only if %%tile is its first line" in str(outcome.error)
+
+
+@pytest.mark.parametrize("odd", "\x0c\x0b\x1c\x85\u2028")
+def test_odd_line_ends_in_comments(shell, odd, recwarn):
+    cell = f"# a{odd}b\n" + CELL.replace("ct.bid(0)", f"ct.bid(0)  # c{odd}d")
+    assert shell.ok(f"%%tile --quiet\n{cell}").value == [1] * 10
+    assert shell.run(f"%%tile\n{cell.replace('+ 1', '+ nothing')}").error.line == 7
+    assert not recwarn
+
+
+def test_an_unchanged_kernel_is_not_compiled_again(xp, shell, monkeypatch):
+    from gpulab.runtime import toolchain
+
+    shell.ok(f"%%tile\n{CELL}")
+    run, tools = toolchain.run, []
+    monkeypatch.setattr(toolchain, "run", lambda *a, **k: tools.append(a[0]) or run(*a, **k))
+    shell.ok(f"%%tile\n# moved down\n\n{CELL}")
+    assert "tileiras" not in tools
+    sass = gl.inspect(shell.ns["bump"][3].bind(shell.ns["x"], 4)).listings.sass
+    [added] = {
+        origins[0] for line, origins in zip(sass.lines, sass.origins, strict=True) if "FADD" in line
+    }
+    assert str(added) == "Cell 3, line 8"
+
+
+def test_a_ratio_says_when_it_is_within_noise():
+    from gpulab.measure.timing import Timing
+    from gpulab.notebook.history import Edit, comparison
+
+    def edit(*samples):
+        return Edit("Cell 1", "T=8", Timing("H100", samples), (), {}, [])
+
+    assert comparison(edit(100, 100), edit(101, 101))[0] == "within noise"
+    assert comparison(edit(80, 100, 120), edit(90, 110, 130))[0] == "within noise"
+    assert comparison(edit(100, 100), edit(110, 110)) == (
+        "1.10× slower",
+        "than the last edit (T=8)",
+    )
 
 
 def test_another_architecture_and_one_that_lacks_a_type(shell):
@@ -138,11 +200,16 @@ def test_another_architecture_and_one_that_lacks_a_type(shell):
 
 
 def test_earlier_edits_are_shown(shell):
-    for step in ("+ 1", "+ 2", "+ 2"):
-        outcome = shell.ok(f"%%tile\n{CELL.replace('bump', 'edited').replace('+ 1', step)}")
+    cell = CELL.replace("bump", "edited")
+    changes = [("", ""), ("+ 1", "+ 2"), ("", ""), ("(3,), edited, (x, 4)", "(2,), edited, (x, 8)"),
+               ("@ct.kernel", "@ct.kernel(occupancy=2)")]  # fmt: skip
+    for old, new in changes:
+        cell = cell.replace(old, new)
+        outcome = shell.ok(f"%%tile\n{cell}")
     edits = open_tab(outcome.panels[0], "Timing").children[0].charts[-1]
-    assert [label for _, label in edits["y"]["ticks"]] == ["Cell 2", "Cell 4"]
-    assert "than the last edit" in outcome.html
+    labels = [label for _, label in edits["y"]["ticks"]]
+    assert labels == ["Cell 2", "Cell 4: 1 → 2", "Cell 5: T=8", "Cell 6: occupancy=2"]
+    assert "the last edit (occupancy=2)" in outcome.html
 
 
 def test_tabs_work_from_the_snapshot_and_only_when_opened(xp, shell, monkeypatch):

@@ -76,11 +76,11 @@ def test_an_interrupted_tab_says_so_and_works_when_opened_again(shell, monkeypat
 def test_an_interrupt_ends_all_of_a_cells_searches(shell, monkeypatch):
     tuned = []
 
-    def interrupted(call, space):
+    def interrupted(call, *rest):
         tuned.append(call.kernel.__name__)
         return Tuning(None, None, (), "cpu", interrupted=True)
 
-    monkeypatch.setattr(panel, "tune", interrupted)
+    monkeypatch.setattr(panel, "tune_as", interrupted)
     outcome = shell.ok(f"%%tile --tune\n{CELL}{CELL.replace('fill', 'other')}")
     assert tuned == ["fill"]
     assert len(outcome.panels) == 2

@@ -8,11 +8,11 @@ import uuid
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import add, add_call, assert_equal, cover, define, matmul_call
+from support import add, add_call, assert_equal, cover, define, matmul_call, normal
 
 import gpulab as gl
 from gpulab import events
-from gpulab.measure.search import TrialDone
+from gpulab.measure.search import Search, TrialDone
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +77,7 @@ def test_a_dict_of_lists_the_winners_code_and_the_cache(xp):
     assert tuning.config == min(tuning.trials, key=lambda trial: trial.median_us or 0).config
     assert ("nothing was timed" in str(tuning)) == (xp is np)
     assert not call.args["out"].any()
-    eval(tuning.code, {"add": add, **call.args})
+    eval(tuning.code, globals() | locals())
     assert_equal(call.args["out"], 3 * call.args["a"])
     again = gl.tune(add_call(2**16), space)
     assert (tuning.cached, again.cached, again.trials) == (False, True, tuning.trials)
@@ -182,3 +182,63 @@ def test_a_dataclass_that_the_worker_cant_import(xp):
 
     x = xp.ones(4)
     assert gl.tune(doubles[1].bind(Pair(x, x), 3), [{}], expect={"pair.target": 8}).best
+
+
+@gl.kernel
+def compact(x, n, out):
+    v = ct.load(x, (ct.bid(0),), (256,))
+    slot = ct.atomic_add(n, ct.zeros((256,), ct.int32), (v > 0).astype(ct.int32))
+    ct.scatter(out, slot, v, mask=v > 0)
+
+
+def test_an_order_that_atomics_decide_is_not_wrong(xp):
+    x = gl.asarray(normal(2**16))
+    call = compact[256].bind(x, xp.zeros(1, "i4"), xp.zeros_like(x))
+    assert statuses(gl.tune(call, {"occupancy": [None, 2]})) == ["ok", "ok"]
+    assert gl.check(call)
+
+
+def test_a_fixed_grid_is_named_and_a_stray_trial_is_not_ok(xp):
+    tuning = gl.tune(add[4].bind(*add_call(1024).values), {"T": [128, 512]})
+    assert statuses(tuning) == ["wrong", "failed"]  # the second gives the right answer
+    assert all(
+        "The grid is fixed at (4,), and doesn't follow T" in t.message for t in tuning.trials
+    )
+    assert "give it as a function" in tuning.verdict
+
+
+def test_the_cache_sees_a_class_that_the_kernel_reads():
+    source = "class S:\n    GAIN = 1\n@gl.kernel\ndef fill(out):\n    ct.store(out, (0,), S.GAIN)\n"
+    space = define(source)
+    call = space["fill"][1].bind(np.zeros(1, "i4"))
+    assert gl.tune(call, [{}], expect={"out": 1}).best
+    space["S"].GAIN = 2
+    assert not gl.tune(call, [{}], expect={"out": 1}).best
+
+
+def test_a_failure_from_outside_is_tried_again(monkeypatch):
+    ask, space = Search._ask, {"T": [256, 512]}
+    failures = [gl.LaunchError("The worker was killed.")]
+
+    def failing_once(*args, **options):
+        if failures:
+            raise failures.pop()
+        return ask(*args, **options)
+
+    monkeypatch.setattr(Search, "_ask", failing_once)
+    assert sorted(statuses(gl.tune(add_call(), space))) == ["failed", "ok"]
+    assert statuses(gl.tune(add_call(), space)) == ["ok", "ok"]
+
+
+def test_an_interrupt_ends_the_cell_at_its_next_search(shell, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Search, "_try", interrupt)
+    search = "gl.tune(add_call(), [{}])"
+    shell.ok("import gpulab as gl\nfrom support import add_call")
+    assert isinstance(shell.run(f"first = {search}\nsecond = {search}").error, KeyboardInterrupt)
+    assert shell.ns["first"].verdict == "The search was interrupted before a candidate had passed."
+    assert "second" not in shell.ns
+    monkeypatch.undo()
+    assert shell.ok(f"{search}.best").value

@@ -6,6 +6,7 @@ the tile's own. Any axis may have length 1, which means that the value is the sa
 
 from gpulab.cpu.buffers import Argument, Buffer
 from gpulab.cpu.machine import Grid, Hang
+from gpulab.cpu.ops.printing import quietly
 from gpulab.cpu.plain import run
 
-__all__ = ["Argument", "Buffer", "Grid", "Hang", "run"]
+__all__ = ["Argument", "Buffer", "Grid", "Hang", "quietly", "run"]

@@ -63,7 +63,7 @@ class Buffer:
             return True
         nested = all(outer >= inner * n for (inner, n), (outer, _) in pairwise(self._axes))
         moving = math.prod(n for _, n in self._axes)
-        return moving < self.size or (not nested and np.count_nonzero(self._members) < self.size)
+        return moving < self.size or (not nested and int(self._members.sum()) < self.size)
 
     @cached_property
     def flat(self) -> np.ndarray:

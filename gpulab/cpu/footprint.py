@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpulab.cpu.buffers import Buffer
+from gpulab.cpu.buffers import Buffer, zeros_for
 from gpulab.cpu.sites import Site, Tiles
 
 _MAX_SPAN = 2**29  # a map of the elements takes a byte for each
@@ -39,7 +39,7 @@ class Footprint:
     def _map(self) -> np.ndarray | None:
         self.known &= self.buffer.span <= _MAX_SPAN
         if self.known and self._elements is None:
-            self._elements = np.zeros(self.buffer.span, bool)
+            self._elements = zeros_for([self.buffer], self.buffer.span, bool)
         return self._elements
 
     def _paint(self) -> None:

@@ -6,7 +6,7 @@ its turn, and more blocks start while all are waiting. Each such order is one th
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +80,15 @@ class Machine:
             values[slot] = np.arange(span.start, span.stop, dtype=np.int32).reshape(shape)
         return Batch(self, (len(z), len(y), len(x)), values)
 
+    def sample(self, enough: Callable[[], bool], in_order: bool) -> Iterator[Batch]:
+        """Batches from all over the grid, or from its start: two, and then until `enough()`."""
+        numbers = range(self.batch_count) if in_order else _spread_out(self.batch_count)
+        for taken, number in enumerate(numbers):
+            # Blocks that are still waiting may need the next ones.
+            if taken >= 2 and not self.ready and enough():
+                return
+            yield self.batch(number)
+
     def run(self, batches: Iterable[Batch] | None = None) -> None:
         """Runs `batches`, or else the whole grid, to the end."""
         waiting = iter(map(self.batch, range(self.batch_count)) if batches is None else batches)
@@ -133,6 +142,16 @@ class Machine:
         error = Hang(f"The kernel never ends: block {block} {what}", loop.location)
         error.block = block
         return error
+
+
+def _spread_out(count: int) -> Iterator[int]:
+    """Every number below `count`: the first, the last, and then ever finer between them."""
+    if count:
+        yield from dict.fromkeys((0, count - 1))
+    gap = 1 << count.bit_length()
+    while gap > 1:
+        yield from range(gap // 2, count - 1, gap)
+        gap //= 2
 
 
 def _box(grid: Grid, capacity: int) -> list[int]:

@@ -7,7 +7,8 @@ import numpy as np
 from gpulab.cpu.buffers import Argument, Buffer, overlapping_groups
 from gpulab.cpu.dtypes import dtype_of
 from gpulab.tileir import Op, Program
-from gpulab.tileir.effects import accesses
+from gpulab.tileir.counts import DataDependence
+from gpulab.tileir.effects import UPDATES, accesses
 
 # A pointer holds its buffer's number above this many bits, and an offset in elements below.
 _OFFSET_BITS = 48
@@ -48,6 +49,7 @@ class Parameters:
                 targets += listed[position] if in_list else [direct[position]]
             self.read.update(targets if access.reads else ())
             self.written.update(targets if access.writes else ())
+        self.writers = [op for op, access in accesses(program).items() if access.writes]
         # The groups of overlapping arrays that the kernel changes.
         groups = overlapping_groups(self.buffers)
         self.changing_groups = [group for group in groups if not self.written.isdisjoint(group)]
@@ -73,6 +75,38 @@ class Parameters:
             if 0 <= number < len(self.buffers) and self.buffers[number] in targets:
                 return self.buffers[number]
         return targets[0]
+
+    def steered(self) -> set[Buffer]:
+        """The arrays in which the data decides which elements are written."""
+        dependence = DataDependence(self.program, self.is_lookup)
+        return {b for op in self.writers if dependence.steers(op) for b in self.targets[op]}
+
+    def unordered(self) -> set[Buffer]:
+        """The arrays whose contents may depend on the order in which atomics are made."""
+        known, found = accesses(self.program), set[Buffer]()
+        # Under a lock, even a plain load sees what earlier holders have left.
+        locks = any(
+            access.acquires and access.op.attrs.get("mode") != "add" for access in known.values()
+        )
+        while True:
+            varies = {
+                op
+                for op, access in known.items()
+                if ((access.atomic or locks) and not self.written.isdisjoint(self.targets[op]))
+                or not found.isdisjoint(self.targets[op])
+            }
+            dependence = DataDependence(self.program, (set(known) - varies).__contains__)
+            more = {
+                buffer
+                for op in self.writers
+                if dependence.steers(op)
+                or not dependence.values.isdisjoint(op.inputs)
+                or (op.attrs.get("mode", "xchg") == "xchg" and op.name in UPDATES)
+                for buffer in self.targets[op]
+            }
+            if more <= found:
+                return found
+            found |= more
 
     def is_lookup(self, op: Op) -> bool:
         """Whether the op reads a list's table."""

@@ -15,7 +15,7 @@ from gpulab.cpu.lowering import Lowering
 from gpulab.cpu.machine import Code, Grid, Machine, Step
 from gpulab.cpu.ops import PURE
 from gpulab.cpu.ops.folds import Tiles, builtin_fold, reduce_last_axis, scan_last_axis
-from gpulab.cpu.ops.printing import format_tiles
+from gpulab.cpu.ops.printing import format_tiles, muted
 from gpulab.cpu.ops.products import PendingSum, deferred_product
 from gpulab.cpu.ops.table import Function, batch_shape, whole
 from gpulab.cpu.parameters import Parameters
@@ -252,7 +252,8 @@ class Plain(Lowering):
             tiles = [
                 whole(batch.values[self.slot(v)], v.type.shape)[0, 0, 0, ...] for v in op.inputs
             ]
-            sys.stdout.write(format_tiles(op.attrs["text"], tiles))
+            if not muted.get():
+                sys.stdout.write(format_tiles(op.attrs["text"], tiles))
 
         return step
 

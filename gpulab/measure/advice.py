@@ -1,121 +1,122 @@
-"""What holds a kernel back, and the cure."""
+"""What holds a kernel back. A cause is read off the figures; its cure takes a compile."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-import yaml
-
-from gpulab.errors import Location
-from gpulab.measure.occupancy import WARP, curves
-from gpulab.runtime import cutile
+from gpulab.measure import tensor_cores
+from gpulab.measure.cures import Cures
+from gpulab.measure.occupancy import WARP, accumulator_registers, curves, occupancy
+from gpulab.measure.results import listed
 from gpulab.runtime.architectures import architecture
 from gpulab.runtime.native_call import NativeCall
-from gpulab.runtime.tile_call import TileCall
-from gpulab.tileir import Op
 from gpulab.tileir.counts import MATRIX_PRODUCTS
 
 if TYPE_CHECKING:
     from gpulab.measure.resources import Resources
 
+_FEW_REGISTERS = 48
 
-def advise(call: TileCall, found: "Resources", remarks: str, card: str, sms: int) -> Iterator[str]:
-    hints = {
-        name: cutile.for_target(value, found.arch) for name, value in call.kernel.hints.items()
-    }
+
+@dataclass(frozen=True)
+class Concern:
+    """`more` gives what takes time to find out. Either may be empty."""
+
+    cause: str
+    more: Callable[[], str] = str
+
+
+def concerns(cures: Cures, found: "Resources", card: str, sms: int) -> Iterator[Concern]:
+    call, arch = cures.call, architecture(found.arch)
+    if found.spill_bytes:
+        cause = f"{_spills(found)}, because its part of the tiles doesn't fit in {found.registers} registers."
+        if (needed := accumulator_registers(call, arch)) >= arch.registers:
+            cause += (
+                f" The accumulator alone takes {needed:,} registers and an SM has "
+                f"{arch.registers:,}, so no count of warps can hold it in one block."
+            )
+        yield Concern(cause, partial(cures.for_spills, found))
     products = [op for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS]
-    if found.spill_bytes:
-        yield _spills(found, hints)
-    served = _lines_with_tensor_cores(remarks)
+    served = tensor_cores.lines_served(call.kernel.build().binary(call.binding, arch.name))
     missed = {op.location: op for op in products if op.location not in served}
-    yield from map(_no_tensor_cores, missed.values())
-    yield from _idle(math.prod(call.grid) * (hints.get("num_ctas") or 1), card, sms, "tiles")
+    for op in missed.values():
+        yield Concern(tensor_cores.cause(op), partial(tensor_cores.cure, op, arch.name))
+    blocks = math.prod(call.grid) * (call.kernel.hints_for(arch.name).get("num_ctas") or 1)
+    yield from _idle(blocks, card, sms, "tiles")
     if found.occupancy < 1:
-        note = " Tensor cores often run well at low occupancy, so time both."
-        hint = f"Try the hint occupancy={found.blocks_per_sm + 1} or smaller tiles."
-        hint += note if products and not missed else ""
-        cures = {
-            "blocks": "Use larger tiles, so that blocks have more threads.",
-            "threads": "Try another num_worker_warps.",
-        }
-        yield f"{_occupancy(found)} {cures.get(found.limiter, hint)}"
+        # Room for more blocks is of no use to a grid that has none waiting, and adds to spills.
+        wanted = blocks > sms * found.blocks_per_sm and not found.spill_bytes
+        note = "Tensor cores often run well at low occupancy." * bool(products and not missed)
+        cause = f"{_occupancy(found)} {note}".strip()
+        yield Concern(cause, partial(cures.for_occupancy, found) if wanted else str)
+    if found.registers > _FEW_REGISTERS and not found.spill_bytes:
+        yield Concern("", partial(_reserved, found))
 
 
-def advise_native(call: NativeCall, found: "Resources", card: str, sms: int) -> Iterator[str]:
+def native_concerns(call: NativeCall, found: "Resources", card: str, sms: int) -> Iterator[Concern]:
     if found.spill_bytes:
-        yield (
-            f"Each thread spills {found.spill_bytes:,} B to local memory, beyond its "
-            f"{found.registers} registers. Loosen __launch_bounds__, or keep fewer values alive."
-        )
+        yield Concern(f"{_spills(found)}, beyond its {found.registers} registers.")
     if idle := -found.threads % WARP:
-        yield f"Blocks of {found.threads} threads leave {idle} lanes of a warp idle. Use a multiple of 32."
+        yield Concern(
+            f"Blocks of {found.threads} threads leave {idle} lanes of a warp idle. Use a multiple of 32."
+        )
     yield from _idle(math.prod(call.grid), card, sms, "blocks")
     if found.occupancy < 1:
-        cures = {
-            "blocks": "Use more threads in each block.",
-            "threads": "Try blocks of 128 or 256 threads.",
-            "registers": f"Try __launch_bounds__({found.threads}, {found.blocks_per_sm + 1}).",
-            "shared": "Use less of it, or more threads in each block.",
-        }
-        yield f"{_occupancy(found)} {cures[found.limiter]}"
+        # The launch chooses the threads, so another count needs no compile.
+        needs = found.registers, found.shared_bytes
+        shares = {n: occupancy(architecture(found.arch), n, *needs) for n in (128, 256, 512, 1024)}
+        best = max(shares, key=shares.__getitem__)
+        cure = f" If the kernel allows blocks of {best} threads, they give {shares[best]:.0%}."
+        yield Concern(_occupancy(found) + cure * (shares[best] > found.occupancy))
 
 
-def _idle(blocks: int, card: str, sms: int, pieces: str) -> Iterator[str]:
+def _idle(blocks: int, card: str, sms: int, pieces: str) -> Iterator[Concern]:
     if 0 < blocks < sms:
-        yield (
+        yield Concern(
             f"The grid has {blocks} block{'s' * (blocks > 1)} and the {card} has {sms} SMs, so "
             f"{sms - blocks} of them stay idle. Use smaller {pieces} or a larger problem."
         )
 
 
-def _spills(found: "Resources", hints: dict) -> str:
-    warps = hints.get("num_worker_warps") or 4
-    cure = "Use smaller tiles"
-    if (hints.get("occupancy") or 1) > 1:
-        cure = (
-            f"Lower occupancy={hints['occupancy']}, which caps the registers, or use smaller tiles"
-        )
-    elif warps < 16:
-        cure = f"Share the tiles among more threads with num_worker_warps={2 * warps}, or use smaller tiles"
+def _spills(found: "Resources") -> str:
+    return f"Each thread spills {found.spill_bytes:,} B to local memory"
+
+
+def _reserved(found: "Resources") -> str:
+    used = found.listings.registers_named
+    if used > 0.75 * found.registers:
+        return ""
     return (
-        f"Each thread spills {found.spill_bytes:,} B to local memory, because its part of the tiles "
-        f"doesn't fit in its {found.registers} registers. {cure}."
+        f"The code uses about {used} of its {found.registers} registers. "
+        "The compiler has only reserved the rest."
     )
-
-
-def _lines_with_tensor_cores(remarks: str) -> set[Location]:
-    passed = (
-        part.partition("\n")[2] for part in remarks.split("--- ") if part.startswith("!Passed")
-    )
-    entries = (yaml.safe_load(part) for part in passed if "RemarkTensorCore" in part)
-    places = (entry["DebugLoc"] for entry in entries if "DebugLoc" in entry)
-    return {Location(str(place["File"]), place["Line"]) for place in places}
-
-
-def _no_tensor_cores(op: Op) -> str:
-    x, y = op.operand("x").type, op.operand("y").type
-    cause = f"Its tiles are {x.shape} and {y.shape}: make each side 16 or more, and 64 if you can"
-    if x.element == "f32":
-        cause = (
-            "They don't take float32: cast both inputs with .astype(ct.tfloat32), or use bfloat16"
-        )
-    elif min(x.shape[-2:] + y.shape[-2:]) >= 16:
-        cause = f"This architecture has none for {x.element}: use bfloat16 or float16 inputs"
-    return f"The matmul on line {op.location and op.location.line} got no tensor cores. {cause}."
 
 
 def _occupancy(found: "Resources") -> str:
-    blocks = found.blocks_per_sm
-    state = f"occupancy to {found.occupancy:.0%} ({blocks} block{'s' * (blocks != 1)} for each SM)"
-    if found.limiter == "blocks":
-        return f"The SM's limit on blocks holds {state}."
-    if found.limiter == "threads":
-        return f"Blocks of {found.threads} threads limit {state}."
-    arch = architecture(found.arch)
-    curve = curves(arch, found.threads, found.registers, found.shared_bytes)[found.limiter]
-    fits = max((amount for amount, share in curve if share > found.occupancy), default=None)
-    cause, unit = f"{found.registers} registers for each thread limit", ""
-    if found.limiter == "shared":
-        cause, unit = f"{found.shared_bytes:,} B of shared memory for each block limit", " B"
-    goal = f" With {fits:,}{unit}, one more block would fit." if fits else ""
-    return f"{cause} {state}.{goal}"
+    arch, blocks = architecture(found.arch), found.blocks_per_sm
+    phrases = {
+        "threads": f"{found.threads} threads for each block",
+        "blocks": f"the SM's limit of {arch.blocks} blocks",
+        "registers": f"{found.registers} registers for each thread",
+        "shared": f"{found.shared_bytes:,} B of shared memory for each block",
+        "tensor memory": f"{found.tensor_columns} of the {arch.tensor_columns} columns of tensor memory",
+    }
+    cause = (
+        f"Occupancy is {found.occupancy:.0%} ({blocks} block{'s' * (blocks != 1)} for each SM), "
+        f"limited by {listed([phrases[name] for name in found.limiters])}."
+    )
+    if not set(found.limiters) <= {"registers", "shared"}:
+        return cause
+    goals = []
+    for name in found.limiters:
+        # The other of the two must not hide this one's step.
+        registers = found.registers if name == "registers" else 0
+        shared = found.shared_bytes if name == "shared" else 0
+        steps = curves(arch, found.threads, registers, shared)[name]
+        fits = max((amount for amount, share in steps if share > found.occupancy), default=0)
+        if not fits:
+            return cause
+        goals.append(f"{fits} registers" if name == "registers" else f"{fits:,} B")
+    return f"{cause} With {listed(goals)}, one more block would fit."

@@ -1,35 +1,29 @@
 """`gl.check`: whether a call is right."""
 
-import contextlib
-import io
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from gpulab.cpu import Argument
+from gpulab.cpu import Argument, quietly
 from gpulab.cpu.checker import KINDS, Checked, Finding, check_launch
 from gpulab.errors import LaunchError
-from gpulab.measure.closeness import Expected, Precision, expectations
-from gpulab.measure.mismatch import find_mismatch
-from gpulab.measure.results import Result, require_call
-from gpulab.measure.tile_map import writers_of
+from gpulab.measure.closeness import Precision
+from gpulab.measure.expecting import Expect, Expected, expectations
+from gpulab.measure.mismatch import Comparer
+from gpulab.measure.results import Result, listed, percent, require_call
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
 from gpulab.runtime.copies import Copy
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
-from gpulab.tileir.effects import accesses
-
-_CURE = "Wrong edges suggest padding, and wrong whole tiles an index."
-_CURE_FOR_GPU = "Look for undefined behaviour, such as an integer overflow or a false assumption."
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Result):
-    """`coverage` is the share of blocks that were checked. `notes` say what else was or wasn't."""
+    """True if it has no findings, so `assert gl.check(...)` works.
+
+    `coverage` is the share of blocks that were checked. `notes` say what else was or wasn't.
+    """
 
     findings: tuple[Finding, ...]
     coverage: float
@@ -39,10 +33,13 @@ class Report(Result):
     def ok(self) -> bool:
         return not self.findings
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def verdict(self) -> str:
         count = len(self.findings)
-        blocks = "all blocks" if self.coverage == 1 else f"{100 * self.coverage:.2g}% of the blocks"
+        blocks = "all blocks" if self.coverage == 1 else f"{percent(self.coverage)} of the blocks"
         return f"{count or 'No'} finding{'s' * (count != 1)} in {blocks}"
 
     def __str__(self) -> str:
@@ -52,12 +49,19 @@ class Report(Result):
 def check(
     call: Call,
     *,
-    expect: Mapping[str, Any] | None = None,
+    expect: Expect | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     ignore: Iterable[str] = (),
 ) -> Report:
-    """Runs the call on copies, on the CPU with shadow state and, for GPU arrays, on the GPU too."""
+    """Runs the call on copies, on the CPU with shadow state and, for GPU arrays, on the GPU too.
+
+    `expect` maps argument names to the right arrays, or is a function that returns such a dict.
+    It gets the arguments by name, with NumPy copies of the arrays and floats widened to float64.
+    `rtol` and `atol` replace the derived tolerance, and `ignore` lists kinds of finding.
+
+        assert gl.check(call, expect=lambda args: {"out": args["a"] @ args["b"]})
+    """
     require_call(call, "check")
     if not isinstance(call, TileCall):
         raise LaunchError("gl.check takes a call of a tile kernel.")
@@ -69,29 +73,46 @@ def check(
     call.prepare()
     expected, precision = expectations(call, expect), Precision.of(call.program(), rtol, atol)
     shadowed = _ShadowRun(call, limit_turns="hang" not in ignored)
-    checked, findings, notes = shadowed.checked, list(shadowed.checked.findings), []
-    kinds = {finding.kind for finding in findings}
+    checked = shadowed.checked
+    comparer, notes = Comparer(call, precision, checked.padded), list(checked.notes)
+    kinds = {finding.kind for finding in checked.findings}
     answer = shadowed.arrays() if checked.ended and checked.coverage == 1 else None
     if call.device is not None and kinds & {"hang", "bounds"}:
         notes.append("The GPU didn't run it, because it might hang or crash.")
     elif call.device is not None:
-        answer = _answer(call)
-        known = accesses(call.program()).values()
-        if any(access.atomic and access.result_used for access in known):
+        answer, on_host = _answer(call), shadowed.arrays()
+        unordered = {buffer.name for buffer in call.parameters().unordered()}
+        if unordered:
             notes.append(
-                "The GPU wasn't compared with the CPU: the order of atomics may decide the answer."
+                f"The order of atomics may decide {_listed(unordered)}, so there the GPU wasn't "
+                "compared with the CPU."
             )
-        else:
-            notes.append("The GPU's answer was compared with the CPU's.")
-            findings += _differences(call, answer, shadowed, precision)
+        if compared := {array.name for array in call.effects()[1]} - unordered:
+            notes.append(f"The GPU's answer was compared with the CPU's in {_listed(compared)}.")
+        for ours in map(on_host.__getitem__, sorted(compared)):
+            right = Expected.of(ours.bits().view(ours.dtype))
+            comparer.compare(answer[ours.name], right, from_cpu=True, only=checked.final(ours))
     elif expected and checked.ended and answer is None:
         answer = _answer(call)
     if answer:
         for name, right in expected.items():
-            findings += _located(call, answer[name], right, precision, "`expect`", _CURE)
-    return Report(
-        tuple(f for f in findings if f.kind not in ignored), checked.coverage, tuple(notes)
-    )
+            comparer.compare(answer[name], right, from_cpu=False)
+    if not expected:
+        notes.append(
+            "The answer was not compared with a right one: gl.check takes that as `expect`."
+        )
+    elif not answer:
+        notes.append(
+            "The answer was not compared with `expect`, since the launch didn't run whole."
+        )
+    elif left := {array.name for array in call.effects()[1]} - set(expected):
+        notes.append(f"`expect` leaves out {_listed(left)}, which the kernel also writes.")
+    findings = (f for f in checked.findings + comparer.findings if f.kind not in ignored)
+    return Report(tuple(findings), checked.coverage, tuple(notes + comparer.notes))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return listed([f"`{name}`" for name in sorted(names)])
 
 
 class _ShadowRun:
@@ -115,37 +136,7 @@ class _ShadowRun:
 def _answer(call: TileCall) -> dict[str, Array]:
     """The arrays after a plain launch on copies."""
     copy = Copy(call).call
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         copy.start()
     devices.synchronize(call.device)
     return {array.name: array for array in copy.arrays}
-
-
-def _differences(
-    call: TileCall, answer: dict[str, Array], shadowed: _ShadowRun, precision: Precision
-) -> list[Finding]:
-    findings, on_host = [], shadowed.arrays()
-    for name in sorted(array.name for array in call.effects()[1]):
-        ours = on_host[name]
-        right, only = Expected.of(ours.bits().view(ours.dtype)), shadowed.checked.final(ours)
-        findings += _located(call, answer[name], right, precision, "the CPU's", _CURE_FOR_GPU, only)
-    return findings
-
-
-def _located(
-    call: TileCall,
-    array: Array,
-    right: Expected,
-    precision: Precision,
-    source: str,
-    cure: str,
-    only: np.ndarray | None = None,
-) -> list[Finding]:
-    """The mismatch, if there is one, at the store and the block that wrote its worst element."""
-    finding = find_mismatch(array, right, precision, None, source, cure, only)
-    if finding is None:
-        return []
-    location, blocks = writers_of(call, array.name, finding.element or ())
-    written = f" Block {blocks[0]} wrote it." if blocks else ""
-    message = finding.message.replace(f" {cure}", f"{written} {cure}")
-    return [replace(finding, location=location, blocks=blocks, message=message)]

@@ -1,27 +1,35 @@
-"""When an answer counts as right, on the host or on a GPU."""
+"""When an answer counts as right, on the host or on a GPU.
+
+A tight tolerance settles most answers. One that misses it gets, for each element, the slack that
+the kernel's own rounding explains.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from numbers import Real
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from gpulab.cpu.noise import SIGMAS, Noise, measure_noise
 from gpulab.cpu.rounding import FORMATS
 from gpulab.errors import LaunchError
+from gpulab.measure.expecting import Expected
 from gpulab.runtime import devices
-from gpulab.runtime.call import Call
+from gpulab.runtime.copies import host_arguments
+from gpulab.runtime.grids import padded
+from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import to_numpy
-from gpulab.tileir import Program
+from gpulab.tileir import Op, Program
 from gpulab.tileir.counts import MATRIX_PRODUCTS, flops
 from gpulab.tileir.dataflow import Dataflow
-from gpulab.tileir.effects import STORES
+from gpulab.tileir.ir import BITS
 
 _CHUNK = 2**22
 _APPROXIMATE = 2.0**-11  # the hardware's fast functions, and the sums of fp8 tensor cores
+_LEAST_BIAS = 0.03  # a common factor nearer to 1 than this may be the rounding's own
 
 
 def _epsilon(element: str) -> float:
@@ -32,9 +40,30 @@ def _dtype_epsilon(dtype: np.dtype) -> float:
     return 0.0 if dtype.kind in "biu" else float(ml_dtypes.finfo(dtype).eps)
 
 
+def _rounds(op: Op) -> bool:
+    if op.name == "ftof":
+        return _epsilon(op.type.element) > _epsilon(op.inputs[0].type.element)
+    return bool(op.results) and (op.name == "itof" or flops(op) > 0)
+
+
+def coarsest_rounding(program: Program) -> Op | None:
+    """The op at which the kernel loses most precision."""
+    rounding = (op for op in program.body.walk() if _rounds(op) and op.location)
+    return max(rounding, key=lambda op: _epsilon(op.type.element), default=None)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`slack` is None, or has a further allowance for each element."""
+
+    rtol: float
+    atol: float
+    slack: Any = None
+
+
 @dataclass(frozen=True)
 class Precision:
-    """`epsilon` is that of the narrowest type that the kernel computes on with."""
+    """`epsilon` is that of the narrowest type of 16 bits or more that the kernel rounds to."""
 
     epsilon: float
     accumulates: bool
@@ -50,42 +79,62 @@ class Precision:
     @classmethod
     def of(cls, program: Program, rtol: float | None, atol: float | None) -> "Precision":
         cls.require_valid(rtol, atol)
-        flow, epsilon = Dataflow(program), 0.0
-        used_on = {value for op in flow.ops if op.name not in STORES for value in op.inputs}
-        for op in flow.ops:
-            if op.results and op.results[0] in used_on:
-                narrows = op.name == "ftof" and _epsilon(op.type.element) > _epsilon(
-                    op.inputs[0].type.element
-                )
-                if narrows or op.name == "itof" or flops(op):
-                    epsilon = max(epsilon, _epsilon(op.type.element))
+        ops, epsilon = Dataflow(program).ops, 0.0
+        for op in ops:
+            if _rounds(op) and BITS[op.type.element] > 8:
+                epsilon = max(epsilon, _epsilon(op.type.element))
             fp8_product = op.name in MATRIX_PRODUCTS and op.inputs[0].type.element.startswith("f8")
             if fp8_product or op.attrs.get("rounding") == "approx":
                 epsilon = max(epsilon, _APPROXIMATE)
         sums = ("reduce", "scan", "for", "loop", *MATRIX_PRODUCTS)
-        accumulates = any(op.name in sums or op.attrs.get("mode") == "addf" for op in flow.ops)
+        accumulates = any(op.name in sums or op.attrs.get("mode") == "addf" for op in ops)
         return cls(epsilon, accumulates, rtol, atol)
 
-    def tolerance(
-        self, dtype: np.dtype, expected: Any, expected_dtype: np.dtype
-    ) -> tuple[float, float]:
-        """(rtol, atol). Terms that cancel leave errors of their own size, so atol follows the data."""
+    def tolerance(self, dtype: np.dtype, expected: Expected) -> Tolerance:
+        """With no slack. The floors leave room for a reference that was computed in float32."""
         rtol = atol = 0.0
-        if stored := _dtype_epsilon(dtype):
-            stored = max(stored, _dtype_epsilon(expected_dtype))
-            double = max(stored, self.epsilon) < 1e-10
+        if _dtype_epsilon(dtype):
+            # Two steps of fp8 are a quarter of a value or more, so its rounding is left to the slack.
+            stored = [
+                2 * _dtype_epsilon(each) for each in (dtype, expected.dtype) if each.itemsize > 1
+            ]
+            if expected.dtype.itemsize == 1 and expected.dtype != dtype:
+                stored.append(_dtype_epsilon(expected.dtype) / 2)
+            double = dtype.itemsize == 8 and max(*stored, self.epsilon) < 1e-10
             floor = 1e-7 if double else 1e-4 if self.accumulates else 1e-5
-            rtol = max(2 * stored, 2 * self.epsilon, floor)
-            share = (
-                max(4 * self.epsilon, floor)
-                if self.accumulates
-                else max(2 * self.epsilon, floor / 20)
-            )
-            if self.atol is None:
-                atol = share * _typical_size(expected) + float(
-                    ml_dtypes.finfo(dtype).smallest_subnormal
-                )
-        return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+            rtol = max(*stored, 2 * self.epsilon, floor)
+            atol = (floor if self.accumulates else floor / 20) * _typical_size(expected.values)
+            atol += float(ml_dtypes.finfo(dtype).smallest_subnormal)
+        return Tolerance(
+            rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+        )
+
+
+def noise_of(call: TileCall) -> Noise:
+    return measure_noise(call.program(), padded(call.grid), host_arguments(call, call.arrays))
+
+
+def slack_for(noise: Noise, name: str, expected: Any) -> Any:
+    """For each element of an array, on the device that `expected` is on. None if there is none."""
+    variances = noise.variances.get(name)
+    if variances is None or not (written := variances > 0).any():
+        return None
+    xp = _module(expected)
+    with np.errstate(over="ignore"):
+        found = (SIGMAS * np.sqrt(variances[written])).astype(np.float32)
+    slack = xp.zeros(expected.shape, np.float32)
+    if noise.coverage < 1:
+        # The others get twice the least `a + r × |expected|` that covers the sample.
+        sizes = np.nan_to_num(abs(to_numpy(expected[xp.asarray(written)]).astype("f8")), posinf=0)
+        ratios = found[sizes > 0] / sizes[sizes > 0]
+        rate = float(np.median(ratios)) if ratios.size else 0.0
+        scale = 2 / math.sqrt(noise.coverage if name in noise.summed else 1)
+        rest = max(float((found - rate * sizes).max()), 0)
+        for part in _slices(expected.shape):
+            slack[part] = scale * (rest + rate * abs(expected[part].astype(np.float32)))
+    if noise.coverage == 1 or name not in noise.summed:
+        slack[xp.asarray(written)] = xp.asarray(found)
+    return slack
 
 
 def _module(x: Any) -> Any:
@@ -97,80 +146,48 @@ def _slices(shape: tuple[int, ...]) -> Iterator[Any]:
     return (slice(i, i + rows) for i in range(0, shape[0], rows)) if shape else iter([...])
 
 
+def spaced(x: Any, count: int) -> np.ndarray:
+    """About that many elements from all over an array, in float64 on the host."""
+    return to_numpy(x.ravel()[:: max(x.size // count, 1) | 1]).astype(np.float64)
+
+
 def _typical_size(x: Any) -> float:
     """The mean magnitude, without the largest tenth, which a few huge elements would decide."""
-    flat = x.ravel()[:: max(x.size // 4099, 1) | 1]
-    sizes = np.abs(to_numpy(flat).astype(np.float64))
+    sizes = np.abs(spaced(x, 4099))
     sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
     return 1.5 * float(sizes[: max(len(sizes) * 9 // 10, 1)].mean()) if sizes.size else 0.0
 
 
-@cache
-def _values_by_bits(dtype: np.dtype) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return (
-            np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
-            .view(dtype)
-            .astype(np.float32)
-        )
-
-
-def numbers(bits: Any, dtype: np.dtype) -> Any:
-    """An array of `dtype`, given as integers of its size, in a type that NumPy and CuPy both have."""
-    if dtype.kind in "iu" or dtype.itemsize > 2:
-        return bits.view(dtype)
-    bits = bits.view(f"u{dtype.itemsize}")
-    return bits if dtype.kind == "b" else _module(bits).asarray(_values_by_bits(dtype))[bits]
-
-
-def wrong_elements(got: Any, expected: Any, rtol: float, atol: float) -> Any:
+def wrong_elements(got: Any, expected: Any, tolerance: Tolerance) -> Any:
     """A mask. NaN equals NaN, and an infinity only itself."""
-    xp = _module(got)
-    wrong = xp.empty(got.shape, bool)
+    xp, rtol, atol, slack = _module(got), tolerance.rtol, tolerance.atol, tolerance.slack
+    wrong, exact = xp.empty(got.shape, bool), not (rtol or atol) and slack is None
     with np.errstate(all="ignore"):
         for part in _slices(got.shape):
             x, y = got[part], expected[part]
             wrong[part] = differs = x != y
-            if (xp is not np or differs.any()) and (rtol or atol or x.dtype.kind == "f"):
+            if (xp is not np or differs.any()) and (not exact or x.dtype.kind == "f"):
                 x, y = (v if v.dtype.kind == "f" else v.astype("f8") for v in (x, y))
-                close = (abs(x - y) <= atol + rtol * abs(y)) & xp.isfinite(y)
+                # A hair more, since the slack of an integer that may be off by one is itself rounded.
+                allowed = atol + rtol * abs(y) + (0 if slack is None else 1.001 * slack[part])
+                close = (abs(x - y) <= allowed) & (allowed > 0) & xp.isfinite(y)
                 wrong[part] = differs & ~close & ((x == x) | (y == y))
     return wrong
 
 
-@dataclass(frozen=True)
-class Expected:
-    """A right answer, in a type that can be compared, and the dtype that it came in."""
+def common_factor(got: Any, expected: Any, tolerance: Tolerance) -> float | None:
+    """A factor between the arrays that is too steady to be rounding, if there is one.
 
-    values: Any
-    dtype: np.dtype
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Expected":
-        return cls(numbers(array.view(f"i{array.itemsize}"), array.dtype), array.dtype)
-
-
-def expectations(call: Call, expect: Mapping[str, Any] | None) -> dict[str, Expected]:
-    """`expect` on the host, checked against the call's arrays."""
-    if expect is None:
-        return {}
-    if not isinstance(expect, Mapping):
-        raise LaunchError('`expect` maps argument names to arrays, as in expect={"out": a + b}.')
-    shapes = {array.name: array.shape for array in call.arrays}
-    found: dict[str, Expected] = {}
-    for name, value in expect.items():
-        if f"{name}[0]" in shapes and isinstance(value, list | tuple):
-            found |= expectations(call, {f"{name}[{i}]": item for i, item in enumerate(value)})
-            continue
-        if name not in shapes:
-            raise LaunchError(f"`expect` names {name!r}, but the arrays are {', '.join(shapes)}.")
-        array = to_numpy(value)
-        if array.dtype.kind not in "biufV" or array.dtype.names or array.itemsize > 8:
-            raise LaunchError(f"expect[{name!r}] holds {array.dtype}, not real numbers.")
-        if array.shape != shapes[name] and array.shape:
-            raise LaunchError(
-                f"expect[{name!r}] has shape {array.shape}, but `{name}` has shape {shapes[name]}."
-            )
-        native = array.astype(array.dtype.newbyteorder("="), copy=False)
-        found[name] = Expected.of(np.broadcast_to(native, shapes[name]))
-    return found
+    Errors of rounding average out, so this finds a fault that hides in each element's slack.
+    """
+    if tolerance.slack is None:
+        return None
+    x, y, slack = (spaced(each, 2**16) for each in (got, expected, tolerance.slack))
+    x, y, slack = (each[np.isfinite(x + y + slack)] for each in (x, y, slack))
+    with np.errstate(all="ignore"):
+        bias = ((x - y) @ y) / (y @ y)
+        # Equal values were probably rounded alike, and count as one.
+        chance = np.sqrt(((slack * y) ** 2).sum() * np.float64(y.size) / len(np.unique(y))) / (
+            y @ y
+        )
+    return 1 + float(bias) if abs(bias) > _LEAST_BIAS + tolerance.rtol + chance else None

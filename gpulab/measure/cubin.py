@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from gpulab.runtime.architectures import Architecture
 
 _REQUIRED_THREADS, _FRAME_BYTES, _REGISTERS, _SPILL_NOTES = 0x10, 0x11, 0x2F, 0x55
+_STACK_BYTES, _UNBOUNDED = 0x12, 0xFFFFFFFF
 _SIZED = 4
 
 
@@ -22,6 +24,7 @@ class Figures:
     shared_bytes: int
     spill_bytes: int
     threads: int | None
+    tensor_columns: int
 
 
 def _attributes(elf: ELFFile, section: str) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -54,7 +57,26 @@ def figures(cubin: bytes, symbol: str, arch: Architecture) -> Figures:
         # A stack frame also serves printf and calls, so it counts only if spills are noted.
         spill_bytes=common.get(_FRAME_BYTES, 0) if _SPILL_NOTES in own else 0,
         threads=math.prod(own[_REQUIRED_THREADS]) if _REQUIRED_THREADS in own else None,
+        tensor_columns=_tensor_columns(cubin) if arch.tensor_columns else 0,
     )
+
+
+def stack_bytes(cubin: bytes, symbol: str) -> int | None:
+    """The frames of a kernel and its deepest chain of calls. None if the calls recurse."""
+    number = symbol_number(cubin, symbol)
+    notes = _attributes(ELFFile(io.BytesIO(cubin)), ".nv.info")
+    size = next(words[1] for name, words in notes if (name, words[0]) == (_STACK_BYTES, number))
+    return None if size == _UNBOUNDED else size
+
+
+def _tensor_columns(cubin: bytes) -> int:
+    """The PTX asks for them, by a number or by a register that it has just set."""
+    ptx = "\n".join(ptx_lines(cubin))
+    asked = re.findall(r"tcgen05\.alloc\S*\s+\[.*?\], (\S+);", ptx)
+    numbers = (
+        re.findall(rf"mov\.\w+\s+{re.escape(name)}, (\d+);", ptx) or [name] for name in asked
+    )
+    return sum(int(found[0]) for found in numbers if found[0].isdecimal())
 
 
 def ptx_lines(cubin: bytes) -> list[str]:

@@ -122,6 +122,12 @@ class Listings:
         return self._with_products([(text, origins) for text, origins, _ in self._disassembly])
 
     @property
+    def registers_named(self) -> int:
+        """Up to the highest that the SASS names. A wide operand takes a few more after it."""
+        names = (re.findall(r"\bR(\d+)", row[0]) for row in self._disassembly)
+        return max((int(number) + 1 for each in names for number in each), default=0)
+
+    @property
     def ptx_text(self) -> str:
         return "\n".join(filter(None, ptx_lines(self._binary.cubin)))
 

@@ -1,47 +1,157 @@
-"""Describes where an answer differs from the right one."""
+"""Compares an answer with the right one, and says where and how they differ."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from gpulab.cpu.checker.findings import Finding, subscript
+from gpulab.cpu.checker.findings import Finding, line_of, subscript
+from gpulab.cpu.noise import Noise
 from gpulab.errors import Location
-from gpulab.measure.closeness import Expected, Precision, numbers, wrong_elements
+from gpulab.measure import closeness
+from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
+from gpulab.measure.expecting import Expected
+from gpulab.measure.results import significant
+from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.transfer import to_numpy
+from gpulab.runtime.tile_call import TileCall
+from gpulab.runtime.transfer import numbers, to_numpy
+from gpulab.tileir import Op
+from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.padding import cure_for, spoiled_by
 
 _HEAT_CELLS = 64
+_CURE_FOR_GPU = "Look for undefined behaviour, such as an integer overflow or a false assumption."
 
 
-def find_mismatch(
-    array: Array,
-    expected: Expected,
-    precision: Precision,
-    location: Location | None,
-    source: str,
-    cure: str,
-    only: np.ndarray | None = None,
-) -> Finding | None:
-    """`source` names where `expected` comes from. `only` marks the elements to compare."""
-    got = numbers(to_numpy(array.bits()), array.dtype)
-    scale = expected.values if only is None else expected.values[only]
-    rtol, atol = precision.tolerance(array.dtype, scale, expected.dtype)
-    wrong = wrong_elements(got, expected.values, rtol, atol)
-    if only is not None:
-        wrong &= only
-    count = int(np.count_nonzero(wrong))
-    if not count:
-        return None
+class Comparer:
+    """Gathers `findings` and `notes`. `padded` has the loads that made use of their padding."""
+
+    def __init__(
+        self, call: TileCall, precision: Precision, padded: Mapping[Op, float | None]
+    ) -> None:
+        self.call, self.precision, self.padded = call, precision, padded
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+
+    @cached_property
+    def noise(self) -> Noise:
+        return closeness.noise_of(self.call)
+
+    def compare(
+        self, array: Array, right: Expected, from_cpu: bool, only: np.ndarray | None = None
+    ) -> None:
+        """`right` is the user's, or else the CPU backend's. `only` marks the elements to compare."""
+        name, source = array.name, "the CPU's" if from_cpu else "`expect`"
+        got, expected = numbers(to_numpy(array.bits()), array.dtype), right.values
+        compared = right if only is None else replace(right, values=expected[only])
+        tolerance = self.precision.tolerance(array.dtype, compared)
+        if only is not None:
+            expected = np.where(only, expected, got)
+        wrong = beyond_tight = wrong_elements(got, expected, tolerance)
+        if not wrong.any():
+            return
+        if self.precision.atol is None:
+            tolerance = replace(tolerance, slack=closeness.slack_for(self.noise, name, expected))
+            wrong = wrong_elements(got, expected, tolerance)
+        factor = None if wrong.any() else closeness.common_factor(got, expected, tolerance)
+        shown = wrong if wrong.any() else beyond_tight
+        element = _worst(got, expected, shown)
+        worst = f"{subscript(name, element)}: {got[element]!s}, not {expected[element]!s}"
+        if not (wrong.any() or factor):
+            self.notes.append(
+                f"`{name}` differs from {source} by no more than the kernel's rounding explains"
+                f"{self._coarsest()}. The worst is {worst}."
+            )
+            return
+        count = int(np.count_nonzero(shown))
+        allowed = tolerance.atol + (0 if tolerance.slack is None else tolerance.slack[element])
+        fact = (
+            f"{count:,} of the {shown.size:,} elements of `{name}` differ from {source} "
+            f"(rtol {tolerance.rtol:.2g}, atol {allowed:.2g})."
+        )
+        location, blocks = writers_of(self.call, name, element)
+        if factor:
+            fact = f"As a whole `{name}` is {factor:.3g} times {source}, which rounding doesn't explain."
+        cure = _CURE_FOR_GPU
+        if not from_cpu:
+            cure = self._hint(name, element, location, got, expected, shown, tolerance)
+        written = f" Block {blocks[0]} wrote it." if blocks else ""
+        message = f"{fact} The worst is {worst}.{written} {cure}"
+        self.findings.append(
+            Finding("mismatch", location, name, message, element, blocks, count, _heat(shown))
+        )
+
+    def _coarsest(self) -> str:
+        op = closeness.coarsest_rounding(self.call.program())
+        return (
+            f" (line {op.location.line} rounds to {op.type.element})" if op and op.location else ""
+        )
+
+    def _hint(
+        self,
+        name: str,
+        element: tuple[int, ...],
+        store: Location | None,
+        got: np.ndarray,
+        expected: np.ndarray,
+        wrong: np.ndarray,
+        tolerance: Tolerance,
+    ) -> str:
+        """Speaks only of a cause that the wrong values point to."""
+        visitors = visitors_of(self.call, name, element)
+        if visitors.complete and not visitors.writers:
+            return "No block writes it: check the grid and the store's index."
+        x, y = (closeness.spaced(each[wrong], 2**16) for each in (got, expected))
+        near = Tolerance(max(tolerance.rtol, 1e-3), tolerance.atol)
+        if tolerance.slack is not None:
+            near = replace(near, slack=closeness.spaced(tolerance.slack[wrong], 2**16))
+
+        def fits(guess: np.ndarray) -> bool:
+            return bool(wrong_elements(x, guess, near).mean() < 0.02)
+
+        with np.errstate(all="ignore"):
+            factor, offset = float(x @ y / (y @ y)), float(np.median(x - y))
+            if fits(-y):
+                return "The wrong values have the wrong sign."
+            if len(np.unique(y)) > 3 and _reordered(got[wrong], expected[wrong], tolerance):
+                return "They are the right values in the wrong places: check the indices."
+            pattern = ""
+            if not np.isfinite(x).all() and np.isfinite(y).all():
+                pattern = "Look for an overflow, or for an operation such as 0 / 0 or inf - inf."
+            elif not x.any():
+                pattern = "The wrong values are all zero."
+            elif x.size > 3 and fits(factor * y):
+                pattern = f"The wrong values are {factor:.3g} times the right ones."
+            elif x.size > 3 and fits(y + offset):
+                pattern = f"The wrong values are {significant(abs(offset))} too {'high' if offset > 0 else 'low'}."
+        hints = " ".join(filter(None, (pattern, self._padding(store))))
+        return hints or "Compare the kernel's steps with those of `expect`."
+
+    def _padding(self, store: Location | None) -> str:
+        flow = Dataflow(self.call.program())
+        for load, value in self.padded.items():
+            if value is not None and (spoiled := spoiled_by(flow, load, value)):
+                return (
+                    f"The load on {line_of(load.location, store)} pads with {value:g}, and that "
+                    f"counts in the {spoiled.what} on {line_of(spoiled.op.location, store)}. "
+                    f"{cure_for(flow, load)}"
+                )
+        return ""
+
+
+def _worst(got: np.ndarray, expected: np.ndarray, among: np.ndarray) -> tuple[int, ...]:
     with np.errstate(all="ignore"):
-        errors = abs(got[wrong].astype(np.float64) - expected.values[wrong])
-    worst = np.flatnonzero(wrong)[np.nan_to_num(errors, nan=np.inf).argmax()]
-    element = tuple(map(int, np.unravel_index(worst, wrong.shape)))
-    message = (
-        f"{count:,} of the {wrong.size:,} elements of `{array.name}` differ from {source} "
-        f"(rtol {rtol:.2g}, atol {atol:.2g}). The worst is {subscript(array.name, element)}: "
-        f"{got[element]!s}, not {expected.values[element]!s}. {cure}"
-    )
-    return Finding(
-        "mismatch", location, array.name, message, element, count=count, heat=_heat(wrong)
-    )
+        errors = abs(got[among].astype(np.float64) - expected[among])
+    place = np.flatnonzero(among)[np.nan_to_num(errors, nan=np.inf).argmax()]
+    return tuple(map(int, np.unravel_index(place, among.shape)))
+
+
+def _reordered(got: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> bool:
+    """Two large sets from one distribution are alike when sorted, so only a close match counts."""
+    tight = replace(tolerance, slack=None)
+    return not wrong_elements(np.sort(got), np.sort(expected), tight).any()
 
 
 def _heat(wrong: np.ndarray) -> np.ndarray:

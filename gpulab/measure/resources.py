@@ -1,13 +1,16 @@
 """`gl.inspect`: what the compiled kernel needs from an SM."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
-from gpulab.measure.advice import advise, advise_native
+from gpulab.measure.advice import Concern, concerns, native_concerns
 from gpulab.measure.cubin import Figures, figures
+from gpulab.measure.cures import Cures
 from gpulab.measure.listings import Listings, NativeListings
 from gpulab.measure.occupancy import block_limits, occupancy
-from gpulab.measure.results import Result, require_call
+from gpulab.measure.results import Result, listed, require_call
 from gpulab.runtime import architectures, devices
 from gpulab.runtime.call import Call
 from gpulab.runtime.native_call import NativeCall, require_shared
@@ -16,7 +19,10 @@ from gpulab.runtime.tile_call import TileCall
 
 @dataclass(frozen=True, repr=False)
 class Resources(Result):
-    """`registers` and `spill_bytes` are a thread's, and `shared_bytes` and `threads` a block's."""
+    """`registers` and `spill_bytes` are a thread's, and `shared_bytes` and `threads` a block's.
+
+    `limiters` has every resource that allows no more than `blocks_per_sm`.
+    """
 
     arch: str
     registers: int
@@ -25,9 +31,25 @@ class Resources(Result):
     threads: int
     blocks_per_sm: int
     occupancy: float
-    limiter: str
-    advice: tuple[str, ...]
+    limiters: tuple[str, ...]
+    tensor_columns: int
     listings: Listings = field(compare=False)
+    concerns: tuple[Concern, ...] = field(default=(), compare=False)
+
+    @property
+    def limiter(self) -> str:
+        return self.limiters[0]
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """The part of the advice that needs no further compile."""
+        return tuple(each.cause for each in self.concerns if each.cause)
+
+    @cached_property
+    def advice(self) -> tuple[str, ...]:
+        """The causes with their cures, which are compiled when this is first read."""
+        lines = (f"{each.cause} {each.more()}".strip() for each in self.concerns)
+        return tuple(filter(None, lines))
 
     @property
     def tile_ir(self) -> str:
@@ -42,12 +64,16 @@ class Resources(Result):
         return self.listings.sass.text
 
     def __str__(self) -> str:
+        return self.text_with(self.advice)
+
+    def text_with(self, advice: Sequence[str]) -> str:
         head = (
             f"{self.arch}: {self.threads} threads, {self.registers} registers, "
             f"{self.shared_bytes:,} B shared, {self.spill_bytes:,} B spilled\n"
-            f"occupancy {self.occupancy:.0%} ({self.blocks_per_sm} for each SM), limited by {self.limiter}"
+            f"occupancy {self.occupancy:.0%} ({self.blocks_per_sm} for each SM), "
+            f"limited by {listed(self.limiters)}"
         )
-        return "\n".join([head, *(f"- {line}" for line in self.advice)])
+        return "\n".join([head, *(f"- {line}" for line in advice)])
 
 
 def gpu_for(call: Call) -> devices.Gpu | None:
@@ -73,29 +99,35 @@ def inspect(call: Call, *, arch: str | None = None) -> Resources:
         require_shared(shared := found.shared_bytes + call.shared_bytes, target.name)
         found = replace(found, shared_bytes=shared, threads=math.prod(call.block))
         resources = _resources(target, found, NativeListings(code))
-        return replace(resources, advice=tuple(advise_native(call, resources, *card)))
+        return replace(resources, concerns=tuple(native_concerns(call, resources, *card)))
     assert isinstance(call, TileCall)
+    resources = _of_tile_call(target, call)
+    # Cures are compiled later, when the globals may have changed, and must keep no array alive.
+    cures = Cures(call.pinned().hollow(), partial(_of_tile_call, target))
+    return replace(resources, concerns=tuple(concerns(cures, resources, *card)))
+
+
+def _of_tile_call(target: architectures.Architecture, call: TileCall) -> Resources:
     build = call.kernel.build()
     binary = build.binary(call.binding, target.name)
     found = figures(binary.cubin, build.symbol, target)
-    resources = _resources(target, found, Listings(binary, build.frozen.functions))
-    return replace(resources, advice=tuple(advise(call, resources, binary.remarks, *card)))
+    return _resources(target, found, Listings(binary, build.frozen.functions))
 
 
 def _resources(target: architectures.Architecture, found: Figures, listings: Listings) -> Resources:
     assert found.threads is not None
-    needs = target, found.threads, found.registers, found.shared_bytes
+    needs = target, found.threads, found.registers, found.shared_bytes, found.tensor_columns
     limits = block_limits(*needs)
-    limiter = min(limits, key=limits.__getitem__)
+    blocks = min(limits.values())
     return Resources(
         arch=target.name,
         registers=found.registers,
         shared_bytes=found.shared_bytes,
         spill_bytes=found.spill_bytes,
         threads=found.threads,
-        blocks_per_sm=limits[limiter],
+        blocks_per_sm=blocks,
         occupancy=occupancy(*needs),
-        limiter=limiter,
-        advice=(),
+        limiters=tuple(name for name, allowed in limits.items() if allowed == blocks),
+        tensor_columns=found.tensor_columns,
         listings=listings,
     )

@@ -1,6 +1,9 @@
 """What all results share."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from gpulab.errors import LaunchError
 from gpulab.runtime.call import Call
@@ -35,6 +38,17 @@ def duration(microseconds: float) -> str:
 
 def significant(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% for a share that isn't."""
+    if 0 < share < 0.095:
+        return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
+    return "99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def listed(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), *phrases[-1:])))
 
 
 def table(rows: list[list[str]]) -> str:

@@ -1,31 +1,32 @@
 """Compiles candidates side by side, and tries each in the worker as soon as it is ready."""
 
-import os
 import statistics
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gpulab import events
 from gpulab.cpu import Hang
+from gpulab.cpu.checker import Finding
 from gpulab.errors import Error, LaunchError
 from gpulab.measure import trials
-from gpulab.measure.closeness import Expected, Precision
+from gpulab.measure.closeness import Precision
 from gpulab.measure.cubin import figures
-from gpulab.measure.occupancy import MAX_REGISTERS, WARP
+from gpulab.measure.expecting import Expected
+from gpulab.measure.occupancy import accumulator_problem
 from gpulab.measure.resources import arch_for
 from gpulab.measure.spaces import Config
-from gpulab.measure.trials import Candidate
-from gpulab.runtime import cutile
+from gpulab.measure.straying import first_stray
+from gpulab.measure.traffic import traffic_of
+from gpulab.measure.trials import Candidate, Verdict
 from gpulab.runtime.architectures import architecture
 from gpulab.runtime.safe import explained
 from gpulab.runtime.shipping import shipped
 from gpulab.runtime.tile_call import TileCall
+from gpulab.runtime.toolchain import compiler_pool
 from gpulab.runtime.worker import Fault, Timeout, Worker, lease
-from gpulab.tileir.counts import MATRIX_PRODUCTS
-from gpulab.tileir.ir import BITS
 
 T = TypeVar("T")
 
@@ -35,11 +36,12 @@ _SET_UP_TIMEOUT_S = 300.0
 _DEFAULT_TIMEOUT_S = 10.0
 # Those within this factor of the fastest, at most this many, are timed again with care.
 _CONTENDER_FACTOR, _MAX_CONTENDERS = 1.08, 6
+FIXED_GRID = "The grid is fixed"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`status` is ok, wrong, failed, timeout or skipped, and `message` says why it isn't ok."""
+    """`status` is ok, wrong, failed, timeout or skipped, and `message` says why."""
 
     config: Config
     status: str
@@ -56,6 +58,8 @@ class TrialDone:
 
 
 class Search:
+    """`known` holds the trials, by index, that need not be made again."""
+
     def __init__(
         self,
         call: TileCall,
@@ -64,31 +68,35 @@ class Search:
         expected: dict[str, Expected],
         tolerance: tuple[float | None, float | None],
         timeout_s: float | None,
+        known: dict[int, Trial],
     ) -> None:
         self.call, self.configs, self.calls, self.expected = call, configs, calls, expected
         self.tolerance, self.given_timeout_s = tolerance, timeout_s
         self.timeout_s = timeout_s or _DEFAULT_TIMEOUT_S
         self.arch = architecture(arch_for(call))
         self.trials = [
-            Trial(config, "skipped", None, "The search was interrupted.") for config in configs
+            known.get(index) or Trial(config, "skipped", None, "The search was interrupted.")
+            for index, config in enumerate(configs)
         ]
+        self.wanted = [index for index in range(len(configs)) if index not in known]
         self.candidates: dict[int, Candidate] = {}
-        self.verdicts: dict[tuple, str] = {}
+        self.verdicts: dict[tuple, Verdict] = {}
+        self.strays: dict[tuple, Finding | None] = {}
+        self.has_slack = False
         self.ready: Worker | None = None
 
     def run(self) -> tuple[list[Trial], bool]:
         """The trials, and whether an interrupt cut them short."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.pool = ThreadPoolExecutor(cores)  # each thread waits for a compiler process
+        self.pool = compiler_pool()
         with lease() as self.turn:
-            worker = self.turn.worker
             try:
-                self.reference = None if self.expected else self.pool.submit(self._untuned)
-                compiling = {
-                    self.pool.submit(self._compile, i, True): i for i in range(len(self.calls))
-                }
+                compares = not self.expected or self._skips()
+                self.reference = self.pool.submit(self._untuned) if compares else None
+                compiling = {self.pool.submit(self._compile, i, True): i for i in self.wanted}
                 with shipped(self.call) as self.shipment:
-                    worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
+                    if len(self.wanted) == len(self.trials):  # else they may all fail to compile
+                        worker = self.turn.worker
+                        worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
                     doubtful = self._try_all(compiling)
                     if not any(trial.status == "ok" for trial in self.trials):
                         self._try_all(
@@ -119,8 +127,9 @@ class Search:
         call = self.calls[index]
         if isinstance(call, Error):
             raise call
-        if choosy and (reason := self._too_large(call)):
-            return reason
+        if choosy and (reason := accumulator_problem(call, self.arch)):
+            return reason  # these are also the slowest to compile
+        self._require_inside(call)
         build = call.kernel.build()
         binary = build.binary(call.binding, self.arch.name, timeout_s=_COMPILE_TIMEOUT_S)
         spilled = figures(binary.cubin, build.symbol, self.arch).spill_bytes
@@ -130,22 +139,27 @@ class Search:
             call.prepare()
         return Candidate.of(call, binary)
 
-    def _too_large(self, call: TileCall) -> str:
-        """Accumulators that can't fit in registers are also the slowest to compile."""
-        if int(self.arch.name[3:]) in range(100, 120):  # these keep them in tensor memory
+    def _require_inside(self, call: TileCall) -> None:
+        """Such a launch may well give the right answer today, and crash tomorrow."""
+        if (key := _work_of(call)) not in self.strays:
+            self.strays[key] = first_stray(call)
+        if stray := self.strays[key]:
+            raise LaunchError(f"{self._fixed_grid(call)} {stray.message}".strip(), stray.location)
+
+    def _fixed_grid(self, call: TileCall) -> str:
+        """Says so if the candidate's tiles no longer fit a grid that didn't follow them."""
+        own = self.call.args
+        changed = [name for name, x in call.args.items() if isinstance(x, int) and x != own[name]]
+        if callable(call.given_grid) or not changed:
             return ""
-        hints = {
-            name: cutile.for_target(value, self.arch.name)
-            for name, value in call.kernel.hints.items()
-        }
-        products = (op.type for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS)
-        needed = max((tile.size * BITS[tile.element] // 32 for tile in products), default=0)
-        room = self.arch.registers // (hints.get("occupancy") or 1)
-        if warps := hints.get("num_worker_warps"):
-            room = min(room, warps * WARP * MAX_REGISTERS)
-        if needed < room * (hints.get("num_ctas") or 1):
-            return ""
-        return f"Its accumulator alone takes {needed:,} registers of the {room:,} that a block has."
+        with suppress(Error):  # the untuned call may not compile
+            strays = self.strays.get(_work_of(call)) and not first_stray(self.call)
+            if strays or traffic_of(call).bytes_moved != traffic_of(self.call).bytes_moved:
+                return (
+                    f"{FIXED_GRID} at {call.grid}, and doesn't follow {' and '.join(changed)}: "
+                    "give it as a function of the arguments."
+                )
+        return ""
 
     def _try_all(self, compiling: dict[Any, int]) -> Iterable[int]:
         """Returns the indices of those that were skipped."""
@@ -167,27 +181,48 @@ class Search:
     def _try(self, index: int, candidate: Candidate) -> None:
         call, median_us = self.calls[index], None
         assert isinstance(call, TileCall)
-        worker = self._worker(call)
+        worker = self._worker()
         try:
-            if call.device is None:
-                # On the CPU hints change nothing, so one run serves all that differ only in them.
-                key = (call.binding.key, call.grid, call.binding.scalars)
-                if key not in self.verdicts:
-                    self.verdicts[key] = self._ask(worker, trials.verify, candidate)
-                wrong = self.verdicts[key]
-            elif not (wrong := self._ask(worker, trials.verify, candidate)):
+            # On the CPU hints change nothing, so one run serves all that differ only in them.
+            if call.device is not None or _work_of(call) not in self.verdicts:
+                self.verdicts[_work_of(call)] = self._verify(worker, candidate)
+            verdict = self.verdicts[_work_of(call)]
+            if verdict.right and call.device is not None:
                 [samples] = self._ask(worker, trials.time_in_turns, [candidate], 1, 0.002, runs=6)
                 median_us = statistics.median(samples)
                 self.candidates[index] = candidate
         except Error as error:
-            self._record(
-                index,
-                "timeout" if isinstance(error, Timeout | Hang) else "failed",
-                None,
-                _one_line(error),
-            )
+            status = "timeout" if isinstance(error, Timeout | Hang) else "failed"
+            self._record(index, status, None, _one_line(error))
+            return
+        if verdict.right:
+            self._record(index, "ok", median_us, verdict.message)
         else:
-            self._record(index, "wrong" if wrong else "ok", median_us, wrong)
+            self._record(
+                index, "wrong", None, f"{self._fixed_grid(call)} {verdict.message}".strip()
+            )
+
+    def _verify(self, worker: Worker, candidate: Candidate) -> Verdict:
+        verdict = self._ask(worker, trials.verify, candidate)
+        if verdict.right or self.has_slack:
+            return verdict
+        self.has_slack, model = True, Candidate.of(self._model(), None)
+        worker.call(trials.allow_for_rounding, model, timeout_s=_SET_UP_TIMEOUT_S)
+        return self._ask(worker, trials.verify, candidate)
+
+    def _model(self) -> TileCall:
+        """The call whose precision sets the tolerance: the untuned one, unless it can't compile."""
+        for call in (self.call, *self.calls):
+            with suppress(Error):
+                if isinstance(call, TileCall) and call.program():
+                    return call
+        return self.call
+
+    def _skips(self) -> bool:
+        """Whether the data may ask the untuned call to leave elements unwritten."""
+        with suppress(Error):
+            return bool(self.call.parameters().steered())
+        return False
 
     def _ask(self, worker: Worker, function: Callable[..., T], *args: Any, runs: int = 1) -> T:
         try:
@@ -195,14 +230,12 @@ class Search:
         except Fault as fault:
             raise explained(fault, worker.output()) from None
 
-    def _worker(self, example: TileCall) -> Worker:
+    def _worker(self) -> Worker:
         """A worker that holds the inputs and the right answer. A fault or a hang takes a new one."""
         worker = self.turn.worker
         if worker is not self.ready:
-            self.ready = worker
-            precision = Precision.of(
-                example.program() if self.expected else self.call.program(), *self.tolerance
-            )
+            self.ready, self.has_slack = worker, False
+            precision = Precision.of(self._model().program(), *self.tolerance)
             worker.call(
                 trials.open_bench,
                 self.shipment,
@@ -214,16 +247,20 @@ class Search:
             if self.reference:
                 self._take_reference(worker)
             worker.output()
-        return worker
+        return worker if worker.alive else self._worker()
 
     def _take_reference(self, worker: Worker) -> None:
         assert self.reference is not None
         try:
             limit = self.given_timeout_s or _SET_UP_TIMEOUT_S
             untuned = self.reference.result()
-            seconds = worker.call(trials.run_untimed, untuned, timeout_s=limit)
-            worker.call(trials.take_as_reference, untuned.written, timeout_s=_SET_UP_TIMEOUT_S)
+            seconds = worker.call(trials.run_untuned, untuned, timeout_s=limit)
+            if not self.expected:
+                worker.call(trials.take_as_reference, untuned, timeout_s=_SET_UP_TIMEOUT_S)
         except Error as error:
+            if self.expected:
+                self.reference = None
+                return
             cause = explained(error, worker.output()) if isinstance(error, Fault) else error
             raise type(cause)(
                 f"The untuned call gives no answer to check against; mend it or pass `expect`. {cause.message}",
@@ -238,16 +275,17 @@ class Search:
         contenders = contenders[:_MAX_CONTENDERS]
         if not contenders:
             return
-        example = self.calls[contenders[0]]
-        assert isinstance(example, TileCall)
         # If one fails only now, the first figures stand.
         with suppress(LaunchError):
             chosen = [self.candidates[i] for i in contenders]
-            found = self._ask(
-                self._worker(example), trials.time_in_turns, chosen, 3, 0.008, runs=100
-            )
+            found = self._ask(self._worker(), trials.time_in_turns, chosen, 3, 0.008, runs=100)
             for index, samples in zip(contenders, found, strict=True):
-                self._record(index, "ok", statistics.median(samples))
+                self._record(index, "ok", statistics.median(samples), self.trials[index].message)
+
+
+def _work_of(call: TileCall) -> tuple:
+    """Equal for calls that differ only in their hints."""
+    return call.binding.key, call.grid, call.binding.scalars
 
 
 def _one_line(error: Error) -> str:

@@ -1,18 +1,17 @@
 """`gl.bench`: how long a call takes."""
 
-import contextlib
-import io
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from gpulab.cpu import quietly
 from gpulab.errors import LaunchError
 from gpulab.measure import clocks
-from gpulab.measure.results import Result, duration, significant
-from gpulab.measure.roofline import Roof, roof, unit_of
-from gpulab.measure.traffic import bytes_and_flops
+from gpulab.measure.results import Result, duration, percent, significant
+from gpulab.measure.roofline import FindRoof, roof, unit_of
+from gpulab.measure.traffic import traffic_of
 from gpulab.runtime import devices
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.copies import Copy, regions
@@ -23,14 +22,20 @@ _BUDGET_S = 0.2
 
 @dataclass(frozen=True, repr=False)
 class Timing(Result):
-    """`device` is "cpu" or the GPU's name. What can't be known is None."""
+    """`device` is "cpu" or the GPU's name. What can't be known is None.
+
+    `on_data` says that `bytes_moved` and `flops` hold for this data alone, and `coverage` is the
+    share of the blocks that they were counted in. Below 1 they are estimates.
+    """
 
     device: str
     samples_us: tuple[float, ...]
     bytes_moved: int | None = None
     flops: int | None = None
     speedup: float | None = None
-    find_roof: Callable[[], Roof] | None = field(default=None, compare=False)
+    find_roof: FindRoof | None = field(default=None, compare=False)
+    on_data: bool = False
+    coverage: float = 1.0
 
     @property
     def median_us(self) -> float:
@@ -56,11 +61,21 @@ class Timing(Result):
             rates.append(f"{self.speedup:.3g}× the baseline's speed")
         return rates
 
+    @property
+    def counting(self) -> str:
+        """How the bytes and FLOPs were found, unless they are exact for any data."""
+        data = " on this data" * self.on_data
+        if self.coverage < 1:
+            return (
+                f"Bytes and FLOPs are estimated{data}, from {percent(self.coverage)} of the blocks."
+            )
+        return data and f"Bytes and FLOPs were counted{data}."
+
     def __str__(self) -> str:
         where = "of CPU time" if self.device == "cpu" else f"on the {self.device}"
         spread = f"{duration(min(self.samples_us))} to {duration(max(self.samples_us))}"
         head = f"{duration(self.median_us)} {where} ({spread} in {len(self.samples_us)} runs)"
-        return ", ".join([head, *self.rates])
+        return f"{', '.join([head, *self.rates])}\n{self.counting}".strip()
 
 
 def bench(
@@ -96,7 +111,7 @@ def _time(job: Call | Callable[[], Any], plain_device: Callable[[], int | None])
     job.prepare()
     copy = Copy(job)
     copy.call.prepare()
-    with contextlib.redirect_stdout(io.StringIO()) if _prints(job) else contextlib.nullcontext():
+    with quietly():
         reset = copy.reset if updates_in_place(job) else None
         samples = clocks.sample(job.device, partial(start_on_copies, copy.call), reset, _BUDGET_S)
     return timing_of(job, samples)
@@ -107,16 +122,12 @@ def timing_of(call: Call, samples_us: Sequence[float]) -> Timing:
     if not isinstance(call, TileCall):
         return Timing(name, samples)
     find_roof = partial(roof, call.device, unit_of(call.program()))
-    return Timing(name, samples, *bytes_and_flops(call), find_roof=find_roof)
+    return Timing(name, samples, find_roof=find_roof, **vars(traffic_of(call)))
 
 
 def start_on_copies(call: Call) -> None:
     """Copies are made on CuPy's stream, whichever library the other arrays come from."""
     call.start(None if call.device is None else devices.cupy().cuda.get_current_stream().ptr)
-
-
-def _prints(call: Call) -> bool:
-    return isinstance(call, TileCall) and call.prints()
 
 
 def _name(device: int | None) -> str:

@@ -1,49 +1,62 @@
 """The worker's side of tuning: runs each candidate from the original inputs, and checks it."""
 
-import contextlib
-import io
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpulab.measure import clocks
-from gpulab.measure.closeness import Expected, Precision, numbers, wrong_elements
+from gpulab.cpu import quietly
+from gpulab.measure import clocks, closeness
+from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
+from gpulab.measure.expecting import Expected
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array, describe
 from gpulab.runtime.copies import arrays_on, assign, regions
 from gpulab.runtime.shipping import Shipment
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.toolchain import Binary
+from gpulab.runtime.transfer import numbers
+
+
+@dataclass(frozen=True)
+class Verdict:
+    right: bool
+    message: str = ""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A call to try, by the names of the arrays that it changes and that it only writes."""
+    """A call to try, with the names of the arrays that it changes.
+
+    In those that are `steered` the data decides which elements are written, and in those that are
+    `unordered` the order of atomics may decide what stands where.
+    """
 
     blueprint: Callable[[Any], TileCall]
     binary: Binary | None
     written: frozenset[str]
     write_only: frozenset[str]
+    steered: frozenset[str]
+    unordered: frozenset[str]
 
     @classmethod
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
         read, written = call.effects()
         unread = (region for region in regions(call, written) if read.isdisjoint(region.arrays))
-        write_only = (
-            array.name for region in unread for array in region.arrays if array in written
-        )
-        return cls(
-            call.blueprint(), binary, frozenset(a.name for a in written), frozenset(write_only)
-        )
+        write_only = (array for region in unread for array in region.arrays if array in written)
+        parameters = call.parameters()
+        groups = written, write_only, parameters.steered(), parameters.unordered()
+        return cls(call.blueprint(), binary, *(frozenset(a.name for a in each) for each in groups))
 
 
-def _poison(array: Array) -> None:
+def _poison(array: Array) -> int:
+    """Returns the bits that it wrote."""
     # All ones is a NaN in every float type, but a likely value for an integer.
     pattern = b"\xa5" if array.dtype.kind in "biu" else b"\xff"
-    array.bits()[...] = int.from_bytes(pattern * array.dtype.itemsize, signed=True)
+    array.bits()[...] = bits = int.from_bytes(pattern * array.dtype.itemsize, signed=True)
+    return bits
 
 
 class _Bench:
@@ -51,7 +64,11 @@ class _Bench:
         self.device, self.precision = shipment.device, precision
         self.original, self.working = shipment.unpack(), shipment.unpack()
         self.arrays = arrays_on(self.working)
-        self.answers: dict[str, tuple[Any, float, float]] = {}
+        self.answers: dict[str, tuple[Any, Tolerance]] = {}
+        self.unsteady: list[str] = []
+        # The elements of steered arrays that the last run, and the untuned call, left unwritten.
+        self.skipped: dict[str, int] = {}
+        self.may_skip: dict[str, int] = {}
         # CuPy compiles its kernels at their first use, which must not fall in a trial's time.
         for name, array in self.arrays.items() if self.device is not None else ():
             _poison(describe(name, array))
@@ -71,32 +88,53 @@ class _Bench:
     def run(self, candidate: Candidate) -> TileCall:
         call = self.prepared(candidate)
         self.restore()  # all of them: the last candidate may have written where it shouldn't
-        for array in call.arrays:
-            if array.name in candidate.write_only:
-                _poison(array)
-        with contextlib.redirect_stdout(io.StringIO()):
+        poisons = {a: _poison(a) for a in call.arrays if a.name in candidate.write_only}
+        with quietly():
             call.start()
         devices.synchronize(self.device)
+        self.skipped = {}
+        for array in (each for each in poisons if each.name in candidate.steered):
+            bits, before = array.bits(), describe("", arrays_on(self.original)[array.name]).bits()
+            left = bits == poisons[array]
+            bits[left], self.skipped[array.name] = before[left], int(left.sum())
         return call
+
+    def values(self, name: str) -> Any:
+        array = describe(name, self.arrays[name])
+        return numbers(array.bits(), array.dtype)
 
     def expect(self, name: str, expected: Expected) -> None:
         values = expected.values if self.device is None else devices.cupy().asarray(expected.values)
-        tolerance = self.precision.tolerance(self.arrays[name].dtype, values, expected.dtype)
-        self.answers[name] = (values, *tolerance)
+        dtype = self.arrays[name].dtype
+        self.answers[name] = (
+            values,
+            self.precision.tolerance(dtype, replace(expected, values=values)),
+        )
         if self.device is not None and values.size:  # likewise
-            wrong = self.mismatches(describe(name, self.arrays[name]))
+            wrong = wrong_elements(self.values(name), *self.answers[name])
             wrong.sum(), wrong.argmax()
 
-    def mismatches(self, array: Array) -> Any:
-        return wrong_elements(numbers(array.bits(), array.dtype), *self.answers[array.name])
-
-    def verdict(self, array: Array) -> str:
-        wrong = self.mismatches(array)
+    def verdict(self, name: str, unordered: bool) -> Verdict:
+        got, (expected, tolerance) = self.values(name), self.answers[name]
+        if (more := self.skipped.get(name, 0) - self.may_skip.get(name, got.size)) > 0:
+            return Verdict(
+                False, f"It writes {more:,} fewer elements of `{name}` than the untuned call."
+            )
+        wrong = wrong_elements(got, expected, tolerance)
         if not (count := int(wrong.sum())):
-            return ""
+            if factor := closeness.common_factor(got, expected, tolerance):
+                return Verdict(
+                    False, f"As a whole `{name}` is {factor:.3g} times the right answer."
+                )
+            return Verdict(True)
+        if unordered:
+            xp = np if self.device is None else devices.cupy()
+            in_order = xp.sort(got, None), xp.sort(expected, None)
+            if not wrong_elements(*in_order, replace(tolerance, slack=None)).any():
+                return Verdict(True, f"`{name}` has the right values, in the order of its atomics.")
         first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
-        return (
-            f"{count:,} of the {array.size:,} elements of `{array.name}` are wrong, first {first}."
+        return Verdict(
+            False, f"{count:,} of the {got.size:,} elements of `{name}` are wrong, first {first}."
         )
 
 
@@ -127,26 +165,49 @@ def close_bench() -> None:
         devices.cupy().get_default_memory_pool().free_all_blocks()
 
 
-def run_untimed(candidate: Candidate) -> float:
+def run_untuned(candidate: Candidate) -> float:
     """Returns the seconds that it took on the host, with its compilation."""
-    start = time.perf_counter()
-    _current().run(candidate)
+    bench, start = _current(), time.perf_counter()
+    bench.run(candidate)
+    bench.may_skip = bench.skipped
     return time.perf_counter() - start
 
 
-def take_as_reference(names: frozenset[str]) -> None:
-    """Takes what the last run left in these arrays as the right answer."""
+def take_as_reference(untuned: Candidate) -> None:
+    """Takes what the last run left as the right answer, where a second run leaves it too."""
     bench = _current()
-    arrays = [describe(name, bench.arrays[name]) for name in names]
-    for array in arrays:
-        bench.expect(array.name, Expected(numbers(array.bits(), array.dtype).copy(), array.dtype))
+    for name in sorted(untuned.written):
+        bench.expect(name, Expected(bench.values(name).copy(), bench.arrays[name].dtype))
+    if untuned.unordered:
+        bench.run(untuned)
+        if not all(bench.verdict(name, True).right for name in untuned.unordered):
+            allow_for_rounding(untuned)
+        bench.unsteady = [n for n in sorted(untuned.unordered) if not bench.verdict(n, True).right]
 
 
-def verify(candidate: Candidate) -> str:
-    """What is wrong with the candidate's answer, if anything."""
+def allow_for_rounding(model: Candidate) -> None:
+    """Gives each answer the slack that this call's rounding explains."""
     bench = _current()
-    checked = (array for array in bench.run(candidate).arrays if array.name in bench.answers)
-    return next(filter(None, map(bench.verdict, checked)), "")
+    if bench.precision.atol is None:
+        noise = closeness.noise_of(model.blueprint(arrays_on(bench.original)))
+        for name, (values, tolerance) in bench.answers.items():
+            slack = closeness.slack_for(noise, name, values)
+            bench.answers[name] = values, replace(tolerance, slack=slack)
+            bench.verdict(name, False)  # for CuPy to compile its kernels now
+
+
+def verify(candidate: Candidate) -> Verdict:
+    bench = _current()
+    bench.run(candidate)
+    messages = [
+        f"`{name}` wasn't compared: it differs between runs of the untuned call."
+        for name in bench.unsteady
+    ]
+    for name in (name for name in bench.answers if name not in bench.unsteady):
+        if not (verdict := bench.verdict(name, name in candidate.unordered)).right:
+            return verdict
+        messages.append(verdict.message)
+    return Verdict(True, " ".join(filter(None, messages)))
 
 
 def time_in_turns(candidates: list[Candidate], turns: int, budget_s: float) -> list[list[float]]:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,19 +13,27 @@ import numpy as np
 
 from gpulab import __version__, events
 from gpulab.errors import Error, LaunchError
-from gpulab.measure.closeness import Expected, Precision, expectations
+from gpulab.measure.closeness import Precision
+from gpulab.measure.expecting import Expect, Expected, expectations
+from gpulab.measure.pasting import code_for, keywords
 from gpulab.measure.resources import arch_for
 from gpulab.measure.results import Result, duration, require_call, table
-from gpulab.measure.search import Search, Trial
+from gpulab.measure.search import FIXED_GRID, Search, Trial
 from gpulab.measure.spaces import Config, Space, configs_of
 from gpulab.runtime import cache, devices, toolchain
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.tile_call import TileCall
 
+# A failure or a timeout may have come from outside, as when memory runs out, so it is tried again.
+_LASTING = ("ok", "wrong", "skipped")
+
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
-    """`trials` are in the order of the space. `device` is "cpu" or the GPU's name."""
+    """`trials` are in the order of the space. `device` is "cpu" or the GPU's name.
+
+    `code` launches the winner, in the names that the caller of `gl.tune` has for its arrays.
+    """
 
     best: Call | None
     config: Config | None
@@ -31,30 +41,21 @@ class Tuning(Result):
     device: str
     cached: bool = False
     interrupted: bool = False
-
-    @property
-    def code(self) -> str:
-        """The winner, to paste."""
-        if self.best is None or self.config is None:
-            return ""
-        config, names = self.config, list(self.best.args)
-        hints = keywords({name: value for name, value in config.items() if name not in names})
-        # After the first constant that was tuned, the others go by keyword too.
-        first = min((names.index(name) for name in config if name in names), default=len(names))
-        rest = (f"{n}={_source(config[n]) if n in config else n}" for n in names[first:])
-        kernel = self.best.kernel.__name__ + (f".replace_hints({hints})" if hints else "")
-        return (
-            f"{kernel}[{', '.join(map(str, self.best.grid))}]({', '.join([*names[:first], *rest])})"
-        )
+    code: str = ""
 
     @property
     def verdict(self) -> str:
         if self.config is None:
-            return "No candidate gave the right answer."
+            if self.interrupted:
+                return "The search was interrupted before a candidate had passed."
+            fixed = any(FIXED_GRID in trial.message for trial in self.trials)
+            cause = f" {FIXED_GRID}, so it doesn't follow the constants: give it as a function."
+            return "No candidate gave the right answer." + cause * fixed
         if self.device == "cpu":
             return f"With no GPU nothing was timed. The first right one: {keywords(self.config)}"
         best = min(trial.median_us for trial in self.trials if trial.median_us is not None)
-        return f"Fastest: {keywords(self.config)}, {duration(best)} on the {self.device}"
+        so_far = " before the interrupt" * self.interrupted
+        return f"Fastest{so_far}: {keywords(self.config)}, {duration(best)} on the {self.device}"
 
     def __str__(self) -> str:
         rows = [
@@ -78,63 +79,66 @@ class TuningDone:
     tuning: Tuning | None
 
 
-def keywords(config: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={_source(value)}" for name, value in config.items())
-
-
-def _source(value: Any) -> str:
-    if isinstance(value, ct.DType):
-        return f"ct.{value.name}"
-    if isinstance(value, ct.PaddingMode | ct.RoundingMode | ct.MemoryOrder | ct.MemoryScope):
-        return f"ct.{value}"
-    return f"ct.{value!r}" if isinstance(value, ct.ByTarget) else repr(value)
-
-
 def tune(
     call: Call,
     space: Space | None = None,
     *,
-    expect: Mapping[str, Any] | None = None,
+    expect: Expect | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     timeout_s: float | None = None,
 ) -> Tuning:
     """Tries each configuration of constants and hints on copies, in the worker process.
 
-    An answer is checked against `expect`, or else against that of `call` as it is. A trial that
-    runs past `timeout_s` is stopped; by default it gets a generous multiple of the untuned time.
+    An answer is checked against `expect`, which is as in `gl.check`, or else against that of `call`
+    as it is. A trial that runs past `timeout_s` is stopped; by default it gets a generous multiple
+    of the untuned time.
     """
     require_call(call, "tune")
     if not isinstance(call, TileCall):
         raise LaunchError("gl.tune takes a call of a tile kernel.")
+    caller = sys._getframe(1)
+    namespace = caller.f_globals | dict(caller.f_locals)
+    return tune_as(call, call, namespace, space, expect, (rtol, atol), timeout_s)
+
+
+def tune_as(
+    call: TileCall,
+    original: TileCall,
+    namespace: Mapping[str, Any],
+    space: Space | None,
+    expect: Expect | None = None,
+    tolerance: tuple[float | None, float | None] = (None, None),
+    timeout_s: float | None = None,
+) -> Tuning:
+    """Tunes `call`, which may be on a snapshot of `original`. The winner is on the original."""
     if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
         raise LaunchError(f"`timeout_s` must be a positive number, not {timeout_s!r}.")
     configs, expected = configs_of(call, space), expectations(call, expect)
-    Precision.require_valid(rtol, atol)
+    Precision.require_valid(*tolerance)
     candidates = [_replaced(call, config) for config in configs]
     device = "cpu" if call.device is None else devices.gpu(call.device).name
-    key = cache.key(
-        "tune", device, _identity(call, candidates, expected), configs, rtol, atol, timeout_s
-    )
     events.emit(TuningStarted(call.kernel.__name__, configs, device))
     tuning, interrupted = None, False
     try:
-        if stored := cache.load(key):
-            trials = [Trial(c, *row) for c, row in zip(configs, json.loads(stored), strict=True)]
-        else:
+        identity = _identity(call, candidates, expected)
+        key = cache.key("trials", device, identity, configs, tolerance, timeout_s)
+        stored = json.loads(cache.load(key) or "[]")
+        known = {index: Trial(configs[index], *row) for index, *row in stored}
+        trials = list(known.values())
+        if len(known) < len(configs):
             with intercepted(None):
-                search = Search(call, configs, candidates, expected, (rtol, atol), timeout_s)
+                search = Search(call, configs, candidates, expected, tolerance, timeout_s, known)
                 trials, interrupted = search.run()
             if not interrupted and any(trial.status == "ok" for trial in trials):
-                cache.store(
-                    key, json.dumps([(t.status, t.median_us, t.message) for t in trials]).encode()
-                )
-        tuning = Tuning(None, None, tuple(trials), device, bool(stored), interrupted)
+                kept = ((i, t) for i, t in enumerate(trials) if t.status in _LASTING)
+                rows = [(i, t.status, t.median_us, t.message) for i, t in kept]
+                cache.store(key, json.dumps(rows).encode())
+        tuning = Tuning(None, None, tuple(trials), device, bool(known), interrupted)
         if right := [i for i, trial in enumerate(trials) if trial.status == "ok"]:
-            winner = min(right, key=lambda i: trials[i].median_us or 0)
-            tuning = replace(
-                tuning, best=call.replace(**configs[winner]), config=dict(configs[winner])
-            )
+            config = dict(configs[min(right, key=lambda i: trials[i].median_us or 0)])
+            best = original.replace(**config)
+            tuning = replace(tuning, best=best, config=config, code=code_for(best, namespace))
         return tuning
     finally:
         events.emit(TuningDone(tuning))
@@ -157,14 +161,16 @@ def _identity(
         name: hashlib.sha256(np.ascontiguousarray(right.values).data).hexdigest()
         for name, right in expected.items()
     }
+    build, arch = call.kernel.build(), arch_for(call)
+    calls = [each for each in (call, *candidates) if isinstance(each, TileCall)]
+    # The code itself, for each set of constants, covers whatever the kernel reads and how.
+    codes = []
+    for binding in {each.binding.key: each.binding for each in calls}.values():
+        with suppress(Error):
+            codes.append(build.identity(binding, arch).digest)
     return (
-        (
-            call.kernel.build().frozen.fingerprint(),
-            call.kernel.hints,
-            call.binding.key,
-            call.binding.scalars,
-        ),
+        (codes, build.frozen.fingerprint(), call.binding.scalars),
         [(array.shape, array.strides) for array in call.arrays],
-        [each.grid if isinstance(each, TileCall) else None for each in (call, *candidates)],
-        (answers, arch_for(call), toolchain.compiler_version(), ct.__version__, __version__),
+        [each.grid for each in calls],
+        (answers, arch, toolchain.compiler_version(), ct.__version__, __version__),
     )

@@ -1,8 +1,13 @@
 """Runs the Python of a `%%tile` cell, with `ct.kernel` and `ct.launch` meaning gpulab's."""
 
 import ast
+import inspect
+import io
+import linecache
 import re
 import traceback
+import warnings
+from types import CodeType
 from typing import Any
 
 import cuda.tile as ct
@@ -13,7 +18,7 @@ from gpulab.runtime import devices
 
 _SWAP = "__gpulab_swap__"
 _NAMES = ("kernel", "launch")
-_GPU_PACKAGES = re.compile(r"(cupy\w*|torch\.cuda|numba\.cuda|numba_cuda)(\.|$)")
+_GPU_PACKAGES = re.compile(r"(cupy\w*|numba\.cuda|numba_cuda)(\.|$)")
 
 
 def swap(value: Any) -> Any:
@@ -72,7 +77,10 @@ def register_source(shell: Any, header: str, body: str) -> tuple[str, str]:
     source = (
         "".join(f"# {line}\n" if line.strip() else "\n" for line in lead.splitlines()) + stripped
     )
-    return source, shell.compile.cache(source, current_number(shell), raw_code=source)
+    file = shell.compile.cache(source, current_number(shell), raw_code=source)
+    # IPython also ends a line at a form feed or U+2028, where Python doesn't.
+    linecache.cache[file] = len(source), None, io.StringIO(source).readlines(), file
+    return source, file
 
 
 def current_number(shell: Any) -> int:
@@ -80,12 +88,34 @@ def current_number(shell: Any) -> int:
     return max(len(shell.user_ns.get("In", ())) - 1, 0) or shell.execution_count
 
 
-def run_cell(shell: Any, header: str, cell: str) -> Any:
+def _as_python(shell: Any, body: str) -> str:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`make_tokens_by_line`")  # of a U+2028 in a comment
+        return shell.transform_cell(body)
+
+
+def awaits(shell: Any, cell: str) -> bool:
+    """Whether a cell's body has `await` or `async` outside a function."""
+    if not re.search(r"\b(await|async)\b", cell):
+        return False
+    return shell.should_run_async(cell, transformed_cell=_as_python(shell, as_typed(cell)))
+
+
+def with_await(shell: Any, lines: list[str]) -> list[str]:
+    """An input transformer: a magic can't await, so the shell must await what it returns."""
+    if len(lines) == 1 and lines[0].startswith("get_ipython().run_cell_magic('tile', "):
+        match ast.parse(lines[0]).body:
+            case [ast.Expr(ast.Call(args=[_, _, ast.Constant(str(cell))]))] if awaits(shell, cell):
+                return [f"await {lines[0]}"]
+    return lines
+
+
+async def run_cell(shell: Any, header: str, cell: str) -> Any:
     """Returns the value of a last expression."""
     __tracebackhide__ = True
     body, namespace = as_typed(cell), shell.user_ns
     blank = body[: len(body) - len(body.lstrip())]
-    source, file = register_source(shell, header, blank + shell.transform_cell(body.lstrip()))
+    source, file = register_source(shell, header, blank + _as_python(shell, body.lstrip()))
     namespace.setdefault("ct", ct)
     namespace.setdefault("gl", gl)
     namespace[_SWAP] = shell.user_ns_hidden[_SWAP] = swap
@@ -94,13 +124,15 @@ def run_cell(shell: Any, header: str, cell: str) -> Any:
         ast.fix_missing_locations(_Swapper(tree, namespace).visit(tree))
         last = None
         if tree.body and isinstance(end := tree.body[-1], ast.Expr) and not _silenced(source, end):
-            last = shell.compile(ast.Expression(tree.body.pop().value), file, "eval")  # type: ignore[attr-defined]
-        statements = shell.compile(tree, file, "exec")
+            last = ast.Expression(tree.body.pop().value)  # type: ignore[attr-defined]
+        with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * shell.autoawait):
+            statements = shell.compile(tree, file, "exec")
+            expression = last and shell.compile(last, file, "eval")
     except SyntaxError as error:
         raise CompileError(error.msg, Location(file, error.lineno or 1)) from None
     try:
-        exec(statements, shell.user_global_ns, namespace)
-        return last and eval(last, shell.user_global_ns, namespace)
+        await _evaluate(shell, statements)
+        return expression and await _evaluate(shell, expression)
     except gl.Error as error:
         error.location = error.location or _last_line_in(file, error)
         raise
@@ -108,6 +140,12 @@ def run_cell(shell: Any, header: str, cell: str) -> Any:
         if better := devices.lost_context() or _needs_a_gpu(error, file):
             raise better from None
         raise
+
+
+async def _evaluate(shell: Any, code: CodeType) -> Any:
+    __tracebackhide__ = True
+    value = eval(code, shell.user_global_ns, shell.user_ns)
+    return await value if code.co_flags & inspect.CO_COROUTINE else value
 
 
 def _silenced(source: str, last: ast.stmt) -> bool:
@@ -129,14 +167,30 @@ def _needs_a_gpu(error: Exception, file: str) -> DeviceError | None:
     ]
     missing = getattr(error, "name", None) if isinstance(error, ImportError | NameError) else None
     location = _last_line_in(file, error)
-    if reason is None or not (
-        missing in ("cupy", "cupyx", "cp", "torch")
-        or any(map(_GPU_PACKAGES.match, modules))
-        or (isinstance(error, RuntimeError) and location and "cuda" in location.text.lower())
-    ):
+    if reason is None or location is None:
         return None
-    return DeviceError(
-        f"This is written for a GPU, and {reason}. Make the arrays with gl.xp, which is CuPy on a "
-        "GPU and NumPy without one, and launch with stream=None.",
-        location,
-    )
+    line = location.text
+    if any(each.startswith("cuda.tile.tune") for each in modules):
+        cure = "Use gl.tune(kernel[grid].bind(...), space), which works with or without one."
+    elif missing == "torch" and isinstance(error, ImportError):
+        return DeviceError(
+            f'PyTorch is not installed, and {reason}. Its CPU build works, with device="cpu"; so '
+            "do arrays from gl.xp.",
+            location,
+        )
+    elif any(each.startswith("torch.cuda") for each in modules) or (
+        "torch" in line and "cuda" in line.lower()
+    ):
+        cure = 'Make the tensors with device="cpu", and launch with stream=None.'
+    elif (
+        missing in ("cupy", "cupyx", "cp")
+        or any(map(_GPU_PACKAGES.match, modules))
+        or (isinstance(error, RuntimeError) and "cuda" in line.lower())
+    ):
+        cure = (
+            "Make the arrays with gl.xp, which is CuPy on a GPU and NumPy without one, and launch "
+            "with stream=None."
+        )
+    else:
+        return None
+    return DeviceError(f"This is written for a GPU, and {reason}. {cure}", location)

@@ -1,20 +1,41 @@
-"""The times of a kernel's earlier edits."""
+"""The times of a kernel's earlier edits, and what each edit changed."""
 
+import difflib
+import inspect
+import re
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType
 
+import numpy as np
+
+from gpulab.measure.pasting import literal
 from gpulab.measure.timing import Timing
 from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.tile_call import TileCall
 
 _MAX_EDITS = 8
+_MAX_CHANGE = 32  # characters
+# One run differs from the next by more than the samples of a run do: by this share, or these µs.
+_CPU_NOISE, _GPU_NOISE, _GPU_NOISE_US = 0.15, 0.02, 0.5
 
 
 @dataclass(frozen=True)
 class Edit:
-    label: str
+    """`settings` has hints, numbers and the grid as text, and `words` is the code without comments."""
+
+    cell: str
+    change: str
     timing: Timing
     identity: tuple
+    settings: dict[str, str]
+    words: list[str]
+
+    @property
+    def label(self) -> str:
+        return f"{self.cell}: {self.change}" if self.change else self.cell
 
 
 _edits: dict[tuple, list[Edit]] = defaultdict(list)
@@ -22,16 +43,61 @@ _edits: dict[tuple, list[Edit]] = defaultdict(list)
 
 def note_edit(call: TileCall | NativeCall, timing: Timing) -> list[Edit]:
     """The edits of a kernel of this name on such arrays, oldest first and ending with this one."""
-    kernel = call.kernel
+    kernel, values = call.kernel, dict(call.args)
     edits = _edits[kernel.__name__, timing.device, tuple((a.shape, a.dtype) for a in call.arrays)]
     if isinstance(call, NativeCall):
-        identity, origin = (*call.identity(), call.grid), call.origin
+        identity, origin, words = (*call.identity(), call.grid), call.origin, []
+        values |= {"block": "×".join(map(str, call.block)), "shared_bytes": call.shared_bytes}
     else:
         build = kernel.build()
         identity = build.frozen.fingerprint(), repr(kernel.hints), call.binding.key, call.grid
-        origin = build.definition
+        origin, words = build.definition, _words(build.frozen.functions)
+        for function in build.frozen.functions:
+            names = (name for name in function.__code__.co_names if name in function.__globals__)
+            values = {name: function.__globals__[name] for name in names} | values
+        values |= kernel.hints
+    values["grid"] = "×".join(map(str, call.grid))
+    settings = {name: text.strip("'") for name, x in values.items() if (text := literal(x, "ct"))}
     if edits and edits[-1].identity == identity:
         edits.pop()
-    edits.append(Edit(origin.source, timing, identity))
+    change = _change(edits[-1], settings, words) if edits else ""
+    edits.append(Edit(origin.source, change, timing, identity, settings, words))
     del edits[:-_MAX_EDITS]
     return list(edits)
+
+
+def comparison(before: Edit, after: Edit) -> tuple[str, str]:
+    """A figure for the summary, and what it is."""
+    old, new = before.timing, after.timing
+    low, high = sorted((old.median_us, new.median_us))
+    spread = sum(np.ptp(np.quantile(each.samples_us, (0.25, 0.75))) for each in (old, new))
+    least = _CPU_NOISE * high if new.device == "cpu" else max(_GPU_NOISE * high, _GPU_NOISE_US)
+    if high - low <= max(spread, least):
+        return "within noise", f"of the last edit ({after.change})"
+    way = "faster" if new.median_us < old.median_us else "slower"
+    return f"{high / low:.2f}× {way}", f"than the last edit ({after.change})"
+
+
+def _words(functions: Sequence[FunctionType]) -> list[str]:
+    """Of each body. A decorator's hints are among the settings."""
+    words: list[str] = []
+    for function in functions:
+        with suppress(OSError):
+            text = re.sub(r"(?s)^\s*@.*?\bdef |#[^\n]*", "", inspect.getsource(function.__code__))
+            words += re.findall(r"[\w.]+|\S", text)
+    return words
+
+
+def _change(before: Edit, settings: dict[str, str], words: list[str]) -> str:
+    names = dict.fromkeys([*settings, *before.settings])
+    changed = [name for name in names if settings.get(name) != before.settings.get(name)]
+    parts = []
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, before.words, words, False).get_opcodes():
+        old, new = "".join(before.words[a:b]), "".join(words[c:d])
+        said = {"replace": f"{old} → {new}", "insert": f"added {new}", "delete": f"cut {old}"}
+        parts += [said[kind]] if kind in said else []
+    # The grid mostly just follows the tiles.
+    shown = [name for name in changed if name != "grid" or not (parts or changed[1:])]
+    parts[:0] = [f"{name}={settings.get(name)}" for name in shown]
+    text = ", ".join(dict.fromkeys(parts)) or "code or layout"
+    return text if len(text) <= _MAX_CHANGE else f"{text[: _MAX_CHANGE - 1]}…"

@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulab.errors import DeviceError
-from gpulab.runtime import devices, streams
+from gpulab.runtime import devices
 from gpulab.runtime.call import Call
-from gpulab.runtime.copies import Copy, on_device, regions
+from gpulab.runtime.copies import Copy, regions
 from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.safe import launch_safely
 from gpulab.runtime.tile_call import TileCall
@@ -72,16 +72,18 @@ class Launches:
     def __init__(self, safe: bool, keep: bool) -> None:
         self.safe, self.keep = safe, keep
         self.first: dict[tuple, Launch] = {}
+        self.originals: dict[Launch, Call] = {}  # on the user's arrays, so no panel keeps them
 
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
         call.prepare()
         launch = None
         assert isinstance(call, TileCall | NativeCall)
-        if self.keep and 0 not in call.grid and not _captured(call):
+        if self.keep and 0 not in call.grid and not call.is_captured():
             kernel = call.kernel
             key = (kernel.function, repr(kernel.hints)) if isinstance(call, TileCall) else (kernel,)
             if key not in self.first and len(self.first) < MAX_PANELS:
                 self.first[key] = Launch(call)
+                self.originals[self.first[key]] = call
             launch = self.first.get(key)
         start = time.perf_counter()
         launch_safely(call) if self.safe else proceed()
@@ -91,11 +93,3 @@ class Launches:
                 launch.host_seconds = time.perf_counter() - start
             if launch.count == 1:
                 devices.synchronize(call.device)  # so that a fault is reported at its launch
-
-
-def _captured(call: TileCall | NativeCall) -> bool:
-    """A launch that goes into a CUDA graph doesn't run now, and nothing may wait for it."""
-    with on_device(call.device):
-        if isinstance(call, NativeCall):
-            return call.device is not None and streams.is_capturing(call.stream())
-        return bool(call.route) and streams.is_capturing(call.route.stream())  # type: ignore[union-attr]

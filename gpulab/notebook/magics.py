@@ -3,13 +3,16 @@
 import keyword
 import re
 from argparse import Namespace
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from gpulab import errors, events
 from gpulab.errors import Error
+from gpulab.measure.tuning import TuningDone, TuningStarted
 from gpulab.notebook import markup
 from gpulab.notebook.cell_runs import cell_runs
-from gpulab.notebook.cells import run_cell
+from gpulab.notebook.cells import awaits, run_cell, with_await
 from gpulab.notebook.cuda_cells import compile_cell, show_module
 from gpulab.notebook.flags import Flags
 from gpulab.notebook.launches import Launches
@@ -35,16 +38,33 @@ _CUDA.add_argument("--link", nargs="+", action="extend", default=[], metavar="F"
 class Magics:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.raw_cell = ""
+        self.raw_cell, self.interrupted = "", False
         self.runs = cell_runs(shell)
+        self.uncured: list[Panel] = []
+        self.listening = ExitStack()
 
     def before_cell(self, info: Any) -> None:
-        self.raw_cell = info.raw_cell
+        self.listening.close()  # a magic such as %%capture runs a cell inside a cell
+        self.raw_cell, self.interrupted = info.raw_cell, False
+        self.listening.callback(events.subscribe(self.on_event))
+
+    def on_event(self, event: object) -> None:
+        """An interrupted search returns what it has, so the next one must end the cell."""
+        if isinstance(event, TuningStarted) and self.interrupted:
+            raise KeyboardInterrupt
+        if isinstance(event, TuningDone) and event.tuning:
+            self.interrupted = event.tuning.interrupted
 
     def after_cell(self, result: Any) -> None:
-        """An error's output has no metadata, so an empty one beside it tells where to mark."""
+        self.listening.close()
         error = result and result.error_in_exec
+        stopped = self.interrupted or isinstance(error, KeyboardInterrupt)
+        panels, self.uncured = self.uncured, []
+        with suppress(KeyboardInterrupt):
+            for panel in () if stopped else panels:
+                panel.add_cures()
         if isinstance(error, Error) and error.location:
+            # An error's output has no metadata, so an empty one beside it tells where to mark.
             problem = Problem(type(error).__name__, error.message, place_of(error.location))
             show_static("", "", Record(problems=[problem]))
 
@@ -67,6 +87,18 @@ class Magics:
         --quiet         no panels
         """
         __tracebackhide__ = True
+        running = self.run_tile(line, cell)
+        if awaits(self.shell, cell) and self.raw_cell.lstrip().startswith("%%tile"):
+            return running  # `with_await` has seen to it that the shell awaits this
+        try:
+            running.send(None)
+        except StopIteration as done:
+            return done.value
+        running.close()
+        raise Error("A cell can `await` only if %%tile is its first line.")
+
+    async def run_tile(self, line: str, cell: str) -> Any:
+        __tracebackhide__ = True
         flags = _TILE.read(line)
         if flags.arch is not None:
             architecture(flags.arch)
@@ -76,7 +108,7 @@ class Magics:
         launches = Launches(safe=flags.safe, keep=not flags.quiet or flags.check or tunes)
         try:
             with intercepted(launches):
-                value = run_cell(self.shell, self.header("tile", line), cell)
+                value = await run_cell(self.shell, self.header("tile", line), cell)
         except Exception:
             # The findings may be why a later line failed. After a fault nothing can be measured.
             if not devices.lost_context():
@@ -90,7 +122,9 @@ class Magics:
                     f"Launch one here, or use gl.{flag}(kernel[grid].bind(...))."
                 )
         if tunes:
-            _tune(panels, space_of(flags.tune, self.shell.user_ns) if flags.tune else None)
+            namespace = self.shell.user_ns
+            space = space_of(flags.tune, namespace) if flags.tune else None
+            _tune(panels, launches, space, namespace)
         return value
 
     def show_panels(self, launches: Launches, flags: Namespace) -> list[Panel]:
@@ -100,6 +134,7 @@ class Magics:
         for panel in panels:
             self.runs.when_replaced(panel.close)
             panel.show(flags.check)
+        self.uncured += panels
         return panels
 
     def cuda(self, line: str, cell: str) -> None:
@@ -122,9 +157,9 @@ class Magics:
         show_module(flags.name, module)
 
 
-def _tune(panels: list[Panel], space: Any) -> None:
+def _tune(panels: list[Panel], launches: Launches, space: Any, namespace: dict[str, Any]) -> None:
     for done, panel in enumerate(panels, 1):
-        if panel.tune(space).interrupted:
+        if panel.tune(launches.originals[panel.launch], space, namespace).interrupted:
             if rest := [each.name for each in panels[done:]]:
                 _remark(f"Interrupted before tuning {', '.join(rest)}.")
             return
@@ -141,4 +176,5 @@ def register(shell: Any) -> None:
     shell.register_magic_function(magics.tile, "cell", "tile")
     shell.register_magic_function(magics.cuda, "cell", "cuda")
     errors.source_namers[:] = [magics.name_of]
+    shell.input_transformers_post.append(partial(with_await, shell))
     events.subscribe(follow_tuning)

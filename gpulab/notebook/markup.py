@@ -36,13 +36,9 @@ def figures(pairs: Iterable[tuple[str, str]]) -> str:
     return f'<div style="display:flex;flex-wrap:wrap;gap:6px;margin-bottom:6px">{cells}</div>'
 
 
-def timing_figures(timing: Timing, before: Timing | None = None) -> list[tuple[str, str]]:
+def timing_figures(timing: Timing) -> list[tuple[str, str]]:
     on_cpu = timing.device == "cpu"
     pairs = [(duration(timing.median_us), "CPU time" if on_cpu else "GPU time")]
-    if before:
-        ratio = before.median_us / timing.median_us
-        change = f"{ratio:.2f}× faster" if ratio >= 1 else f"{1 / ratio:.2f}× slower"
-        pairs.append((change, "than the last edit"))
     for rate in timing.rates:
         value, _, label = rate.partition(" ")
         pairs.append((value, f"{label}, CPU" if on_cpu and label.endswith("/s") else label))

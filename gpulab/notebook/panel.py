@@ -9,10 +9,10 @@ from gpulab.errors import Error, Location
 from gpulab.measure.checking import Report, check
 from gpulab.measure.resources import Resources, inspect
 from gpulab.measure.timing import Timing, bench, timing_of
-from gpulab.measure.tuning import Tuning, tune
+from gpulab.measure.tuning import Tuning, tune_as
 from gpulab.notebook import markup
 from gpulab.notebook.attempts import Attempt, attempt
-from gpulab.notebook.history import Edit, note_edit
+from gpulab.notebook.history import Edit, comparison, note_edit
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.outputs import Static
 from gpulab.notebook.records import Record, kernel_record
@@ -35,6 +35,7 @@ class Panel:
         self.launch, self.arch, self.quiet = launch, arch, quiet
         self.name: str = launch.call.kernel.__name__
         self.resources: Attempt[Resources] = Attempt()
+        self.advice: Attempt[tuple[str, ...]] = Attempt()
         self.timing: Attempt[Timing] = Attempt()
         self.edits: Attempt[list[Edit]] = Attempt()
         self.report: Attempt[Report] = Attempt()
@@ -67,10 +68,19 @@ class Panel:
         """Called again, it replaces the summary where it stands."""
         self._output.show(*self._summary())
 
-    def tune(self, space: Any) -> Tuning:
+    def add_cures(self) -> None:
+        """They take compiles, so the summary is first shown with only the causes."""
+        if found := self.resources.value:
+            self.advice = attempt("Trying cures", lambda: found.advice)
+            if self.advice.value != found.causes:
+                self.show_summary()
+
+    def tune(self, original: Any, space: Any, namespace: dict[str, Any]) -> Tuning:
         if self.launch.no_data:
             raise Error(f"There is nothing to tune on. {self.launch.no_data}")
-        return tune(self.launch.call, space)
+        if isinstance(self.launch.call, NativeCall):
+            raise Error("--tune takes a tile kernel, and this is CUDA C++.")
+        return tune_as(self.launch.call, original, namespace, space)
 
     def close(self) -> None:
         self.launch.drop("The cell has run again.")
@@ -120,7 +130,8 @@ class Panel:
         call, count = self.launch.call, self.launch.count
         checked = self.report if self._with_checks else Attempt[Report]()
         timing, resources, report = self.timing.value, self.resources.value, checked.value
-        remarks = [each.problem for each in (self.timing, self.edits, self.resources, checked)]
+        tried = self.timing, self.edits, self.resources, self.advice, checked
+        remarks = [each.problem for each in tried]
 
         def part(what: str, make: Callable[[Any], Any], result: Any) -> Any:
             made = Attempt() if result is None else attempt(what, lambda: make(result))
@@ -128,12 +139,14 @@ class Panel:
             return made.value
 
         edits = self.edits.value or []
-        before = edits[-2].timing if edits[1:] else None
-        times = part("Showing the time", lambda t: markup.timing_figures(t, before), timing) or []
+        times = part("Showing the time", markup.timing_figures, timing) or []
+        times[1:1] = [comparison(*edits[-2:])] if edits[1:] else []
         needs = part("Showing the resources", markup.resource_figures, resources) or []
-        advice = part("Advising", lambda found: markup.bullets(found.advice), resources) or ""
+        lines = self.advice.value or (resources.causes if resources else ())
+        advice = part("Advising", markup.bullets, lines) or ""
         findings = part("Showing the findings", lambda r: findings_html(r, brief=True), report)
-        texts = [part("Describing a result", str, each) for each in (timing, resources, report)]
+        results = timing, resources and resources.text_with(lines), report
+        texts = [part("Describing a result", str, each) for each in results]
         remarks.insert(0, part("Naming the architecture", self._whose_figures, resources))
         origin = part("Finding the kernel's source", _origin, call)
         gpu = part("Naming the GPU", lambda index: devices.gpu(index).name, call.device)
@@ -144,7 +157,8 @@ class Panel:
         remarks = list(dict.fromkeys(filter(None, remarks)))
         text = "\n".join([f"{title} on the {where}", *remarks, *filter(None, texts)])
         html = markup.title(title, where) + markup.figures(times + needs) + advice
-        html += (findings or "") + "".join(map(markup.aside, remarks))
+        asides = filter(None, [*remarks, timing.counting if timing else ""])
+        html += (findings or "") + "".join(map(markup.aside, asides))
         headlines = [" ".join(figure) for figure in times[:1] + needs[:1]]
         return text, html, kernel_record(self.name, origin, self.report.value, headlines)
 

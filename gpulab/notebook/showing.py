@@ -49,10 +49,10 @@ def _(timing: Timing) -> None:
 
 @show.register
 def _(found: Resources) -> None:
-    show_static(
-        str(found), markup.figures(markup.resource_figures(found)) + markup.bullets(found.advice)
-    )
+    figures = markup.figures(markup.resource_figures(found))
+    summary = show_static(found.text_with(found.causes), figures + markup.bullets(found.causes))
     show_tabs({"Occupancy": lambda: occupancy_view(found), "Code": lambda: CodeView(found)})
+    summary.show(str(found), figures + markup.bullets(found.advice))
 
 
 @show.register

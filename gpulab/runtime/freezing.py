@@ -133,9 +133,8 @@ class Frozen:
         kind = value if isinstance(value, type) else type(value)
         for owner in [*kind.__mro__, *([value] if value is not kind else [])]:
             home = (owner if isinstance(owner, type) else kind).__module__
-            file = (
-                "main" if home == "__main__" else getattr(sys.modules.get(home), "__file__", None)
-            )
+            imported = home != "__main__" and home in sys.modules  # not a cell's, or `exec`'s
+            file = getattr(sys.modules[home], "__file__", None) if imported else home
             fields = {} if _in_library(home, file) else getattr(owner, "__dict__", {})
             for name in filter(fields.__contains__, attributes):
                 self._names.append((fields, name, fields[name]))

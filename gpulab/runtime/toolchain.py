@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache as memoize
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
@@ -81,6 +82,7 @@ def run(tool: str, *arguments: str | Path, timeout_s: float = _TIMEOUT_S) -> str
     return done.stdout
 
 
+@lru_cache(maxsize=16)  # a cell that is run again has the same cubin
 def run_on(tool: str, data: bytes, *flags: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input").write_bytes(data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.cpu.buffers import Buffer
+from gpulab.cpu.buffers import Buffer, zeros_for
 from gpulab.cpu.checker.findings import first_lane
 from gpulab.cpu.checker.ordering import Ordering
 from gpulab.cpu.sites import Site
@@ -67,7 +67,7 @@ class Shadow:
     """
 
     def __init__(self, group: list[Buffer], sorts: set[Sort], stamps: Stamps) -> None:
-        self._start = group[0].address
+        self._group, self._start = group, group[0].address
         self._unit = math.gcd(
             *(n for b in group for n in (b.dtype.itemsize, b.address - self._start))
         )
@@ -82,7 +82,7 @@ class Shadow:
     def _planes(self, sort: Sort, rank: int, buffer: Buffer) -> list[np.ndarray]:
         """A table as arrays that stand for the buffer's span, one for each cell of an element."""
         if (sort, rank) not in self._tables:
-            self._tables[sort, rank] = np.zeros(self._cells, self._stamps.dtype)
+            self._tables[sort, rank] = zeros_for(self._group, self._cells, self._stamps.dtype)
         first, width = (
             (buffer.address - self._start) // self._unit,
             buffer.dtype.itemsize // self._unit,

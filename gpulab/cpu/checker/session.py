@@ -11,7 +11,7 @@ from gpulab.cpu.buffers import Argument, Buffer
 from gpulab.cpu.checker.findings import Finding, subscript
 from gpulab.cpu.checker.ordering import Ordering
 from gpulab.cpu.checker.races import PLAIN_WRITE, sort_of
-from gpulab.cpu.checker.steps import Checking
+from gpulab.cpu.checker.steps import Checking, OutOfWork
 from gpulab.cpu.checker.watch import Watch
 from gpulab.cpu.footprint import Footprint
 from gpulab.cpu.machine import Grid, Hang, Machine
@@ -27,19 +27,31 @@ MAX_SHADOWED = 2**24
 
 @dataclass(frozen=True)
 class Checked:
-    """`final(buffer)` marks the elements that hold the whole launch's answer. None is all."""
+    """`final(buffer)` marks the elements that hold the whole launch's answer. None is all.
+
+    `padded` has the loads that made use of their padding, with its value.
+    """
 
     findings: list[Finding]
+    notes: list[str]
+    padded: dict[Op, float | None]
     coverage: float
     ended: bool
     final: Callable[[Buffer], np.ndarray | None]
 
 
 def check_launch(
-    program: Program, grid: Grid, fresh: Callable[[], Sequence[Argument]], limit_turns: bool
+    program: Program,
+    grid: Grid,
+    fresh: Callable[[], Sequence[Argument]],
+    limit_turns: bool,
+    max_work: float = math.inf,
 ) -> Checked:
-    """`fresh` gives arguments that hold their first values. The run changes the last it gave."""
-    run = _Run(Parameters(program, fresh()), grid, None, limit_turns)
+    """`fresh` gives arguments that hold their first values. The run changes the last it gave.
+
+    With `max_work`, in elements computed, the run also stops in the middle of a block.
+    """
+    run = _Run(Parameters(program, fresh()), grid, None, limit_turns, max_work)
     accesses = run.watch.accesses.values()
     if (
         any(finding.kind == "race" for finding in run.watch.findings.values())
@@ -47,35 +59,40 @@ def check_launch(
         and any(access.releases for access in accesses)
     ):
         # Following releases is slow, so it is done only if they might explain a conflict.
-        run = _Run(Parameters(program, fresh()), grid, Ordering(), limit_turns)
+        run = _Run(Parameters(program, fresh()), grid, Ordering(), limit_turns, max_work)
     findings = [*run.watch.findings.values(), *([run.hang] if run.hang else run.unwritten())]
-    return Checked(findings, run.coverage, run.hang is None, run.final)
+    return Checked(findings, run.notes, run.watch.padded, run.coverage, run.ended, run.final)
 
 
 class _Run:
     def __init__(
-        self, parameters: Parameters, grid: Grid, ordering: Ordering | None, limit_turns: bool
+        self,
+        parameters: Parameters,
+        grid: Grid,
+        ordering: Ordering | None,
+        limit_turns: bool,
+        max_work: float,
     ) -> None:
-        self.parameters, self.grid = parameters, grid
+        self.parameters, self.grid, self.max_work = parameters, grid, max_work
+        self.notes: list[str] = []
         self.watch = Watch(parameters, math.prod(grid), ordering)
-        lowering = Checking(self.watch, limit_turns)
+        lowering = Checking(self.watch, limit_turns, max_work)
         self.machine = Machine(lowering.code(), grid, parameters)
         self.in_order = any(map(lowering.synchronizes, parameters.program.body.ops))
         self.hang: Finding | None = None
+        self.ended = False
         try:
-            self.machine.run(self._batches())
+            self.machine.run(self.machine.sample(self._spent, self.in_order))
+            self.ended = True
+        except OutOfWork:
+            pass
         except Hang as hang:
             self.hang = Finding("hang", hang.location, None, hang.message, blocks=(hang.block,))
         self.coverage = self.machine.started / math.prod(grid) if all(grid) else 1.0
 
-    def _batches(self) -> Iterator[Batch]:
-        count = self.machine.batch_count
-        for taken, number in enumerate(range(count) if self.in_order else _spread_out(count)):
-            spent = self.watch.work > MAX_WORK or self.watch.shadowed > MAX_SHADOWED
-            # Blocks that are still waiting may need the next ones.
-            if spent and taken >= 2 and not self.machine.ready:
-                return
-            yield self.machine.batch(number)
+    def _spent(self) -> bool:
+        work = min(MAX_WORK, self.max_work / 4)
+        return self.watch.work > work or self.watch.shadowed > MAX_SHADOWED
 
     def _only_stored(self, buffer: Buffer) -> Op | None:
         """The first store to an array that is never read and never updated atomically."""
@@ -100,17 +117,21 @@ class _Run:
         return self.watch.shadows[buffer].written(buffer)
 
     def unwritten(self) -> Iterator[Finding]:
-        for buffer in self.parameters.buffers:
+        steered = self.parameters.steered()
+        for buffer in self.parameters.buffers if self.ended else ():
             store = self._only_stored(buffer)
             written = self._written(buffer) if store and buffer.size else None
             if store and written is not None and not written.all():
                 element = tuple(map(int, np.unravel_index(written.argmin(), buffer.shape)))
                 count = buffer.size - int(np.count_nonzero(written))
-                message = (
+                fact = (
                     f"{count:,} of the {buffer.size:,} elements of `{buffer.name}` are never "
-                    f"written; the first is {subscript(buffer.name, element)}. Round the grid up "
-                    "with ct.cdiv, and check the store's index."
+                    f"written; the first is {subscript(buffer.name, element)}."
                 )
+                if buffer in steered:
+                    self.notes.append(f"{fact} The data decides which, so that is no finding.")
+                    continue
+                message = f"{fact} Round the grid up with ct.cdiv, and check the store's index."
                 yield Finding(
                     "unwritten", store.location, buffer.name, message, element, count=count
                 )
@@ -131,13 +152,3 @@ class _Run:
         if any(buffer in self.parameters.targets[op] for op in unseen):
             return None
         return None if footprint.count() == buffer.size else footprint.touched()
-
-
-def _spread_out(count: int) -> Iterator[int]:
-    """Every number below `count`: the first, the last, and then ever finer between them."""
-    if count:
-        yield from dict.fromkeys((0, count - 1))
-    gap = 1 << count.bit_length()
-    while gap > 1:
-        yield from range(gap // 2, count - 1, gap)
-        gap //= 2

@@ -12,33 +12,27 @@ from gpulab.cpu.checker.watch import Watch
 from gpulab.cpu.machine import Step
 from gpulab.cpu.ops.folds import builtin_fold
 from gpulab.cpu.ops.table import Function, per_tile
+from gpulab.cpu.paired import WORK_OF_A_STEP, Paired
 from gpulab.cpu.plain import Plain, Transfer
 from gpulab.cpu.sites import Site, Tiles
-from gpulab.tileir import Op, Value
+from gpulab.tileir import Op
 from gpulab.tileir.counts import MATRIX_PRODUCTS, control_inputs, flops
+from gpulab.tileir.effects import STORES
 
 MAX_TURNS = 2**17  # of one `while` loop, before it counts as a hang
-_WORK_OF_A_STEP = 2048  # the interpreter's own cost, in elements
 
 
-class Checking(Plain):
-    """Gives each value a second slot, for its mark of undefined elements."""
+class OutOfWork(Exception):
+    """A check that was given a limit on its work has reached it."""
 
-    def __init__(self, watch: Watch, limit_turns: bool) -> None:
+
+class Checking(Paired):
+    """A value's mark tells its undefined elements."""
+
+    def __init__(self, watch: Watch, limit_turns: bool, max_work: float) -> None:
         super().__init__(watch.parameters.program)
-        self.watch, self._limit_turns = watch, limit_turns
-        self._marks = len(self.values)
-        self.values += [None] * self._marks
+        self.watch, self._limit_turns, self._max_work = watch, limit_turns, max_work
         self._turns = {op: self.new_slot() for op in self.flow.ops if op.name == "loop"}
-
-    def mark(self, value: Value) -> int:
-        return self.slot(value) + self._marks
-
-    def slots(self, values: Iterable[Value]) -> list[int]:
-        return [slot for value in values for slot in (self.slot(value), self.mark(value))]
-
-    def keeps(self, op: Op) -> bool:
-        return op.name != "print_tko"
 
     def apply(self, op: Op, function: Function) -> Step:
         compute, rule, watch = super().apply(op, function), rule_for(op), self.watch
@@ -53,7 +47,7 @@ class Checking(Plain):
             if any(each is not None for each in given):
                 mark = rule([values[slot] for slot in operands], given)
             values[result] = mark if mark is not None and mark.any() else None
-            watch.work += work * batch.size + _WORK_OF_A_STEP
+            watch.work += work * batch.size + WORK_OF_A_STEP
             compute(batch)
 
         return step
@@ -92,7 +86,13 @@ class Checking(Plain):
         def start_counting(batch: Batch) -> None:
             batch.values[self._turns[op]] = 0
 
-        return [start_counting if op.name == "loop" else self._branch(op), *super().before(op)]
+        def counts_up(batch: Batch) -> None:
+            start, stop, step = (batch.values[self.slot(value)] for value in op.inputs[:3])
+            if (down := (step < 0) & (start > stop)).any():
+                self.watch.counts_down(op, batch, *first_lane(down, batch.numbers(), step))
+
+        steps = [start_counting if op.name == "loop" else self._branch(op), *super().before(op)]
+        return [*steps, counts_up] if op.name == "for" and not op.attrs["unsigned"] else steps
 
     def each_turn(self, loop: Op) -> Iterable[Step]:
         def count(batch: Batch) -> None:
@@ -104,7 +104,11 @@ class Checking(Plain):
                 )
                 raise batch.machine.hang(batch, loop, what)
 
-        return [count] if loop.name == "loop" and self._limit_turns else []
+        def spend(batch: Batch) -> None:
+            if self.watch.work > self._max_work:
+                raise OutOfWork
+
+        return [spend, count] if loop.name == "loop" and self._limit_turns else [spend]
 
     def _branch(self, op: Op) -> Step:
         marks = [self.mark(value) for value in control_inputs(op) or op.inputs]
@@ -141,6 +145,8 @@ class Checking(Plain):
             view.padding is not None if view else bool({"padding", "expected"} & set(op.operands))
         )
 
+        fill = self.slot(op.operand("padding")) if "padding" in op.operands else None
+
         def marks(batch: Batch, *names: str) -> list[Any]:
             return [batch.values[self.mark(v)] for name in names for v in op.operands.get(name, ())]
 
@@ -160,7 +166,7 @@ class Checking(Plain):
             return mark if mark is None or mask is None else mark * mask
 
         def checked(batch: Batch, site: Site) -> None:
-            watch.work += lanes * batch.size + _WORK_OF_A_STEP
+            watch.work += lanes * batch.size + WORK_OF_A_STEP
             address, mask_mark = address_mark(batch), merged(*marks(batch, "mask"))
             # What the op does in a lane is undefined if its address or its mask is.
             choice = address if view else merged(where_asked(address, site), mask_mark)
@@ -177,21 +183,28 @@ class Checking(Plain):
                 watch.undefined(
                     unguarded, batch, op, f"is used as an address in `{site.buffer.name}`"
                 )
-            watch.bounds(op, batch, site, rank)
+            outside = spread(watch.bounds(op, batch, site, rank), rank)
             move(batch, site)
             watch.touch(op, batch, site, rank)
-            if op.name == "store_ptr_tko" or (
-                access.writes and view and view.sparse_axis is not None
-            ):
+            if op.name in STORES and site.buffer.overlaps_itself:
+                watch.shared_elements(op, batch, site, tile)
+            elif op.name in STORES and (not view or view.sparse_axis is not None):
                 watch.collisions(op, batch, site, batch.values[self.slot(op.operand("value"))])
             if op.results:
-                batch.values[self.mark(op.results[0])] = merged(choice, padding_mark(batch, site))
+                found = merged(choice, outside, padding_mark(batch, site))
+                batch.values[self.mark(op.results[0])] = found
 
         def padding_mark(batch: Batch, site: Site) -> Mark:
             if (isinstance(site, Tiles) and site.whole) or watch.parameters.is_lookup(op):
                 return None
+            if pads and op not in watch.padded and site.elements.mask is not None:
+                watch.padded[op] = view.padding if view else _first(batch.values, fill)
             mark = merged(*marks(batch, "padding", "expected")) if pads else np.array(number, MARK)
             asked = None if mark is None else site.elements.mask
             return None if mark is None or asked is None else mark * ~asked
 
         return checked
+
+
+def _first(values: list[Any], slot: int | None) -> float | None:
+    return None if slot is None else float(values[slot].flat[0])

@@ -7,20 +7,39 @@ from gpulab.cpu.buffers import Buffer
 from gpulab.cpu.checker.findings import Finding, first_lane, line_of, subscript
 from gpulab.cpu.checker.ordering import Ordering
 from gpulab.cpu.checker.races import Race, Shadow, Stamps, sort_of
+from gpulab.cpu.checker.undefined import MARK, Mark
 from gpulab.cpu.dtypes import signed
 from gpulab.cpu.ops.table import per_tile
 from gpulab.cpu.parameters import Parameters
 from gpulab.cpu.sites import Site, Tiles, both
 from gpulab.tileir import Op
-from gpulab.tileir.effects import accesses
+from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.effects import Access, accesses, may_be_hoisted
+from gpulab.tileir.padding import cure_for
 
 
 def _blocks(batch: Batch, rank: int) -> np.ndarray:
     return per_tile(batch.numbers(), rank)
 
 
+def _overlap(buffer: Buffer) -> str:
+    return (
+        f"With the strides {buffer.strides}, elements of `{buffer.name}` share their memory: "
+        "pass an array of its own, not a broadcast view"
+    )
+
+
+def _orders_blocks(access: Access) -> bool:
+    """Whether it may be part of a lock or a flag, as a plain atomic sum is not."""
+    sums = access.op.attrs.get("mode", "xchg") != "xchg" and not access.result_used
+    return access.op.attrs["order"] != "weak" and not sums
+
+
 class Watch:
-    """Keeps the first finding of each kind at each op."""
+    """Keeps the first finding of each kind at each op.
+
+    `padded` has the loads that made use of their padding, with its value.
+    """
 
     def __init__(self, parameters: Parameters, blocks: int, ordering: Ordering | None) -> None:
         self.parameters, self.ordering = parameters, ordering
@@ -28,6 +47,9 @@ class Watch:
         self.ops = list(self.accesses)
         self.number_of = {op: number for number, op in enumerate(self.ops, 1)}
         self.findings: dict[tuple, Finding] = {}
+        self.padded: dict[Op, float | None] = {}
+        self.flow = Dataflow(parameters.program)
+        self.hoisted = {op for op in self.ops if may_be_hoisted(self.flow, op)}
         self.work = self.shadowed = 0  # elements computed, and elements stamped
         self.shadows: dict[Buffer, Shadow] = {}
         stamps = Stamps(blocks, len(self.ops), ordering)
@@ -61,14 +83,20 @@ class Watch:
         self, mark: np.ndarray, batch: Batch, op: Op, what: str, site: Site | None = None
     ) -> None:
         for number in np.unique(mark[mark != 0]).tolist():
-            load = self.ops[number - 1]
+            outside, place = divmod(number - 1, len(self.ops))
+            load = self.ops[place]
             name = self.parameters.targets[load][0].name
+            if ("bounds" if outside else "undefined", load.location, name) in self.findings:
+                continue
             offsets = site.elements.offsets if site else mark
             block, offset = first_lane(mark == number, _blocks(batch, mark.ndim - 3), offsets)
             element = site.buffer.coordinates(offset) if site else None
             target = f" {subscript(site.buffer.name, element or ())}" if site else ""
             index = batch.machine.block(block)
-            cure = "Give the load a padding_mode, or mask those elements with ct.where."
+            if outside:
+                self._outside(load, self.parameters.targets[load][0], index, ())
+                continue
+            cure = cure_for(self.flow, load)
             if load.name == "atomic_rmw_tko":
                 cure = "Mask the result with ct.where."
             message = (
@@ -78,9 +106,10 @@ class Watch:
             )
             self._report("undefined", load, name, message, element, index)
 
-    def bounds(self, op: Op, batch: Batch, site: Site, rank: int) -> None:
+    def bounds(self, op: Op, batch: Batch, site: Site, rank: int) -> Mark:
+        """Marks the blocks whose load is a mistake only if they go on to use its value."""
         if isinstance(site, Tiles) and site.whole:
-            return
+            return None
         buffer, blocks = site.buffer, _blocks(batch, rank)
         verb = "writes" if self.accesses[op].writes else "reads"
         if not isinstance(site, Tiles) and site.inside is not None:
@@ -96,40 +125,56 @@ class Watch:
                     f"{buffer.shape}, and nothing stops it on a GPU. {cure}."
                 )
                 self._report("bounds", op, buffer.name, message, element, index)
-        if "view" in op.attrs:
-            self._tile_bounds(op, batch, site, verb)
+        return self._tile_bounds(op, batch, site) if "view" in op.attrs else None
 
-    def _tile_bounds(self, op: Op, batch: Batch, site: Site, verb: str) -> None:
-        view, buffer, unchecked = op.attrs["view"], site.buffer, any(op.attrs["inbounds"])
+    def _tile_bounds(self, op: Op, batch: Batch, site: Site) -> Mark:
+        view, unchecked = op.attrs["view"], any(op.attrs["inbounds"])
         if isinstance(site, Tiles):
             pairs = zip(site.extents, view.tile, strict=True)
             short = [extent < (length if unchecked else 1) for extent, length in pairs]
             outside = np.any(np.broadcast_arrays(*short), axis=0)
         elif site.mask is None:
-            return
+            return None
         else:
             present = site.mask.reshape(*site.mask.shape[:3], -1)
             outside = ~(present.all(-1) if unchecked else present.any(-1))
         if not outside.any():
-            return
+            return None
+        if op in self.hoisted and not unchecked and not self.parameters.is_lookup(op):
+            return outside * MARK(len(self.ops) + self.number_of[op])
         block, *tile = first_lane(outside, batch.numbers(), *getattr(site, "index", ()))
-        index = batch.machine.block(block)
-        element = None
+        self._outside(op, site.buffer, batch.machine.block(block), tuple(tile))
+        return None
+
+    def _outside(
+        self, op: Op, buffer: Buffer, index: tuple[int, ...], tile: tuple[int, ...]
+    ) -> None:
+        view, element = op.attrs["view"], None
         if tile:
             element = tuple(tile[a] * view.steps[a] for a in np.argsort(view.order))
         if self.parameters.is_lookup(op):
             message = f"Block {index} takes item {tile[0]} of a list of {buffer.shape[0]} arrays."
             self._report("bounds", op, None, f"{message} Check the index.", None, index)
             return
-        which = f"tile {tuple(tile)}" if tile else "a tile"
+        verb = "writes" if self.accesses[op].writes else "reads"
         problem, cure = "lies wholly outside", "Size the grid and the loops with ct.cdiv"
-        if unchecked:
+        if any(op.attrs["inbounds"]):
             problem, cure = "crosses the edge of", "Drop check_bounds=False"
+        elif min(tile, default=0) < 0:
+            cure = "An index doesn't count from the end: guard the access with `if`"
         message = (
-            f"Block {index} {verb} {which}, which {problem} `{buffer.name}` of shape "
-            f"{buffer.shape}: that is undefined on a GPU. {cure}."
+            f"Block {index} {verb} {f'tile {tile}' if tile else 'a tile'}, which {problem} "
+            f"`{buffer.name}` of shape {buffer.shape}: that is undefined on a GPU. {cure}."
         )
         self._report("bounds", op, buffer.name, message, element, index)
+
+    def counts_down(self, loop: Op, batch: Batch, block: int, step: int) -> None:
+        index = batch.machine.block(block)
+        message = (
+            f"In block {index} this loop's step is {step}. A kernel's loop doesn't count down as "
+            "Python's does, so it is skipped. Count up, and derive the index."
+        )
+        self._report("undefined", loop, None, message, None, index)
 
     def subtile_outside(self, op: Op, batch: Batch, block: int, wrong: int, count: int) -> None:
         index = batch.machine.block(block)
@@ -169,7 +214,9 @@ class Watch:
         element = buffer.coordinates(race.offset)
         names = {target.name for target in self.parameters.targets[other]}
         alias = "" if buffer.name in names else f" as part of `{min(names)}`"
-        if any(access.op.attrs["order"] != "weak" for access in self.accesses.values()):
+        if buffer.overlaps_itself:
+            cure = _overlap(buffer)
+        elif any(map(_orders_blocks, self.accesses.values())):
             cure = "A lock or a flag needs ACQUIRE where it is taken and RELEASE where it is set"
         elif alias:
             cure = "The arguments overlap: write to a separate array"
@@ -197,3 +244,16 @@ class Watch:
                 "at once, and any of them may win. Make the indices distinct, or use an atomic."
             )
             self._report("race", op, site.buffer.name, message, element, index)
+
+    def shared_elements(self, op: Op, batch: Batch, site: Site, tile: tuple[int, ...]) -> None:
+        """Finds lanes of one store that are one element, in an array that overlaps itself."""
+        everywhere = np.broadcast_to(_blocks(batch, len(tile)), batch.shape + tile)
+        pairs, counts = np.unique(site.elements.lanes(everywhere), axis=1, return_counts=True)
+        if (counts > 1).any():
+            buffer, (offset, block) = site.buffer, pairs[:, counts.argmax()].tolist()
+            element, index = buffer.coordinates(offset), batch.machine.block(block)
+            message = (
+                f"Block {index} writes {subscript(buffer.name, element)} {counts.max()} times at "
+                f"once, and any of the values may win. {_overlap(buffer)}."
+            )
+            self._report("race", op, buffer.name, message, element, index)

@@ -1,6 +1,9 @@
 """`ct.print` and `ct.printf`."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -8,6 +11,18 @@ from gpulab.cpu.dtypes import unsigned
 from gpulab.cpu.rounding import widen
 
 _FIELD = re.compile(r"%%|%([-+ #0]*\d*(?:\.\d+)?)(?:hh|h|ll|l)?([a-zA-Z])")
+
+muted = ContextVar("muted", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Kernels that this thread runs on the CPU print nothing. Other threads keep their output."""
+    token = muted.set(True)
+    try:
+        yield
+    finally:
+        muted.reset(token)
 
 
 def format_tiles(template: str, tiles: list[np.ndarray]) -> str:

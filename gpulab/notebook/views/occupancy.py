@@ -4,12 +4,14 @@ import ipywidgets
 
 from gpulab.measure.occupancy import block_limits, curves
 from gpulab.measure.resources import Resources
+from gpulab.measure.results import listed
 from gpulab.notebook.views.base import Charts, note
 from gpulab.runtime.architectures import architecture
 
 
 def occupancy_view(found: Resources) -> ipywidgets.Widget:
-    needs = architecture(found.arch), found.threads, found.registers, found.shared_bytes
+    arch = architecture(found.arch)
+    needs = arch, found.threads, found.registers, found.shared_bytes, found.tensor_columns
     limits, steps = block_limits(*needs), curves(*needs)
 
     def curve(name: str, title: str, label: str, amount: int, unit: int) -> dict:
@@ -34,7 +36,7 @@ def occupancy_view(found: Resources) -> ipywidgets.Widget:
         return {
             "kind": "quad",
             "data": data | {"tip": [f"{limits[name]} blocks"]},
-            "color": int(name == found.limiter),
+            "color": int(name in found.limiters),
         }
 
     allowed = {
@@ -49,7 +51,7 @@ def occupancy_view(found: Resources) -> ipywidgets.Widget:
         curve("shared", "Against shared memory", "KiB for each block", found.shared_bytes, 1024),
     ]
     summary = (
-        f"Occupancy is {found.occupancy:.0%} on {found.arch}, limited by {found.limiter}: "
+        f"Occupancy is {found.occupancy:.0%} on {found.arch}, limited by {listed(found.limiters)}: "
         f"each SM holds {found.blocks_per_sm} × {found.threads} threads."
     )
     return ipywidgets.VBox([Charts(charts), note(summary)])

@@ -1,0 +1,57 @@
+"""Generated kernels through a launch, each measurement and every tab.
+
+`GPULAB_SEEDS=1000 pytest -n auto tests/test_generated.py` runs more of them.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from generated import generate
+
+import gpulab as gl
+from gpulab.measure import timing
+from gpulab.runtime.copies import Copy
+
+pytest.importorskip("anywidget")
+from ipython_shell import open_tab
+
+from gpulab.notebook import attempts
+
+SEEDS = int(os.environ.get("GPULAB_SEEDS", "100"))
+
+
+@pytest.fixture
+def problems(monkeypatch):
+    """What a panel would show as a note in place of a figure or a tab."""
+    found, made = [], attempts.Attempt
+
+    def noted(value=None, problem=""):
+        found.extend(filter(None, [problem]))
+        return made(value, problem)
+
+    monkeypatch.setattr(attempts, "Attempt", noted)
+    monkeypatch.setattr(timing, "_BUDGET_S", 0.005)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_generated_kernel(xp, shell, problems, seed):
+    outcome = shell.ok(generate(seed).cell)
+    [panel] = outcome.panels
+    tabs = {title: open_tab(panel, title) for title in panel.titles}
+    assert not problems
+    assert all(word in outcome.html for word in ("PU time", "GB/s", "registers", "occupancy"))
+    # On a GPU the checker also compares the two backends.
+    assert "No findings in all blocks" in tabs["Checks"].value
+
+    call = shell.ns["kernel"][shell.ns["grid"]].bind(*shell.ns["arguments"])
+    measured = gl.bench(call)
+    assert 0 < measured.bytes_moved <= 2 * sum(a.size * a.dtype.itemsize for a in call.arrays)
+    assert measured.flops is not None
+    assert gl.inspect(call).blocks_per_sm >= 1
+    on_host = Copy(call, to_host=True).call
+    on_host()
+    [written] = (array for array in on_host.arrays if array.name == "out")
+    right = np.array(written.bits()).view(written.dtype)
+    assert gl.check(call, expect={"out": right})
