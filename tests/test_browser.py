@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from generated import generate
 from jupyter_lab import DEAD_WIDGET, lab, open_tab, plot, server  # noqa: F401
 
 pytestmark = pytest.mark.browser
@@ -95,6 +96,39 @@ def test_the_panel(lab):  # noqa: F811
         expect(cell.locator(".gpulab-tabs")).to_be_hidden()
     expect(cell.get_by_text("Error displaying widget")).to_be_attached()
     expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
+
+
+LOOP = """\
+%%tile
+@ct.kernel
+def loop(x):
+    v = ct.load(x, (ct.bid(0),), (256,))
+    for _ in range(10):
+        v = ct.sin(v) + 1
+    ct.store(x, (ct.bid(0),), v)
+
+import asyncio
+await asyncio.sleep(0.1)
+loop[4](gl.xp.ones(1024, "float32"))"""
+
+
+def test_a_plain_loop_and_generated_kernels_get_a_whole_panel(lab):  # noqa: F811
+    cells = [LOOP, *(generate(seed).cell for seed in (1, 2, 3))]
+    lab.open("%load_ext gpulab", *cells)
+    lab.run(0)
+    for index in range(1, len(cells) + 1):
+        cell = lab.run(index)
+        expect(cell).to_contain_text("GB/s")
+        expect(plot(cell, "median")).to_be_visible()
+        for title, part in (
+            ("Occupancy", plot(cell, "Against registers")),
+            ("Memory", cell.locator("[data-array]").first),
+            ("Code", cell.locator(".gpulab-listing")),
+            ("Checks", cell.locator(".gpulab-tabs").get_by_text("No findings in all blocks")),
+        ):
+            open_tab(cell, title)
+            expect(part).to_be_visible()
+        lab.screenshot(f"kernel-{index}", cell.locator(".jp-Cell-outputWrapper"))
 
 
 def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811

@@ -82,7 +82,10 @@ def check(
     elif call.device is not None:
         answer, on_host = _answer(call), shadowed.arrays()
         unordered = {buffer.name for buffer in call.parameters().unordered()}
-        if unordered:
+        if kinds & {"race", "undefined"}:
+            unordered = set(on_host)
+            notes.append("The GPU's answer may vary, so it wasn't compared with the CPU's.")
+        elif unordered:
             notes.append(
                 f"The order of atomics may decide {_listed(unordered)}, so there the GPU wasn't "
                 "compared with the CPU."

@@ -8,7 +8,8 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
-from gpulab.runtime import devices
+from gpulab.errors import DeviceError
+from gpulab.runtime import contexts, devices, results, streams
 
 Job = Callable[[], Any]
 
@@ -31,8 +32,9 @@ def sample(device: int | None, job: Job, reset: Job | None, budget_s: float) -> 
     """`reset` runs before each run of `job`, untimed. The budget is kept roughly."""
     if device is None:
         return _on_host(job, reset or _nothing, budget_s)
+    streams.refuse_capture("Timing", device)
     try:
-        with devices.cupy().cuda.Device(device), _stream(device):
+        with contexts.current(device), _stream(device):
             return _on_gpu(devices.gpu(device), job, reset or _nothing, budget_s)
     except RuntimeError as error:
         raise devices.lost_context() or error from None
@@ -57,7 +59,7 @@ def _stream(device: int) -> Any:
     current = cuda.get_current_stream(device)
     if not current.ptr and torch and torch.cuda.is_initialized():
         theirs = torch.cuda.current_stream(device).cuda_stream
-        return cuda.ExternalStream(theirs, device) if theirs else current
+        return results.cupy_stream(theirs) if theirs else current
     return current
 
 
@@ -68,7 +70,13 @@ def _kernel(name: str) -> Any:
 
 def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[float]:
     cupy = devices.cupy()
-    zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")
+    try:
+        zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")
+    except MemoryError:
+        raise DeviceError(
+            f"The GPU is too full for timing, which takes {3 * gpu.l2_bytes >> 20} MiB to empty "
+            "the L2 cache."
+        ) from None
 
     def timed(work: Job, count: int, wait_s: float) -> list[float]:
         events = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(count)]

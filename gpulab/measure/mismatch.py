@@ -12,7 +12,6 @@ from gpulab.errors import Location
 from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
 from gpulab.measure.expecting import Expected
-from gpulab.measure.results import significant
 from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
@@ -125,7 +124,7 @@ class Comparer:
             elif x.size > 3 and fits(factor * y):
                 pattern = f"The wrong values are {factor:.3g} times the right ones."
             elif x.size > 3 and fits(y + offset):
-                pattern = f"The wrong values are {significant(abs(offset))} too {'high' if offset > 0 else 'low'}."
+                pattern = f"The wrong values are {abs(offset):.3g} too {'high' if offset > 0 else 'low'}."
         hints = " ".join(filter(None, (pattern, self._padding(store))))
         return hints or "Compare the kernel's steps with those of `expect`."
 

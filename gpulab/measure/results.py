@@ -37,7 +37,9 @@ def duration(microseconds: float) -> str:
 
 
 def significant(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    if number >= 100:
+        return f"{number:,.0f}"
+    return np.format_float_positional(number, 3, fractional=False, trim="-")
 
 
 def percent(share: float) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gpulab.errors import DeviceError
+from gpulab.errors import DeviceError, Error
 from gpulab.runtime import devices
 from gpulab.runtime.call import Call
-from gpulab.runtime.copies import Copy, regions
+from gpulab.runtime.copies import Copy, regions, spare_bytes
 from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.safe import launch_safely
 from gpulab.runtime.tile_call import TileCall
@@ -47,7 +47,7 @@ class Launch:
             self._make_room(size := sum(region.size for region in regions(call)))
             self.call = pinned.moved(Copy(pinned, everything=True).arrays)
             self._held[self] = size
-        except DeviceError as error:
+        except Error as error:
             self.drop(error.message)
 
     def _make_room(self, size: int) -> None:
@@ -57,6 +57,8 @@ class Launch:
                 f"The arrays take {size / 2**20:,.0f} MiB, and snapshots are capped at {cap >> 20:,} "
                 "MiB (GPULAB_SNAPSHOT_MB). gl.bench, gl.check and gl.tune work at any size."
             )
+        if (device := self.call.device) is not None and size > spare_bytes(device) // 4:
+            raise DeviceError("The GPU is too full for a snapshot: the cell may need that memory.")
         others = [other for other in self._held if other.call.device == self.call.device]
         while size + sum(self._held[other] for other in others) > cap:
             others.pop(0).drop("The snapshot made room for newer ones. Run the cell again.")

@@ -67,7 +67,7 @@ def bullets(lines: Sequence[str]) -> str:
 
 
 def aside(text: str) -> str:
-    return f'<div style="font-size:12px;opacity:.75;line-height:1.5;white-space:pre-wrap">{escape(text)}</div>'
+    return f'<div style="font-size:12px;opacity:.75;line-height:1.5;white-space:pre-wrap">{prose(text)}</div>'
 
 
 def code(text: str) -> str:
