@@ -15,7 +15,7 @@ from itertools import starmap
 from pathlib import Path
 
 from gpulab.errors import CompileError, DeviceError, Location
-from gpulab.runtime import cache
+from gpulab.runtime import cache, forking
 from gpulab.tileir.identity import identity_of
 
 PACKAGES = {
@@ -60,6 +60,7 @@ def find(tool: str) -> str | None:
     return shutil.which(tool, path=os.pathsep.join(folders))
 
 
+@forking.unforked()
 def run(tool: str, *arguments: str | Path, timeout_s: float = _TIMEOUT_S) -> str:
     path = find(tool)
     if path is None:
