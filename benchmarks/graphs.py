@@ -18,6 +18,7 @@ import gpulab as gl
 from gpulab.callbacks import linking
 from gpulab.graphs.engines import tables
 from gpulab.graphs.engines.cuda_graph import Executable
+from gpulab.graphs.engines.nodes import Node
 from gpulab.notebook.views.graph import show_trace
 from gpulab.runtime import devices
 
@@ -60,12 +61,12 @@ def node_for_each_task_us(plan):
     kernel, values = image.function("run", 0), gl.xp.zeros(program.slot_count, "i8")
     values[: program.first_result].set(np.concatenate([program.constants, program.defaults]))
 
-    def step(task, stream):
+    def step(task):
         numbers = np.int32(program.op_numbers[task] + 1), program.writes[task], program.reads[task]
-        linking.launch(kernel, (1,), (1,), [values.data.ptr, *numbers], stream=stream)
+        return [Node(kernel, (1,), (1,), linking.Arguments([values.data.ptr, *numbers]))]
 
     waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:-1])]
-    graph = Executable([partial(step, task) for task in range(len(dag))], waits)
+    graph = Executable(list(map(step, range(len(dag)))), waits)
     elapsed = gl.bench(partial(graph.launch, 0)).median_us
     assert values.get()[plan.engines.wiring.outputs].view("f8").tolist() == plan.run()
     return elapsed

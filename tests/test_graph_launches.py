@@ -8,7 +8,7 @@ import weakref
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import add, assert_equal, cover, cover_2d, define, increment
+from support import add, assert_equal, cover, cover_2d, define, increment, matmul_call, wide
 
 import gpulab as gl
 from gpulab import events
@@ -267,3 +267,81 @@ def test_cuda_kernels_are_recorded_by_their_const_pointers():
     assert graph.dependencies == {0: set(), 1: set(), 2: {0, 1}}
     graph.compile().run()
     assert_equal(d, np.full(64, 4))
+
+
+@gl.kernel
+def gather_firsts(items, scale, flag, wide: ct.ScalarInt64, more, out):
+    item, (other, shift) = items[ct.bid(0)], more
+    first = ct.load(item, (0, 0), ()) + ct.load(item, (1, 1), ()) + ct.load(other[1], (0,), ())
+    sizes = item.shape[1] + len(items) + (wide >> 40) + (shift if flag else 0)
+    ct.store(out, (ct.bid(0),), first * scale + sizes.astype(ct.float32))
+    ct.store(item, (0, 0), first)
+
+
+def test_lists_of_arrays_and_each_kind_of_scalar(xp):
+    def launch():
+        m, out = xp.arange(40, dtype="f4").reshape(5, 8), xp.zeros(3, "f4")
+        items, other = [m[:2, :3], m[2:, ::2], m.T[5:, :2]], [xp.ones(2, "f4"), xp.full(3, 2, "f4")]
+        for flag in (True, False):
+            gather_firsts[3](items, 0.5, flag, 3 << 40, (other, -7), out)
+            items = items[::-1]
+        return m, out
+
+    expected = launch()
+    for traced in (False, True):
+        with gl.Graph.record() as graph:
+            found = launch()
+        assert graph.dependencies == {0: set(), 1: {0}}
+        graph.compile().run(trace=traced)
+        for pair in zip(found, expected, strict=True):
+            assert_equal(*pair)
+
+
+@pytest.mark.parametrize("hints", [{}, {"num_ctas": 2}])
+def test_a_kernel_with_much_shared_memory(xp, hints):
+    call = matmul_call(256, 256, 256, (128, 128, 64)).replace(**hints)
+    with gl.Graph.record() as graph:
+        call()
+    graph.compile().run()
+    expected = wide(call.args["a"]) @ wide(call.args["b"])
+    np.testing.assert_allclose(wide(call.args["out"]), expected, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_launch_with_hidden_effects_keeps_its_place():
+    module = gl.CudaModule("__global__ void clear(long long at) { *(float*)at = 0; }")
+    a, b = gl.xp.zeros((2, 8, 8), "f4")
+    with gl.Graph.record() as graph:
+        for _ in range(2):
+            bump(a, a)
+            bump(b, b)
+            module["clear"][1, 1](a.data.ptr)
+    plan = graph.compile()
+    assert edges(plan) == {(0, 2), (1, 2), (2, 3), (2, 4), (3, 5), (4, 5)}
+    assert graph.dependencies[5] == set(range(5))
+    plan.run()
+    assert a[0, :2].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_autograd_notices_a_replays_write(xp, traced):
+    torch, place = pytest.importorskip("torch"), "cpu" if xp is np else "cuda"
+    weight, x, out = (torch.ones(8, 8, device=place) for _ in range(3))
+    with gl.Graph.record() as graph:
+        bump(x, out[:4])
+    plan, weight = graph.compile(), weight.requires_grad_()
+    read, written = (weight * x).sum(), (weight * out).sum()
+    plan.run(trace=traced)
+    read.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        written.backward()
+
+
+def test_masks_and_lazy_flags_are_refused():
+    a = np.zeros((8, 8), "f4")
+    with gl.Graph.record() as graph:
+        with pytest.raises(gl.Error, match="mask"):
+            bump(np.ma.masked_equal(a, 0), a)
+        with pytest.raises(gl.Error, match="negated"):
+            bump(pytest.importorskip("torch").ones(8, 8)._neg_view(), a)
+    assert not graph.calls

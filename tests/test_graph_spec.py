@@ -9,6 +9,7 @@ from operator import add, getitem, mul
 from pathlib import Path
 
 import dask
+import dask.array as da
 import graph_shapes as shapes
 import numpy as np
 import pytest
@@ -258,3 +259,57 @@ def test_bad_options_and_inputs_are_refused():
 def test_the_manuals_examples_run(xp):
     page = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
     assert define("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))["b"][0] == 2
+
+
+def test_errors_name_what_the_user_wrote():
+    x = dask.delayed(1.0)
+    y = dask.delayed(inc)(x)
+    plan = gl.Graph(y).compile(inputs=[x.key])
+    for attempt, words in [
+        (lambda: gl.get({"r": (np.mean, [1.0, 2.0])}, "r"), r"numpy.mean` for \(a list of 2\)"),
+        (lambda: gl.get({"r": (da.sum, 1.0)}, "r"), "dask.array"),
+        (lambda: gl.get({"r": (inc, da.ones(3))}, "r"), "Dask array"),
+        (lambda: gl.get({"r": (inc, inc)}, "r"), "<function inc> is a function"),
+        (lambda: gl.get({"r": (math.gcd, 1.5, 2)}, "r"), r"math.gcd` for \(float, int\)"),
+        (lambda: gl.get({"r": (operator.lshift, 1.5, 2)}, "r"), r"for \(float, int\)"),
+        (lambda: gl.get({"r": (dask.delayed(inc), 1.0)}, "r"), "function is a Delayed"),
+        (lambda: gl.Graph(da.ones(4, chunks=2).sum()).compile(), "dask.array"),
+        (lambda: da.ones(4, chunks=2).sum().compute(scheduler=gl.get), "dask.array"),
+        (lambda: gl.Graph(y).compile(inputs=[x]), r"Delayed is no key. Give its `.key`"),
+        (lambda: gl.Graph(y).compile(inputs=x), "Delayed is no key"),
+        (lambda: gl.Graph(y).compile(y), "Delayed is no key"),
+        (lambda: plan.run({x: 2.0}), "Delayed is no key"),
+        (lambda: plan.run({x.key: y}), "Delayed has no value"),
+        (lambda: plan.map({x.key: da.ones(3)}), "Dask array has no value"),
+        (lambda: plan.iterate(2, feed={x.key: y}), "Delayed is no key"),
+    ]:
+        with pytest.raises(gl.GraphError, match=words) as caught:
+            attempt()
+        assert not re.search("0x|UniTuple|Dispatcher|DelayedLeaf", str(caught.value))
+
+
+def test_masks_are_refused_unless_they_hide_nothing():
+    plan = gl.Graph({"x": 1.0, "y": (inc, "x")}).compile("y", inputs=["x"])
+    data = np.ma.masked_equal([1.0, -999.0], -999)
+    for attempt in (
+        lambda: plan.map({"x": data}),
+        lambda: plan.map({"x": list(data)}),
+        lambda: plan.run({"x": data[1]}),
+        lambda: plan.iterate(2, {"x": data[1]}, feed={}),
+        lambda: gl.get({"y": (inc, data[1])}, "y"),
+        lambda: gl.Graph({"x": data[1]}).compile("x", inputs=["x"]),
+    ):
+        with pytest.raises(gl.GraphError, match="masked values"):
+            attempt()
+    assert plan.map({"x": data[:1]}).tolist() == [2.0]
+
+
+def test_tensors_keep_their_meaning_in_map(xp):
+    torch, place = pytest.importorskip("torch"), "cpu" if xp is np else "cuda"
+    plan = gl.Graph({"x": 1.0, "y": (inc, "x")}).compile("y", inputs=["x"])
+    z = torch.tensor([1 + 2j, 3 + 4j], device=place).conj()
+    assert z.imag.is_neg()
+    assert torch.equal(plan.map({"x": z.imag}), z.imag.double() + 1)
+    for given, words in [(z, "complex"), (z.real.clone().requires_grad_(), "gradient")]:
+        with pytest.raises(gl.GraphError, match=words):
+            plan.map({"x": given})

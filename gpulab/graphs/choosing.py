@@ -46,6 +46,8 @@ class Engines:
             return self.cpu, "It was asked for."
         if self.device is None:
             return self.cpu, f"There is no GPU to use: {self._no_gpu}."
+        if self.asked == "auto" and self.program.recursive:
+            return self.cpu, "A task is recursive, and a GPU's threads have little stack."
         step_ns, schedule = self.schedule
         if self.asked == "persistent":
             return self.persistent, f"It was asked for, and runs as {schedule.scheme}."

@@ -1,5 +1,6 @@
 """Which task waits for which, as arrays."""
 
+import re
 import reprlib
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ import numpy as np
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
-brief = _BRIEF.repr
+
+
+def brief(value: object) -> str:
+    return re.sub(r" at 0x\w+>", ">", _BRIEF.repr(value))
 
 
 @dataclass(frozen=True, eq=False)

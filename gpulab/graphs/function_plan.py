@@ -1,23 +1,23 @@
 """The plan of a graph of functions."""
 
 import operator
-import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from gpulab.errors import DeviceError, GraphError
+from gpulab.errors import DeviceError, GraphError, LaunchError
 from gpulab.graphs import columns, lowering, values
 from gpulab.graphs.choosing import Engines
 from gpulab.graphs.dag import brief
 from gpulab.graphs.plan import Plan, flat_keys
 from gpulab.graphs.program import Program, Wiring
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, forking, streams
 
 MAX_HISTORY_WORDS = 2**28
 _MAX_FEEDS = 8
+_PLAIN_KEYS = {str, int, tuple}
 
 
 class FunctionPlan(Plan):
@@ -32,7 +32,7 @@ class FunctionPlan(Plan):
         device = _device(engine)
         self._tasks, self._keys, self._inputs = tasks, keys, list(dict.fromkeys(inputs))
         self._functions: dict[int, Any] = {}
-        self._lock = threading.RLock()  # an engine has one set of buffers
+        self._lock = forking.Lock()  # an engine has one set of buffers
         program = self._lower([], timeout_s)
         self.dag, self._defaults = program.dag, program.defaults
         # Each input's scalars, as their kinds and places among the inputs' words.
@@ -69,14 +69,18 @@ class FunctionPlan(Plan):
                         arrays[place] = columns.checked(part, kind)
                     else:
                         words[place] = values.word(part, kind)
-        device, shape, flat = columns.aligned(arrays, self.engines.device)
-        xp, size = np if device is None else devices.cupy(), int(np.prod(shape))
-        with self._lock:
-            if size:
-                rows = self.engines.for_elements(device).map(words, flat, size)
-            else:
-                rows = xp.empty((len(self._decoder.kinds), 0), "i8")
-        return self._decoder.arrays(rows.reshape(len(rows), *shape))
+        aligned = columns.Columns(arrays, self.engines.device)
+        program, device = self.engines.program, aligned.device
+        if program.may_fail and device is not None and streams.captures(device):
+            task = int(np.argmax(np.array([op.may_fail for op in program.ops])[program.op_numbers]))
+            what = f"To see whether {self.dag.describe(task)} fails, plan.map"
+            streams.refuse_capture(what, device)
+
+        def fill(flat: Mapping[int, Any], rows: Any) -> None:
+            with self._lock:
+                self.engines.for_elements(device).map(words, flat, rows)
+
+        return values.filled(self._decoder.form, iter(aligned.mapped(self._decoder.kinds, fill)))
 
     def iterate(
         self,
@@ -93,11 +97,13 @@ class FunctionPlan(Plan):
                 f"{steps:,} steps would return {steps * width:,} numbers, and the limit is "
                 f"{MAX_HISTORY_WORDS:,}. Take fewer steps at a time, or compile fewer keys."
             )
+        streams.refuse_capture("plan.iterate", self.engines.device)
         with self._lock:
             history = self._fed(feed).choose(steps)[0].iterate(words, steps)
-        if self.engines.device is not None:
-            history = devices.cupy().asarray(history)
-        return self._decoder.arrays(history.T)
+        with contexts.current(self.engines.device):
+            if self.engines.device is not None:
+                history = devices.cupy().asarray(history)
+            return self._decoder.arrays(history.T)
 
     def _lower(self, more: Sequence[Hashable], timeout_s: float) -> Program:
         wanted = [*flat_keys(self._keys), *more]
@@ -155,6 +161,8 @@ def _looked_up(keys: Any, program: Program) -> Any:
 def _mapping(given: Any, what: str) -> Mapping[Hashable, Any]:
     if not isinstance(given, Mapping):
         raise GraphError(f"{what} must be a dict by key, not a {type(given).__name__}.")
+    for key in given.keys() if not _PLAIN_KEYS.issuperset(map(type, given)) else ():
+        flat_keys(key)
     return given
 
 
@@ -162,8 +170,8 @@ def _mapping(given: Any, what: str) -> Mapping[Hashable, Any]:
 def _about_input(key: Hashable) -> Iterator[None]:
     try:
         yield
-    except GraphError as error:
-        raise GraphError(f"Input {brief(key)}: {error.message}.") from None
+    except (GraphError, LaunchError) as error:
+        raise GraphError(f"Input {brief(key)}: {error.message.removesuffix('.')}.") from None
 
 
 def _device(engine: str) -> int | None:

@@ -10,7 +10,7 @@ from gpulab.errors import GraphError
 from gpulab.graphs import recording
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.launch_plan import LaunchPlan
-from gpulab.graphs.plan import ENGINES, Plan, flat_keys
+from gpulab.graphs.plan import ENGINES, Plan, flat_keys, refuse_collection
 from gpulab.measure.results import Result
 from gpulab.runtime.call import Call, intercepted
 
@@ -87,6 +87,7 @@ class Graph(Result):
             raise GraphError(f"Unknown engine {brief(engine)}. Use one of {', '.join(ENGINES)}.")
         if not (isinstance(timeout_s, Real) and timeout_s > 0):
             raise GraphError(f"timeout_s must be a positive number, not {brief(timeout_s)}.")
+        refuse_collection(inputs)
         if isinstance(inputs, str) or not isinstance(inputs, Iterable):
             raise GraphError(f"`inputs` is a list of keys. Write inputs=[{brief(inputs)}].")
         return self._plan(keys, flat_keys(list(inputs)), engine, float(timeout_s))

@@ -9,7 +9,7 @@ from gpulab.graphs.engines.cpu_launches import CpuLaunches
 from gpulab.graphs.engines.cuda_graph import CudaGraph
 from gpulab.graphs.engines.stamped_graph import StampedGraph
 from gpulab.graphs.plan import Plan
-from gpulab.runtime import devices
+from gpulab.runtime import devices, tensors
 from gpulab.runtime.call import Call
 
 
@@ -29,6 +29,9 @@ class LaunchPlan(Plan):
                     f"Launch {key} ({call.kernel.__name__}) can't run: {error.message}",
                     error.location,
                 ) from None
+        # A tensor can be given other memory, as by `module.to`, and a second one keeps the old.
+        owners = {id(array.owner): array.owner for call in calls for array in call.arrays}
+        self._aliases = [each.detach() for each in owners.values() if tensors.is_tensor(each)]
         self.dag = recording.launch_dag(self.calls, keys)
         self._engine: CpuLaunches | CudaGraph
         self._tracer: CpuLaunches | StampedGraph
@@ -37,7 +40,7 @@ class LaunchPlan(Plan):
             self._engine = self._tracer = CpuLaunches(self.calls, self.dag)
         else:
             self.engine, self.reason = "cuda-graph", "Its arrays are on the GPU."
-            self._engine = CudaGraph(self.calls, self.dag, device)
+            self._engine = CudaGraph(self.calls, self.dag, device, self._aliases)
             self._tracer = StampedGraph(self._engine)
 
     def run(

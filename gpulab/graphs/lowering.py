@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -13,11 +14,22 @@ from gpulab.graphs import ops, spec
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.program import Program
 from gpulab.graphs.spec import MAX_TASKS, Apply, Part, Ref, function_name
-from gpulab.graphs.values import FLOAT, INT, converted, is_nested, kind_of, leaves, mapped
+from gpulab.graphs.values import (
+    FLOAT,
+    INT,
+    converted,
+    dask_collection,
+    is_nested,
+    kind_of,
+    leaves,
+    mapped,
+    require_plain,
+)
 
 MAX_FUNCTIONS = 256
 MAX_OPS = 1024
 _FAN_IN = 6  # with its op and its result, such a task fills a record of the persistent engine
+_FOR_ARRAYS = "For arrays, use plan.map or gl.map_chunks"
 _CONSTANT, _INPUT = -2, -1  # in place of the task that writes a slot
 
 # By id, since a user's callable needn't be hashable: the operator, and the result for no items.
@@ -55,6 +67,7 @@ def _freeze(found: Mapping[int, Any], functions: dict[int, Any]) -> None:
     distinct = set()
     for number, function in found.items():
         if number not in functions:
+            _require_function(function)
             functions[number] = ops.resolved(function)
         distinct.add(id(functions[number]))
         if len(distinct) > MAX_FUNCTIONS:
@@ -62,6 +75,21 @@ def _freeze(found: Mapping[int, Any], functions: dict[int, Any]) -> None:
                 f"The graph has more than {MAX_FUNCTIONS} different functions, and each would be "
                 "compiled. Pass what varies as an argument, and not in a closure."
             )
+
+
+def _require_function(function: Any) -> None:
+    if dask_collection(function):
+        raise GraphError(
+            "A task's function is a Delayed. Give the plain function, or call the Delayed and "
+            "make the graph from its result."
+        )
+    if found := re.match(
+        r"dask\.(array|bag|dataframe)\b", getattr(function, "__module__", None) or ""
+    ):
+        raise GraphError(
+            f"The graph holds tasks of {found[0]}, which work on whole chunks, and a task here takes "
+            f"and returns numbers. {_FOR_ARRAYS}, or compute it with one of Dask's schedulers."
+        )
 
 
 class _Lowering:
@@ -115,10 +143,14 @@ class _Lowering:
         return self._datum(expression, self._kind(expression), _INPUT)
 
     def _kind(self, datum: Any) -> str:
+        require_plain(datum)
         kind = kind_of(datum)
         if kind is None or getattr(datum, "ndim", 0) > 0:
             what = "no key of the graph" if isinstance(datum, str) else f"a {type(datum).__name__}"
-            raise GraphError(f"{brief(datum)} is {what}. Values are floats, ints, bools and tuples")
+            cure = f". {_FOR_ARRAYS}" * bool(getattr(datum, "ndim", 0))
+            raise GraphError(
+                f"{brief(datum)} is {what}. Values are floats, ints, bools and tuples{cure}"
+            )
         return kind
 
     def _datum(self, datum: Any, kind: str, writer: int) -> int:
@@ -172,12 +204,16 @@ class _Lowering:
         if not items:
             raise GraphError(f"{self.name} needs at least one item")
         while len(items) > 1:
-            groups = (items[at : at + _FAN_IN] for at in range(0, len(items), _FAN_IN))
             items = [
-                self._task(ops.reduction(symbol, len(group)), group, ()) if group[1:] else group[0]
-                for group in groups
+                self._group(symbol, items[at : at + _FAN_IN], leading=at == 0 or empty is not None)
+                for at in range(0, len(items), _FAN_IN)
             ]
         return items[0]
+
+    def _group(self, symbol: str, items: list[Any], *, leading: bool) -> Any:
+        if len(items) == 1:
+            return items[0]
+        return self._task(ops.reduction(symbol, len(items), leading=leading), items, ())
 
     def _task(self, function: Any, args: list[Any], names: tuple[str, ...]) -> Any:
         kinds, depths = self.kinds, self.depths

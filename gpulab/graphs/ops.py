@@ -14,6 +14,7 @@ from numba import types
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.errors import CompileError
 from gpulab.graphs import rewriting
+from gpulab.graphs.unjitting import without_jit
 from gpulab.graphs.values import BOOL, FLOAT, INT, filled, is_nested, leaves
 
 MAX_ARGUMENT_WORDS = 32
@@ -21,6 +22,10 @@ MAX_RESULT_WORDS = 16
 
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
 _FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
+_RECURSION_ON_GPU = (
+    "there a recursive function must call itself directly, and with variables of the types that it "
+    "was given. Write it so, or as a loop."
+)
 _SLOW_NAMES = {
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot", "fmod", "gcd"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
@@ -55,7 +60,7 @@ def task(F, I, {parameters}):
 def resolved(function: Callable[..., Any]) -> Any:
     """A Python function as its code with today's globals. A builtin stays as it is."""
     inner = getattr(function, "py_func", function)
-    return code_of(function) if inspect.isfunction(inner) else function
+    return without_jit(code_of(function)) if inspect.isfunction(inner) else function
 
 
 class _GpuTask(PythonCode):
@@ -76,7 +81,7 @@ class Op:
             )
         self._parameters = [f"a{number}" for number in range(len(self.reads))]
         self._call = self._wrapped()
-        self._codes = _codes(self._call)
+        self._task = rewriting.Task(_codes(self._call))
         with self._compiling(gpu=False):
             self.result = _form(self._call.return_type([_NUMBA_TYPES[k] for k in self.reads]))
         self.writes: list[str] = leaves(self.result)
@@ -84,12 +89,12 @@ class Op:
             raise CompileError(
                 f"it returns {len(self.writes)} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
             )
-        code = [each for code in self._codes for each in dis.get_instructions(code)]
-        self.loops = any("JUMP_BACKWARD" in each.opname for each in code)
-        self.may_fail = self.loops or any(
-            each.opname in ("RAISE_VARARGS", "BINARY_SUBSCR") or each.argrepr == "[]"
-            for each in code
-        )
+        code = [each for code in self._task.codes for each in dis.get_instructions(code)]
+        self.recursive = self._task.recursive
+        self.loops = self.recursive or any("JUMP_BACKWARD" in each.opname for each in code)
+        # Numba keeps a pickle of each exception that the optimised code can still raise.
+        compiled = self._call.dispatcher.overloads.values()
+        self.may_fail = self.loops or any("picklebuf" in c.library.get_llvm_str() for c in compiled)
         named = [each.argrepr.removeprefix("NULL + ") for each in code]
         named.append(getattr(function, "__name__", ""))
         slow = sum(name in _SLOW_NAMES or name in ("**", "%", "//") for name in named)
@@ -121,17 +126,33 @@ class Op:
     def _compiling(self, *, gpu: bool) -> Iterator[None]:
         """Errors point at the user's lines, never at a wrapper's."""
         try:
-            with rewriting.rewritten(self._codes, gpu=gpu):
+            with rewriting.rewritten(self._task, gpu=gpu):
                 yield
         except CompileError as error:
             if not isinstance(self.function, PythonCode):
-                raise CompileError(
-                    error.message.replace("`f` can't be compiled", "Numba lacks it")
-                ) from None
+                raise CompileError(self._why_not(gpu)) from None
+            if "insert_unresolved_ref" in error.message:
+                raise CompileError(_RECURSION_ON_GPU, self.function.definition) from None
             if error.__context__ is None:
                 raise CompileError(error.message, self.function.definition) from None
             with self.function.explaining():
                 raise error.__context__ from None
+
+    def _why_not(self, gpu: bool) -> str:
+        """For a function that has no source of its own to point at."""
+        module = getattr(self.function, "__module__", None)
+        if not hasattr(self.function, "__name__") or inspect.ismethod(self.function):
+            return "it is an object or a method. Write it as a plain Python function."
+        name = self.function.__name__
+        if module not in (None, "builtins"):
+            name = f"{module.lstrip('_')}.{name}"
+        given = ", ".join(
+            f"a list of {len(each)}" if is_nested(each) else each for each in self.arguments
+        )
+        return (
+            f"Numba has no `{name}` for ({given}){' on the GPU' * gpu}. "
+            "Write it as a plain Python function, with math and loops."
+        )
 
     def _stores(self, place: str) -> str:
         arrays = ("F" if kind == FLOAT else "I" for kind in self.writes)
@@ -153,6 +174,8 @@ class Op:
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
         """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
+        if self._task.mutually_recursive:
+            raise CompileError(_RECURSION_ON_GPU, self.function.definition)
         if (symbol, arch) not in self._ltoir:
             signature = types.float64(_FLOATS, _INTS, *(_NUMBA_TYPES[k] for k in self.reads))
             with self._compiling(gpu=True):
@@ -169,16 +192,21 @@ op_of = lru_cache(maxsize=2048)(Op)
 
 
 @cache
-def reduction(symbol: str, count: int) -> PythonCode:
-    """`symbol` is an operator, "min", "max", "any" or "all". The order is left to right."""
-    names = [f"a{number}" for number in range(count)]
+def reduction(symbol: str, count: int, *, leading: bool) -> PythonCode:
+    """`symbol` is an operator, "min", "max", "any" or "all". The order is left to right.
+
+    Python's `min` and `max` keep a NaN only if it is the first item of all, so a group that isn't
+    `leading` passes over one.
+    """
+    names, steps = [f"a{number}" for number in range(count)], ""
     if symbol in ("min", "max"):
-        body = f"{symbol}(" * (count - 1) + "a0" + "".join(f", {name})" for name in names[1:])
+        step = f"{symbol}(a0, {{0}})" + " if a0 == a0 else {0}" * (not leading)
+        steps, body = "".join(f"a0 = {step.format(name)}; " for name in names[1:]), "a0"
     elif symbol in ("any", "all"):
         body = (" | " if symbol == "any" else " & ").join(f"({name} != 0)" for name in names)
     else:
         body = f" {symbol} ".join(names)
-    return PythonCode(_defined(f"def reduce({', '.join(names)}): return {body}", "reduce"))
+    return PythonCode(_defined(f"def reduce({', '.join(names)}): {steps}return {body}", "reduce"))
 
 
 def _defined(source: str, name: str, **namespace: Any) -> Any:

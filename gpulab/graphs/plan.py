@@ -9,6 +9,7 @@ from gpulab.errors import GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.trace import Trace
+from gpulab.graphs.values import dask_collection
 from gpulab.measure.results import Result
 
 ENGINES = ("auto", "persistent", "cuda-graph", "cpu")
@@ -69,10 +70,17 @@ class Plan(Result, ABC):
         return f"Plan of {self.dag}, on the {self.engine} engine. {self.reason}"
 
 
+def refuse_collection(key: Any) -> None:
+    if what := dask_collection(key):
+        cure = "Give its `.key`" if what.endswith("Delayed") else "Give a key of the graph"
+        raise GraphError(f"A {what} is no key. {cure}.")
+
+
 def flat_keys(keys: Any) -> list[Hashable]:
     """Lists may nest. A tuple is one key."""
     if isinstance(keys, list):
         return [key for each in keys for key in flat_keys(each)]
+    refuse_collection(keys)
     try:
         hash(keys)
     except TypeError:

@@ -14,7 +14,7 @@ from gpulab.graphs.ops import Op
 from gpulab.graphs.values import Decoder, leaves, mapped
 
 # Why a run ended early. tasks.cu has the same numbers.
-RAISED, STALLED, INTERRUPTED, STARVED = 1, 2, 3, 4
+RAISED, STALLED, INTERRUPTED, STARVED, OVERFLOWED = 1, 2, 3, 4, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,10 @@ class Program:
     @cached_property
     def loops(self) -> bool:
         return any(op.loops for op in self.ops)
+
+    @cached_property
+    def recursive(self) -> bool:
+        return any(op.recursive for op in self.ops)
 
     @cached_property
     def may_fail(self) -> bool:

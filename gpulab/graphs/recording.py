@@ -80,6 +80,7 @@ def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
     Without `every`, many that follow from the others are left out, and the work stays linear.
     """
     views, found = _Views(sum(len(call.arrays) for call in calls)), []
+    barriers: list[int] = []
     for key, call in enumerate(calls):
         written = call.effects()[1]
         used = [(views.find(array), array in written) for array in call.arrays if array.size]
@@ -87,6 +88,11 @@ def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
         for view, writes in used:
             for other in view.overlapping:
                 earlier.update(other.users if writes else other.writers)
+        if call.hidden_effects():  # it may touch anything, so no launch may pass it
+            earlier.update(range(barriers[-1] if barriers and not every else 0, key))
+            barriers.append(key)
+        else:
+            earlier.update(barriers if every else barriers[-1:])
         for view, writes in used:
             if writes and not every:
                 view.users, view.writers = [], []
@@ -128,6 +134,8 @@ def _arguments(calls: Sequence[Call]) -> list[str]:
         holders = {re.split(r"[.\[]", name)[0] for name in words}
         words |= {name: brief(value) for name, value in call.args.items() if name not in holders}
         lines = [f"grid {tuple(call.grid)}", *(f"{name} = {text}" for name, text in words.items())]
+        if hidden := call.hidden_effects():
+            lines.append(f"It keeps its place among all the launches, since it {hidden}.")
         texts.append(sys.intern("\n".join(lines)))
     return texts
 

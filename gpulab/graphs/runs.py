@@ -109,6 +109,13 @@ def stalled(dag: Dag, task: int, timeout_s: float) -> GraphError:
     )
 
 
+def overflowed(dag: Dag, task: int, stack_bytes: int, cure: str) -> GraphError:
+    return GraphError(
+        f"The run ended at {dag.describe(task)}: its recursion has filled {stack_bytes:,} B of "
+        f"stack, and may have no end. If it has one: {cure}."
+    )
+
+
 def announce(dag: Dag, engine: str) -> None:
     """Comes before a live run. In a notebook, a view then follows it."""
     started = RunStarted(dag, engine)

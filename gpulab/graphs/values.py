@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.errors import GraphError
+from gpulab.errors import GraphError, LaunchError
 from gpulab.graphs.dag import brief
+from gpulab.runtime import masks
+from gpulab.runtime.arrays import is_array
 
 FLOAT, INT, BOOL = "float", "int", "bool"
 DTYPES = {FLOAT: "f8", INT: "i8", BOOL: "?"}
@@ -53,6 +55,29 @@ def kind_of(value: Any) -> str | None:
     return FLOAT if isinstance(value, float) else INT if isinstance(value, int) else None
 
 
+def dask_collection(value: Any) -> str | None:
+    """What a user calls it, if it is one."""
+    if not hasattr(type(value), "__dask_graph__") or value.__dask_graph__() is None:
+        return None
+    package, _, rest = type(value).__module__.partition(".")
+    if package != "dask":
+        return f"lazy {type(value).__name__}"
+    return "Delayed" if rest == "delayed" else f"Dask {rest.partition('.')[0]}"
+
+
+def require_plain(value: Any) -> None:
+    """Refuses what only looks like a number."""
+    if type(value) not in _KINDS:
+        if what := dask_collection(value):
+            raise GraphError(f"a {what} has no value yet. Compute it first")
+        try:
+            masks.refuse_mask("the value", value)
+        except LaunchError:
+            raise GraphError(
+                "it has masked values, and the mask would be lost. Fill them"
+            ) from None
+
+
 def converted(value: Any, kind: str) -> float | int:
     value = _CONVERSIONS[kind](value)
     if kind == INT and not -(2**63) <= value < 2**63:
@@ -67,8 +92,10 @@ def require_kind(given: str | None, kind: str, what: str) -> None:
 
 
 def word(value: Any, kind: str) -> int:
+    require_plain(value)
     if getattr(value, "ndim", 0):
-        raise GraphError("it takes one number here. plan.map takes arrays")
+        cure = "plan.map takes arrays" if is_array(value) else "For plan.map, use gl.asarray on it"
+        raise GraphError(f"it takes one number here, not a {type(value).__name__}. {cure}")
     require_kind(kind_of(value), kind, brief(value))
     try:
         value = converted(value, kind)

@@ -69,12 +69,6 @@ def stack_bytes(cubin: bytes, symbol: str) -> int | None:
     return None if size == _UNBOUNDED else size
 
 
-def frame_bytes(cubin: bytes) -> int:
-    """The stack that one call of each of its functions takes, in all."""
-    notes = _attributes(ELFFile(io.BytesIO(cubin)), ".nv.info")
-    return sum(words[1] for name, words in notes if name == _FRAME_BYTES)
-
-
 def _tensor_columns(cubin: bytes) -> int:
     """The PTX asks for them, by a number or by a register that it has just set."""
     ptx = "\n".join(ptx_lines(cubin))

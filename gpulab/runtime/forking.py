@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
@@ -101,4 +102,7 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    # These take locks before a fork too. Hooks run last first, so ours waits before they are taken.
+    for _name in ("logging", "concurrent.futures.thread"):
+        import_module(_name)
     os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

@@ -1,23 +1,27 @@
 """Keeps objects alive while work in flight, or a captured CUDA graph, may still use them.
 
-They are let go at a later `keep`, or by the garbage collector.
+A thread lets them go. A callback of the garbage collector could, but would swallow a Ctrl-C.
 """
 
+import _thread
 import atexit
 import ctypes
-import gc
 import threading
+import time
 from collections import deque
+from contextlib import suppress
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpulab.runtime import contexts, devices
 
 _SEMAPHORE_BYTES = 64
+_POLL_S, _POLL_OF_GRAPHS_S = 0.005, 0.2
 
 _in_flight: deque[tuple[Any, tuple]] = deque()  # each with the event that ends its use
 _in_graphs: dict[int, tuple[int, list[Any]]] = {}  # by capture: its semaphore, and what it holds
-_releasing = threading.Lock()
+_releasing, _news = threading.Lock(), SimpleQueue[Any]()
 
 
 def keep(stream: int, *things: Any) -> None:
@@ -26,18 +30,25 @@ def keep(stream: int, *things: Any) -> None:
     If the stream is being captured, they live as long as the graph and its executables.
     """
     cuda = devices.driver()
-    _release_with_garbage()
-    status, capture, graph, *_ = devices.checked(cuda.cuStreamGetCaptureInfo(stream))
-    if status == cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-        if int(capture) not in _in_graphs:
-            release()
-            _in_graphs[int(capture)] = _posted_at_end_of(graph), []
-        _in_graphs[int(capture)][1].extend(things)
-    elif not status:
-        release()
+    status = devices.checked(cuda.cuStreamIsCapturing(stream))
+    if not status:
         event = devices.checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         devices.checked(cuda.cuEventRecord(event, stream))
         _in_flight.append((event, things))
+    elif status == cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        capture, graph = devices.checked(cuda.cuStreamGetCaptureInfo(stream))[1:3]
+        if int(capture) not in _in_graphs:
+            _in_graphs[int(capture)] = _posted_at_end_of(graph), []
+        _in_graphs[int(capture)][1].extend(things)
+    _wake()
+
+
+def keep_until(event: Any, *things: Any) -> None:
+    """Holds `things` until the event has happened, and then destroys the event."""
+    _in_flight.append((event, things))
+    release()
+    if _in_flight:
+        _wake()
 
 
 def release() -> None:
@@ -46,16 +57,41 @@ def release() -> None:
         return
     try:
         cuda = devices.driver()
-        busy = cuda.CUresult.CUDA_ERROR_NOT_READY
         with contexts.relaxed():
-            while _in_flight and cuda.cuEventQuery(_in_flight[0][0])[0] != busy:
+            while _in_flight and not cuda.cuEventQuery(_in_flight[0][0])[0]:
                 cuda.cuEventDestroy(_in_flight.popleft()[0])
-            for capture, (semaphore, _) in _in_graphs.copy().items():
-                if _libc().sem_trywait(ctypes.c_void_p(semaphore)) == 0:
-                    _libc().free(ctypes.c_void_p(semaphore))
+            for capture in list(_in_graphs):
+                if _libc().sem_trywait(semaphore := ctypes.c_void_p(_in_graphs[capture][0])) == 0:
+                    _libc().free(semaphore)
                     del _in_graphs[capture]
     finally:
         _releasing.release()
+
+
+def _wake() -> None:
+    """A finalizer may call this, so it waits for no lock."""
+    _start_thread()
+    if _news.empty():
+        _news.put(devices.driver().cuCtxGetCurrent()[1])
+
+
+@cache
+def _start_thread() -> None:
+    _thread.start_new_thread(_release_for_ever, ())
+
+
+def _release_for_ever() -> None:
+    while True:
+        with suppress(Empty):
+            idle_s = _POLL_OF_GRAPHS_S if _in_graphs else None
+            if int(context := _news.get(timeout=0 if _in_flight else idle_s)):
+                devices.driver().cuCtxSetCurrent(context)
+        time.sleep(_POLL_S)
+        release()
+
+
+# The driver must not be in use while Python shuts down.
+atexit.register(_releasing.acquire, timeout=1)
 
 
 def _posted_at_end_of(graph: Any) -> int:
@@ -79,13 +115,3 @@ def _libc() -> Any:
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     return libc
-
-
-@cache
-def _release_with_garbage() -> None:
-    def after_collection(phase: str, details: dict[str, int]) -> None:
-        if phase == "stop" and details["generation"]:
-            release()
-
-    gc.callbacks.append(after_collection)
-    atexit.register(gc.callbacks.remove, after_collection)

@@ -41,6 +41,10 @@ class NativeCall(Call):
     @abstractmethod
     def prints(self) -> bool: ...
 
+    @abstractmethod
+    def loaded(self) -> tuple[Any, Any]:
+        """Its `CUfunction` and its packed arguments, which last as long as the call does."""
+
     def pinned(self) -> Self:
         return self  # it has no globals that could change
 

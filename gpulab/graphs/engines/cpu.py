@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import binding
 
 from gpulab.errors import Error
-from gpulab.graphs import costs, rewriting, runs
+from gpulab.graphs import costs, guards, runs
 from gpulab.graphs.engines import cpu_loops
 from gpulab.graphs.engines.cpu_loops import CALLS, FAILED_LANE, FAILED_TASK, STOP
 from gpulab.graphs.program import INTERRUPTED, RAISED, STALLED, Program, Wiring
@@ -29,7 +29,7 @@ def _stopped() -> bool:
     return run is not None and run.overdue()
 
 
-binding.add_symbol(rewriting.WATCHDOG, ctypes.cast(_stopped, ctypes.c_void_p).value)
+binding.add_symbol(guards.WATCHDOG, ctypes.cast(_stopped, ctypes.c_void_p).value)
 
 
 class CpuEngine:
@@ -83,21 +83,21 @@ class CpuEngine:
     def traced_outputs(self) -> np.ndarray:
         return self._traced.values[self.wiring.outputs, 0]
 
-    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], size: int) -> np.ndarray:
-        """`columns` holds the words of the inputs that vary. Gives a row for each output."""
-        program, outputs = self.program, self.wiring.outputs
+    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], results: np.ndarray) -> None:
+        """`columns` holds the words of the inputs that vary. `results` gets a row for each output."""
+        program, outputs, size = self.program, self.wiring.outputs, results.shape[1]
         lanes = min(_CACHED_WORDS // program.slot_count, _MAX_LANES, size)
         run = self._run(self._room(1 if program.loops else max(lanes, 1)), inputs)
         varying = program.first_input + np.array(list(columns), "i4")
         rows = list(columns.values())
         table = rows[0][None] if len(rows) == 1 else np.stack(rows)
-        results = np.empty((len(outputs), size), "i8")
         given = *self._tables, run.values, run.control, outputs, varying, table, results
         run.complete(cpu_loops.sweep, given, self._is_long(size))
-        return results
 
 
 class _Run(runs.CpuRun):
+    _stack: guards.CpuStack | None = None
+
     def __init__(self, program: Program, values: np.ndarray) -> None:
         self.program, self.values = program, values
         self.control = np.array([0, 0, -1, 0], "i8")
@@ -105,7 +105,7 @@ class _Run(runs.CpuRun):
 
     def start(self, loop: Callable[..., None], arguments: tuple) -> None:
         def work() -> None:
-            _this_thread.run = self
+            _this_thread.run, self._stack = self, guards.CpuStack()
             loop(*arguments)
 
         self.begin(work)
@@ -133,6 +133,9 @@ class _Run(runs.CpuRun):
     def failure(self) -> tuple[int, Error] | None:
         if (task := int(self.control[FAILED_TASK])) < 0:
             return None
+        if self._stack and self._stack.overflowed and not self.control[STOP]:
+            cure = "write it as a loop"
+            return task, runs.overflowed(self.program.dag, task, guards.CPU_STACK_BYTES, cure)
         arguments = self.values[self.program.reads[task], self.control[FAILED_LANE]]
         return task, self.program.failure(self.control[STOP] or RAISED, task, arguments)
 

@@ -57,6 +57,8 @@ def _batch(loop, first, count, values, reads, writes, control):  # type: ignore[
     memory, lanes, stride = np.int64(values.ctypes.data), values.shape[1], reads.shape[1]
     table = np.int64(reads.ctypes.data) + 4 * stride * first
     failed = _call(loop, (memory, memory, table, stride, np.int64(writes[first]), count, lanes))
+    if control[STOP]:  # the task may have caught the watchdog's error, and returned anything
+        failed = max(failed, 0)
     if failed >= 0:
         control[FAILED_TASK], control[FAILED_LANE] = first + failed // lanes, failed % lanes
     return failed < 0

@@ -1,75 +1,106 @@
-"""The cuda-graph engine: recorded launches as a CUDA graph."""
+"""The cuda-graph engine: recorded launches as a CUDA graph.
+
+It is built node by node. A stream capture would be spoilt by any thread that synchronises the
+device meanwhile, and cuTile can't capture a launch that takes a list.
+"""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from gpulab.callbacks import linking
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.engines.gpu_runs import on
-from gpulab.runtime import devices, streams
+from gpulab.graphs.engines.gpu_runs import setting_up
+from gpulab.graphs.engines.nodes import Node, nodes_of
+from gpulab.runtime import contexts, devices, lifetimes, streams, tensors
 from gpulab.runtime.call import Call
 from gpulab.runtime.devices import checked
 
-# A step puts its work into the stream whose handle it gets.
-Step = Callable[[int], None]
-
 
 class Executable:
-    """A CUDA graph in which each step waits for the earlier steps that `waits` lists for it."""
+    """A CUDA graph in which each step waits for the earlier steps that `waits` lists for it.
 
-    def __init__(self, steps: Sequence[Step], waits: Sequence[Sequence[int]]) -> None:
-        cuda, stream = devices.driver(), devices.cupy().cuda.Stream(non_blocking=True)
-        # Relaxed, since a kernel's first launch loads its code.
-        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        replace = cuda.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        checked(cuda.cuStreamBeginCapture(stream.ptr, mode))
-        try:
-            last_nodes: list[list[int]] = []
-            for step, sources in zip(steps, waits, strict=True):
-                handles = {node for source in sources for node in last_nodes[source]}
-                nodes = [cuda.CUgraphNode(handle) for handle in handles]
-                plain = [cuda.CUgraphEdgeData() for _ in nodes]
-                checked(
-                    cuda.cuStreamUpdateCaptureDependencies(
-                        stream.ptr, nodes, plain, len(nodes), replace
-                    )
+    A step is a chain of nodes. They, and `held`, outlive this object while its work is in flight.
+    """
+
+    def __init__(
+        self, steps: Sequence[Sequence[Node]], waits: Sequence[Sequence[int]], held: Any = None
+    ) -> None:
+        cuda = self._cuda = devices.driver()
+        self.held = steps, held
+        self.graph = checked(cuda.cuGraphCreate(0))
+        self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        made: list[Any] = []
+        weakref.finalize(self, _destroy, self.graph, made, self._done, self.held).atexit = False
+        early = cuda.CUgraphEdgeData()
+        early.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        early.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        last_nodes: list[list[Any]] = []
+        for step, sources in zip(steps, waits, strict=True):
+            before = list({int(n): n for source in sources for n in last_nodes[source]}.values())
+            for node in step:
+                plain = [] if node.early else before
+                added = checked(
+                    cuda.cuGraphAddKernelNode(self.graph, plain, len(plain), node.parameters())
                 )
-                step(stream.ptr)
-                ends = checked(cuda.cuStreamGetCaptureInfo(stream.ptr))[3]
-                last_nodes.append([int(node) for node in ends or ()])
-        finally:
-            ended = cuda.cuStreamEndCapture(stream.ptr)
-            if not ended[0]:
-                weakref.finalize(self, cuda.cuGraphDestroy, ended[1]).atexit = False
-        self.graph = checked(ended)
+                for source in before if node.early else ():
+                    checked(cuda.cuGraphAddDependencies(self.graph, [source], [added], [early], 1))
+                before = [added]
+            last_nodes.append(before)
         self._handle = checked(cuda.cuGraphInstantiate(self.graph, 0))
-        weakref.finalize(self, cuda.cuGraphExecDestroy, self._handle).atexit = False
-        self._launch = cuda.cuGraphLaunch
+        made.append(self._handle)
 
     def launch(self, stream: int) -> None:
-        checked(self._launch(self._handle, stream))
+        checked(self._cuda.cuGraphLaunch(self._handle, stream))
+        self._cuda.cuEventRecord(self._done, stream)
+
+    def add_to_capture(self, stream: int) -> None:
+        """CUDA can't capture the launch of a graph, but takes a copy of it as one node."""
+        cuda = self._cuda
+        if not any(self.held[0]):
+            return
+        graph, ends = checked(cuda.cuStreamGetCaptureInfo(stream))[2:4]
+        before = [cuda.CUgraphNode(int(node)) for node in ends or ()]
+        added = checked(cuda.cuGraphAddChildGraphNode(graph, before, len(before), self.graph))
+        replace = cuda.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        plain = [cuda.CUgraphEdgeData()]
+        checked(cuda.cuStreamUpdateCaptureDependencies(stream, [added], plain, 1, replace))
+        lifetimes.keep(stream, self.held)
+
+
+def _destroy(graph: Any, executables: list[Any], done: Any, held: Any) -> None:
+    """Launches of one executable run in order, so the last one's event covers them all."""
+    cuda = devices.driver()
+    with contexts.relaxed():
+        for executable in executables:
+            cuda.cuGraphExecDestroy(executable)
+        cuda.cuGraphDestroy(graph)
+    lifetimes.keep_until(done, held)
 
 
 class CudaGraph:
-    def __init__(self, calls: Sequence[Call], dag: Dag, device: int) -> None:
-        self.calls, self.dag, self.device = calls, dag, device
-        owners = (array.owner for call in calls for array in call.arrays)
-        self._stream, *self._others = streams.current_streams(owners, device)
+    def __init__(self, calls: Sequence[Call], dag: Dag, device: int, held: Any) -> None:
+        """`held` is whatever else must outlive the graph's work."""
+        self.dag, self.device = dag, device
+        owners = {id(array.owner): array.owner for call in calls for array in call.arrays}
+        self.order = streams.Order(owners.values(), device)
+        self._shortcut = self.order.shortcut()
+        # Views of one tensor share its count of writes.
+        written = (t for call in calls if 0 not in call.grid for t in call.written_tensors())
+        self.written = list({id(t if t._base is None else t._base): t for t in written}.values())
         self.waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
-        with on(device):
-            self.executable = Executable([call.start for call in calls], self.waits)
-
-    def stream(self) -> int:
-        """The arrays' current stream, which now waits for those of any further libraries."""
-        stream = self._stream()
-        for other in self._others:
-            streams.wait_for(stream, other())
-        return stream
+        with setting_up(device):
+            self.steps = [nodes_of(call, device) for call in calls]
+            self.executable = Executable(self.steps, self.waits, held)
 
     def launch(self) -> None:
-        with linking.current(self.device):
-            self.executable.launch(stream := self.stream())
-            for other in self._others:
-                streams.wait_for(other(), stream)
+        tensors.note_writes(self.written)
+        if (stream := self._shortcut()) is not None:
+            self.executable.launch(stream)
+            return
+        with self.order.entered() as stream:
+            if streams.is_capturing(stream):
+                self.executable.add_to_capture(stream)
+            else:
+                self.executable.launch(stream)

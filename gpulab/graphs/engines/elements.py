@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import linking
-from gpulab.graphs.engines import tables
-from gpulab.graphs.engines.gpu_runs import on
+from gpulab.graphs.engines import loading, tables
+from gpulab.graphs.engines.gpu_runs import setting_up, uploaded
 from gpulab.graphs.engines.jobs import Job, resident_blocks
 from gpulab.graphs.program import Program, Wiring
-from gpulab.runtime import devices
+from gpulab.runtime import devices, lifetimes, streams
 
 _THREADS = 256
 _MAX_FUSED_TASKS = 512  # up to here the graph is written out as code, with its values in registers
@@ -51,8 +51,8 @@ class ElementsEngine:
     def __init__(self, program: Program, wiring: Wiring, device: int) -> None:
         self.program, self.wiring, self.device = program, wiring, device
         self._fused = is_fused(program, wiring)
-        self._image = build(program, wiring, devices.gpu(device).arch)
-        with on(device):
+        self._image = loading.loaded(build(program, wiring, devices.gpu(device).arch).cubin, device)
+        with setting_up(device):
             table = tables.arrange(program, 1, wiring.outputs)
             self._job = Job(table, wiring, device, narrow=False)
             self._kernel = self._image.function("run", device)
@@ -62,23 +62,27 @@ class ElementsEngine:
             room = _MAX_SCRATCH_WORDS // (self._scratch_words * _THREADS)
             self._blocks = max(min(self._blocks // 4, room), 1)
 
-    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], size: int) -> Any:
-        """`columns` holds the words of the inputs that vary. Gives a row for each output."""
-        cupy, job = devices.cupy(), self._job
+    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], results: Any) -> None:
+        """On CuPy's current stream. `columns` holds the words of the inputs that vary, and
+        `results` gets a row for each output.
+        """
+        cupy, job, size = devices.cupy(), self._job, results.shape[1]
+        stream = cupy.cuda.get_current_stream().ptr
         given = np.zeros((len(inputs), 2), "i8")
         given[:, 1] = inputs
         given[list(columns), 0] = [column.data.ptr for column in columns.values()]
         blocks = min(-(-size // _THREADS), self._blocks)
-        with on(self.device):
-            results = cupy.empty((len(self.wiring.outputs), size), "i8")
-            scratch = cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
-            if job.report[0]:
+        scratch = cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
+        job.set(given=uploaded(given, stream), history=results, steps=size, values=scratch)
+        try:
+            if self.program.recursive:
+                job.make_stack(self._kernel)
+            job.launch(self._kernel, blocks, _THREADS, 0, False)
+            lifetimes.keep(stream, self)
+            if (self.program.may_fail or not self._fused) and not streams.is_capturing(stream):
+                job.complete(stream, long=True)
+        finally:
+            job.set(given=0, history=0, values=0)
+            if job.report[0]:  # now, since a captured graph may be the next to run the kernel
                 job.clear()
-            job.set(given=cupy.asarray(given), history=results, steps=size, values=scratch)
-            try:
-                stream = job.launch(self._kernel, blocks, _THREADS, 0, False)
-                if self.program.may_fail or not self._fused:
-                    job.complete(stream, long=True)
-            finally:
-                job.set(history=0, values=0)
-        return results
+                streams.finish(stream)

@@ -8,24 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.callbacks import linking
 from gpulab.graphs.runs import Run
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, lifetimes
 
 _SECONDS_OF_SPINNING = 0.002
 
 
 @contextmanager
-def on(device: int) -> Iterator[None]:
-    """For CuPy, and for the driver, which has no context in a thread that is new to CUDA."""
-    with devices.cupy().cuda.Device(device), linking.current(device):
+def setting_up(device: int) -> Iterator[None]:
+    """What CuPy does in this block is done at its end, so that any stream may then use it.
+
+    It is no part of a graph that is being captured, and doesn't spoil one.
+    """
+    with contexts.current(device), contexts.relaxed(), side_stream(device) as stream:
+        lifetimes.release()
         yield
+        stream.synchronize()
 
 
 @cache
 def side_stream(device: int) -> Any:
     """A stream that waits for no other: its copies go on beside a running kernel."""
-    with on(device):
+    with contexts.current(device):
         return devices.cupy().cuda.Stream(non_blocking=True)
 
 
@@ -37,6 +41,16 @@ def pinned_words(count: int) -> np.ndarray:
     return words
 
 
+def uploaded(array: np.ndarray, stream: int) -> Any:
+    """A CuPy copy of 64-bit numbers. A graph can capture this, though not CuPy's own copy."""
+    staged, copy = pinned_words(array.size), devices.cupy().empty(array.shape, array.dtype)
+    staged[:] = array.view("i8").ravel()
+    send = devices.driver().cuMemcpyHtoDAsync
+    devices.checked(send(copy.data.ptr, staged.ctypes.data, array.nbytes, stream))
+    lifetimes.keep(stream, staged)
+    return copy
+
+
 class GpuRun(Run):
     """The work that is in `stream` now."""
 
@@ -46,7 +60,7 @@ class GpuRun(Run):
     def wait(self, seconds: float) -> bool:
         cuda, began = devices.driver(), time.perf_counter()
         busy = cuda.CUresult.CUDA_ERROR_NOT_READY
-        with linking.current(self.device):
+        with contexts.current(self.device):
             while (reply := cuda.cuStreamQuery(self.stream))[0] == busy:
                 waited = time.perf_counter() - began
                 if waited > seconds:
@@ -60,7 +74,7 @@ class GpuRun(Run):
         """A contiguous CuPy array as it stands now."""
         cuda, side = devices.driver(), side_stream(self.device).ptr
         copy = np.empty(array.shape, array.dtype)
-        with linking.current(self.device):
+        with contexts.current(self.device):
             devices.checked(
                 cuda.cuMemcpyDtoHAsync(copy.ctypes.data, array.data.ptr, copy.nbytes, side)
             )

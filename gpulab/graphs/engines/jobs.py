@@ -7,21 +7,23 @@ import numpy as np
 
 from gpulab.errors import Error
 from gpulab.graphs import runs
-from gpulab.graphs.engines.gpu_runs import GpuRun, on, pinned_words, side_stream
+from gpulab.graphs.engines.gpu_runs import GpuRun, pinned_words, side_stream
 from gpulab.graphs.engines.tables import Table
-from gpulab.graphs.program import INTERRUPTED, Wiring
+from gpulab.graphs.program import INTERRUPTED, OVERFLOWED, Wiring
 from gpulab.graphs.trace import Trace, from_clock
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices
 from gpulab.runtime.devices import checked
 
 # As `Job` in tasks.cu. Each is 64 bits.
 JOB_FIELDS = (
     "records", "rounds", "constants", "constant_count", "given", "input_count", "feeds", "carried",
     "outputs", "output_count", "history", "steps", "values", "epoch", "stamps", "control", "report",
-    "timeout_ns", "patience_ns",
+    "timeout_ns", "patience_ns", "stack_bytes",
 )  # fmt: skip
 _PLACES = {name: place for place, name in enumerate(JOB_FIELDS)}
 _MAX_NS = 2**62
+_RECURSION_BYTES = 4096  # CUDA sets this much aside for every thread that the GPU can hold
+_CALLEES_BYTES = 1024  # for the helpers and the maths that the deepest call still makes
 
 
 class Job:
@@ -63,6 +65,15 @@ class Job:
                     value = value.ctypes.data
                 self._words[_PLACES[name]] = value if isinstance(value, int) else value.data.ptr
 
+    def make_stack(self, kernel: Any) -> None:
+        """Before a launch of recursive tasks: says how much of the stack their calls may take."""
+        cuda, limit = self._cuda, self._cuda.CUlimit.CU_LIMIT_STACK_SIZE
+        own = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        margin = checked(cuda.cuFuncGetAttribute(own, kernel)) + _CALLEES_BYTES
+        if checked(cuda.cuCtxGetLimit(limit)) < _RECURSION_BYTES + margin:
+            cuda.cuCtxSetLimit(limit, _RECURSION_BYTES + margin)  # a full card may refuse
+        self.set(stack_bytes=max(checked(cuda.cuCtxGetLimit(limit)) - margin, 0))
+
     def clear(self) -> None:
         """Forgets why the last run ended."""
         self.report[0] = 0
@@ -94,7 +105,7 @@ class JobRun(GpuRun):
     def stop(self) -> None:
         cuda, side = devices.driver(), side_stream(self.device).ptr
         self._job.report[0] = INTERRUPTED
-        with on(self.device):
+        with contexts.current(self.device):
             cause = self._job.fields["control"].data.ptr
             checked(cuda.cuMemsetD32Async(cause, INTERRUPTED, 1, side))
             checked(cuda.cuStreamSynchronize(side))
@@ -104,6 +115,10 @@ class JobRun(GpuRun):
         if not cause:
             return None
         task = self._job.table.task_at(position)
+        if cause == OVERFLOWED:
+            size = self._job.fields["stack_bytes"]
+            cure = "use the cpu engine, or raise the stack with CuPy's deviceSetLimit"
+            return task, runs.overflowed(self._job.table.program.dag, task, size, cure)
         return task, self._job.table.program.failure(cause, task, self._job.report[2:])
 
     def trace(self) -> Trace:

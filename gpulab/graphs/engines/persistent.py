@@ -7,11 +7,11 @@ import numpy as np
 from gpulab.callbacks import linking
 from gpulab.graphs import costs, runs
 from gpulab.graphs.costs import Scheme
-from gpulab.graphs.engines import tables
-from gpulab.graphs.engines.gpu_runs import on, pinned_words
+from gpulab.graphs.engines import loading, tables
+from gpulab.graphs.engines.gpu_runs import pinned_words, setting_up
 from gpulab.graphs.engines.jobs import Job, JobRun, resident_blocks
 from gpulab.graphs.program import Program, Wiring
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, streams
 from gpulab.runtime.architectures import Architecture
 
 _DATAFLOW_THREADS = 128
@@ -33,7 +33,8 @@ class Schedule:
         self.shared_bytes = 8 * words * self.in_one_block
 
     def fits(self, arch: Architecture) -> bool:
-        watchdog_bytes = 8 * (self.threads + 2) * self.table.program.loops
+        program = self.table.program
+        watchdog_bytes = 8 * (program.loops + program.recursive) * (self.threads + 4)
         return self.shared_bytes + watchdog_bytes <= arch.shared_bytes - arch.reserved_shared_bytes
 
     def build(self, arch: str, *, traced: bool) -> linking.Image:
@@ -64,7 +65,7 @@ class PersistentEngine:
         self.program = program = schedule.table.program
         self._step_ns = costs.gpu_ns(program, schedule.scheme, self.gpu.sms)
         self._kernels: dict[bool, tuple[linking.Image, Any, int]] = {}
-        with on(self.device):
+        with setting_up(self.device):
             self._kernel(traced=False)
             self._job = Job(schedule.table, wiring, device, narrow=schedule.scheme.shared)
             self._given, self._outputs = map(pinned_words, map(len, (wiring.feeds, wiring.outputs)))
@@ -81,13 +82,12 @@ class PersistentEngine:
         values[: len(constants)].set(constants)
         self._job.set(values=values)
         self._epoch = 1
-        devices.cupy().cuda.get_current_stream().synchronize()  # a run may use another stream
 
     def _kernel(self, *, traced: bool) -> tuple[Any, int]:
         """The function, and the number of its blocks."""
         if traced not in self._kernels:
             schedule, blocks = self.schedule, 1
-            image = schedule.build(self.gpu.arch, traced=traced)
+            image = loading.loaded(schedule.build(self.gpu.arch, traced=traced).cubin, self.device)
             kernel = image.function("run", self.device, schedule.shared_bytes)
             if not schedule.in_one_block:
                 # More threads than this would only wait, and crowd the memory with their polls.
@@ -104,7 +104,7 @@ class PersistentEngine:
         if job.report[0] or steps > 1:
             job.clear()
         if self._epoch + steps >= _EPOCHS:
-            with on(self.device):
+            with setting_up(self.device):
                 self._reset_values()
         self._given[:] = inputs
         job.set(
@@ -112,18 +112,24 @@ class PersistentEngine:
         )
         self._epoch += steps
         kernel, blocks = self._kernel(traced=traced)
+        if self.program.recursive:
+            job.make_stack(kernel)
         return job.launch(kernel, blocks, schedule.threads, schedule.shared_bytes, blocks > 1)
+
+    def _refuse_capture(self) -> None:
+        streams.refuse_capture("plan.run", self.device, "Use plan.map, or call it outside.")
 
     def _complete(self, stream: int, steps: int) -> None:
         self._job.complete(stream, long=self.program.loops or steps * self._step_ns > _LONG_NS)
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        with linking.current(self.device):
+        self._refuse_capture()
+        with contexts.current(self.device):
             self._complete(self.launch(inputs, 1), 1)
         return self._outputs
 
     def iterate(self, inputs: np.ndarray, steps: int) -> Any:
-        with on(self.device):
+        with contexts.current(self.device):
             history = devices.cupy().empty((steps, len(self._outputs)), "i8")
             self._complete(self.launch(inputs, steps, history), steps)
             self._job.set(history=0)
@@ -131,11 +137,12 @@ class PersistentEngine:
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
         cupy, table = devices.cupy(), self.schedule.table
-        with on(self.device):
+        self._refuse_capture()
+        with setting_up(self.device):
             blocks = self._kernel(traced=True)[1]
             rows = 3 + tables.max_results(self.program)
             self._job.set(stamps=cupy.zeros((rows, table.rounds * table.lanes), "i8"))
-            cupy.cuda.get_current_stream().synchronize()  # another stream reads the stamps
+        with contexts.current(self.device):
             stream = self.launch(inputs, 1, traced=True)
         return JobRun(self._job, stream, blocks * self.schedule.threads)
 

@@ -11,10 +11,11 @@ import numpy as np
 from gpulab.callbacks import linking
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.engines.cuda_graph import CudaGraph, Executable
-from gpulab.graphs.engines.gpu_runs import on, pinned_words
+from gpulab.graphs.engines.gpu_runs import pinned_words, setting_up
+from gpulab.graphs.engines.nodes import Node
 from gpulab.graphs.runs import ThreadRun
 from gpulab.graphs.trace import NEVER, Trace, from_clock, packed
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, streams, tensors
 from gpulab.runtime.devices import checked
 
 _SLICE_NS = 40_000_000
@@ -35,6 +36,7 @@ class StampedGraph:
         return pinned_words(3 * len(self.dag)).reshape(3, len(self.dag))
 
     def start_traced(self, live: bool) -> "_StampedRun":
+        streams.refuse_capture("A traced run", self.graph.device, "Run the plan without a trace.")
         count, ends = len(self.dag), self.stamps[1]
         if self._timed_cuts is None and count and ends.all():
             periods = np.maximum.accumulate(ends[self._order] - self.stamps[0].min()) // _SLICE_NS
@@ -44,11 +46,12 @@ class StampedGraph:
             size = max(count // _MAX_SLICES, _MIN_SLICE)
             cuts = tuple(range(size, count, size))
         if cuts not in self._slices:
-            with on(self.graph.device):
+            with setting_up(self.graph.device):
                 self._slices[cuts] = [self._slice(p.tolist()) for p in np.split(self._order, cuts)]
         self.stamps[:] = 0
-        with on(self.graph.device):
-            return _StampedRun(self, self._slices[cuts], self.graph.stream())
+        tensors.note_writes(self.graph.written)
+        with self.graph.order.entered() as stream:
+            return _StampedRun(self, self._slices[cuts], stream)
 
     def _slice(self, tasks: Sequence[int]) -> Executable:
         places, waits = {task: place for place, task in enumerate(tasks)}, self.graph.waits
@@ -62,14 +65,13 @@ class StampedGraph:
         marked, stamp = set(heirs.values()), partial(_stamp, self.graph.device)
         start, end = (lambda task, row=row: self.stamps[row, task:].ctypes.data for row in (0, 1))
 
-        def step(task: int, stream: int) -> None:
-            if task not in marked:
-                stamp(stream, start(task), start(task), early=False)
-            self.graph.calls[task].start(stream)
-            stamp(stream, end(task), start(heirs[task]) if task in heirs else end(task), early=True)
+        def step(task: int) -> list[Node]:
+            own, second = self.graph.steps[task], start(heirs[task]) if task in heirs else end(task)
+            first = [] if task in marked else [stamp(start(task), start(task), early=False)]
+            return [*first, *own, stamp(end(task), second, early=bool(own))]
 
         inner = [[places[source] for source in waits[task] if source in places] for task in tasks]
-        return Executable([partial(step, task) for task in tasks], inner)
+        return Executable(list(map(step, tasks)), inner, (self.stamps, self.graph.executable.held))
 
 
 @cache
@@ -77,24 +79,13 @@ def _stamp_image(arch: str) -> linking.Image:
     return linking.build(linking.packaged(__package__, "stamp.cu"), arch=arch, file="stamp.cu")
 
 
-def _stamp(device: int, stream: int, first: int, second: int, *, early: bool) -> None:
-    cuda, arch = devices.driver(), devices.gpu(device).arch
-    config = cuda.CUlaunchConfig()
-    config.gridDimX = config.gridDimY = config.gridDimZ = 1
-    config.blockDimX = config.blockDimY = config.blockDimZ = 1
-    config.hStream = cuda.CUstream(stream)
-    if early and int(arch.removeprefix("sm_")) >= 90:
-        attribute = cuda.CUlaunchAttribute()
-        attribute.id = (
-            cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        )
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+def _stamp(device: int, first: int, second: int, *, early: bool) -> Node:
+    arch = devices.gpu(device).arch
     kernel, arguments = (
         _stamp_image(arch).function("stamp", device),
         linking.Arguments([first, second]),
     )
-    checked(cuda.cuLaunchKernelEx(config, kernel, arguments.address, 0))
+    return Node(kernel, (1,), (1,), arguments, early=early and int(arch.removeprefix("sm_")) >= 90)
 
 
 class _StampedRun(ThreadRun):
@@ -108,7 +99,7 @@ class _StampedRun(ThreadRun):
         """One slice waits behind the one that runs, so that the GPU is never idle."""
         cuda = devices.driver()
         try:
-            with linking.current(self._device):
+            with contexts.current(self._device):
                 ends = [checked(cuda.cuEventCreate(0)) for _ in range(2)]
                 for number, executable in enumerate(slices):
                     checked(cuda.cuEventSynchronize(ends[number % 2]))

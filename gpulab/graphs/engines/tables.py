@@ -79,6 +79,7 @@ def build(
         "ARGUMENTS": program.reads.shape[1],
         "RESULTS": max_results(program),
         "LOOPS": program.loops,
+        "RECURSIVE": program.recursive,
         "MAY_FAIL": program.may_fail,
         **macros,
     }

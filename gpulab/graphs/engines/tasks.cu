@@ -4,7 +4,7 @@
 typedef long long word;
 typedef unsigned long long unit;
 
-enum Cause { RAISED = 1, STALLED = 2, INTERRUPTED = 3, STARVED = 4 };
+enum Cause { RAISED = 1, STALLED = 2, INTERRUPTED = 3, STARVED = 4, OVERFLOWED = 5 };
 
 struct Control {
     unsigned cause;    // why the run must end, or 0. The host writes it to interrupt.
@@ -37,6 +37,7 @@ struct Job {
     Report* report;
     word timeout_ns;
     word patience_ns;
+    word stack_bytes;  // that recursive calls may take
 };
 
 #if NARROW
@@ -77,7 +78,7 @@ __device__ __forceinline__ bool must_end(Control* control) {
 }
 
 #if LOOPS
-constexpr word OVERDUE = -1;
+constexpr word OVERDUE = -1, TOO_DEEP = -2;
 __shared__ Control* watched_control;
 __shared__ word watched_timeout_ns;
 __shared__ word watched_since[THREADS];
@@ -92,7 +93,39 @@ extern "C" __device__ int gpulab_stopped() {
 }
 #endif
 
+#if RECURSIVE
+struct Descent {
+    unsigned address, calls;  // the stack at the thread's last recursive call, and their count
+};
+__shared__ Descent descents[THREADS];
+__shared__ word stack_floor;
+__shared__ int largest_frame;
+
+// The stack grows down, and has the same addresses in every thread.
+__device__ __forceinline__ word stack_address() {
+    unsigned address;
+    asm volatile("stacksave.u32 %0;" : "=r"(address));
+    return address;
+}
+
+// A recursive function calls this first, and leaves if it says so. A frame is written before it can
+// be checked, so there must be room for another as large as any that has been seen.
+extern "C" __device__ int gpulab_may_not_descend() {
+    Descent& own = descents[threadIdx.x];
+    const word here = stack_address(), frame = own.address - here;
+    own.address = here;
+    if (frame > largest_frame) atomicMax(&largest_frame, int(frame));
+    if (here - largest_frame >= stack_floor) return ++own.calls % 256 == 0 && gpulab_stopped();
+    watched_since[threadIdx.x] = TOO_DEEP;
+    return 1;
+}
+#endif
+
 __device__ __forceinline__ void start_watchdog(const Job& job) {
+#if RECURSIVE
+    descents[threadIdx.x] = {unsigned(stack_address()), 0};
+    if (threadIdx.x == 0) stack_floor = stack_address() - job.stack_bytes, largest_frame = 0;
+#endif
 #if LOOPS
     if (threadIdx.x == 0) watched_control = job.control, watched_timeout_ns = job.timeout_ns;
     __syncthreads();
@@ -127,6 +160,7 @@ __device__ __forceinline__ bool perform(
         Cause cause = RAISED;
 #if LOOPS
         if (watched_since[threadIdx.x] == OVERDUE) cause = STALLED;
+        if (watched_since[threadIdx.x] == TOO_DEEP) cause = OVERFLOWED;
 #endif
         fail(job, cause, position, in);
         return false;

@@ -1,0 +1,75 @@
+"""Takes `numba.njit` off a task's helpers, so that they are compiled with the task and its guards."""
+
+import inspect
+from functools import lru_cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import is_jitted
+
+from gpulab.callbacks.python_code import PythonCode
+from gpulab.runtime.freezing import Frozen
+
+
+@lru_cache(maxsize=256)
+def without_jit(code: PythonCode) -> PythonCode:
+    """`code` itself, if it has no such helper."""
+    copy = _Unjitted(code.function)
+    return PythonCode(copy.function) if copy.changed else code
+
+
+class _Unjitted(Frozen):
+    def __init__(self, function: FunctionType) -> None:
+        self.changed = False
+        self._open: list[FunctionType] = []  # the function that is being copied, and its callers
+        super().__init__(function)
+
+    def _value(self, value: Any, attributes: list[str], path: tuple) -> Any:
+        if is_jitted(value):
+            self.changed = True
+            # Inside itself it stays plain: with casts between, the recursion would be mutual.
+            if value.py_func in self._open:
+                return self._function(value.py_func)
+            return _with_declared_types(value, self._function(value.py_func))
+        if isinstance(value, ModuleType):
+            if not value.__name__.endswith("(frozen)"):
+                return value
+            module = ModuleType(value.__name__)
+            for name, each in vars(value).items():
+                vars(module)[name] = self._value(each, attributes, path)
+            return module
+        if isinstance(inner := getattr(value, "python_code", None), PythonCode):
+            self.changed |= without_jit(inner) is not inner
+            return without_jit(inner)
+        return super()._value(value, attributes, path)
+
+    def _function(self, original: FunctionType) -> FunctionType:
+        self._open.append(original)
+        copy = super()._function(original)
+        self._open.pop()
+        return copy
+
+
+def _with_declared_types(dispatcher: Any, function: FunctionType) -> FunctionType:
+    """If `njit` was given one signature, its casts still apply."""
+    if dispatcher._can_compile or len(dispatcher.nopython_signatures) != 1:
+        return function
+    [signature] = dispatcher.nopython_signatures
+    namespace: dict[str, Any] = {"f": function, "__name__": function.__module__}
+
+    def cast(expression: str, to: Any) -> str:
+        if not isinstance(to, types.Number | types.Boolean):
+            return expression
+        namespace[f"to_{to}"] = np.dtype(str(to)).type
+        return f"to_{to}({expression})"
+
+    names = list(inspect.signature(function).parameters)
+    call = f"f({', '.join(map(cast, names, signature.args))})"
+    casting = eval(f"lambda {', '.join(names)}: {cast(call, signature.return_type)}", namespace)
+    code = function.__code__
+    casting.__code__ = casting.__code__.replace(
+        co_filename=code.co_filename, co_firstlineno=code.co_firstlineno
+    )
+    return casting
