@@ -3,7 +3,7 @@ import itertools
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import assert_equal, wide
+from support import assert_equal, define, wide
 
 import gpulab as gl
 from gpulab import linalg
@@ -230,6 +230,26 @@ def test_the_updates_of_one_step_are_independent():
         assert all(
             graph.dependencies[key] and graph.dependencies[key].isdisjoint(keys) for key in keys
         )
+
+
+@pytest.mark.parametrize("n", [3, 32, 40, 150])
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("f4", 1e-40), ("f4", 1e38), ("f8", 1e-310), ("f8", 1e307)]
+)
+def test_matrices_at_the_ends_of_the_range(xp, n, dtype, scale):
+    unscaled = np.eye(n) * 1.5 + 0.5
+    l = gl.to_numpy(linalg.cholesky(xp.asarray((unscaled * scale).astype(dtype))))
+    np.testing.assert_allclose(wide(l) / scale**0.5, np.linalg.cholesky(unscaled), atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["cholesky", "cholesky_solve", "cholesky_graph"])
+def test_a_function_for_arrays_is_named_inside_a_kernel(name):
+    kernel = define(f"@gl.kernel\ndef k(x):\n    linalg.{name}(x)", linalg=linalg)["k"]
+    with pytest.raises(
+        gl.CompileError, match=rf"linalg.{name} works on .* linalg.tile_ch"
+    ) as caught:
+        kernel[1](EYE.copy())
+    assert caught.value.line == 3
 
 
 EYE = np.eye(4)

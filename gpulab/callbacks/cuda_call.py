@@ -4,13 +4,13 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpulab.callbacks import linking
+from gpulab.callbacks import linking, pointers, unloading
 from gpulab.callbacks.declarations import without_comments
 from gpulab.callbacks.parameters import Parameter
 from gpulab.errors import DeviceError, LaunchError, Location
@@ -21,6 +21,7 @@ from gpulab.runtime.native_call import MachineCode, NativeCall, require_shared
 
 if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
+    from gpulab.callbacks.reach import Effects
 
 _GRID_LIMITS, _BLOCK_LIMITS, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 
@@ -144,9 +145,18 @@ class CudaCall(NativeCall):
         values = [changes.get(name, value) for name, value in args.items()]
         return type(self)(self.kernel, tuple(shape.values()), values)
 
+    @cached_property
+    def _found_effects(self) -> "Effects":
+        return self.kernel.module.effects_of(self.kernel, self.args, [a.name for a in self.arrays])
+
     def effects(self) -> tuple[set[Array], set[Array]]:
-        const = {parameter.name for parameter in self.kernel.declared if parameter.const}
+        const = {p.name for p in self.kernel.declared if p.const}
+        if any(array.name in const for array in self.arrays):
+            const -= self._found_effects.written  # C++ can cast `const` away
         return set(self.arrays), {array for array in self.arrays if array.name not in const}
+
+    def hidden_effects(self) -> str | None:
+        return self._found_effects.hidden
 
     def blueprint(self) -> Callable[[Mapping[str, Any]], Any]:
         blanks = dict.fromkeys(array.name for array in self.arrays)
@@ -174,6 +184,7 @@ class CudaCall(NativeCall):
         cuda, arch = devices.driver(), devices.gpu(device).arch
         image = self.kernel.module.image_of(self.kernel, arch)
         with contexts.current(device), contexts.relaxed():
+            unloading.load(image, device)
             function = image.function(self.kernel.symbol, device)
 
             def ask(name: str) -> int:
@@ -188,10 +199,11 @@ class CudaCall(NativeCall):
             if self.shared_bytes:
                 require_shared(self.shared_bytes + ask("SHARED_SIZE_BYTES"), arch)
                 image.function(self.kernel.symbol, device, self.shared_bytes)
-        self._arguments = linking.Arguments(
-            [v.address_on(device) if hasattr(v, "address_on") else v for v in self._checked]
-        )
-        self._written = self.written_tensors()
+            self._arguments = linking.Arguments([_addressed(v, device) for v in self._checked])
+            takes_function = any(each.kind == "function" for each in self.kernel.declared)
+            if takes_function or "-rdc=true" in self.kernel.module.options:
+                pointers.make_room(device, ask("LOCAL_SIZE_BYTES"))
+        self._written, self._shortcut = self.written_tensors(), self.order().shortcut()
         self._function = function
 
     def start(self, stream: Any = None, **options: Any) -> None:
@@ -201,12 +213,16 @@ class CudaCall(NativeCall):
         if 0 in self.grid:
             return
         tensors.note_writes(self._written)
-        if stream is None:
-            with self.order().entered() as handle:
+        if stream is None and (stream := self._shortcut()) is None:
+            with self.order().entered(keep=[self.kernel]) as handle:
                 self._launch(handle)
         else:
             with contexts.current(self.device):
                 self._launch(streams.handle_of(stream))
+
+    def loaded(self) -> tuple[Any, linking.Arguments]:
+        self.prepare()
+        return self._function, self._arguments
 
     def _launch(self, stream: int) -> None:
         shape = self.grid, self.block, self._arguments
@@ -218,6 +234,16 @@ class CudaCall(NativeCall):
         else:
             cause = f"`{self.arrays[0].name}` is on the host. Move it with gl.asarray"
         return DeviceError(f"A launch of CUDA C++ needs a GPU, but {cause}.")
+
+
+def _addressed(value: Any, device: int) -> Any:
+    """A `gl.cfunc` as its address. Finding that takes a launch, which a capture must not take."""
+    if not hasattr(value, "address_on"):
+        return value
+    if not streams.captures(device):
+        return value.address_on(device)
+    with devices.cupy().cuda.Stream(non_blocking=True):
+        return value.address_on(device)
 
 
 def _sizes(what: str, given: Any, limits: tuple[int, ...]) -> tuple[int, ...]:

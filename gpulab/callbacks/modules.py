@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from gpulab.callbacks import declarations, linking
+from gpulab.callbacks import declarations, linking, ptx, reach
 from gpulab.callbacks.cuda_call import CudaKernel
 from gpulab.callbacks.functions import CFunction, default_arch
 from gpulab.callbacks.parameters import Parameter
@@ -48,6 +48,7 @@ class CudaModule:
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
         self._images: dict[tuple, linking.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
+        self._reaches: dict[str, tuple[ptx.Reach, set[ptx.Root]]] = {}
         self.arch = default_arch()
         self._compile()
         # The text alone would miss a change to a header, or to a linked function's globals.
@@ -91,6 +92,21 @@ class CudaModule:
         source = {Location(self.file, number): text for number, text in lines}
         return MachineCode(self.image_of(kernel, arch).cubin, kernel.symbol, source)
 
+    def effects_of(
+        self, kernel: CudaKernel, args: Mapping[str, Any], arrays: Sequence[str]
+    ) -> reach.Effects:
+        """What the kernel's PTX does with these arguments, of which `arrays` names the arrays."""
+        if (name := kernel.__name__) not in self._reaches:
+            text, flags = f"{self._head}{self.source}\n", self.options
+            unit = linking.translate(text, self.arch, self.file, [name], flags, ptx=True)
+            code = ptx.Module(unit.code.rstrip(b"\0").decode(errors="replace"))
+            pointers = [i for i, parameter in enumerate(kernel.declared) if parameter.pointer]
+            self._reaches[name] = (
+                code.reach(unit.symbols[name], pointers),
+                code.changing_variables(),
+            )
+        return reach.effects(*self._reaches[name], self.link, args, arrays)
+
     def __getstate__(self) -> dict[str, Any]:
         # The functions are compiled again only if another architecture is asked for.
         return vars(self) | {"_link": pickling.dumps(self._link), "fingerprint": self.source}
@@ -124,10 +140,10 @@ class CudaModule:
         """Only relocatable code can call a function of another module, and LTO isn't that."""
         relocatable |= "-rdc=true" in self.options
         if (key := (arch, instance, relocatable)) not in self._images:
-            ltoir, ptx = [], []
+            ltoir, texts = [], []
             for name, f in self.link.items():
                 if relocatable:
-                    ptx.append(f.python_code.ptx(f.signature, name, arch))
+                    texts.append(f.python_code.ptx(f.signature, name, arch))
                 else:
                     ltoir.append(f.python_code.ltoir(f.signature, name, arch))
             try:
@@ -135,7 +151,7 @@ class CudaModule:
                     f"{self._head}{self.source}\n",
                     arch=arch,
                     ltoir=ltoir,
-                    ptx=ptx,
+                    ptx=texts,
                     file=self.file,
                     names=[instance] if instance else [],
                     options=[*dict.fromkeys([*self.options, *["-rdc=true"] * relocatable])],

@@ -1,10 +1,10 @@
 """The function that a scheduler runs on each chunk."""
 
 import pickle
-import threading
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -12,14 +12,16 @@ import numpy as np
 
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Geometry
-from gpulab.chunks.staging import stage
+from gpulab.chunks.staging import as_torchs_too, stage
 from gpulab.errors import DeviceError, Error, LaunchError
-from gpulab.runtime import devices, pickling
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime import contexts, devices, forking, pickling, streams
+from gpulab.runtime.arrays import is_array, library_of
+from gpulab.runtime.binding import map_leaves
 from gpulab.runtime.call import intercepted
 from gpulab.runtime.kernel import Launcher
 
-_loading = threading.Lock()
+_loading, _counting = forking.Lock(), forking.Lock()
+_in_flight: Counter[tuple[str, int]] = Counter()  # chunks, by job and GPU
 
 
 class Job:
@@ -36,6 +38,8 @@ class Job:
         if isinstance(function, Launcher):
             function = function.kernel.pinned()[function.grid]
         self.work = partial(function, **constants)
+        # Whether the work may read arrays other than its chunks.
+        self.reads_more = not isinstance(function, Launcher) or _holds_array(constants)
         self.geometry, self.dtype = geometry, dtype
         self.of = "" if variable is None else f" of variable {variable!r}"
         self.token = uuid.uuid4().hex
@@ -70,18 +74,41 @@ class Job:
         shape = self.geometry.out_shape(chunks[0].shape)
         resident = [chunk for chunk in chunks if not isinstance(chunk, np.ndarray)]
         if resident:
-            cupy = devices.cupy()
-            with resident[0].device:
-                out = cupy.zeros(shape, self.dtype)
-                if out.size:
-                    self.work(*map(cupy.asarray, chunks), out)
-                    cupy.cuda.get_current_stream().synchronize()
+            cupy, gpu = devices.cupy(), resident[0].data.device_id
+            with contexts.current(gpu), self._after_earlier_work(gpu):
+                with as_torchs_too(stream := cupy.cuda.get_current_stream(), gpu):
+                    out = cupy.zeros(shape, self.dtype)
+                    if out.size:
+                        inputs = list(map(_on_gpu, chunks))
+                        self.work(*inputs, out)
+                stream.synchronize()
             return out
         device = devices.default_device()
         require_room(self.geometry, [chunk.dtype for chunk in chunks], self.dtype, device)
         if device is None or 0 in shape or not chunks[0].size:
             return self._on_host(chunks, shape)
-        return stage(device).run(self.work, chunks, shape, self.dtype)
+        with self._after_earlier_work(device) if self.reads_more else nullcontext():
+            return stage(device).run(self.work, chunks, shape, self.dtype)
+
+    @contextmanager
+    def _after_earlier_work(self, device: int) -> Iterator[None]:
+        """A task can't know the streams of the thread that asked for it, so it waits for them all.
+
+        Only a chunk that finds none of this job's in flight does, so that chunks still overlap.
+        """
+        streams.refuse_capture("A chunk of gl.map_chunks", device)
+        key = self.token, device
+        with _counting:
+            if not _in_flight[key]:
+                devices.synchronize(device)
+            _in_flight[key] += 1
+        try:
+            yield
+        finally:
+            with _counting:
+                _in_flight[key] -= 1
+                if not _in_flight[key]:
+                    del _in_flight[key]
 
     def _on_host(self, chunks: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         out = np.zeros(shape, self.dtype)
@@ -98,6 +125,18 @@ class Job:
                 if error.location:
                     return LaunchError(f"{error.message}\n{lost.message}", error.location)
         return lost
+
+
+def _holds_array(constants: Mapping[str, Any]) -> bool:
+    found: list[bool] = []
+    map_leaves(lambda _, leaf: found.append(is_array(leaf)), "", list(constants.values()))
+    return any(found)
+
+
+def _on_gpu(chunk: Any) -> Any:
+    """As a CuPy array that a kernel takes."""
+    array = devices.cupy().asarray(chunk)
+    return array.copy() if min(array.strides, default=0) < 0 else array
 
 
 def _usable(chunk: Any) -> Any:

@@ -1,6 +1,7 @@
 """`gl.map_chunks`."""
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -13,7 +14,7 @@ from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices
+from gpulab.runtime import devices, streams
 from gpulab.runtime.arrays import library_of, require_dtype
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Launcher
@@ -51,6 +52,8 @@ def map_chunks(
     if not isinstance(constants or {}, Mapping):
         raise LaunchError('`constants` maps names to values, as in constants={"T": 256}.')
     keywords = dict(constants or {})
+    if "cupy" in sys.modules or streams.uses_torch():
+        streams.refuse_capture("gl.map_chunks", devices.default_device())
     if isinstance(f, Launcher):
         f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
 
@@ -106,6 +109,10 @@ def _require_alike(arrays: Sequence[Any]) -> None:
         if not hasattr(array, "shape") or not hasattr(array, "dtype"):
             raise LaunchError(
                 f"Input {number} is a {type(array).__name__}, not an array. Numbers go in `constants`."
+            )
+        if library_of(array) == "torch":
+            raise LaunchError(
+                f"Input {number} is a PyTorch tensor. Convert it with gl.to_numpy or gl.asarray."
             )
         require_dtype(f"input {number}", np.dtype(array.dtype).name)
         if any(map(math.isnan, array.shape)):

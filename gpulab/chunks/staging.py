@@ -1,16 +1,17 @@
 """Takes host chunks through the GPU. Each in flight has a stream, so copies overlap compute."""
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, forking, streams
 from gpulab.runtime.transfer import typed
 
 _MAX_IN_FLIGHT = 8
@@ -30,13 +31,22 @@ def _bits(dtype: np.dtype) -> str:
     return f"u{dtype.itemsize}"
 
 
+def as_torchs_too(stream: Any, device: int) -> AbstractContextManager[Any]:
+    """Makes CuPy's stream PyTorch's current one, for a function that uses both on a chunk."""
+    if not streams.uses_torch() or streams.current_stream("torch", device)() == stream.ptr:
+        return nullcontext()
+    cuda = sys.modules["torch"].cuda
+    theirs = cuda.ExternalStream(stream.ptr, device) if stream.ptr else cuda.default_stream(device)
+    return cuda.stream(theirs)
+
+
 class Stage:
     def __init__(self, device: int) -> None:
         self.device = device
         cuda = devices.cupy().cuda
-        with cuda.Device(device) as card:
+        with contexts.current(device):
             self._streams = [cuda.Stream(non_blocking=True) for _ in range(_MAX_IN_FLIGHT)]
-            self._room = _SHARE_OF_MEMORY * card.mem_info[0]
+            self._room = _SHARE_OF_MEMORY * cuda.runtime.memGetInfo()[0]
         self._changed = threading.Condition()
         self._lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -52,7 +62,7 @@ class Stage:
             stream = self._streams.pop()  # the last one used, whose memory is still in the pool
             self._room -= size
         try:
-            with devices.cupy().cuda.Device(self.device), stream:
+            with contexts.current(self.device), stream, as_torchs_too(stream, self.device):
                 yield stream
         finally:
             with self._changed:
@@ -100,7 +110,7 @@ class Stage:
 
 
 _stages = cache(Stage)
-_making = threading.Lock()
+_making = forking.Lock()
 
 
 def stage(device: int) -> Stage:

@@ -2,16 +2,29 @@
 
 import math
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulab.errors import GraphError, LaunchError
 from gpulab.graphs.recording import is_recording
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, masks, results, streams, tensors
 from gpulab.runtime.arrays import describe, is_array, library_of
-from gpulab.runtime.transfer import asarray, to_numpy
+from gpulab.runtime.transfer import asarray, to_gpu, to_numpy
+
+
+class _Operand(NamedTuple):
+    """`given` is an array of any library, and `view` NumPy's or CuPy's view of it."""
+
+    given: Any
+    view: Any
+    device: int | None
+
+    @property
+    def place(self) -> str:
+        return "the host" if self.device is None else f"GPU {self.device}"
 
 
 def cholesky(a: Any, *, check: bool = True) -> Any:
@@ -19,24 +32,29 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
 
     Without `check`, nothing waits for the GPU, and a matrix that fails holds NaN from its pivot on.
     """
-    matrices = _native("a", a)
-    require_matrices("a", shape := matrices.shape, matrices.dtype)
-    matrices = matrices.reshape(math.prod(shape[:-2]), *shape[-2:])
-    factors, failed = _backend(matrices).factor(matrices, check)
-    if check and failed:
-        raise _failure(matrices, factors, shape[:-2])
-    return _like(a, factors.reshape(shape))
+    operand = _operand("a", a)
+    require_matrices("a", shape := operand.view.shape, dtype := operand.view.dtype)
+    if check:
+        streams.refuse_capture("linalg.cholesky's check", operand.device, "Pass check=False.")
+    with _working_on(operand):
+        result, factors = _empty(operand, shape, dtype)
+        flat = math.prod(shape[:-2]), *shape[-2:]
+        matrices, factors = operand.view.reshape(flat), factors.reshape(flat)
+        if factors.size and _backend(operand).factor(matrices, factors, check) and check:
+            raise _failure(matrices, factors, shape[:-2])
+    return result
 
 
 def cholesky_solve(l: Any, b: Any) -> Any:
     """x with l @ l.T @ x = b. `b` is (..., n) or (..., n, k); batch axes of length 1 broadcast."""
-    factors = _native("l", l)
-    sides = _native("b", b, factors)
+    left = _operand("l", l)
+    right = _operand("b", b, left)
+    factors, sides = left.view, right.view
     require_matrices("l", factors.shape, factors.dtype)
     _require_float("b", sides.dtype)
-    if _place(factors) != _place(sides):
+    if left.device != right.device:
         raise LaunchError(
-            f"`l` is on {_place(factors)} but `b` is on {_place(sides)}. Move one with gl.asarray."
+            f"`l` is on {left.place} but `b` is on {right.place}. Move one with gl.asarray."
         )
     n, axes = factors.shape[-1], factors.ndim - 2
     try:
@@ -54,9 +72,21 @@ def cholesky_solve(l: Any, b: Any) -> Any:
             f"not {sides.shape}."
         )
     shape, dtype = (*batch, *sides.shape[axes:]), np.promote_types(factors.dtype, sides.dtype)
-    factors = _flat(factors, batch, (n, n), dtype)
-    sides = _flat(sides, batch, (n, math.prod(shape[axes + 1 :])), dtype)
-    return _like(l, _backend(factors).solve(factors, sides).reshape(shape))
+    with _working_on(left, right):
+        result, x = _empty(left, shape, dtype)
+        if x.size:
+            factors = _flat(factors, batch, (n, n), dtype)
+            sides = _flat(sides, batch, (n, math.prod(shape[axes + 1 :])), dtype)
+            _backend(left).solve(factors, sides, x.reshape(sides.shape))
+    return result
+
+
+def refuse_gradient(name: str, value: Any) -> None:
+    if tensors.needs_gradient(value):
+        raise LaunchError(
+            f"`{name}` requires a gradient, which gpulab.linalg doesn't compute. "
+            f"Use torch.linalg, or pass {name}.detach()."
+        )
 
 
 def require_matrices(name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -70,49 +100,59 @@ def _require_float(name: str, dtype: np.dtype) -> None:
         raise LaunchError(f"`{name}` has dtype {dtype}. Convert it to float32 or float64.")
 
 
-def _native(name: str, value: Any, beside: Any = None) -> Any:
-    """As a NumPy or CuPy array. A list goes `beside` another array, or else to `gl.xp`."""
+def _operand(name: str, value: Any, beside: _Operand | None = None) -> _Operand:
+    """A list goes `beside` another array, or else to `gl.xp`."""
     if is_recording.get():
         raise GraphError(
             "This isn't a launch that a graph can record. Use linalg.cholesky_graph, or call "
             "linalg.tile_cholesky in a kernel."
         )
+    if library_of(value) == "cupy":
+        return _Operand(value, value, value.data.device_id)
+    masks.refuse_mask(f"`{name}`", value)
     if isinstance(value, np.ndarray):
-        return np.asarray(value)
-    if type(value).__module__ == "cupy" or library_of(value) == "cupy":
-        return value
+        return _Operand(value, np.asarray(value), None)
     if not is_array(value):
-        try:
-            host = np.asarray(value, None if beside is None else beside.dtype)
-            host = host.astype(np.float64) if host.dtype.kind in "iu" else host
-            _require_float(name, host.dtype)
-        except (TypeError, ValueError):
-            raise LaunchError(f"`{name}` must be an array of numbers.") from None
-        if beside is None:
-            return asarray(host)
-        return host if isinstance(beside, np.ndarray) else devices.cupy().asarray(host)
-    array = describe(name, value)
+        return _operand(name, _from_numbers(name, value, beside))
+    refuse_gradient(name, value)
+    array = describe(name, value := masks.resolved(value))
     _require_float(name, array.dtype)
-    if array.device is None:
-        return to_numpy(value)
-    value = value.detach() if library_of(value) == "torch" else value
-    cupy = devices.cupy()
-    with cupy.cuda.Device(array.device):  # both ways make CuPy's stream wait for the array's
-        return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+    with contexts.current(array.device):
+        return _Operand(value, array.bits().view(array.dtype), array.device)
 
 
-def _like(given: Any, result: Any) -> Any:
-    if type(given) is not type(result) and library_of(given) == "torch":
-        return sys.modules["torch"].from_dlpack(result)
-    return result
+def _from_numbers(name: str, value: Any, beside: _Operand | None) -> Any:
+    try:
+        host = to_numpy(value)
+        if beside is not None and host.dtype.kind in "biuf":
+            host = host.astype(beside.view.dtype)
+    except (TypeError, ValueError):
+        raise LaunchError(f"`{name}` must be an array of numbers.") from None
+    host = host.astype(np.float64) if host.dtype.kind in "iu" else host
+    _require_float(name, host.dtype)
+    if beside is None:
+        return asarray(host)
+    streams.refuse_capture(f"The copy of `{name}` to the GPU", beside.device, "Pass an array.")
+    with contexts.current(beside.device):
+        return host if beside.device is None else to_gpu(host)
 
 
-def _place(array: Any) -> str:
-    return "the host" if isinstance(array, np.ndarray) else f"GPU {array.data.device_id}"
+def _working_on(*operands: _Operand) -> AbstractContextManager[Any]:
+    if (device := operands[0].device) is None:
+        return nullcontext()
+    return results.working_on([operand.given for operand in operands], device)
 
 
-def _backend(array: Any) -> Any:
-    name = f"gpulab.linalg.{'on_cpu' if isinstance(array, np.ndarray) else 'on_gpu'}"
+def _empty(like: _Operand, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, Any]:
+    """A result, and NumPy's or CuPy's view of it."""
+    if like.device is not None:
+        return results.empty(like.given, shape, dtype, like.device)
+    host = np.empty(shape, dtype)
+    return sys.modules["torch"].from_numpy(host) if tensors.is_tensor(like.given) else host, host
+
+
+def _backend(operand: _Operand) -> Any:
+    name = f"gpulab.linalg.{'on_cpu' if operand.device is None else 'on_gpu'}"
     return sys.modules.get(name) or import_module(name)
 
 

@@ -6,7 +6,7 @@ import cuda.tile as ct
 
 from gpulab.errors import LaunchError
 from gpulab.graphs.recording import MAX_LAUNCHES
-from gpulab.linalg.batched import require_matrices
+from gpulab.linalg.batched import refuse_gradient, require_matrices
 from gpulab.linalg.tiles import tile_cholesky
 from gpulab.runtime.arrays import describe, is_array
 from gpulab.runtime.kernel import kernel
@@ -61,6 +61,7 @@ def cholesky_graph(a: Any, *, block: int = 128) -> "Graph":
 
     if not is_array(a):
         raise LaunchError(f"`a` is factored in place, so it can't be a {type(a).__name__}.")
+    refuse_gradient("a", a)
     array = describe("a", a)
     require_matrices("a", array.shape, array.dtype)
     if len(array.shape) != 2:

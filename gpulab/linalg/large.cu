@@ -35,10 +35,10 @@ __device__ void factor_tile(Tile& t, int width, int* failed) {
       Real* column = columns[j % 2];
       if (TX == j) EACH(p, 4) if (p >= group) column[TY + 16 * p] = t[p][group];
       __syncthreads();
-      Real root = inverse_root(column[16 * group + j]), square = root * root;
+      Real root = inverse_root(column[16 * group + j]);
       if (TX == j) scale[group] = root;
       EACH(q, 4) if (q > group || (q == group && TX > j)) {
-        Real multiple = column[TX + 16 * q] * square;
+        Real multiple = column[TX + 16 * q] * root * root;  // root * root alone may overflow
         EACH(p, 4) if (p >= q) t[p][q] -= column[TY + 16 * p] * multiple;
       }
     }

@@ -52,14 +52,14 @@ def _solve(factors: Any, sides: Any) -> None:
                     x[k] -= l[i, k] * known
 
 
-def factor(a: np.ndarray, check: bool) -> tuple[np.ndarray, bool]:
-    """The factors, and whether any failed."""
-    l, piece = np.array(a, order="C"), _WORK_FOR_A_THREAD // (a.shape[1] + 4) ** 3 + 1
-    return l, any(in_threads(lambda first, end: _factor(l[first:end]), len(l), piece))
+def factor(a: np.ndarray, l: np.ndarray, check: bool) -> bool:
+    """Fills `l`, and says whether any matrix failed."""
+    l[...], piece = a, _WORK_FOR_A_THREAD // (a.shape[1] + 4) ** 3 + 1
+    return any(in_threads(lambda first, end: _factor(l[first:end]), len(l), piece))
 
 
-def solve(l: np.ndarray, b: np.ndarray) -> np.ndarray:
-    l, x = np.ascontiguousarray(l), np.array(b.swapaxes(1, 2), order="C")
+def solve(l: np.ndarray, b: np.ndarray, x: np.ndarray) -> None:
+    l, rows = np.ascontiguousarray(l), np.array(b.swapaxes(1, 2), order="C")
     piece = _WORK_FOR_A_THREAD // ((l.shape[1] + 4) ** 2 * (b.shape[2] + 1)) + 1
-    in_threads(lambda first, end: _solve(l[first:end], x[first:end]), len(l), piece)
-    return np.ascontiguousarray(x.swapaxes(1, 2))
+    in_threads(lambda first, end: _solve(l[first:end], rows[first:end]), len(l), piece)
+    x[...] = rows.swapaxes(1, 2)

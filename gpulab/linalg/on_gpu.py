@@ -1,4 +1,7 @@
-"""Batches of (count, n, n) CuPy arrays: the choice of a kernel, and a launch that costs little."""
+"""Batches of (count, n, n) CuPy arrays: the choice of a kernel, and a launch that costs little.
+
+All of it runs inside `results.working_on`.
+"""
 
 import ctypes
 import threading
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import linking
-from gpulab.runtime import devices
+from gpulab.runtime import devices, streams
 
 MAX_LANES = 32  # up to this n, a matrix takes part of one warp
 _SMALL_THREADS = 128  # as in small.cu
@@ -34,11 +37,8 @@ def _launch(kernel: tuple, grid: tuple[int, int], threads: int, *words: int) -> 
     extra = (ctypes.c_int64 * 5)(1, ctypes.addressof(packed), 2, ctypes.addressof(size), 0)
     stream = devices.cupy().cuda.get_current_stream().ptr
     sizes = *grid, 1, threads, 1, 1
-    with linking.current(kernel[-1]):
-        function = _function(*kernel)
-        devices.checked(
-            cuda.cuLaunchKernel(function, *sizes, 0, stream, 0, ctypes.addressof(extra))
-        )
+    function = _function(*kernel)
+    devices.checked(cuda.cuLaunchKernel(function, *sizes, 0, stream, 0, ctypes.addressof(extra)))
 
 
 def _strided(array: Any) -> tuple[int, ...]:
@@ -58,47 +58,34 @@ def _lanes(n: int) -> int:
     return max(1 << (n - 1).bit_length(), 2)
 
 
-def factor(a: Any, check: bool) -> tuple[Any, bool]:
-    """The factors, and with `check`, whether any failed."""
+def factor(a: Any, l: Any, check: bool) -> bool:
+    """Fills `l`. With `check`, it waits, and says whether any matrix failed."""
     cupy, (count, n, _), device = devices.cupy(), a.shape, a.data.device_id
-    with cupy.cuda.Device(device):
-        l = cupy.empty(a.shape, a.dtype)
-        if not l.size:
-            return l, False
-        flag = _flag() if check else None
-        words = *_strided(a), l.data.ptr, count, n, 0 if flag is None else flag.ctypes.data
-        if n <= MAX_LANES:
-            grid = -(-count * _lanes(n) // _SMALL_THREADS), 1
-            _launch(
-                ("small.cu", "factor", a.dtype, _lanes(n), device), grid, _SMALL_THREADS, *words
-            )
-        elif n <= _TILE:
-            _launch(
-                ("large.cu", "factor_one", a.dtype, 0, device), (count, 1), _TILE_THREADS, *words
-            )
-        else:
-            side = -(-n // _TILE)
-            progress, grid = cupy.zeros(1 + count * side, "i4"), (count * side * (side + 1) // 2, 1)
-            kernel = "large.cu", "factor", a.dtype, 0, device
-            _launch(kernel, grid, _TILE_THREADS, *words, progress.data.ptr)
-        if flag is None:
-            return l, False
-        devices.checked(devices.driver().cuStreamSynchronize(cupy.cuda.get_current_stream().ptr))
-        return l, bool(flag[0])
+    flag = _flag() if check else None
+    words = *_strided(a), l.data.ptr, count, n, 0 if flag is None else flag.ctypes.data
+    if n <= MAX_LANES:
+        grid = -(-count * _lanes(n) // _SMALL_THREADS), 1
+        _launch(("small.cu", "factor", a.dtype, _lanes(n), device), grid, _SMALL_THREADS, *words)
+    elif n <= _TILE:
+        _launch(("large.cu", "factor_one", a.dtype, 0, device), (count, 1), _TILE_THREADS, *words)
+    else:
+        side = -(-n // _TILE)
+        progress, grid = cupy.zeros(1 + count * side, "i4"), (count * side * (side + 1) // 2, 1)
+        kernel = "large.cu", "factor", a.dtype, 0, device
+        _launch(kernel, grid, _TILE_THREADS, *words, progress.data.ptr)
+    if flag is None:
+        return False
+    streams.finish(cupy.cuda.get_current_stream().ptr)
+    return bool(flag[0])
 
 
-def solve(l: Any, b: Any) -> Any:
-    cupy, (count, n, k), device = devices.cupy(), b.shape, l.data.device_id
-    with cupy.cuda.Device(device):
-        x = cupy.empty(b.shape, b.dtype)
-        if not x.size:
-            return x
-        words = *_strided(l), *_strided(b), x.data.ptr, count, n, k
-        if n <= MAX_LANES:
-            blocks = -(-count * _lanes(n) // _SMALL_THREADS)
-            grid = blocks, min(k, -(-4096 // blocks))  # few matrices share out their many sides
-            _launch(("small.cu", "solve", l.dtype, _lanes(n), device), grid, _SMALL_THREADS, *words)
-        else:
-            threads = min(-(-n // 64) * 32, 512)
-            _launch(("large.cu", "solve", l.dtype, 0, device), (count * k, 1), threads, *words)
-        return x
+def solve(l: Any, b: Any, x: Any) -> None:
+    (count, n, k), device = b.shape, l.data.device_id
+    words = *_strided(l), *_strided(b), x.data.ptr, count, n, k
+    if n <= MAX_LANES:
+        blocks = -(-count * _lanes(n) // _SMALL_THREADS)
+        grid = blocks, min(k, -(-4096 // blocks))  # few matrices share out their many sides
+        _launch(("small.cu", "solve", l.dtype, _lanes(n), device), grid, _SMALL_THREADS, *words)
+    else:
+        threads = min(-(-n // 64) * 32, 512)
+        _launch(("large.cu", "solve", l.dtype, 0, device), (count * k, 1), threads, *words)

@@ -165,23 +165,26 @@ def _from_dlpack(name: str, value: Any) -> Array:
 
 
 def _from_interface(name: str, value: Any) -> Array:
-    interface, cuda = value.__cuda_array_interface__, devices.driver()
+    interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise LaunchError(
             f"`{name}` has a mask, which would be lost. Fill its masked values first."
         )
     address, read_only = interface["data"]
-    ordinal = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    device = devices.gpu(0).index
-    if address:
-        device = int(devices.checked(cuda.cuPointerGetAttribute(ordinal, address)))
     layout = (
         address,
         tuple(interface["shape"]),
         interface.get("strides"),
         np.dtype(interface["typestr"]),
     )
-    return _checked(name, *layout, device, read_only, value)
+    return _checked(name, *layout, gpu_at(address), read_only, value)
+
+
+def gpu_at(address: int) -> int:
+    """The GPU whose memory this is. An empty array may have no address, and counts as on GPU 0."""
+    cuda, first = devices.driver(), devices.gpu(0).index
+    ordinal = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(devices.checked(cuda.cuPointerGetAttribute(ordinal, address))) if address else first
 
 
 def require_dtype(name: str, dtype: str) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import re
-import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -11,7 +10,7 @@ import cuda.tile as ct
 
 from gpulab import tileir
 from gpulab.errors import CompileError, Location
-from gpulab.runtime import cutile, devices, dispatchers, toolchain
+from gpulab.runtime import cutile, devices, dispatchers, forking, toolchain
 from gpulab.runtime.binding import Binding
 from gpulab.runtime.freezing import Frozen
 from gpulab.tileir.container import in_cutile
@@ -21,6 +20,7 @@ from gpulab.tileir.reader import Impossible
 _NOT_A_POWER_OF_TWO = re.compile(
     r"(?:of \w+ \(([-\d, ]+)\) is not a power of two)|(?:must be power of 2, got:? \(?([-\d, ]+))"
 )
+_ON_ARRAYS = re.compile(r"(cholesky(?:_solve|_graph)?)\(\) is not supported in tile code")
 
 
 class Build:
@@ -32,7 +32,7 @@ class Build:
         # Launches that were checked before, by the layout of their arguments.
         self.routes: dict[tuple | None, Any] = {}
         self._kernel = ct.kernel(self.frozen.function, **hints)
-        self._making = threading.RLock()
+        self._making = forking.Lock()
         self._made: dict[tuple, Any] = {}
 
     def share(self, equal: "Build") -> None:
@@ -135,4 +135,9 @@ def _reworded(message: str) -> str:
         size = next(n for n in sizes if n < 1 or n & (n - 1))
         better = 1 << max(size - 1, 0).bit_length()
         return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+    if found := _ON_ARRAYS.fullmatch(message):
+        return (
+            f"linalg.{found[1]} works on whole arrays, from the host. "
+            f"Inside a kernel, use linalg.tile_{found[1].removesuffix('_graph')} on a tile."
+        )
     return message

@@ -63,7 +63,7 @@ class Call(ABC):
         """The arrays that it may read, and those that it may write."""
 
     def hidden_effects(self) -> str | None:
-        """How it may reach memory other than its arrays', as in "it uses the variable `count`".
+        """How it may reach memory other than its arrays', as in "uses the bare address `p`".
 
         Such a launch must not be repeated, made on copies, or moved past another.
         """

@@ -16,14 +16,15 @@ from gpulab.cpu.buffers import (
     overlapping_groups,
     zeros_for,
 )
-from gpulab.errors import DeviceError
-from gpulab.runtime import contexts, devices
+from gpulab.errors import DeviceError, LaunchError
+from gpulab.runtime import contexts, devices, streams
 from gpulab.runtime.arrays import Array, describe, device_bytes
 from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import typed
 
 _ALIGNMENT = 256
+_MEASURING = "Checking or timing a launch"
 C = TypeVar("C", bound=Call)
 
 
@@ -113,8 +114,18 @@ def on_device(device: int | None) -> AbstractContextManager[Any]:
     return contexts.current(device)
 
 
+def spare_bytes(device: int) -> int:
+    """What CuPy could still allocate on that GPU."""
+    cupy = devices.cupy()
+    with on_device(device):
+        pool = cupy.get_default_memory_pool()
+        free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+
 def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:
     """The call's arguments, in which those arrays may be read on the host, and changed freely."""
+    streams.refuse_capture(_MEASURING, call.device)
     written, memory = call.effects()[1], {}
     with on_device(call.device):
         devices.synchronize(call.device)
@@ -136,6 +147,12 @@ class Copy(Generic[C]):
     """`call` is the original on copies: of all its arrays, or only of those that it can change."""
 
     def __init__(self, original: C, *, everything: bool = False, to_host: bool = False) -> None:
+        if hidden := original.hidden_effects():
+            raise LaunchError(
+                f"{original.kernel.__name__} isn't repeated on copies, since it {hidden}, and no "
+                "copy can stand in for that. gl.bench(lambda: call()) times it as it is."
+            )
+        streams.refuse_capture(_MEASURING, original.device)
         self.device = None if to_host else original.device
         written = original.effects()[1]
         moves = everything or self.device != original.device

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.runtime import cutile, pickling, streams, tensors
+from gpulab.runtime import contexts, cutile, lifetimes, pickling, streams, tensors
 from gpulab.runtime.arrays import NarrowArray
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
@@ -129,9 +129,14 @@ class Kernel(ct.kernel):
             if 0 in sizes:
                 return
             try:
-                handle = shortcut()
-                if handle is not None and (stream is None or streams.handle_of(stream) == handle):
+                current = shortcut()
+                handle = current if stream is None else streams.handle_of(stream)
+                if current is not None and handle == current:
                     ct.launch(handle, sizes, dispatcher, stand_ins, **options)
+                elif current is not None and not streams.is_capturing(handle):
+                    with contexts.current(device):
+                        ct.launch(handle, sizes, dispatcher, stand_ins, **options)
+                        lifetimes.keep(handle, values)
                 else:
                     arrays = (v for v in values if not isinstance(v, int | float))
                     with streams.Order(arrays, device).entered(stream) as handle:
@@ -155,7 +160,7 @@ class Kernel(ct.kernel):
             # 0.0 equals -0.0, so a constant float zero can't be part of a key.
             pairs = zip(values, self.annotations, strict=True)
             if layout and not any(type(v) is float and not v for v, a in pairs if a.constant):
-                routes[layout] = call.route
+                routes[layout] = tuple(call.route)  # a plain tuple is quicker to unpack
 
 
 class Launcher:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.runtime import devices, lifetimes, streams
+from gpulab.runtime import contexts, devices, lifetimes, streams
 from gpulab.runtime.arrays import describe, library_of
 from gpulab.runtime.tensors import is_tensor
 
@@ -28,6 +28,13 @@ def working_on(arrays: Sequence[Any], device: int, library: str | None = None) -
     holds all that CuPy allocates in it.
     """
     library = library or ("torch" if arrays and is_tensor(arrays[0]) else "cupy")
+    lifetimes.release()  # the block may then reuse that memory
+    if library == "cupy" and all(library_of(array) == "cupy" for array in arrays):
+        stream = devices.cupy().cuda.get_current_stream(device).ptr
+        if not streams.is_capturing(stream):  # the usual case, with nothing to order or to keep
+            with contexts.current(device):
+                yield stream
+            return
     with streams.Order(arrays, device, library).entered() as stream:
         if streams.is_capturing(stream):
             with cupy_stream(stream), _held_by_graph(stream):
@@ -50,8 +57,6 @@ def cupy_stream(handle: int) -> Any:
     cuda = devices.cupy().cuda
     if (current := cuda.get_current_stream()).ptr == handle:
         return current
-    if not hasattr(cuda.Stream, "from_external"):
-        return cuda.ExternalStream(handle)
     return cuda.Stream.from_external(_Borrowed(handle)) if handle else cuda.Stream.null
 
 

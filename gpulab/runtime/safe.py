@@ -2,11 +2,12 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from gpulab.errors import LaunchError, Location
-from gpulab.runtime import devices
+from gpulab.runtime import devices, tensors
 from gpulab.runtime.call import Call
 from gpulab.runtime.copies import arrays_on, assign, on_device
 from gpulab.runtime.shipping import Shipment, shipped
@@ -18,7 +19,18 @@ _ASSERTION = re.compile(
 
 
 def launch_safely(call: Call) -> None:
+    """A launch that needs this process's own memory is made here, with a warning."""
     call.prepare()
+    if hidden := call.hidden_effects():
+        warnings.warn(
+            f"--safe can't protect {call.kernel.__name__}, since it {hidden}, which the worker "
+            "process doesn't have. It runs in this process.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        call.start()
+        devices.synchronize(call.device)
+        return
     written = {array.name: array for array in call.effects()[1]}
     with lease() as turn:
         worker = turn.worker
@@ -30,6 +42,7 @@ def launch_safely(call: Call) -> None:
                 raise explained(fault, worker.output()) from None
             finally:
                 sys.stdout.write(worker.output())
+            tensors.note_writes(call.written_tensors())
             with on_device(call.device):
                 for region in shipment.regions:
                     for sent in (a for a in region.arrays if a.name in written and a.size):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import DeviceError
-from gpulab.runtime import devices
+from gpulab.runtime import devices, streams
 from gpulab.runtime.call import Call
 from gpulab.runtime.copies import Region, assign, on_device, regions
 
@@ -40,6 +40,7 @@ class Shipment:
 
 @contextmanager
 def shipped(call: Call) -> Iterator[Shipment]:
+    streams.refuse_capture("Work in the worker process", call.device)
     with tempfile.TemporaryDirectory(prefix="gpulab-") as folder, on_device(call.device):
         devices.synchronize(call.device)
         described = []

@@ -9,6 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from gpulab.errors import LaunchError
@@ -67,7 +68,7 @@ class Order:
             used = "cupy" in sys.modules
             handles.append(current_stream("cupy", self.device)() if used else 0)
         if not self.libraries:  # the work still belongs in a graph that either is capturing
-            handles += _captures(self.device)
+            handles += captures(self.device)
         return list(dict.fromkeys(handles))
 
     @contextmanager
@@ -109,9 +110,31 @@ class Order:
 
     def _not_pooled(self, captured: int) -> list[Any]:
         """PyTorch gives its own graphs a pool, in which a tensor that is dropped must be reused."""
-        if "torch" in self.libraries and self.libraries["torch"]() == captured:
-            return [array for array in self.arrays if _library(array) != "torch"]
-        return self.arrays
+        if "torch" not in self.libraries or self.libraries["torch"]() != captured:
+            return self.arrays
+        capture = int(devices.checked(devices.driver().cuStreamGetCaptureInfo(captured))[1])
+        # A storage, since the tensor would also keep autograd's graph.
+        storages = (array.untyped_storage() for array in self.arrays if _library(array) == "torch")
+        others = [array for array in self.arrays if _library(array) != "torch"]
+        return others + [each for each in storages if not _in_graphs_pool(each, capture)]
+
+
+def _in_graphs_pool(storage: Any, capture: int) -> bool:
+    if not storage.resizable():  # the memory is another library's
+        return False
+    address = storage.data_ptr()
+    return not any(address in segment for segment in _ordinary_segments(capture))
+
+
+@lru_cache(maxsize=4)
+def _ordinary_segments(capture: int) -> list[range]:
+    """The memory of PyTorch's allocator that is in no graph's pool. A capture adds none."""
+    try:
+        segments = sys.modules["torch"].cuda.memory_snapshot()
+    except RuntimeError:  # another allocator doesn't tell
+        return []
+    ordinary = (each for each in segments if not any(each.get("segment_pool_id", ())))
+    return [range(each["address"], each["address"] + each["total_size"]) for each in ordinary]
 
 
 def _library(array: Any) -> str | None:
@@ -153,14 +176,8 @@ def current_stream(library: str, device: int) -> Stream:
     torch = sys.modules["torch"]
     # The public way builds a Stream object, which costs as much as the launch.
     if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-        return lambda: raw(device)
+        return partial(raw, device)
     return lambda: torch.cuda.current_stream(device).cuda_stream
-
-
-def current_streams(values: Iterable[Any], device: int) -> list[Stream]:
-    """For each library that `values` come from, a function that gives its current stream."""
-    order = Order(values, device)
-    return list(order.libraries.values()) or [order.stream]
 
 
 def wait_for(waiting: int, other: int) -> None:
@@ -180,6 +197,8 @@ def finish(stream: int) -> None:
 
 def handle_of(stream: Any) -> int:
     """The driver's handle for any library's stream object."""
+    if type(stream) is int:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if isinstance(stream, devices.driver().CUstream):
@@ -195,7 +214,7 @@ def is_capturing(stream: int) -> bool:
     return stream > _LEGACY and bool(devices.driver().cuStreamIsCapturing(stream)[1])
 
 
-def _captures(device: int) -> list[int]:
+def captures(device: int) -> list[int]:
     """Those of CuPy's and PyTorch's current streams that are being captured."""
     libraries = ["cupy"] * ("cupy" in sys.modules) + ["torch"] * uses_torch()
     return list(filter(is_capturing, (current_stream(name, device)() for name in libraries)))
@@ -203,7 +222,7 @@ def _captures(device: int) -> list[int]:
 
 def refuse_capture(what: str, device: int | None, cure: str = "") -> None:
     """For work that waits for the GPU, which would spoil a capture by CuPy or PyTorch."""
-    if device is not None and _captures(device):
+    if device is not None and captures(device):
         raise LaunchError(
             f"{what} waits for the GPU, so a CUDA graph can't capture it. "
             f"{cure or 'Call it outside the capture.'}"

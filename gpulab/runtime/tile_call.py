@@ -11,7 +11,7 @@ import cuda.tile as ct
 from gpulab import cpu
 from gpulab.cpu.parameters import Parameters
 from gpulab.errors import DeviceError, Error, LaunchError
-from gpulab.runtime import contexts, devices, tensors
+from gpulab.runtime import contexts, devices, streams, tensors
 from gpulab.runtime.arrays import Array, Described
 from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
 from gpulab.runtime.build import Build
@@ -172,6 +172,7 @@ class TileCall(Call):
                 ct.launch(stream, self.grid, route.dispatcher, route.values, **options)
             else:
                 with self.order().entered() as stream:
+                    self._refuse_captured_lists(stream)
                     ct.launch(stream, self.grid, route.dispatcher, route.values, **options)
         except Exception as error:
             raise launch_failure(error) from None
@@ -183,7 +184,16 @@ class TileCall(Call):
             return
         self.prepare()
         with self.order().entered(stream) as handle:
+            self._refuse_captured_lists(handle)
             self.start(handle, **options)
+
+    def _refuse_captured_lists(self, stream: int) -> None:
+        """cuTile refuses them too, but only once it has spoilt the capture."""
+        if streams.is_capturing(stream) and any(type(x) is list for x in self.binding.arguments):
+            raise LaunchError(
+                "cuTile can't capture a launch that takes a list of arrays. Pass a tuple, or "
+                "record the launch with gl.Graph.record and capture its plan."
+            )
 
 
 def _assembled(

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from gpulab.errors import Error, LaunchError
-from gpulab.runtime import devices, pickling
+from gpulab.runtime import devices, forking, pickling
 
 T = TypeVar("T")
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpulab.runtime.worker import serve; serve()"
@@ -31,6 +31,7 @@ class Fault(LaunchError):
 class Worker:
     """Starts at once, in the background. After a fault or a timeout it is no longer `alive`."""
 
+    @forking.unforked()
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._log_read = 0
@@ -106,13 +107,22 @@ class Lease:
         return Lease._worker
 
 
-_turn = threading.RLock()
+_turn = forking.Lock()
 
 
 @contextmanager
 def lease() -> Iterator[Lease]:
     with _turn:
         yield Lease()
+
+
+def _disown() -> None:
+    """A forked child has no thread that reads the worker's replies, and mustn't take the parent's."""
+    Lease._worker = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 @atexit.register
@@ -162,4 +172,13 @@ def serve() -> None:
                 other = LaunchError(f"{type(error).__name__}: {error}")
                 reply = None, error if isinstance(error, Error) else other
         function = args = None  # they may hold device memory
-        _write(replies, pickling.dumps(reply))
+        message, reply = pickling.dumps(reply), (None, None)  # and so may an error's frames
+        _give_memory_back()
+        _write(replies, message)
+
+
+def _give_memory_back() -> None:
+    """CuPy's pool would keep what the work has freed, and the parent may need it."""
+    if (cupy := sys.modules.get("cupy")) and not devices.why_no_gpu():
+        with suppress(RuntimeError):  # the context may be gone
+            cupy.get_default_memory_pool().free_all_blocks()
