@@ -210,6 +210,14 @@ def test_earlier_edits_are_shown(shell):
     labels = [label for _, label in edits["y"]["ticks"]]
     assert labels == ["Cell 2", "Cell 4: 1 → 2", "Cell 5: T=8", "Cell 6: occupancy=2"]
     assert "the last edit (occupancy=2)" in outcome.html
+    assert "the last edit (occupancy=2)" in outcome.text
+
+
+def test_a_run_time_number_is_an_edit(shell):
+    cell = CELL.replace("bump", "stepped").replace("(x, T", "(x, step, T").replace("+ 1", "+ step")
+    for step in (1.0, 2.0):
+        outcome = shell.ok(f"%%tile\n{cell.replace('(x, 4)', f'(x, {step}, 4)')}")
+    assert "the last edit (step=2.0)" in outcome.text
 
 
 def test_tabs_work_from_the_snapshot_and_only_when_opened(xp, shell, monkeypatch):

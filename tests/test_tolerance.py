@@ -151,3 +151,80 @@ def test_the_hint_fits_the_fault(xp, line, hint):
     [finding] = gl.check(call_of(line, "float32", x, y), expect={"out": x - y}).findings
     assert hint in finding.message
     assert ("ind" in finding.message) == ("ind" in hint)
+
+
+@gl.kernel
+def embedding_gradient(ids, rows, table, GAIN: ct.Constant[float], LIMIT: ct.Constant[int]):
+    i, v = ct.load(ids, (ct.bid(0),), (16,)), ct.load(rows, (ct.bid(0), 0), (16, 64))
+    index = ct.where(i < LIMIT, i, -1)[:, None], ct.arange(64, dtype=ct.int32)[None, :]
+    ct.atomic_add(table, index, (v * GAIN).astype(table.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_busy_row_lends_no_slack_to_the_others(xp, dtype):
+    def expect(args):
+        np.add.at(args["table"], args["ids"], args["rows"])
+        return {"table": args["table"]}
+
+    ids = xp.asarray(np.random.default_rng(0).zipf(1.3, 2**16) % 1000, "i4")
+    rows, table = gl.asarray(normal(2**16, 64), dtype), gl.asarray(np.zeros((1000, 64)), dtype)
+    call = embedding_gradient[2**12].bind(ids, rows, table, 1.0, 1000)
+    assert gl.check(call, expect=expect)
+    assert not gl.check(call.replace(LIMIT=500), expect=expect)
+    assert "As a whole it is 1." in str(gl.check(call.replace(GAIN=1.1), expect=expect))
+    trials = gl.tune(call, [{}, {"GAIN": 1.1}, {"LIMIT": 500}]).trials
+    assert [trial.status for trial in trials] == ["ok", "wrong", "wrong"]
+
+
+@gl.kernel
+def time_steps(laplacian, start, out, steps, WAVE: ct.Constant[bool]):
+    m, u = ct.load(laplacian, (0, 0), (64, 64)), ct.load(start, (0, 0), (16, 64))
+    before = u
+    for _ in range(steps):
+        change = 0.2 * ct.mma(u, m, ct.zeros((16, 64), ct.float32))
+        u, before = (2 * u - before if WAVE else u) + change, u
+    ct.store(out, (0, 0), u)
+
+
+@pytest.mark.parametrize("wave", [False, True])
+def test_a_recurrence_passes_and_one_step_too_few_does_not(xp, wave):
+    m = np.eye(64, k=1, dtype="f4") + np.eye(64, k=-1, dtype="f4") - 2 * np.eye(64, dtype="f4")
+    u = before = normal(16, 64).astype("f8")
+    for _ in range(300):
+        u, before = (2 * u - before if wave else u) + 0.2 * u @ m, u
+    arrays = map(gl.asarray, (m, normal(16, 64), 0 * normal(16, 64)))
+    call = time_steps[1].bind(*arrays, 300, wave)
+    assert gl.check(call, expect={"out": u})
+    assert not gl.check(call.replace(steps=299), expect={"out": u})
+
+
+@gl.kernel
+def compact(x, count, out, SHIFT: ct.Constant[int]):
+    v = ct.load(x, (ct.bid(0),), (256,))
+    kept = (v > 0).astype(ct.int32)
+    slots = ct.atomic_add(count, 0, ct.sum(kept)) + ct.cumsum(kept, 0) - 1 + SHIFT
+    ct.scatter(out, slots, v, mask=v > 0)
+
+
+def test_atomics_may_decide_the_order_but_not_which_elements_are_written(xp):
+    x = normal(2**14)
+    expect = {"out": np.sort(np.maximum(x, 0))[::-1]}
+    call = compact[64].bind(xp.asarray(x), xp.zeros(1, "i4"), xp.zeros(2**14, "f4"), 0)
+    report = gl.check(call, expect=expect)
+    assert report and "in the order of its atomics" in str(report)
+    assert not gl.check(call.replace(SHIFT=1), expect=expect)
+    assert [trial.status for trial in gl.tune(call, {"SHIFT": [0, 1]}).trials] == ["ok", "wrong"]
+
+
+@gl.kernel
+def split_sum(x, out, PARTS: ct.Constant[int]):
+    total = ct.zeros((1, 1024), ct.float32)
+    for row in range(ct.bid(0), x.shape[0], PARTS):
+        total += ct.load(x, (row, 0), (1, 1024))
+    ct.atomic_add(out, ct.arange(1024, dtype=ct.int32), total.reshape((1024,)).astype(out.dtype))
+
+
+def test_a_sum_in_more_parts_has_its_own_rounding(xp):
+    x, out = gl.asarray(normal(256, 1024)), gl.asarray(np.zeros(1024), "bfloat16")
+    call = split_sum[lambda args: args["PARTS"]].bind(x, out, 1)
+    assert [trial.status for trial in gl.tune(call, {"PARTS": [1, 256]}).trials] == ["ok", "ok"]

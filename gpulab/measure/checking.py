@@ -74,14 +74,14 @@ def check(
     expected, precision = expectations(call, expect), Precision.of(call.program(), rtol, atol)
     shadowed = _ShadowRun(call, limit_turns="hang" not in ignored)
     checked = shadowed.checked
-    comparer, notes = Comparer(call, precision, checked.padded), list(checked.notes)
+    comparer, notes = Comparer(call, precision, checked), list(checked.notes)
     kinds = {finding.kind for finding in checked.findings}
     answer = shadowed.arrays() if checked.ended and checked.coverage == 1 else None
     if call.device is not None and kinds & {"hang", "bounds"}:
         notes.append("The GPU didn't run it, because it might hang or crash.")
     elif call.device is not None:
         answer, on_host = _answer(call), shadowed.arrays()
-        unordered = {buffer.name for buffer in call.parameters().unordered()}
+        unordered = comparer.unordered
         if kinds & {"race", "undefined"}:
             unordered = set(on_host)
             notes.append("The GPU's answer may vary, so it wasn't compared with the CPU's.")

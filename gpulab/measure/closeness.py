@@ -6,7 +6,7 @@ the kernel's own rounding explains.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -124,16 +124,17 @@ def slack_for(noise: Noise, name: str, expected: Any) -> Any:
         found = (SIGMAS * np.sqrt(variances[written])).astype(np.float32)
     slack = xp.zeros(expected.shape, np.float32)
     if noise.coverage < 1:
-        # The others get twice the least `a + r × |expected|` that covers the sample.
         sizes = np.nan_to_num(abs(to_numpy(expected[xp.asarray(written)]).astype("f8")), posinf=0)
+        found /= noise.coverage if name in noise.summed else 1
         ratios = found[sizes > 0] / sizes[sizes > 0]
         rate = float(np.median(ratios)) if ratios.size else 0.0
-        scale = 2 / math.sqrt(noise.coverage if name in noise.summed else 1)
-        rest = max(float((found - rate * sizes).max()), 0)
+        # The others get twice the least `a + r × |expected|` that covers the sample. But a sum
+        # that the sample has missed has few terms, and mustn't get the slack of one with many.
+        rest = np.median(found) if name in noise.summed else max((found - rate * sizes).max(), 0)
         for part in _slices(expected.shape):
-            slack[part] = scale * (rest + rate * abs(expected[part].astype(np.float32)))
-    if noise.coverage == 1 or name not in noise.summed:
-        slack[xp.asarray(written)] = xp.asarray(found)
+            slack[part] = 2 * (float(rest) + rate * abs(expected[part].astype(np.float32)))
+    places = xp.asarray(written)
+    slack[places] = xp.maximum(xp.asarray(found), slack[places] if name in noise.summed else 0)
     return slack
 
 
@@ -175,19 +176,37 @@ def wrong_elements(got: Any, expected: Any, tolerance: Tolerance) -> Any:
     return wrong
 
 
+def only_reordered(got: Any, expected: Any, tolerance: Tolerance, fixed: Any = None) -> bool:
+    """Whether the arrays hold the same values, and those that `fixed` marks in the same places.
+
+    Two large sets from one distribution are alike when sorted, so only a close match counts.
+    """
+    xp, tight = _module(got), replace(tolerance, slack=None)
+    if fixed is not None and wrong_elements(got[fixed], expected[fixed], tight).any():
+        return False
+    return not wrong_elements(xp.sort(got, None), xp.sort(expected, None), tight).any()
+
+
 def common_factor(got: Any, expected: Any, tolerance: Tolerance) -> float | None:
     """A factor between the arrays that is too steady to be rounding, if there is one.
 
     Errors of rounding average out, so this finds a fault that hides in each element's slack.
+    Elements beyond their slack are left out, and the others count by how well they are known.
     """
     if tolerance.slack is None:
         return None
     x, y, slack = (spaced(each, 2**16) for each in (got, expected, tolerance.slack))
-    x, y, slack = (each[np.isfinite(x + y + slack)] for each in (x, y, slack))
     with np.errstate(all="ignore"):
-        bias = ((x - y) @ y) / (y @ y)
+        slack += tolerance.atol + max(tolerance.rtol, 0.01) * abs(y)
+        x, y, slack = (each[(abs(x - y) <= slack) & (y != 0)] for each in (x, y, slack))
+        weights = (y / slack) ** 2
+        bias = ((x - y) / y) @ weights / weights.sum()
         # Equal values were probably rounded alike, and count as one.
-        chance = np.sqrt(((slack * y) ** 2).sum() * np.float64(y.size) / len(np.unique(y))) / (
-            y @ y
-        )
+        chance = np.sqrt(np.float64(y.size) / len(np.unique(y)) / weights.sum())
     return 1 + float(bias) if abs(bias) > _LEAST_BIAS + tolerance.rtol + chance else None
+
+
+def times(factor: float) -> str:
+    """With the digits that tell it from 1."""
+    near_one = 1 + float(f"{factor - 1:.2g}")
+    return f"{near_one:.10g} times" if abs(factor - 1) < 0.1 else f"{factor:.3g} times"

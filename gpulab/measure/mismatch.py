@@ -1,11 +1,11 @@
 """Compares an answer with the right one, and says where and how they differ."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from gpulab.cpu.checker import Checked
 from gpulab.cpu.checker.findings import Finding, line_of, subscript
 from gpulab.cpu.noise import Noise
 from gpulab.errors import Location
@@ -16,21 +16,20 @@ from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers, to_numpy
-from gpulab.tileir import Op
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.padding import cure_for, spoiled_by
 
 _HEAT_CELLS = 64
-_CURE_FOR_GPU = "Look for undefined behaviour, such as an integer overflow or a false assumption."
+_AMPLIFIED = "If the kernel amplifies rounding, as an iteration may, give `rtol` and `atol`."
+_UNDEFINED = "Look for undefined behaviour, such as an integer overflow or a false assumption."
 
 
 class Comparer:
-    """Gathers `findings` and `notes`. `padded` has the loads that made use of their padding."""
+    """Gathers `findings` and `notes`."""
 
-    def __init__(
-        self, call: TileCall, precision: Precision, padded: Mapping[Op, float | None]
-    ) -> None:
-        self.call, self.precision, self.padded = call, precision, padded
+    def __init__(self, call: TileCall, precision: Precision, checked: Checked) -> None:
+        self.call, self.precision, self.checked = call, precision, checked
+        self.unordered = {buffer.name for buffer in call.parameters().unordered()}
         self.findings: list[Finding] = []
         self.notes: list[str] = []
 
@@ -51,17 +50,24 @@ class Comparer:
         wrong = beyond_tight = wrong_elements(got, expected, tolerance)
         if not wrong.any():
             return
+        skipped = self.checked.skipped.get(name)
+        if name in self.unordered and closeness.only_reordered(got, expected, tolerance, skipped):
+            self.notes.append(f"`{name}` has the right values, in the order of its atomics.")
+            return
         if self.precision.atol is None:
             tolerance = replace(tolerance, slack=closeness.slack_for(self.noise, name, expected))
             wrong = wrong_elements(got, expected, tolerance)
-        factor = None if wrong.any() else closeness.common_factor(got, expected, tolerance)
+        factor = closeness.common_factor(got, expected, tolerance)
         shown = wrong if wrong.any() else beyond_tight
         element = _worst(got, expected, shown)
         worst = f"{subscript(name, element)}: {got[element]!s}, not {expected[element]!s}"
         if not (wrong.any() or factor):
+            lost = abs(float(got[element]) - float(expected[element])) > np.nanmax(abs(expected))
             self.notes.append(
                 f"`{name}` differs from {source} by no more than the kernel's rounding explains"
                 f"{self._coarsest()}. The worst is {worst}."
+                + " That is more than any right value, so no digit can be trusted."
+                * bool(lost)
             )
             return
         count = int(np.count_nonzero(shown))
@@ -72,9 +78,10 @@ class Comparer:
         )
         location, blocks = writers_of(self.call, name, element)
         if factor:
-            fact = f"As a whole `{name}` is {factor:.3g} times {source}, which rounding doesn't explain."
-        cure = _CURE_FOR_GPU
-        if not from_cpu:
+            cure = f"As a whole it is {closeness.times(factor)} {source}, which rounding doesn't explain."
+        elif from_cpu:
+            cure = _UNDEFINED if tolerance.slack is None else f"{_AMPLIFIED} {_UNDEFINED}"
+        else:
             cure = self._hint(name, element, location, got, expected, shown, tolerance)
         written = f" Block {blocks[0]} wrote it." if blocks else ""
         message = f"{fact} The worst is {worst}.{written} {cure}"
@@ -108,13 +115,17 @@ class Comparer:
             near = replace(near, slack=closeness.spaced(tolerance.slack[wrong], 2**16))
 
         def fits(guess: np.ndarray) -> bool:
-            return bool(wrong_elements(x, guess, near).mean() < 0.02)
+            # Within a wide slack anything is near, so the guess must also explain the error.
+            misses = wrong_elements(x, guess, near) | (abs(x - guess) > 0.5 * abs(x - y))
+            return bool(misses.mean() < 0.02)
 
         with np.errstate(all="ignore"):
             factor, offset = float(x @ y / (y @ y)), float(np.median(x - y))
             if fits(-y):
                 return "The wrong values have the wrong sign."
-            if len(np.unique(y)) > 3 and _reordered(got[wrong], expected[wrong], tolerance):
+            if len(np.unique(y)) > 3 and closeness.only_reordered(
+                got[wrong], expected[wrong], tolerance
+            ):
                 return "They are the right values in the wrong places: check the indices."
             pattern = ""
             if not np.isfinite(x).all() and np.isfinite(y).all():
@@ -122,19 +133,24 @@ class Comparer:
             elif not x.any():
                 pattern = "The wrong values are all zero."
             elif x.size > 3 and fits(factor * y):
-                pattern = f"The wrong values are {factor:.3g} times the right ones."
+                pattern = f"The wrong values are {closeness.times(factor)} the right ones."
             elif x.size > 3 and fits(y + offset):
-                pattern = f"The wrong values are {abs(offset):.3g} too {'high' if offset > 0 else 'low'}."
+                pattern = (
+                    f"The wrong values are {abs(offset):.3g} too {'high' if offset > 0 else 'low'}."
+                )
         hints = " ".join(filter(None, (pattern, self._padding(store))))
         return hints or "Compare the kernel's steps with those of `expect`."
 
     def _padding(self, store: Location | None) -> str:
         flow = Dataflow(self.call.program())
-        for load, value in self.padded.items():
-            if value is not None and (spoiled := spoiled_by(flow, load, value)):
+        for load, value in self.checked.padded.items():
+            spoiled = value is not None and spoiled_by(flow, load, value)
+            # A kernel that masks has probably dealt with what can't be followed.
+            if spoiled and (spoiled.certain or all(op.name != "select" for op in flow.ops)):
                 return (
                     f"The load on {line_of(load.location, store)} pads with {value:g}, and that "
-                    f"counts in the {spoiled.what} on {line_of(spoiled.op.location, store)}. "
+                    f"{'counts' if spoiled.certain else 'may count'} in the {spoiled.what} "
+                    f"on {line_of(spoiled.op.location, store)}. "
                     f"{cure_for(flow, load)}"
                 )
         return ""
@@ -145,12 +161,6 @@ def _worst(got: np.ndarray, expected: np.ndarray, among: np.ndarray) -> tuple[in
         errors = abs(got[among].astype(np.float64) - expected[among])
     place = np.flatnonzero(among)[np.nan_to_num(errors, nan=np.inf).argmax()]
     return tuple(map(int, np.unravel_index(place, among.shape)))
-
-
-def _reordered(got: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> bool:
-    """Two large sets from one distribution are alike when sorted, so only a close match counts."""
-    tight = replace(tolerance, slack=None)
-    return not wrong_elements(np.sort(got), np.sort(expected), tight).any()
 
 
 def _heat(wrong: np.ndarray) -> np.ndarray:

@@ -185,7 +185,7 @@ class Search:
         try:
             # On the CPU hints change nothing, so one run serves all that differ only in them.
             if call.device is not None or _work_of(call) not in self.verdicts:
-                self.verdicts[_work_of(call)] = self._verify(worker, candidate)
+                self.verdicts[_work_of(call)] = self._verify(worker, call, candidate)
             verdict = self.verdicts[_work_of(call)]
             if verdict.right and call.device is not None:
                 [samples] = self._ask(worker, trials.time_in_turns, [candidate], 1, 0.002, runs=6)
@@ -202,13 +202,17 @@ class Search:
                 index, "wrong", None, f"{self._fixed_grid(call)} {verdict.message}".strip()
             )
 
-    def _verify(self, worker: Worker, candidate: Candidate) -> Verdict:
+    def _verify(self, worker: Worker, call: TileCall, candidate: Candidate) -> Verdict:
         verdict = self._ask(worker, trials.verify, candidate)
-        if verdict.right or self.has_slack:
-            return verdict
-        self.has_slack, model = True, Candidate.of(self._model(), None)
-        worker.call(trials.allow_for_rounding, model, timeout_s=_SET_UP_TIMEOUT_S)
-        return self._ask(worker, trials.verify, candidate)
+        if not (verdict.right or self.has_slack):
+            self.has_slack, model = True, Candidate.of(self._model(), None)
+            worker.call(trials.allow_for_rounding, model, timeout_s=_SET_UP_TIMEOUT_S)
+            verdict = self._ask(worker, trials.verify, candidate)
+        # A sum that is split over more blocks is rounded more often than the untuned call's.
+        sums = any(op.attrs.get("mode") == "addf" for op in call.program().body.walk())
+        if not verdict.right and sums and call.grid != self.call.grid:
+            verdict = self._ask(worker, trials.verify_with_own_rounding, candidate, runs=30)
+        return verdict
 
     def _model(self) -> TileCall:
         """The call whose precision sets the tolerance: the untuned one, unless it can't compile."""

@@ -67,7 +67,7 @@ class _Bench:
         self.answers: dict[str, tuple[Any, Tolerance]] = {}
         self.unsteady: list[str] = []
         # The elements of steered arrays that the last run, and the untuned call, left unwritten.
-        self.skipped: dict[str, int] = {}
+        self.skipped: dict[str, Any] = {}
         self.may_skip: dict[str, int] = {}
         # CuPy compiles its kernels at their first use, which must not fall in a trial's time.
         for name, array in self.arrays.items() if self.device is not None else ():
@@ -96,7 +96,7 @@ class _Bench:
         for array in (each for each in poisons if each.name in candidate.steered):
             bits, before = array.bits(), describe("", arrays_on(self.original)[array.name]).bits()
             left = bits == poisons[array]
-            bits[left], self.skipped[array.name] = before[left], int(left.sum())
+            bits[left], self.skipped[array.name] = before[left], left
         return call
 
     def values(self, name: str) -> Any:
@@ -116,7 +116,8 @@ class _Bench:
 
     def verdict(self, name: str, unordered: bool) -> Verdict:
         got, (expected, tolerance) = self.values(name), self.answers[name]
-        if (more := self.skipped.get(name, 0) - self.may_skip.get(name, got.size)) > 0:
+        left = self.skipped.get(name)
+        if left is not None and (more := int(left.sum()) - self.may_skip.get(name, got.size)) > 0:
             return Verdict(
                 False, f"It writes {more:,} fewer elements of `{name}` than the untuned call."
             )
@@ -124,14 +125,11 @@ class _Bench:
         if not (count := int(wrong.sum())):
             if factor := closeness.common_factor(got, expected, tolerance):
                 return Verdict(
-                    False, f"As a whole `{name}` is {factor:.3g} times the right answer."
+                    False, f"As a whole `{name}` is {closeness.times(factor)} the right answer."
                 )
             return Verdict(True)
-        if unordered:
-            xp = np if self.device is None else devices.cupy()
-            in_order = xp.sort(got, None), xp.sort(expected, None)
-            if not wrong_elements(*in_order, replace(tolerance, slack=None)).any():
-                return Verdict(True, f"`{name}` has the right values, in the order of its atomics.")
+        if unordered and closeness.only_reordered(got, expected, tolerance, left):
+            return Verdict(True, f"`{name}` has the right values, in the order of its atomics.")
         first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
         return Verdict(
             False, f"{count:,} of the {got.size:,} elements of `{name}` are wrong, first {first}."
@@ -169,7 +167,7 @@ def run_untuned(candidate: Candidate) -> float:
     """Returns the seconds that it took on the host, with its compilation."""
     bench, start = _current(), time.perf_counter()
     bench.run(candidate)
-    bench.may_skip = bench.skipped
+    bench.may_skip = {name: int(left.sum()) for name, left in bench.skipped.items()}
     return time.perf_counter() - start
 
 
@@ -185,13 +183,15 @@ def take_as_reference(untuned: Candidate) -> None:
         bench.unsteady = [n for n in sorted(untuned.unordered) if not bench.verdict(n, True).right]
 
 
-def allow_for_rounding(model: Candidate) -> None:
-    """Gives each answer the slack that this call's rounding explains."""
+def allow_for_rounding(model: Candidate, further: bool = False) -> None:
+    """Gives each answer the slack that this call's rounding explains, or with `further` adds it."""
     bench = _current()
     if bench.precision.atol is None:
         noise = closeness.noise_of(model.blueprint(arrays_on(bench.original)))
         for name, (values, tolerance) in bench.answers.items():
             slack = closeness.slack_for(noise, name, values)
+            if further and tolerance.slack is not None:
+                slack = tolerance.slack + (0 if slack is None else slack)
             bench.answers[name] = values, replace(tolerance, slack=slack)
             bench.verdict(name, False)  # for CuPy to compile its kernels now
 
@@ -208,6 +208,14 @@ def verify(candidate: Candidate) -> Verdict:
             return verdict
         messages.append(verdict.message)
     return Verdict(True, " ".join(filter(None, messages)))
+
+
+def verify_with_own_rounding(candidate: Candidate) -> Verdict:
+    bench = _current()
+    answers = dict(bench.answers)
+    allow_for_rounding(candidate, further=True)
+    verdict, bench.answers = verify(candidate), answers
+    return verdict
 
 
 def time_in_turns(candidates: list[Candidate], turns: int, budget_s: float) -> list[list[float]]:

@@ -46,11 +46,11 @@ def note_edit(call: TileCall | NativeCall, timing: Timing) -> list[Edit]:
     kernel, values = call.kernel, dict(call.args)
     edits = _edits[kernel.__name__, timing.device, tuple((a.shape, a.dtype) for a in call.arrays)]
     if isinstance(call, NativeCall):
-        identity, origin, words = (*call.identity(), call.grid), call.origin, []
+        identity, origin, words = call.identity(), call.origin, []
         values |= {"block": "×".join(map(str, call.block)), "shared_bytes": call.shared_bytes}
     else:
         build = kernel.build()
-        identity = build.frozen.fingerprint(), repr(kernel.hints), call.binding.key, call.grid
+        identity = build.frozen.fingerprint(), call.binding.key
         origin, words = build.definition, _words(build.frozen.functions)
         for function in build.frozen.functions:
             names = (name for name in function.__code__.co_names if name in function.__globals__)
@@ -58,7 +58,7 @@ def note_edit(call: TileCall | NativeCall, timing: Timing) -> list[Edit]:
         values |= kernel.hints
     values["grid"] = "×".join(map(str, call.grid))
     settings = {name: text.strip("'") for name, x in values.items() if (text := literal(x, "ct"))}
-    if edits and edits[-1].identity == identity:
+    if edits and (edits[-1].identity, edits[-1].settings) == (identity, settings):
         edits.pop()
     change = _change(edits[-1], settings, words) if edits else ""
     edits.append(Edit(origin.source, change, timing, identity, settings, words))

@@ -140,7 +140,7 @@ class Panel:
 
         edits = self.edits.value or []
         times = part("Showing the time", markup.timing_figures, timing) or []
-        times[1:1] = [comparison(*edits[-2:])] if edits[1:] else []
+        times[1:1] = change = [comparison(*edits[-2:])] if edits[1:] else []
         needs = part("Showing the resources", markup.resource_figures, resources) or []
         lines = self.advice.value or (resources.causes if resources else ())
         advice = part("Advising", markup.bullets, lines) or ""
@@ -155,7 +155,9 @@ class Panel:
         where = "CPU" if call.device is None else gpu or "GPU"
         where += f", the first of {count:,} launches" if count > 1 else ""
         remarks = list(dict.fromkeys(filter(None, remarks)))
-        text = "\n".join([f"{title} on the {where}", *remarks, *filter(None, texts)])
+        text = "\n".join(
+            [f"{title} on the {where}", *remarks, *map(" ".join, change), *filter(None, texts)]
+        )
         html = markup.title(title, where) + markup.figures(times + needs) + advice
         asides = filter(None, [*remarks, timing.counting if timing else ""])
         html += (findings or "") + "".join(map(markup.aside, asides))

@@ -24,10 +24,14 @@ _UNKNOWN = math.nan
 
 @dataclass(frozen=True)
 class Spoiled:
-    """A fold whose result the padding may change. `what` is its name in plain words."""
+    """A fold whose result the padding may change. `what` is its name in plain words.
+
+    It is `certain` if the value that reaches the fold is known.
+    """
 
     op: Op
     what: str
+    certain: bool
 
 
 def spoiled_by(flow: Dataflow, load: Op, padding: float) -> Spoiled | None:
@@ -52,13 +56,13 @@ def spoiled_by(flow: Dataflow, load: Op, padding: float) -> Spoiled | None:
                 neutral if v in variables else x for v, x in zip(op.inputs, given, strict=True)
             ]
         if op.name in MATRIX_PRODUCTS and any(x not in (None, 0) for x in given[:2]):
-            return Spoiled(op, "matmul")
+            return Spoiled(op, "matmul", not any(x != x for x in given[:2]))
         if op.name in ("reduce", "scan"):
             what, neutral = _fold(op)
             if given[0] != neutral and not (
                 what == "max" and given[0] == 0 and op.inputs[0] in magnitudes
             ):
-                return Spoiled(op, what)
+                return Spoiled(op, what, given[0] == given[0] and neutral == neutral)
         elif op.results and op.name not in ("select", *MATRIX_PRODUCTS):
             squares = op.name == "mulf" and op.inputs[0] is op.inputs[1]
             if op.name in ("absf", "absi") or squares or (

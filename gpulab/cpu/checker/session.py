@@ -29,12 +29,14 @@ MAX_SHADOWED = 2**24
 class Checked:
     """`final(buffer)` marks the elements that hold the whole launch's answer. None is all.
 
-    `padded` has the loads that made use of their padding, with its value.
+    `padded` has the loads that made use of their padding, with its value. `skipped` marks, by
+    name, the elements that the data told the kernel to leave.
     """
 
     findings: list[Finding]
     notes: list[str]
     padded: dict[Op, float | None]
+    skipped: dict[str, np.ndarray]
     coverage: float
     ended: bool
     final: Callable[[Buffer], np.ndarray | None]
@@ -61,7 +63,9 @@ def check_launch(
         # Following releases is slow, so it is done only if they might explain a conflict.
         run = _Run(Parameters(program, fresh()), grid, Ordering(), limit_turns, max_work)
     findings = [*run.watch.findings.values(), *([run.hang] if run.hang else run.unwritten())]
-    return Checked(findings, run.notes, run.watch.padded, run.coverage, run.ended, run.final)
+    return Checked(
+        findings, run.notes, run.watch.padded, run.skipped, run.coverage, run.ended, run.final
+    )
 
 
 class _Run:
@@ -75,6 +79,7 @@ class _Run:
     ) -> None:
         self.parameters, self.grid, self.max_work = parameters, grid, max_work
         self.notes: list[str] = []
+        self.skipped: dict[str, np.ndarray] = {}
         self.watch = Watch(parameters, math.prod(grid), ordering)
         lowering = Checking(self.watch, limit_turns, max_work)
         self.machine = Machine(lowering.code(), grid, parameters)
@@ -130,8 +135,12 @@ class _Run:
                 )
                 if buffer in steered:
                     self.notes.append(f"{fact} The data decides which, so that is no finding.")
+                    self.skipped[buffer.name] = ~written
                     continue
-                message = f"{fact} Round the grid up with ct.cdiv, and check the store's index."
+                message = (
+                    f"{fact} The tiles must cover each axis: size the grid with ct.cdiv, and "
+                    "check the store's index."
+                )
                 yield Finding(
                     "unwritten", store.location, buffer.name, message, element, count=count
                 )

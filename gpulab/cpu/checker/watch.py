@@ -50,6 +50,7 @@ class Watch:
         self.padded: dict[Op, float | None] = {}
         self.flow = Dataflow(parameters.program)
         self.hoisted = {op for op in self.ops if may_be_hoisted(self.flow, op)}
+        self._spins = any(op.name == "loop" for op in self.flow.ops)
         self.work = self.shadowed = 0  # elements computed, and elements stamped
         self.shadows: dict[Buffer, Shadow] = {}
         stamps = Stamps(blocks, len(self.ops), ordering)
@@ -216,7 +217,9 @@ class Watch:
         alias = "" if buffer.name in names else f" as part of `{min(names)}`"
         if buffer.overlaps_itself:
             cure = _overlap(buffer)
-        elif any(map(_orders_blocks, self.accesses.values())):
+        elif (ours.reads or theirs.reads or self._spins) and any(
+            map(_orders_blocks, self.accesses.values())
+        ):
             cure = "A lock or a flag needs ACQUIRE where it is taken and RELEASE where it is set"
         elif alias:
             cure = "The arguments overlap: write to a separate array"

@@ -25,15 +25,20 @@ from gpulab.tileir.ir import FLOAT_BITS
 
 # In elements computed: no further batch starts after the first, and the run ends at the second.
 SAMPLE_WORK, _MAX_WORK = 2**25, 2**31
+# Each block adds to a sum, and a sample misses those that few add to. So these get a longer run.
+SUMS_WORK = 2**29
 # A written element is told from the others by a variance of at least this.
 _WRITTEN = np.finfo(np.float64).tiny
+# For a loop's variable: the turns so far, a turn's relative error, and the sums of its peaks and
+# of their squares.
+_START = (0, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
 class Noise:
     """`variances` has, by name, those of each array's elements; 0 where the run wrote none.
 
-    `summed` names the arrays that are updated atomically, where a sample gives only a part.
+    `summed` names the arrays that floats are added to atomically, where a sample gives only a part.
     """
 
     variances: dict[str, np.ndarray]
@@ -47,9 +52,10 @@ def measure_noise(program: Program, grid: Grid, arguments: Sequence[Argument]) -
     noisy = _Noisy(parameters)
     machine = Machine(noisy.code(), grid, parameters)
     in_order = any(map(noisy.synchronizes, program.body.ops))
+    updates = [op for op in parameters.writers if op.attrs.get("mode") == "addf"]
+    enough = SUMS_WORK if updates else SAMPLE_WORK
     with suppress(LaunchError):
-        machine.run(machine.sample(lambda: noisy.work > SAMPLE_WORK, in_order))
-    updates = (op for op in parameters.writers if op.name not in STORES)
+        machine.run(machine.sample(lambda: noisy.work > enough, in_order))
     return Noise(
         {buffer.name: buffer.shaped(flat) for buffer, flat in noisy.memory.items()},
         frozenset(buffer.name for op in updates for buffer in parameters.targets[op]),
@@ -65,6 +71,7 @@ class _Noisy(Paired):
         self._deferred = set()
         self.work = 0
         self._counters: dict[Op, list[int]] = {}
+        self._squares: dict[Buffer, np.ndarray] = {}
         self.memory: dict[Buffer, np.ndarray] = {
             buffer: zeros_for([buffer], buffer.span, np.float64) for buffer in parameters.written
         }
@@ -121,14 +128,8 @@ class _Noisy(Paired):
                     shape = batch.shape + value.type.shape
                     offsets, added = site.elements.lanes(np.broadcast_to(variance, shape))
                     if op.attrs.get("mode") == "addf":
-                        sums = site.buffer.flat.view(site.buffer.dtype)[offsets]
-                        terms = site.elements.lanes(
-                            np.broadcast_to(values[self.slot(value)], shape)
-                        )
-                        # In another order, the sums on the way are as large as the terms or more.
-                        sizes = np.fmax(
-                            abs(wide(sums)), abs(wide(terms[1])) * _repeats(offsets) ** 0.5
-                        )
+                        lanes = np.broadcast_to(values[self.slot(value)], shape)
+                        sizes = self._partial_sums(site.buffer, *site.elements.lanes(lanes))
                         added = added + _finite(rounding(sizes, value.type.element))
                     np.add.at(memory, offsets, added)
             if op.results:
@@ -138,46 +139,54 @@ class _Noisy(Paired):
 
         return noted
 
+    def _partial_sums(self, buffer: Buffer, offsets: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """How large atomic sums may be by now: in another order they take another random walk."""
+        if buffer not in self._squares:
+            self._squares[buffer] = zeros_for([buffer], buffer.span, np.float64)
+        np.add.at(squares := self._squares[buffer], offsets, wide(terms) ** 2)
+        sums = wide(buffer.flat.view(buffer.dtype)[offsets])
+        return np.fmax(abs(sums), 1.5 * np.sqrt(squares[offsets]))
+
     def before(self, op: Op) -> Iterable[Step]:
         def start_counting(batch: Batch) -> None:
             for slot in self._counters[op]:
-                batch.values[slot] = 0
+                batch.values[slot] = _START
 
         return [start_counting] if op.name in LOOPS else []
 
     def each_turn(self, loop: Op) -> Iterable[Step]:
-        """Keeps the noise of a loop's variables from growing faster than the count of turns.
+        """Keeps the noise of a loop's variables from growing faster than each turn can add to it.
 
         In a recurrence such as `2 * u - previous` the errors are far from independent, and
         treating them so would soon excuse any answer.
         """
         inside = (value.type.element for op in loop.walk() for value in op.results)
         one = np.ones(())
-        step_size = max((half_ulp(one, e) for e in inside if e in FLOAT_BITS), default=0)
+        coarsest = float(max((half_ulp(one, e) for e in inside if e in FLOAT_BITS), default=0))
+        drift = min(coarsest, float(half_ulp(one, "f32")))  # the part that may all go one way
         variables = [value for value in carried(loop) if value.type.element in FLOAT_BITS]
-        turns, *rates = self._counters[loop] = [self.new_slot() for _ in range(1 + len(variables))]
+        slots = self._counters[loop] = [self.new_slot() for _ in variables]
 
         def limit(batch: Batch) -> None:
             values = batch.values
-            values[turns] = turn = values[turns] + 1
             self.work += WORK_OF_A_STEP
             if self.work > _MAX_WORK:
                 raise LaunchError("The launch is too long to follow.")
-            for value, rate in zip(variables, rates, strict=True):
-                if (variance := values[self.mark(value)]) is not None:
-                    peak = _finite(abs(wide(values[self.slot(value)]))).max()
-                    first = float(np.sqrt(variance.max())) if turn <= 2 else 0
-                    values[rate] = max(values[rate], first, float(8 * step_size * peak))
-                    values[self.mark(value)] = np.minimum(variance, np.square(turn * values[rate]))
+            for value, slot in zip(variables, slots, strict=True):
+                variance = values[self.mark(value)]
+                peak = float(_finite(abs(wide(values[self.slot(value)]))).max())
+                if variance is None or not peak:
+                    continue
+                turns, rate, peaks, squares = values[slot]
+                if turns < 2:
+                    rate = max(rate, coarsest, 2 * math.sqrt(variance.max()) / peak)
+                peaks, squares = peaks + peak, squares + peak * peak
+                values[slot] = turns + 1, rate, peaks, squares
+                most = drift * peaks + rate * math.sqrt(squares)
+                values[self.mark(value)] = np.minimum(variance, most * most)
 
         return [limit]
 
 
 def _finite(x: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x), x, 0)
-
-
-def _repeats(offsets: np.ndarray) -> np.ndarray:
-    """How many lanes share each lane's element."""
-    _, places, counts = np.unique(offsets, return_inverse=True, return_counts=True)
-    return counts[places]
