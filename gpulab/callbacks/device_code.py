@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import carray, farray, types
 
+from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.errors import CompileError, Location
 
@@ -21,8 +22,10 @@ if not hasattr(np, "row_stack"):
     vars(np)["row_stack"] = np.vstack
 
 from numba import cuda
-from numba.cuda import dispatcher, ufuncs
+from numba.cuda import cudaimpl, dispatcher, ufuncs
 from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.core.imputils import lower_builtin
+from numba.cuda.cpython.numbers import int_power_impl
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.np import numpy_support, ufunc_db
@@ -35,21 +38,32 @@ def _as_math(function: Any, context: Any, builder: Any, signature: Any, values: 
     return context.get_function(function, signature)(builder, values)
 
 
+def _round(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """numba-cuda's round(x, digits) goes through an int64, which a large x overflows."""
+    has_no_more = lambda x, digits: abs(x) * 10.0**digits >= 2.0**53
+    keep = context.compile_internal(builder, has_no_more, types.boolean(*signature.args), values)
+    rounded = cudaimpl.round_to_impl(context, builder, signature, values)
+    return builder.select(keep, values[0], rounded)
+
+
 @cache
-def _add_ufuncs() -> None:
+def _complete_maths() -> None:
     """numba-cuda lacks most of NumPy's functions of scalars, np.exp and np.sqrt among them."""
     known, twins = ufuncs.ufunc_db(), {np.power: math.pow}
-    for name in ("exp", "exp2", "expm1", "log1p", "sqrt", "fabs", "fmod", "copysign"):
+    for name in ("exp", "exp2", "expm1", "log1p", "sqrt", "fabs", "fmod", "copysign", "trunc"):
         if hasattr(math, name):
             twins[getattr(np, name)] = getattr(math, name)
     for ufunc in ufunc_db.get_ufuncs() - known.keys() - {np.rint}:  # NVVM has no rint
         known[ufunc] = loops = dict(ufunc_db.get_ufunc_info(ufunc))
         for letter in "fd" if ufunc in twins else "":
             loops[f"{letter * ufunc.nin}->{letter}"] = partial(_as_math, twins[ufunc])
+    divisions.mend(known.__getitem__, lower_builtin, int_power_impl)
+    for kind in (types.float32, types.float64):
+        lower_builtin(round, kind, types.int64)(_round)
 
 
 def device_function(function: FunctionType) -> Any:
-    _add_ufuncs()
+    _complete_maths()
     return cuda.jit(device=True, forceinline=True)(function)
 
 
@@ -80,6 +94,7 @@ def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -
         library.add_linking_library(inner.library)
         library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
         library.finalize()
+        library.llvm_strs[:] = map(device_math.mended, library.llvm_strs)
         _refuse_host_calls(library, capability, definition)
         return (
             bytes(library.get_ltoir(cc=capability)) if lto else library.get_asm_str(cc=capability)

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numba import types
 
-from gpulab.callbacks import linking
+from gpulab.callbacks import linking, pointers
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.parameters import Parameter
 from gpulab.callbacks.python_code import PythonCode, c_type, declaration
@@ -23,9 +23,6 @@ from gpulab.runtime.arrays import is_array
 _EXAMPLE = 'Write it as @gl.cfunc("float64(float64, CPointer(float64))").'
 _KEYWORDS = {"auto", "bool", "char", "const", "default", "delete", "do", "double", "float", "int"}
 _KEYWORDS |= {"long", "main", "new", "short", "signed", "switch", "template", "this", "union"}
-# A caller in another module can't know how many registers the function needs. Every kernel
-# that makes a call has this many.
-_CALLEE_REGISTERS = 24
 
 
 def cfunc(signature: Any) -> Callable[[Callable[..., Any]], "CFunction"]:
@@ -87,29 +84,23 @@ class CFunction:
         """A device function pointer on the current GPU, for kernels compiled with -rdc=true.
 
         Without that flag, a kernel takes any function pointer for an offset into its own code.
+        The stack of the GPU's threads is raised to hold the function, and 1 KiB of the kernel's.
         """
         if reason := devices.why_no_gpu():
             raise DeviceError(f"gpu_address needs a GPU, but {reason}. ptx and ltoir need none.")
-        return self.address_on(devices.cupy().cuda.Device().id)
+        address = self.address_on(device := devices.cupy().cuda.Device().id)
+        pointers.make_room(device)
+        return address
 
     def address_on(self, device: int) -> int:
+        """The caller is to make room for it on the stack: see `pointers.make_room`."""
         if device not in self._gpu_addresses:
-            image, cupy = self.addressable(devices.gpu(device).arch), devices.cupy()
-            with cupy.cuda.Device(device), linking.current(device):
-                found, stream = cupy.empty(1, "u8"), cupy.cuda.get_current_stream().ptr
-                function = image.function("take_address", device)
-                linking.launch(function, (1,), (1,), [found.data.ptr], stream=stream)
-                self._gpu_addresses[device] = int(found.get()[0])
+            image = self.addressable(devices.gpu(device).arch)
+            self._gpu_addresses[device] = pointers.load(image, device)
         return self._gpu_addresses[device]
 
     def addressable(self, arch: str) -> linking.Image:
-        """Linked without LTO, which would make the pointer an index into its own module."""
-        source = f"#define DECLARATION {declaration(self.signature, 'callback')}\n"
-        source += linking.packaged(__package__, "address.cu")
-        taker = linking.translate(source, arch, "address.cu", (), ["-rdc=true"]).code
-        ptx = self.python_code.ptx(self.signature, "callback", arch).encode() + b"\0"
-        options = [f"-maxrregcount={_CALLEE_REGISTERS}"]
-        return linking.Image(linking.link([taker, ptx], arch, lto=False, options=options), arch)
+        return pointers.addressable(self.python_code, self.signature, arch)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:

@@ -10,8 +10,7 @@ import ctypes
 import json
 import linecache
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache as memoize
 from importlib.resources import files
@@ -23,7 +22,7 @@ from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvrtc
 
 from gpulab.errors import CompileError, DeviceError, Location
-from gpulab.runtime import architectures, cache, devices
+from gpulab.runtime import architectures, cache, contexts, devices, forking
 
 _ERROR = re.compile(
     r"^(?:(.+?)\((\d+)\): |(At end of source): )?(?:catastrophic )?error(?: #[\w-]+)?\s*: (.*)",
@@ -34,6 +33,7 @@ _ANGLED = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(\w[\w/-]*(?:\.\w+)?)>", re.M
 _OUTSIDE_TEXT = re.compile(r"include|import|embed|__DATE__|__TIME")
 _OUTSIDE_FLAG = re.compile(r"(^|\s)(-I|@)|include|header|pch|options-file|optf|__DATE__|__TIME")
 _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
+_CONSTANT = re.compile(r"too much global constant data \((0x\w+) bytes, (0x\w+) max")
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
 
 
@@ -66,7 +66,7 @@ class Image:
     def module(self, device: int) -> Any:
         """The `CUmodule` in that GPU's primary context."""
         if device not in self._modules:
-            with current(device):
+            with contexts.current(device):
                 self._modules[device] = devices.checked(
                     devices.driver().cuModuleLoadData(self.cubin)
                 )
@@ -84,23 +84,6 @@ class Image:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return Image, (self.cubin, self.arch, self.symbols, self.log)
-
-
-@memoize
-def _context(device: int) -> Any:
-    cuda = devices.driver()
-    handle = devices.checked(cuda.cuDeviceGet(devices.gpu(device).index))
-    return devices.checked(cuda.cuDevicePrimaryCtxRetain(handle))
-
-
-@contextmanager
-def current(device: int) -> Iterator[None]:
-    """Makes the GPU's primary context, which CuPy and PyTorch use too, this thread's."""
-    devices.checked(devices.driver().cuCtxPushCurrent(_context(device)))
-    try:
-        yield
-    finally:
-        devices.driver().cuCtxPopCurrent()
 
 
 class Arguments:
@@ -122,7 +105,7 @@ def launch(
     shared_bytes: int = 0,
     stream: int = 0,
 ) -> None:
-    """The function's context must be current: see `current`."""
+    """The function's context must be current: see `contexts.current`."""
     packed = arguments if isinstance(arguments, Arguments) else Arguments(arguments)
     sizes = (*grid, 1, 1)[:3] + (*block, 1, 1)[:3]
     devices.checked(
@@ -158,11 +141,13 @@ def build(
     return Image(cubin, arch, unit.symbols, unit.log)
 
 
+@forking.unforked()
 def translate(
-    source: str, arch: str, file: str, names: Sequence[str], flags: Sequence[str]
+    source: str, arch: str, file: str, names: Sequence[str], flags: Sequence[str], ptx: bool = False
 ) -> Unit:
-    """NVRTC alone. The code is LTO-IR if `flags` has -dlto, and else a cubin."""
-    flags = [f"-arch={architectures.architecture(arch).name}", "-std=c++20", "-lineinfo", *flags]
+    """NVRTC alone. The code is PTX with `ptx`, LTO-IR if `flags` has -dlto, and else a cubin."""
+    target = architectures.architecture(arch).name.replace("sm", "compute" if ptx else "sm")
+    flags = [f"-arch={target}", "-std=c++20", "-lineinfo", *flags]
     headers = _headers(source, flags)
     key = cache.key("nvrtc", _versions(), source, file, list(names), flags, headers)
     if headers is not None and (stored := cache.load(key)):
@@ -184,7 +169,7 @@ def translate(
         if status:
             raise _failure(log or status.name, file)
         symbols = {n: nvrtc.nvrtcGetLoweredName(program, n.encode())[1].decode() for n in names}
-        code = output("LTOIR" if "-dlto" in flags else "CUBIN")
+        code = output("PTX" if ptx else "LTOIR" if "-dlto" in flags else "CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     if headers is not None:
@@ -209,6 +194,7 @@ def _headers(source: str, flags: Sequence[str]) -> list[tuple] | None:
     return found
 
 
+@forking.unforked()
 def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[str] = ()) -> bytes:
     """nvJitLink alone: a cubin from LTO-IR, or without `lto` from PTX and relocatable cubins."""
     key = cache.key("nvjitlink", _versions(), arch, lto, list(objects), list(options))
@@ -240,6 +226,11 @@ def _failure(log: str, file: str = "") -> CompileError:
         return CompileError(
             f"A kernel declares {int(found[1], 16):,} B of shared memory, and the limit is "
             f"{int(found[2], 16):,}. For more, use `extern __shared__` and give the size at the launch."
+        )
+    if found := _CONSTANT.search(log):
+        return CompileError(
+            f"Global arrays and `__constant__` data take {int(found[1], 16):,} B, and the GPU's "
+            f"limit is {int(found[2], 16):,}. Pass the large ones as arguments."
         )
     if not (found := _ERROR.search(log)):
         return CompileError(log.strip()[:300])

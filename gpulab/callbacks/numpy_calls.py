@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numba import types
+from numba.core import ir
 
 from gpulab.errors import Location
 
@@ -27,7 +28,7 @@ def numpy_calls(dispatcher: Any, seen: set[Any]) -> Iterator[NumpyCall]:
         if not hasattr(typed := compiled.type_annotation, "blocks"):  # it came from a cache
             continue
         blocks = typed.blocks.values()
-        values = {s.target.name: s.value for b in blocks for s in b.body if hasattr(s, "target")}
+        values = {s.target.name: s.value for b in blocks for s in b.find_insts(ir.Assign)}
         for call in (call for block in blocks for call in block.find_exprs("call")):
             callee = typed.typemap[call.func.name]
             if isinstance(callee, types.Dispatcher):

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpulab.cpu.dtypes import named_dtype
 from gpulab.errors import LaunchError
+from gpulab.runtime import masks
 from gpulab.runtime.arrays import Array, describe, is_array, library_of
 
 _KINDS = (
@@ -79,6 +80,7 @@ class Parameter:
         """Describes an array that this pointer can walk. `strided` allows gaps."""
         if not isinstance(value, Array) and not is_array(value):
             raise self.refusal(_what(value), "Pass an array, or None for a null pointer.")
+        masks.refuse_mask(f"`{self.name}`", value)
         if library_of(value) in ("numpy", "cupy") and _is_compound(value.dtype):
             if self.dtype is not None:
                 raise self.refusal(f"an array of {value.dtype}")

@@ -17,7 +17,11 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.cpython.numbers import int_power_impl
+from numba.extending import lower_builtin
+from numba.np import ufunc_db
 
+from gpulab.callbacks import divisions
 from gpulab.callbacks.numba_errors import explained, require_result
 from gpulab.callbacks.numpy_calls import numpy_calls
 from gpulab.errors import CompileError, Location
@@ -41,6 +45,8 @@ _C_SCALARS = {
     "none": "void",
     "void*": "void*",
 }
+
+divisions.mend(ufunc_db.get_ufunc_info, lower_builtin, int_power_impl)
 
 
 def c_type(numba_type: Any) -> str:
@@ -95,6 +101,7 @@ class PythonCode:
         function = eval(f"lambda {parameters}: {expression}", {"f": self, **names})
         where = {"co_filename": self.definition.file, "co_firstlineno": self.definition.line}
         function.__code__ = function.__code__.replace(**where)
+        function.__name__ = self.name
         return PythonCode(function)
 
     def stale(self) -> bool:
@@ -207,8 +214,14 @@ class PythonCode:
                 return decorated.get(value, value)
             if type(value) is tuple:
                 return tuple(map(swapped, value))
+            if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+                raise CompileError(
+                    f"{self.name} uses a masked array, and compiled code can't see a mask. "
+                    "Use .compressed() or .filled(value) outside the function.",
+                    self.definition,
+                )
             if isinstance(value, np.ndarray):
-                return self._arrays.setdefault(id(value), (value, value.copy()))[1]
+                return self._arrays.setdefault(id(value), (value, np.array(value, order="C")))[1]
             if isinstance(value, ModuleType):
                 if value.__name__.endswith("(frozen)"):
                     module = ModuleType(value.__name__)

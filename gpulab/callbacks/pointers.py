@@ -1,0 +1,91 @@
+"""Builds a device function that a kernel of any other module can call through a pointer.
+
+Such a function runs on what the calling kernel was launched with: its registers, its constant
+banks and its stack. None of them was sized or filled for the function.
+"""
+
+import io
+import re
+from typing import Any
+
+from elftools.elf.elffile import ELFFile
+
+from gpulab.callbacks import linking
+from gpulab.callbacks.python_code import PythonCode, declaration
+from gpulab.errors import CompileError, DeviceError
+from gpulab.measure import cubin
+from gpulab.runtime import contexts, devices, streams
+
+_TAKER = "take_address"
+_OPTIONS = (
+    "-maxrregcount=24",  # every kernel that makes a call has this many
+    "-Xptxas=--disable-optimizer-constants",  # literals stay in the code, and out of a bank
+)
+_DEFAULT_STACK_BYTES = 1024  # CUDA's, which a foreign kernel may use for itself
+_LINK_IT = "Link it instead: gl.CudaModule(source, link={...})."
+
+_deepest: dict[int, int] = {}  # the most stack that a loaded function needs, on each GPU
+
+
+def addressable(code: PythonCode, signature: Any, arch: str) -> linking.Image:
+    """Linked without LTO, which would make the pointer an index into its own module."""
+    source = f"#define DECLARATION {declaration(signature, 'callback')}\n"
+    source += linking.packaged(__package__, "address.cu")
+    taker = linking.translate(source, arch, "address.cu", (), ["-rdc=true"]).code
+    # Numba keeps global arrays in constant memory, where the calling kernel has its own data.
+    ptx = re.sub(r"\.const\b", ".global", code.ptx(signature, "callback", arch))
+    linked = linking.link([taker, ptx.encode() + b"\0"], arch, lto=False, options=_OPTIONS)
+    if cubin.stack_bytes(linked, _TAKER) is None:
+        raise CompileError(
+            f"{code.name} is recursive, so the stack that a call through a pointer needs can't be "
+            "known. Write it as a loop.",
+            code.definition,
+        )
+    if _has_constant_bank(linked):
+        raise CompileError(
+            f"{code.name} needs constant memory on {arch}, which a call through a pointer "
+            f"can't reach. {_LINK_IT}",
+            code.definition,
+        )
+    return linking.Image(linked, arch)
+
+
+def _has_constant_bank(linked: bytes) -> bool:
+    """Bank 0 holds a kernel's arguments, and what the driver gives to every kernel alike."""
+    sections = ELFFile(io.BytesIO(linked)).iter_sections()
+    return any(re.match(r"\.nv\.constant[1-9]", each.name) and each["sh_size"] for each in sections)
+
+
+def load(image: linking.Image, device: int) -> int:
+    """The function's address on that GPU."""
+    cupy = devices.cupy()
+    with contexts.current(device):
+        _reserve(own := cubin.stack_bytes(image.cubin, _TAKER) or 0, device)
+        _deepest[device] = max(_deepest.get(device, 0), own)
+        found, stream = cupy.empty(1, "u8"), cupy.cuda.get_current_stream().ptr
+        function = image.function(_TAKER, device)
+        linking.launch(function, (1,), (1,), [found.data.ptr, 0], stream=stream)
+        return int(found.get()[0])
+
+
+def make_room(device: int, caller_bytes: int = _DEFAULT_STACK_BYTES) -> None:
+    """Lets a kernel with that much stack of its own call any function that has been loaded."""
+    if deepest := _deepest.get(device):
+        with contexts.current(device):
+            _reserve(caller_bytes + deepest, device)
+
+
+def _reserve(size: int, device: int) -> None:
+    cuda = devices.driver()
+    limit = cuda.CUlimit.CU_LIMIT_STACK_SIZE
+    if size <= devices.checked(cuda.cuCtxGetLimit(limit)):
+        return
+    streams.refuse_capture(
+        "Growing the stack for a cfunc", device, "Make one call before the capture."
+    )
+    [status] = cuda.cuCtxSetLimit(limit, size)
+    if status:
+        raise DeviceError(
+            f"A call through a pointer needs {size:,} B of stack for each thread, which the GPU "
+            f"refused ({status.name}). {_LINK_IT}"
+        )
