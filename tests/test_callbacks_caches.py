@@ -6,6 +6,7 @@ import pickle
 import resource
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -70,7 +71,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def run():
-        numba_cache._sources.cache_clear()
+        numba_cache.sources.cache_clear()
         f = importlib.import_module("cached_loop").f
         answer = f(21)
         del sys.modules["cached_loop"], sys.modules["helper_loop"]
@@ -84,6 +85,11 @@ def test_numbas_code_lives_in_our_cache_and_follows_its_helpers(run, folder, tmp
     assert list(tmp_path.rglob("*.nb?")) == entries(folder)
     (tmp_path / "helper_loop.py").write_text("import numba\ngain = numba.njit(lambda: 10)\n")
     assert run() == (210, False)
+
+
+def test_no_loop_uses_numbas_own_cache():
+    files = Path(gl.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if "cache=True" in file.read_text()] == []
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:99], lambda b: b"", lambda b: b[:-9] + bytes(9)])

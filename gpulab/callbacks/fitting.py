@@ -2,26 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpulab.callbacks import newton, objectives, searches
-from gpulab.callbacks.python_code import code_of
+from gpulab.callbacks import fit_data, newton, objectives, searches, verdicts
+from gpulab.callbacks.digits import with_error
+from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.searches import Searches
 from gpulab.errors import LaunchError
 from gpulab.measure.results import Result, table
-from gpulab.runtime import devices
-from gpulab.runtime.arrays import describe, is_array, library_of
+from gpulab.runtime import masks
+from gpulab.runtime.arrays import is_array
 from gpulab.runtime.transfer import to_numpy
 
 _MAX_STATE_BYTES = 2**30
+_RETRIES = 16
 _MESSAGES = {
     newton.CONVERGED: "Converged.",
     newton.NOT_FINITE: "The function is NaN or infinite at this point or right beside it.",
-    newton.STALLED: "No step from here leads lower, and this is no clear minimum: a parameter "
-    "may have no effect, or two may have the same.",
-    newton.ENDLESS: "The function keeps falling. It may have no minimum.",
+    newton.STALLED: "No step from here leads lower, but the function doesn't clearly rise on every "
+    "side: it may level off, a parameter may have no effect, or two may have the same.",
+    newton.ENDLESS: "The function was still falling when the search ended. It may have no minimum, "
+    "or the start may be too far from one.",
 }
 
 
@@ -42,43 +46,64 @@ class Fit(Result):
 
     def __str__(self) -> str:
         head = f"Minimum {self.fun:.12g}" if self.converged else f"NOT CONVERGED. {self.message}"
-        pairs = enumerate(zip(self.x, self.errors, strict=True))
-        return f"{head}\n" + table([[f"p[{i}]", f"{x:.8g}", f"± {e:.3g}"] for i, (x, e) in pairs])
+        pairs = enumerate(map(with_error, self.x.tolist(), self.errors.tolist()))
+        return f"{head}\n" + table([[f"p[{i}]", x, f"± {error}"] for i, (x, error) in pairs])
 
 
-def minimize(f: Callable[..., float], start: Any, *, data: Any = None, bounds: Any = None) -> Fit:
+def minimize(
+    f: Callable[..., float],
+    start: Any,
+    *,
+    data: Any = None,
+    columns: Any = None,
+    bounds: Any = None,
+) -> Fit:
     """Minimises `f(p)`, or the sum of `f(p, row)` over `data`, from one start or the best of many.
 
+    `columns=(x, w)` takes the place of `data`: `row[0]` is then from `x`, and `row[1]` from `w`.
     In `bounds`, None is open and equal ends fix a parameter. A start outside them is moved in.
+
+        fit = gl.minimize(lambda p, row: (row[1] - p[0] * row[0]) ** 2 / 2, [1], columns=(x, y))
+        fit.x, fit.errors, fit.converged
     """
     code, starts = code_of(f), _starts(start)
     dims = starts.shape[1]
     box = objectives.box([None] * dims if bounds is None else bounds, open_ends=True)
     if box.shape[1] != dims:
         raise LaunchError(f"`bounds` has {box.shape[1]} pairs, and a start has {dims} parameters.")
-    starts = np.clip(starts, *box)
-    device = _device(data if is_array(data) else start)
-    if data is None:
-        objectives.try_once(code, starts[0])
-        searches.run_alone(code, found := Searches.of(starts, box, 1), device)
-        return _best(found)
-    with objectives.working_on(device) as xp:
-        rows = _rows(data, xp)
+    starts, arrays = np.clip(starts, *box), fit_data.named_arrays(data, columns)
+    device = fit_data.device_of(arrays if any(map(is_array, arrays.values())) else {"start": start})
+    with objectives.working_on(device), np.errstate(all="ignore"):
+        if not arrays:
+            objectives.try_once(code, starts[0])
+            return _fit(_alone(code, starts, box, device))
+        rows = fit_data.rows_of(arrays, device)
         objectives.try_once(code, starts[0], to_numpy(rows[:1])[0])
-        sums = searches.cpu_sums(code, rows) if xp is np else searches.gpu_sums(code, rows, dims)
+        sums = searches.sums_over(code, rows, dims)
         searches.run_together(found := Searches.of(starts, box, len(rows)), sums)
-    return _best(found)
+        return _fit(verdicts.settled(verdicts.lowest(found, box), lambda: sums))
 
 
-def _device(value: Any) -> int | None:
-    if isinstance(value, np.ndarray):
-        return None
-    if library_of(value) == "cupy":
-        return value.device.id
-    return describe("data", value).device if is_array(value) else devices.default_device()
+def _alone(
+    code: PythonCode, starts: np.ndarray, box: np.ndarray, device: int | None
+) -> verdicts.Ending:
+    def search(starts: np.ndarray) -> verdicts.Ending:
+        searches.run_alone(code, found := Searches.of(starts, box, 1), device)
+        values = partial(searches.values_of, code, starts.shape[1], device)
+        return verdicts.settled(verdicts.lowest(found, box), values)
+
+    first = search(starts)
+    if len(starts) > 1 or first.s[newton.PHASE] in (newton.CONVERGED, newton.NOT_FINITE):
+        return first
+    # Where the function curves down, Newton's first step may pick a valley that leads nowhere.
+    shifts = np.random.default_rng(0).uniform(-1, 1, (_RETRIES, starts.shape[1]))
+    second = search(np.clip(starts + shifts * np.where(starts, starts, 1), *box))
+    lower = second.s[newton.VALUE] < first.s[newton.VALUE]
+    return second if lower and second.s[newton.PHASE] == newton.CONVERGED else first
 
 
 def _starts(start: Any) -> np.ndarray:
+    masks.refuse_mask("`start`", start)
     try:
         starts = to_numpy(start).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):
@@ -99,57 +124,9 @@ def _starts(start: Any) -> np.ndarray:
     return starts
 
 
-def _rows(data: Any, xp: Any) -> Any:
-    if is_array(data) and xp is not np and library_of(data) != "cupy":
-        array = describe("data", data)
-        devices.synchronize(array.device)
-        data = array.bits().view(array.dtype)
-    elif xp is np or not is_array(data):
-        try:
-            data = to_numpy(data)
-        except ValueError:
-            raise LaunchError("The rows of `data` must have one length.") from None
-    if data.dtype.name in ("float16", "bfloat16"):
-        data = data.astype(np.float32)
-    if data.dtype.kind not in "biuf" or data.dtype.itemsize > 8:
-        raise LaunchError(f"`data` has dtype {data.dtype}. It must hold real numbers.")
-    if not data.ndim or not data.size:
-        raise LaunchError(f"`data` has shape {data.shape}. It needs one row or more.")
-    return xp.ascontiguousarray(xp.asarray(data, data.dtype.newbyteorder("=")))
-
-
-def _best(found: Searches) -> Fit:
-    """The lowest search wins. One that converged also wins a tie within rounding."""
-    values = found.s[:, newton.VALUE]
-    slack = 1e-10 * (found.s[:, newton.FLOOR] + np.where(np.isfinite(values), abs(values), 0))
-    ranks = values - slack * (found.s[:, newton.PHASE] == newton.CONVERGED)
-    best = np.argmin(np.where(np.isnan(ranks), np.inf, ranks))
-    s, m, x = found.s[best], found.m[best], found.base.copy()
-    x[found.free] = m[newton.X]
-    converged = bool(s[newton.PHASE] == newton.CONVERGED)
-    covariance = np.full((len(x), len(x)), 0.0 if converged else np.nan)
-    if converged and len(found.free):
-        covariance[np.ix_(found.free, found.free)] = _covariance(s, m)
-    errors, message = np.sqrt(covariance.diagonal()), _MESSAGES[int(s[newton.PHASE])]
-    return Fit(x, float(values[best]), errors, covariance, converged, message)
-
-
-def _covariance(s: np.ndarray, m: np.ndarray) -> np.ndarray:
-    """If a bound alone holds a parameter, it has no error, and the rest are given its value."""
-    dims = m.shape[1]
-    hessian, kept = m[newton.HESSIAN : newton.HESSIAN + dims], np.arange(dims)
-    diagonal = hessian.diagonal()
-    definite = (diagonal > 1e-3 * newton.target(s)).all()
-    if definite:
-        unit = hessian / np.outer(np.sqrt(diagonal), np.sqrt(diagonal))
-        definite = np.linalg.eigvalsh(unit)[0] > newton.least_pivot(s)
-    if not definite:
-        kept = np.flatnonzero(m[newton.HELD] == 0)
-    covariance, steps, block = (
-        np.full((dims, dims), np.nan),
-        m[newton.STEP, kept],
-        np.ix_(kept, kept),
-    )
-    inverse = np.linalg.inv(hessian[block])
-    covariance[block] = (inverse + inverse.T) / 2 * np.outer(steps, steps)
-    return covariance
+def _fit(ending: verdicts.Ending) -> Fit:
+    phase, x = int(ending.s[newton.PHASE]), ending.x
+    converged = phase == newton.CONVERGED
+    covariance = ending.covariance() if converged else np.full((len(x), len(x)), np.nan)
+    errors, value = np.sqrt(covariance.diagonal()), float(ending.s[newton.VALUE])
+    return Fit(x, value, errors, covariance, converged, _MESSAGES[phase])

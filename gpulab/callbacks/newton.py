@@ -15,6 +15,7 @@ PHASE, COUNT, VALUE, FLOOR, ROWS, TRIES, STEPS, ALPHA, RADIUS, GAIN, DEFINITE, N
 X, LOW, HIGH, STEP, CENTRE, SLOPE, MOVE, HELD, SCALE, HESSIAN = range(10)
 FIRST, AXES, CROSS, LINE, CONVERGED, NOT_FINITE, STALLED, ENDLESS = range(8)
 MAX_STEPS = 500
+FIRST_STEP = 1e-4  # of a parameter's size, or of 1
 
 _part = numba_cache.njit(error_model="numpy", nogil=True)
 
@@ -227,7 +228,7 @@ def advance(s: Any, m: Any, values: Any) -> None:
     if phase == FIRST:
         s[VALUE], s[RADIUS] = values[0], 5e3
         for i in range(dims):
-            m[STEP, i] = 1e-4 * (abs(m[X, i]) if m[X, i] else 1.0)
+            m[STEP, i] = FIRST_STEP * (abs(m[X, i]) if m[X, i] else 1.0)
         if not math.isfinite(values[0]):
             _ask(s, NOT_FINITE, 0)
         elif dims:

@@ -35,7 +35,7 @@ class _Cache(caching.NullCache):
         code = function.__code__
         settings = {k: sorted(v) if isinstance(v, set) else v for k, v in options.items()}
         place = function.__module__, function.__qualname__, code.co_firstlineno
-        self._identity = place, settings, _sources(Path(code.co_filename).parent)
+        self._identity = place, settings, sources(Path(code.co_filename).parent)
 
     def _key(self, signature: Any, context: Any) -> str:
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
@@ -54,5 +54,5 @@ class _Cache(caching.NullCache):
 
 
 @memoize
-def _sources(folder: Path) -> str:
+def sources(folder: Path) -> str:
     return cache.key([file.read_bytes() for file in sorted(folder.glob("*.py"))])

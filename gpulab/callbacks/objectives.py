@@ -15,7 +15,7 @@ from gpulab.callbacks import linking
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.python_code import PythonCode, c_type
 from gpulab.errors import CompileError, LaunchError, Location
-from gpulab.runtime import devices
+from gpulab.runtime import contexts, devices, masks, streams
 
 T = TypeVar("T")
 MAX_DIMS = 64
@@ -97,7 +97,8 @@ def working_on(device: int | None) -> Iterator[Any]:
     if device is None:
         yield np
     else:
-        with devices.cupy().cuda.Device(device), linking.current(device):
+        streams.refuse_capture("A fit, an integral or a sample", device)
+        with contexts.current(device):
             yield devices.cupy()
 
 
@@ -125,6 +126,7 @@ def in_threads(work: Callable[[int, int], Any], count: int, piece: int) -> list[
 
 def box(bounds: Any, *, open_ends: bool) -> np.ndarray:
     """The lows and the highs, as two rows."""
+    masks.refuse_mask("`bounds`", bounds)
     try:
         pairs = [(None, None) if pair is None else tuple(pair) for pair in bounds]
         ends = [(-np.inf if a is None else a, np.inf if b is None else b) for a, b in pairs]

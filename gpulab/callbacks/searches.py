@@ -89,7 +89,7 @@ def _ltoir(arch: str) -> list[bytes]:
     from gpulab.callbacks import device_code
 
     array, index, objects = types.CPointer(types.float64), types.int64, []
-    texts = [Path(file).read_text() for file in (newton.__file__, device_code.__file__, __file__)]
+    texts = numba_cache.sources(Path(__file__).parent)
     for function, signature in (
         (_c_point, types.void(array, array, index, index, array)),
         (_c_advance, types.void(array, array, index, array)),
@@ -134,7 +134,20 @@ def _answer(s: Any, m: Any, values: Any) -> None:
         first += count
 
 
-def cpu_sums(code: PythonCode, data: np.ndarray) -> Sums:
+def sums_over(code: PythonCode, data: Any, dims: int) -> Sums:
+    """Gives the sum of the function over the rows at each of some points, where the data is."""
+    return _cpu_sums(code, data) if isinstance(data, np.ndarray) else _gpu_sums(code, data, dims)
+
+
+def values_of(code: PythonCode, dims: int, device: int | None) -> Sums:
+    """The same for a function that takes no data: on a GPU, a sum over one row that it ignores."""
+    if device is None:
+        return lambda points: np.array([*map(code.dispatcher, np.ascontiguousarray(points))], float)
+    summed = once(code, ("values",), partial(code.adapted, "p, row", "f(p)"))
+    return _gpu_sums(summed, devices.cupy().zeros(1), dims)
+
+
+def _cpu_sums(code: PythonCode, data: np.ndarray) -> Sums:
     def make() -> Any:
         f = objectives.on_cpu(code, VECTOR, numba.typeof(data[0]))
 
@@ -159,7 +172,7 @@ def cpu_sums(code: PythonCode, data: np.ndarray) -> Sums:
     return sums
 
 
-def gpu_sums(code: PythonCode, data: Any, dims: int) -> Sums:
+def _gpu_sums(code: PythonCode, data: Any, dims: int) -> Sums:
     """To be called, and its result too, with the data's GPU current."""
     cupy, gpu = devices.cupy(), devices.gpu(data.device.id)
     image = objectives.on_gpu(code, "fitting.cu", gpu.arch, dims, (data.dtype, data.shape[1:]))

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from gpulab.callbacks import numba_cache
 from gpulab.callbacks.objectives import in_threads
 
 # Sums may be reordered, so that they fill vectors. NaN keeps its meaning.
-_loop = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_loop = numba_cache.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 _WORK_FOR_A_THREAD = 2**24
 
 

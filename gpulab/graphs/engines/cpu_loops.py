@@ -14,6 +14,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from gpulab.callbacks import numba_cache
+
 # Entries of `control`.
 STOP, CALLS, FAILED_TASK, FAILED_LANE = range(4)
 
@@ -25,10 +27,7 @@ CLOCK_ADDRESS = ctypes.cast(_CLOCK, ctypes.c_void_p).value
 
 
 def compiled(function: Any, **options: Any) -> Any:
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder can hold the cache
-        return numba.njit(**options)(function)
+    return numba_cache.njit(**options)(function)
 
 
 # With Numba's runtime, counting references to the arrays would cost more than a task does.
