@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import vegas
+from gpulab.callbacks.digits import with_error
 from gpulab.callbacks.objectives import whole_number
 from gpulab.measure.results import Result
 
@@ -23,9 +24,7 @@ class Integral(Result):
     error: float
 
     def __str__(self) -> str:
-        known = self.error and self.value and math.log10(abs(self.value) / self.error)
-        digits = min(max(math.ceil(known) + 2, 2), 15) if self.error else 15
-        return f"{self.value:.{digits}g} ± {self.error:.2g}"
+        return " ± ".join(with_error(self.value, self.error))
 
 
 def integrate(
@@ -33,15 +32,17 @@ def integrate(
 ) -> Integral:
     """The integral of `f(x)` over a box, from `samples` values of it in all.
 
-    A third of them at most shape the grid and are then dropped. The rest are independent draws
-    from the final grid, so the value has no bias and the error is their own scatter.
+    Up to a third of them shape the grids, or two thirds for a hard peak, and are then dropped. The
+    rest are independent draws, so the value has no bias and the error is their own scatter.
+
+        gl.integrate(lambda x: math.exp(-x[0] * x[1]), [(0, 1), (0, 2)], seed=0).value
     """
     samples = whole_number("samples", samples, 1000, 10**13)
-    with vegas.grid_for(f, bounds, seed, signed=True) as grid:
-        grid.adapt(min(samples // (3 * vegas.ROUNDS), vegas.MAX_ROUND_DRAWS), 2)
+    with vegas.sampler_for(f, bounds, seed, signed=True) as sampler:
+        sampler.adapt(samples // 3, 2)
         rows = []
-        while count := min(samples - grid.drawn, grid.proposals.batch):
-            batch = grid.draw(count)
+        while count := min(samples - sampler.drawn, sampler.proposals.batch):
+            batch = sampler.draw(count)
             values = batch.values
             values /= batch.peak or 1  # squares then neither overflow nor vanish
             values -= (mean := float(values.sum()) / count)

@@ -1,4 +1,4 @@
-"""`gl.sample`: independent points with a given density, by rejection from an adapted grid."""
+"""`gl.sample`: independent points with a given density, by rejection from adapted grids."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +16,13 @@ _LEAST_DRAWS = 2**18  # so that a small sample has seen the highest weights too
 def sample(f: Callable[[Any], float], bounds: Any, n: int, *, seed: int | None = None) -> Any:
     """An (n, dims) array on `gl.xp`'s device, with a density in proportion to `f(x)`."""
     n = whole_number("n", n, 0, _MAX_POINTS)
-    with vegas.grid_for(f, bounds, seed, signed=False) as grid:
-        xp, most = grid.xp, grid.proposals.batch
-        grid.adapt(min(max(n // 4, 2**15), vegas.MAX_ROUND_DRAWS), 4)
+    with vegas.sampler_for(f, bounds, seed, signed=False) as sampler:
+        xp, most = sampler.xp, sampler.proposals.batch
+        sampler.adapt(max(3 * n, 2**19), 4)
         draws, scores, ceiling = xp.empty(0, "i8"), xp.empty(0), 0.0
-        begun, count, mass = grid.drawn, min(max(2 * n, _LEAST_DRAWS), most), 0.0
+        begun, count, mass = sampler.drawn, min(max(2 * n, _LEAST_DRAWS), most), 0.0
         while len(draws) < n:
-            batch = grid.draw(count, SCORES)
+            batch = sampler.draw(count, SCORES)
             # A draw is kept if its weight exceeds a uniform share of the ceiling. When the
             # ceiling rises, earlier draws are judged again, so all meet the same test.
             if batch.peak > ceiling:
@@ -31,7 +31,7 @@ def sample(f: Callable[[Any], float], bounds: Any, n: int, *, seed: int | None =
             kept = xp.flatnonzero(batch.extra > ceiling)
             draws = xp.concatenate([draws, batch.first + kept])
             scores = xp.concatenate([scores, batch.extra[kept]])
-            mass, tried = mass + float(batch.values.sum()), grid.drawn - begun
+            mass, tried = mass + float(batch.values.sum()), sampler.drawn - begun
             if not ceiling and tried >= most:
                 raise LaunchError(
                     f"The density was 0 at all {tried:,} points. Draw the bounds closer around it."
@@ -43,4 +43,4 @@ def sample(f: Callable[[Any], float], bounds: Any, n: int, *, seed: int | None =
                     "Change variables so that the density's ridges lie along the axes."
                 )
             count = int(min(max(1.1 * (n - len(draws)) / rate, 2**14), most))
-        return grid.proposals.locate(grid.edges, draws[:n])
+        return sampler.proposals.locate(sampler.mixture, draws[:n])

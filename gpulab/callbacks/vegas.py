@@ -1,4 +1,4 @@
-"""Lepage's VEGAS grid: each axis has equally likely bins, narrow where the function is large."""
+"""Draws from a mixture of VEGAS grids, and adapts it to a function in rounds."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import objectives
-from gpulab.callbacks.proposals import NOTHING, WEIGHTS, CpuProposals, GpuProposals
+from gpulab.callbacks.grids import Mixture
+from gpulab.callbacks.proposals import NOTHING, WEIGHTS, CpuProposals, GpuProposals, uniforms
 from gpulab.callbacks.python_code import code_of
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
+from gpulab.runtime.transfer import to_numpy
 
-ROUNDS = 12
-MAX_ROUND_DRAWS = 2**20
-_MAX_BINS = 256  # as in proposals.cu
-_EVEN_SHARE = 0.05  # of the bins stay spread over the whole axis, so that no weight is huge
+_ROUNDS, _LEAST_ROUNDS = 20, 6
+_ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
+_SETTLING = 5  # rounds at the end, in which no grid is split
+_PICKS = 2048
+_MAX_BINS = 1024  # as in proposals.cu
 
 
 @dataclass
@@ -30,16 +33,16 @@ class Batch:
     peak: float
 
 
-class Grid:
+class Sampler:
     def __init__(
         self, proposals: CpuProposals | GpuProposals, box: np.ndarray, xp: Any, signed: bool
     ) -> None:
         self.proposals, self.xp, self._signed = proposals, xp, signed
-        self.edges, self.drawn = box.T.copy(), 0
+        self.box, self.mixture, self.drawn = box, Mixture.even(box, 1), 0
 
     def draw(self, count: int, extra: int = NOTHING) -> Batch:
         first, self.drawn = self.drawn, self.drawn + count
-        values, extras = self.proposals.weigh(self.edges, first, count, extra)
+        values, extras = self.proposals.weigh(self.mixture, first, count, extra)
         low, high = float(values.min()), float(values.max())
         if not (math.isfinite(low) and math.isfinite(high)):
             raise self._fault(first, values, ~self.xp.isfinite(values), "It must be finite")
@@ -49,57 +52,75 @@ class Grid:
 
     def _fault(self, first: int, values: Any, wrong: Any, rule: str) -> LaunchError:
         index = self.xp.flatnonzero(wrong)[:1]
-        value, x = float(values[index][0]), self.proposals.locate(self.edges, first + index)[0]
+        value, x = float(values[index][0]), self.proposals.locate(self.mixture, first + index)[0]
         shown = "negative" if math.isfinite(value) else "NaN" if math.isnan(value) else "infinite"
         place = ", ".join(f"{each:.6g}" for each in x.tolist())
         return LaunchError(f"The function is {shown} at [{place}]. {rule} within the bounds.")
 
-    def adapt(self, draws: int, power: int) -> None:
-        """Follows the mean of that power of the weighted values."""
-        bins = min(2 ** int(math.log2(max(draws / 16, 2))), _MAX_BINS)
-        self.edges = np.linspace(self.edges[:, 0], self.edges[:, -1], bins + 1, axis=1).copy()
-        roots = ROUNDS - 2
-        for _ in range(ROUNDS):
-            if (batch := self.draw(draws, WEIGHTS)).peak:
-                shares, taken = self._tempered(batch, roots)
-                roots = max(taken - 1, 0)
-                for _ in range(int(math.log2(power))):
-                    shares *= shares
-                totals = self.proposals.tally((len(self.edges), bins), batch.first, shares)
-                means = totals[..., 0] / np.maximum(totals[..., 1], 1)
-                self.edges = np.array([*map(_refined, self.edges, means, [power] * len(means))])
+    def adapt(self, budget: int, power: int) -> None:
+        """Follows the mean of that power of the weighted values, for `budget` draws at most.
 
-    def _tempered(self, batch: Batch, most: int) -> tuple[Any, int]:
-        """The weighted values of f after as many square roots as it takes for many draws to count.
+        It takes up to as many again while the grids are still on their way to a narrow peak.
+        """
+        rounds = min(max(budget // _ROUND_DRAWS[0], _LEAST_ROUNDS), _ROUNDS)
+        draws, dims = min(budget // rounds, _ROUND_DRAWS[1]), self.box.shape[1]
+        bins = min(2 ** int(math.log2(draws / 2)), _MAX_BINS if dims > 8 else 256)
+        self.mixture, exponent = Mixture.even(self.box, bins), 1.0
+        counts: list[float] = []  # of the last rounds that were neither tempered nor split
+        for done in range(2 * rounds):
+            if (done >= rounds and exponent >= 1) or _has_settled(counts):
+                break
+            if not (batch := self.draw(draws, WEIGHTS)).peak:
+                continue
+            grids = len(self.mixture.chances)
+            wanted = min(max(max(15 * dims, 100) * grids, draws / 100), draws / 4)
+            shares, exponent, count = self._tempered(batch, min(3 * exponent, power), wanted)
+            totals = self.proposals.tally(self.mixture, batch.first, shares)
+            picks = self._picks(batch.first, shares) if done < rounds - _SETTLING else None
+            self.mixture = self.mixture.refined(totals, max(exponent, 1), count, picks)
+            steady = exponent == power and len(self.mixture.chances) == grids
+            counts = [*counts, count] if steady else []
 
-        A narrow peak is then wide at first, so its far tails lead to it, and no peak is lost
+    def _tempered(self, batch: Batch, exponent: float, wanted: float) -> tuple[Any, float, float]:
+        """The draws' shares, their exponent, and the number of equal draws that they are worth.
+
+        The exponent is lowered until that number is as wanted. Below 1 it applies to f alone: a
+        narrow peak is then wide at first, so its far tails lead to it, and a peak isn't dropped
         because one draw happened to fall closer to another.
         """
-        weights = batch.extra / batch.extra.max()
-        heights = abs(batch.values) / batch.peak / self.xp.maximum(weights, 1e-100)
-        wanted = min(max(len(weights) / 50, 16), int(self.xp.count_nonzero(heights)) / 4)
-        for roots in range(most + 1):
-            shares = heights * weights
-            shares /= shares.max()
-            if roots == most or float(shares.sum() ** 2 / (shares * shares).sum()) >= wanted:
-                break
-            heights = self.xp.sqrt(heights)
-        return shares, roots
+        xp = self.xp
+        weights = xp.log(xp.maximum(batch.extra, np.finfo(float).smallest_subnormal))
+        with np.errstate(divide="ignore"):
+            heights = xp.log(abs(batch.values)) - weights
+        wanted = min(wanted, int(xp.count_nonzero(batch.values)) / 4)
+        best = None, 0.0, 0.0
+        while True:
+            logs = exponent * heights + max(exponent, 1) * weights
+            shares = xp.exp(logs - logs.max())
+            count = float(shares.sum() ** 2 / (shares * shares).sum())
+            if count > best[2]:
+                best = shares, exponent, count
+            if count >= wanted or exponent < 1e-4 or count < best[2] / 2:
+                return best
+            exponent *= 0.85 if count > wanted / 16 else 0.6
+
+    def _picks(self, first: int, shares: Any) -> np.ndarray:
+        """The uniform numbers of some of the draws, chosen in proportion to their shares."""
+        reached = self.xp.cumsum((shares * 2.0**30).astype(np.int64))
+        marks = self.xp.arange(1, 2 * _PICKS, 2) * (reached[-1] // (2 * _PICKS))
+        draws = first + to_numpy(self.xp.searchsorted(reached, marks))
+        return uniforms(self.proposals.key, draws, self.box.shape[1])
 
 
-def _refined(edges: np.ndarray, means: np.ndarray, power: int) -> np.ndarray:
-    smooth = np.convolve(np.pad(means, 1, "edge"), [1, 6, 1], "valid") ** (2 / power)
-    share = np.clip(smooth / smooth.sum(), 1e-30, 1 - 1e-9)
-    # Lepage's damping: a round that one draw dominates doesn't pull all the bins to it.
-    wanted = ((1 - share) / -np.log(share)) ** 1.5
-    wanted = wanted / wanted.sum() + _EVEN_SHARE * np.diff(edges) / (edges[-1] - edges[0])
-    reached = np.concatenate([[0], np.cumsum(wanted)])
-    return np.interp(np.linspace(0, reached[-1], len(edges)), reached, edges)
+def _has_settled(counts: list[float]) -> bool:
+    return len(counts) > 3 and counts[-1] < 1.03 * counts[-4]
 
 
 @contextmanager
-def grid_for(f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool) -> Iterator[Grid]:
-    """A grid on `gl.xp`'s device, which is current meanwhile."""
+def sampler_for(
+    f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool
+) -> Iterator[Sampler]:
+    """A sampler on `gl.xp`'s device, which is current meanwhile."""
     code, box = code_of(f), objectives.box(bounds, open_ends=False)
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
         raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
@@ -107,6 +128,6 @@ def grid_for(f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool) -
     objectives.try_once(code, box.mean(axis=0))
     with objectives.working_on(device := devices.default_device()) as xp:
         if device is None:
-            yield Grid(CpuProposals(code, key), box, xp, signed)
+            yield Sampler(CpuProposals(code, key), box, xp, signed)
         else:
-            yield Grid(GpuProposals(code, key, box.shape[1], device), box, xp, signed)
+            yield Sampler(GpuProposals(code, key, box.shape[1], device), box, xp, signed)

@@ -1,0 +1,106 @@
+"""A mixture of Lepage's VEGAS grids, and how it changes to follow a round of weighted draws.
+
+In a grid each axis has equally likely bins, narrow where the function is large. One grid is a
+product of its axes, so for two peaks in d dimensions it has 2**d, and most draws are wasted.
+Where the axes prove correlated, a grid is split in two, which then follow a part each.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_MOST_GRIDS = 8
+_EQUAL_SHARE = 0.3  # of the draws go to the grids alike, so that a small part isn't starved
+_KEPT_SHARE = 0.2  # of a grid's bins stay as they were, so that one round can't drop a peak
+_SPREAD_SHARE = 0.2  # of the bins, divided among the axes, go to wide gaps, so no weight is huge
+_LEAST_CORRELATION = 0.5  # by which the largest eigenvalue must exceed that of chance
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """`edges[grid, axis]` bound the bins. `chances[grid]` is the share of the draws that it makes."""
+
+    edges: np.ndarray
+    chances: np.ndarray
+
+    @classmethod
+    def even(cls, box: np.ndarray, bins: int) -> "Mixture":
+        return cls(np.linspace(box[0], box[1], bins + 1, axis=1)[None].copy(), np.ones(1))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The numbers of grids, axes and bins."""
+        grids, dims, edges = self.edges.shape
+        return grids, dims, edges - 1
+
+    def refined(
+        self, totals: np.ndarray, power: float, count: float, picks: np.ndarray | None
+    ) -> "Mixture":
+        """The next round's, from a tally of weights to that power, worth `count` equal draws.
+
+        `picks` are the uniform numbers of draws chosen by weight. Without them no grid is split.
+        """
+        masses = totals[:, 0, :, 0].sum(axis=1) / totals[:, 0, :, 0].sum()
+        parts, room = [], _MOST_GRIDS - len(masses)
+        for grid, (edges, mass) in enumerate(zip(self.edges, masses, strict=True)):
+            halves = []
+            if picks is not None and room:
+                own = np.searchsorted(np.cumsum(self.chances)[:-1], picks[:, -1]) == grid
+                halves = _halves(picks[own, : len(edges)], count * mass)
+            room -= bool(halves)
+            for half in halves:
+                share = mass * len(half) / own.sum()
+                parts.append(
+                    (_refined(edges, _tally(half, self.shape[2]), 1, count * share), share)
+                )
+            if not halves:
+                parts.append((_refined(edges, totals[grid], power, count * mass), mass))
+        grids, shares = map(np.array, zip(*parts, strict=True))
+        return Mixture(grids, (1 - _EQUAL_SHARE) * shares + _EQUAL_SHARE / len(shares))
+
+
+def _halves(places: np.ndarray, count: float) -> list[np.ndarray]:
+    """The two sides of the main axis of these points, if it stands out from chance. Else none."""
+    dims = places.shape[1]
+    if min(count, len(places)) < 20 + 2 * dims:
+        return []
+    scores = (places - places.mean(axis=0)) / places.std(axis=0)
+    # At this size, waking BLAS's threads for `@` would cost more than the whole round.
+    spreads, axes = np.linalg.eigh(np.einsum("ni,nj->ij", scores, scores) / len(scores))
+    if spreads[-1] < (1 + np.sqrt(dims / min(count, len(places)))) ** 2 + _LEAST_CORRELATION:
+        return []
+    side = (scores * axes[:, -1]).sum(axis=1) > 0
+    return [places[side], places[~side]]
+
+
+def _tally(places: np.ndarray, bins: int) -> np.ndarray:
+    found = np.array([np.bincount(axis, minlength=bins) for axis in (places.T * bins).astype(int)])
+    return np.stack([found, np.ones_like(found)], axis=-1)
+
+
+def _refined(edges: np.ndarray, totals: np.ndarray, power: float, count: float) -> np.ndarray:
+    if count < 1:
+        return edges
+    dims, bins = totals.shape[:2]
+    # The noise of all the axes multiplies, so more of them need a wider blur.
+    smooth = _blurred(totals, max(min(dims / count / 2, 0.15), 0.7 / bins))
+    means = (smooth[..., 0] / np.maximum(smooth[..., 1], 1e-3)) ** (1 / power)
+    wanted = _KEPT_SHARE + (1 - _KEPT_SHARE) * _unit(means)
+    wanted += min(0.05, _SPREAD_SHARE / dims) * _unit(np.diff(edges) ** 0.7)
+    reached = np.pad(np.cumsum(_unit(wanted), axis=1), ((0, 0), (1, 0)))
+    places = np.arange(bins + 1.0)
+    found = np.array([np.interp(places, *each) for each in zip(reached, edges, strict=True)])
+    found[:, -1] = edges[:, -1]
+    return found
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / rows.mean(axis=1, keepdims=True)
+
+
+def _blurred(totals: np.ndarray, width: float) -> np.ndarray:
+    """Along the bins, by a Gaussian whose width is a share of them all. The ends reflect."""
+    bins = totals.shape[1]
+    spectrum = np.fft.rfft(np.concatenate([totals, totals[:, ::-1]], axis=1), axis=1)
+    spectrum *= np.exp(-0.5 * (np.pi * width * np.arange(bins + 1)) ** 2)[:, None]
+    return np.maximum(np.fft.irfft(spectrum, axis=1)[:, :bins], 0)

@@ -1,0 +1,79 @@
+"""gl.integrate and gl.sample on standard hard problems, beside the vegas package."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import gpulab as gl
+from gpulab.callbacks.python_code import code_of
+
+stats = pytest.importorskip("scipy.stats")
+hard = pytest.importorskip("hard_integrals")
+SAMPLES = 200_000
+# Each with a bound on its relative error.
+CASES = [
+    ("gaussian", 24, 0.003),
+    ("narrow gaussian", 12, 0.003),
+    ("oscillatory", 20, 0.003),
+    ("product peak", 20, 0.003),
+    ("corner peak", 10, 0.003),
+    ("cusp", 20, 0.003),
+    ("step", 20, 0.003),
+    ("singular", 10, 0.003),
+    ("two peaks", 8, 0.003),
+    ("three peaks", 8, 0.003),
+    ("ball", 10, 0.01),
+]
+
+
+def integral(name, dims, samples=SAMPLES, seed=0):
+    return gl.integrate(hard.integrand, hard.bounds(name, dims), samples=samples, seed=seed)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("name", "dims", "bound"), [*CASES, ("gaussian", 63, 0.003)])
+def test_standard_integrals(xp, name, dims, bound):
+    result, exact = integral(name, dims, 10**6 if dims > 50 else SAMPLES), hard.exact(name, dims)
+    assert abs(result.value - exact) < 4 * result.error < 4 * bound * abs(exact)
+
+
+@pytest.mark.parametrize(("name", "dims"), [case[:2] for case in CASES])
+def test_the_error_is_no_larger_than_that_of_the_vegas_package(name, dims):
+    vegas, gvar = pytest.importorskip("vegas"), pytest.importorskip("gvar")
+    batch, which = code_of(hard.at_each).dispatcher, hard.NAMES.index(name)
+    f = vegas.lbatchintegrand(lambda x: batch(np.array(x), which))
+    gvar.ranseed(0)
+    integrator = vegas.Integrator([(0, 1)] * dims)
+    integrator(f, nitn=10, neval=SAMPLES // 20)
+    theirs = integrator(f, nitn=10, neval=SAMPLES // 20)
+    their_error = max(theirs.sdev, abs(theirs.mean - hard.exact(name, dims)) / 3)
+    assert integral(name, dims).error < 1.25 * their_error
+
+
+def test_the_error_of_several_grids_covers_as_often_as_it_claims(xp):
+    results = [integral("two peaks", 5, 20_000, seed) for seed in range(40)]
+    pulls = [(each.value - hard.exact("two peaks", 5)) / each.error for each in results]
+    assert stats.kstest(pulls, "norm").pvalue > 0.01
+
+
+@pytest.mark.parametrize("name", ["gaussian", "narrow gaussian", "cusp", "corner peak", "ball"])
+def test_with_too_few_samples_it_is_right_or_warns(xp, name):
+    for dims in (10, 24, 50):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("always", ".*Use more samples")
+            result = integral(name, dims, 5000)
+        assert caught or abs(result.value - hard.exact(name, dims)) < 4 * result.error
+
+
+def test_a_sample_has_each_peak_in_its_proportion(xp):
+    points = gl.to_numpy(gl.sample(hard.integrand, hard.bounds("two peaks", 8), 20_000, seed=0))
+    upper = points[:, :8].mean(axis=1) > 0.5
+    assert stats.binomtest(int(upper.sum()), len(upper)).pvalue > 0.001
+    offsets = points[:, :8] - (1 + upper[:, None]) / 3
+    assert stats.kstest(offsets.ravel() * 200**0.5, "norm").pvalue > 0.001
+
+
+def test_the_seed_decides_the_answer_of_several_grids(xp):
+    assert integral("three peaks", 6).value == integral("three peaks", 6).value
