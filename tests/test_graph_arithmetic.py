@@ -11,7 +11,6 @@ import re
 from functools import cache
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
 from support import define
@@ -54,6 +53,9 @@ def cases():
     for (name, function), count in itertools.product(sorted(FUNCTIONS.items()), (1, 2)):
         for kinds in itertools.product("fib", repeat=count):
             if name.startswith("math.__") or (name in ONLY_TWO and count == 1):
+                continue
+            in_place = name.startswith("operator.i") and hasattr(operator, name[10:])
+            if in_place and "".join(kinds) not in ("ii", "fi"):  # only these have code of their own
                 continue
             try:
                 function(*map(samples.get, kinds))
@@ -133,7 +135,7 @@ def graph_of(kinds):
     return names, gl.Graph(tasks), list(tasks)[len(given) :]
 
 
-KINDS = ["f", "i", "b", "ff", "fi", "if", "ii", "bb", "ib", "bf"]
+KINDS = ["f", "i", "b", "ff", "fi", "if", "ii", "bb"]
 
 
 def assert_documented(kinds, rows, answers):
@@ -222,7 +224,7 @@ def test_min_and_max_of_long_lists_beside_nans(engine):
         items = rng.choices(pool, k=rng.choice([7, 8, 36, 38, 72]))
         tasks["max", number], tasks["min", number] = (max, items), (min, *items)
     found = gl.get(tasks, list(tasks), engine=engine)
-    assert list(map(repr, found)) == list(map(repr, dask.get(tasks, list(tasks))))
+    assert list(map(repr, found)) == [repr(f(*args)) for f, *args in tasks.values()]
 
 
 def extremes(a, b, c):

@@ -57,7 +57,14 @@ def by_map(x, _, length=2, **more):
     return lambda: plan.map({"x": x, **more})[0]
 
 
+def by_map_of_many_inputs(x, _):
+    tasks = {("in", n): 0.0 for n in range(250)}
+    plan = gl.Graph(tasks | {"total": (sum, list(tasks))}).compile("total", inputs=tasks)
+    return lambda: plan.map({("in", 3): x, ("in", 249): x, ("in", 7): 5, ("in", 8): -5})
+
+
 WAYS = {
+    "map of many inputs": by_map_of_many_inputs,
     "replay": by_replay,
     "trace": lambda x, out: by_replay(x, out, trace=True),
     "map": by_map,

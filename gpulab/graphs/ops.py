@@ -130,7 +130,9 @@ class Op:
                 yield
         except CompileError as error:
             if not isinstance(self.function, PythonCode):
-                raise CompileError(self._why_not(gpu)) from None
+                raise CompileError(
+                    self._why_not(gpu) if error.__context__ else error.message
+                ) from None
             if "insert_unresolved_ref" in error.message:
                 raise CompileError(_RECURSION_ON_GPU, self.function.definition) from None
             if error.__context__ is None:

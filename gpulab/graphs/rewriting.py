@@ -52,7 +52,9 @@ class _Target:
     """numba-cuda has its own copy of each part of Numba."""
 
     def __init__(self, package: str) -> None:
-        decorate: Callable[..., Any] = numba.njit(error_model="numpy")
+        decorate: Callable[..., Any] = numba.njit(
+            error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+        )
         if package == "numba.cuda":
             decorate = import_module("gpulab.callbacks.device_code").device_function
         self.analysis, self.ir = (import_module(f"{package}.core.{n}") for n in ("analysis", "ir"))

@@ -15,16 +15,22 @@ from gpulab.runtime import devices, lifetimes, streams
 _THREADS = 256
 _MAX_FUSED_TASKS = 512  # up to here the graph is written out as code, with its values in registers
 _MAX_SCRATCH_WORDS = 2**27
+_MAX_INLINE_INPUTS = 200  # a kernel's arguments may take 4 KiB
 
 
 def is_fused(program: Program, wiring: Wiring) -> bool:
     return max(len(program.dag), len(wiring.outputs), len(wiring.feeds)) <= _MAX_FUSED_TASKS
 
 
+def _is_inline(program: Program) -> bool:
+    return len(program.defaults) <= _MAX_INLINE_INPUTS
+
+
 def build(program: Program, wiring: Wiring, arch: str) -> linking.Image:
     fused = is_fused(program, wiring)
     macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0}
     macros["STOPPABLE"] = program.may_fail or not fused
+    macros["INLINE_WORDS"] = 2 * len(program.defaults) * _is_inline(program)
     code = [" \\\n".join(["#define FUSED", *_statements(program, wiring)])] if fused else []
     return tables.build(program, arch, linking.packaged(__package__, "elements.cu"), macros, code)
 
@@ -36,7 +42,7 @@ def _statements(program: Program, wiring: Wiring) -> Iterator[str]:
         return f"v{slot}"
 
     for n in range(len(program.defaults)):
-        yield f"const word v{program.first_input + n} = input(job, {n}, element);"
+        yield f"const word v{program.first_input + n} = input(job, inputs, {n}, element);"
     for task, slots in enumerate(program.reads.tolist()):
         yield f"word in{task}[ARGUMENTS] = {{{', '.join(map(value, slots))}}}, out{task}[RESULTS];"
         op = program.op_numbers[task] + 1
@@ -57,6 +63,8 @@ class ElementsEngine:
             self._job = Job(table, wiring, device, narrow=False)
             self._kernel = self._image.function("run", device)
             self._blocks = 4 * resident_blocks(self._kernel, _THREADS, device)
+        self._given = np.zeros((len(program.defaults), 2), "i8")
+        self._job.add_argument(self._given)
         self._scratch_words = 0 if self._fused else table.home_count - program.first_input
         if self._scratch_words:
             room = _MAX_SCRATCH_WORDS // (self._scratch_words * _THREADS)
@@ -68,12 +76,13 @@ class ElementsEngine:
         """
         cupy, job, size = devices.cupy(), self._job, results.shape[1]
         stream = cupy.cuda.get_current_stream().ptr
-        given = np.zeros((len(inputs), 2), "i8")
-        given[:, 1] = inputs
-        given[list(columns), 0] = [column.data.ptr for column in columns.values()]
+        self._given[:, 0], self._given[:, 1] = 0, inputs
+        for place, column in columns.items():
+            self._given[place, 0] = column.data.ptr
+        given = 0 if _is_inline(self.program) else uploaded(self._given, stream)
         blocks = min(-(-size // _THREADS), self._blocks)
-        scratch = cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
-        job.set(given=uploaded(given, stream), history=results, steps=size, values=scratch)
+        scratch = self._scratch_words and cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
+        job.set(given=given, history=results, steps=size, values=scratch)
         try:
             if self.program.recursive:
                 job.make_stack(self._kernel)

@@ -65,6 +65,11 @@ class Job:
                     value = value.ctypes.data
                 self._words[_PLACES[name]] = value if isinstance(value, int) else value.data.ptr
 
+    def add_argument(self, words: np.ndarray) -> None:
+        """For a kernel that takes a second struct. Each launch copies what `words` then holds."""
+        self._pointers = np.array([self._words.ctypes.data, words.ctypes.data], "u8")
+        self._address = self._pointers.ctypes.data
+
     def make_stack(self, kernel: Any) -> None:
         """Before a launch of recursive tasks: says how much of the stack their calls may take."""
         cuda, limit = self._cuda, self._cuda.CUlimit.CU_LIMIT_STACK_SIZE
