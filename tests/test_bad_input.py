@@ -167,3 +167,18 @@ def test_a_kernel_with_no_source():
 def test_an_unknown_dtype():
     with pytest.raises(gl.Error, match="Unknown dtype 'float9'"):
         gl.asarray([1], "float9")
+
+
+def test_a_fault_of_cutiles_own_is_named_as_such():
+    @gl.kernel
+    def returns_at_once(x, n):
+        j = 0
+        while j < n:
+            j += 1
+            for _ in range(j):  # <-
+                return
+        ct.store(x, (0,), 1)
+
+    with pytest.raises(gl.CompileError, match=r"its own fault.*always returns") as caught:
+        returns_at_once[1](np.zeros(1, "i4"), 2)
+    assert {caught.value.line} == marked_lines(returns_at_once)

@@ -135,6 +135,11 @@ def _reworded(message: str) -> str:
         size = next(n for n in sizes if n < 1 or n & (n - 1))
         better = 1 << max(size - 1, 0).bit_length()
         return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+    if message.startswith("Internal error"):
+        return (
+            f"cuTile's compiler has failed here, which is its own fault ({message}). Write this "
+            "another way. One known cause is a `for` loop that always returns in its first turn."
+        )
     if found := _ON_ARRAYS.fullmatch(message):
         return (
             f"linalg.{found[1]} works on whole arrays, from the host. "
