@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -35,6 +36,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def default_device(request, monkeypatch):
     monkeypatch.setenv("GPULAB_DEVICE", "gpu" if request.node.get_closest_marker("gpu") else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def interrupts_arrive():
+    """Hypothesis times the garbage collector in a callback, where a KeyboardInterrupt is lost."""
+    gc.callbacks[:] = (each for each in gc.callbacks if "hypothesis" not in str(each.__module__))
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

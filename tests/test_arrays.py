@@ -321,3 +321,23 @@ def test_a_cast_from_any_narrow_type_of_another_library(torch, place, source, ta
         numbers = ~np.isnan(right.astype("f4"))
         assert np.isnan(got[~numbers].astype("f4")).all()
         assert_same_bits(got[numbers], right[numbers])
+
+
+@pytest.mark.parametrize("name", ["a", "out"])
+@pytest.mark.parametrize("move", ["resize_", "data"])
+def test_a_tensor_that_has_moved_is_refused(xp, torch, name, move):
+    a, out = (torch.ones(256, device="cpu" if xp is np else "cuda") for _ in range(2))
+    call = add[1].bind(a, a, out, 256)
+    with gl.Graph.record() as graph:
+        call()
+    uses = call, graph.compile().run, lambda: gl.check(call), lambda: gl.bench(call)
+    for use in uses[:2]:
+        use()
+    moved = call.args[name]
+    if move == "data":
+        moved.data = moved.clone()
+    else:
+        moved.resize_(2**20)
+    for use in uses:
+        with pytest.raises(gl.LaunchError, match="has been given other memory"):
+            use()

@@ -290,3 +290,26 @@ def test_to_zarr_refuses_masked_chunks(zarr):
             with pytest.raises(gl.LaunchError, match="has masked values"):
                 gl.to_zarr(array, target)
     assert_equal(gl.to_zarr(da.from_array(np.ma.array([1, 2], mask=False)), {})[:], [1, 2])
+
+
+def test_a_real_value_that_is_the_fill_value_is_refused(zarr, tmp_path):
+    rain = xr.DataArray([0.0, 3, np.nan], dims="x", name="rain").chunk(x=2)
+    rain.encoding = {"dtype": "i2", "_FillValue": 0}
+    with pytest.raises(gl.LaunchError, match=r"has 0\.0, .* read back as nan"):
+        gl.to_zarr(rain, tmp_path / "rain")
+
+
+def test_undecoded_times_keep_their_units(zarr):
+    days = xr.DataArray([1, 2], dims="x", attrs={"units": "days since 1990-01-01"}).chunk()
+    target = zarr.create_array({}, shape=2, dtype="i4", attributes=dict(days.attrs))
+    assert_equal(gl.to_zarr(days, target)[:], [1, 2])
+    target.attrs["units"] = "hours since 2000-01-01"
+    with pytest.raises(gl.LaunchError, match="still encoded, with units='days since"):
+        gl.to_zarr(days, target)
+
+
+def test_a_function_that_returns_its_result_is_refused():
+    ones = da.ones(4, chunks=2)
+    with pytest.raises(gl.LaunchError, match="left `out` empty"):
+        gl.map_chunks(lambda x, out: 2 * x, ones).compute()
+    assert_equal(gl.map_chunks(lambda x, out: np.add(x, x, out=out), ones).compute(), [2] * 4)

@@ -177,8 +177,13 @@ class CudaCall(NativeCall):
     def prints(self) -> bool:
         return bool(re.search(r"\bprintf\b", without_comments(self.kernel.module.source)))
 
+    @cached_property
+    def _places(self) -> list[tensors.Place]:
+        return tensors.places_of(self.arrays)
+
     def prepare(self) -> None:
         """With no GPU there is nothing to load, and only `start` refuses."""
+        tensors.require_unmoved(self._places)
         if self._function is not None or (device := self.device) is None:
             return
         cuda, arch = devices.driver(), devices.gpu(device).arch

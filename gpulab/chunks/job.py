@@ -37,7 +37,7 @@ class Job:
     ) -> None:
         if isinstance(function, Launcher):
             function = function.kernel.pinned()[function.grid]
-        self.work = partial(function, **constants)
+        self.work = partial(_filling, partial(function, **constants))
         # Whether the work may read arrays other than its chunks.
         self.reads_more = not isinstance(function, Launcher) or _holds_array(constants)
         self.geometry, self.dtype = geometry, dtype
@@ -125,6 +125,16 @@ class Job:
                 if error.location:
                     return LaunchError(f"{error.message}\n{lost.message}", error.location)
         return lost
+
+
+def _filling(function: Callable[..., Any], *arrays: Any) -> None:
+    """A function written for `map_blocks` returns its result, which would be lost."""
+    returned, out = function(*arrays), arrays[-1]
+    like_out = isinstance(returned, type(out)) and returned.shape == out.shape
+    if like_out and returned is not out and not out.any() and returned.any():
+        raise LaunchError(
+            "The function returned an array and left `out` empty. Fill it, as in out[...] = result."
+        )
 
 
 def _holds_array(constants: Mapping[str, Any]) -> bool:

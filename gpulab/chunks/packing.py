@@ -28,6 +28,13 @@ class Packing:
                 )
             if key not in FILLS:
                 del self.cf[key]
+        for key, stored in self.time.items() if " since " in str(attrs.get("units")) else ():
+            if attrs.get(key, stored) != stored:
+                raise LaunchError(
+                    f"{label} is still encoded, with {key}={attrs[key]!r}, but the target has "
+                    f"{stored!r}. Decode it with xarray.decode_cf."
+                )
+        self.undecoded = any(key in attrs for key in FILLS)
         self.fills = {key: self.cf[key] for key in FILLS if key in self.cf}
         self.scaled = any(key in self.cf for key in _SCALING)
 
@@ -83,8 +90,10 @@ class Packing:
             size = abs(back.astype(np.float64)) + abs(self.cf.get("add_offset", 0))
             room = abs(self.cf.get("scale_factor", 1)) / 2 + noise * size
             kept |= abs(np.subtract(back, values, dtype=np.float64)) <= room
-            if not self.scaled:  # the fill value itself means "missing"
-                kept |= np.isin(values, list(self.fills.values()))
+            if not self.scaled:
+                # The fill value itself means "missing". But 0 is Zarr's default, and a likely value.
+                marks = [x for x in self.fills.values() if x or self.undecoded or kind in "biu"]
+                kept |= np.isin(values, marks)
         return stored, back, kept
 
     def _needs_float64(self, dtype: np.dtype) -> bool:

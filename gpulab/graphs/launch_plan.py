@@ -29,9 +29,9 @@ class LaunchPlan(Plan):
                     f"Launch {key} ({call.kernel.__name__}) can't run: {error.message}",
                     error.location,
                 ) from None
-        # A tensor can be given other memory, as by `module.to`, and a second one keeps the old.
-        owners = {id(array.owner): array.owner for call in calls for array in call.arrays}
-        self._aliases = [each.detach() for each in owners.values() if tensors.is_tensor(each)]
+        self._places = tensors.places_of(array for call in self.calls for array in call.arrays)
+        # If a tensor is given other memory, a second one keeps the old for the work in flight.
+        self._aliases = [tensor.detach() for tensor, _, _ in self._places]
         self.dag = recording.launch_dag(self.calls, keys)
         self._engine: CpuLaunches | CudaGraph
         self._tracer: CpuLaunches | StampedGraph
@@ -52,6 +52,7 @@ class LaunchPlan(Plan):
     ) -> None:
         if inputs:
             raise GraphError(recording.NO_INPUTS)
+        tensors.require_unmoved(self._places)
         if recording.is_recording.get():
             for call in self.calls:
                 call()

@@ -8,6 +8,8 @@ from typing import Any
 import cuda.tile as ct
 from cuda.tile.compilation import CallingConvention, KernelSignature
 
+COMPILER_LOCK = "cuda.tile._compile", "_compiler_lock"  # a module, and its name there
+
 
 def function_of(kernel: ct.kernel) -> FunctionType:
     return kernel._pyfunc

@@ -16,9 +16,11 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
 
+from gpulab.runtime import cutile
+
 # In the order in which they nest. tests/test_fork.py checks that each is still there.
 COMPILER_LOCKS = (
-    ("cuda.tile._compile", "_compiler_lock"),
+    cutile.COMPILER_LOCK,
     ("numba.core.compiler_lock", "global_compiler_lock._lock"),
     ("numba.cuda.core.compiler_lock", "_numba_cuda_compiler_lock._lock"),
     ("numba.cuda.cudadrv.nvvm", "_nvvm_lock"),

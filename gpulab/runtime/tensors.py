@@ -1,8 +1,12 @@
-"""What autograd must know: that a saved tensor was overwritten, or a gradient would be lost."""
+"""What is particular to PyTorch's tensors: their versions, their gradients, and that they can move."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from gpulab.errors import LaunchError
+
+Place = tuple[Any, int, str]  # a tensor, the address that it had, and its name
 
 
 def is_tensor(value: Any) -> bool:
@@ -14,6 +18,21 @@ def note_writes(tensors: Sequence[Any]) -> None:
     """Counts a write in place to each. `Call.written_tensors` finds those of a launch."""
     if tensors:
         sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def places_of(arrays: Iterable[Any]) -> list[Place]:
+    """Of the tensors among a call's arrays, each once."""
+    found = (each for each in arrays if each.size and is_tensor(each.owner))
+    return list({id(a.owner): (a.owner, a.address, a.name) for a in found}.values())
+
+
+def require_unmoved(places: Sequence[Place]) -> None:
+    for tensor, address, name in places:
+        if tensor.data_ptr() != address:
+            raise LaunchError(
+                f"The tensor `{name}` has been given other memory since it was bound, as by "
+                "resize_, .data = or module.to. Bind or record the launch again."
+            )
 
 
 def needs_gradient(value: Any) -> bool:

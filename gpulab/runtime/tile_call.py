@@ -59,6 +59,7 @@ class TileCall(Call):
         self._build: Build | None = None
         self.route: Route | None = None
         self._written: list[Any] = []
+        self._places = tensors.places_of(self.arrays)
 
     @property
     def args(self) -> Mapping[str, Any]:
@@ -125,6 +126,7 @@ class TileCall(Call):
         return read, written
 
     def prepare(self) -> None:
+        tensors.require_unmoved(self._places)
         build, device = self.kernel.build(), self.device
         if build is self._build:
             return
@@ -159,8 +161,9 @@ class TileCall(Call):
             self.prepare()
         if 0 in self.grid:
             return
-        if self._written:  # first, since a launch on the CPU may fail half way
-            tensors.note_writes(self._written)
+        if self._places:
+            tensors.require_unmoved(self._places)
+            tensors.note_writes(self._written)  # first, since a launch on the CPU may fail half way
         if (route := self.route) is None:
             cpu.run(self.program(), padded(self.grid), self.binding.arguments)
             return
