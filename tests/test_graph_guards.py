@@ -28,7 +28,7 @@ def assert_as_python(plan, function, rows):
     for a, b in rows:
         try:
             expected = function(a, b)
-        except (IndexError, OverflowError, UnboundLocalError) as error:
+        except (IndexError, OverflowError, UnboundLocalError, ValueError) as error:
             with pytest.raises(gl.GraphError, match=f"(?s)'r'.*{type(error).__name__}"):
                 plan.run({"a": a, "b": b})
         else:
@@ -208,3 +208,73 @@ def stubborn(a, b):
 def test_a_task_that_catches_the_watchdogs_error_gives_no_answer():
     with pytest.raises(gl.GraphError, match="watchdog"):
         plan_of(stubborn, "cpu", timeout_s=0.02).run({"a": 1})
+
+
+def add_into(ufunc, x, out):
+    ufunc(x, 1.0, out)
+
+
+def in_place(way, n):
+    a = np.ones(n)
+    if way == 0:
+        a += ROW
+    elif way == 1:
+        a[:4] *= ROW[: n % 2 + 1]
+    elif way == 2:
+        np.add(ROW, 1.0, a)
+    elif way == 3:
+        add_into(np.add, ROW, a)
+    elif way == 4:
+        a -= GRID
+    elif way == 5:
+        np.divmod(ROW, 7.0, np.empty(3), a)
+    else:
+        a[1:] += a[:-1]
+    return a.sum()
+
+
+def test_a_result_that_goes_into_an_array_follows_numpy():
+    plan = plan_of(in_place, "cpu")
+    assert_as_python(plan, in_place, itertools.product(range(7), (0, 1, 2, 3, 6, 10**5)))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("a += 0.7", "`np.add` of int64 and float64 can't be stored in an array of int64"),
+        ("np.round(ROW, 0, a)", "`np.round` doesn't check the shape of `out`"),
+        ("ROW.clip(0, 1, out=a)", "`np.clip` doesn't check the shape of `out`"),
+        ("GRID.take(a, axis=1)", "`np.take` along an axis"),
+        ("np.take_along_axis(ROW, a, 0)", "`np.take_along_axis` along an axis"),
+        ("each(i)", "`each` is under `numba.vectorize`"),
+        ("HELD[0](i)", "`each` is under `numba.vectorize`"),
+        ("whole(a, a)", "`whole` is under `numba.guvectorize`"),
+    ],
+)
+def test_what_would_go_unchecked_is_refused_at_its_line(line, words):
+    space = define(
+        f"""
+        @numba.vectorize
+        def each(i): return ROW[i]
+        @numba.guvectorize("(n)->(n)")
+        def whole(i, out): out[0] = ROW[i[0]]
+        HELD = (each,)
+        def task(i, n):
+            a = np.zeros(n, np.int64)
+            {line}
+            return a[0]
+        """,
+        numba=numba,
+        np=np,
+        ROW=ROW,
+        GRID=GRID,
+    )
+    with pytest.raises(gl.GraphError, match=words) as caught:
+        plan_of(space["task"])
+    assert caught.value.location.text == line
+
+
+def test_a_masked_global_is_a_graph_error():
+    space = define("def task(i, b): return TABLE[i]", TABLE=np.ma.masked_greater(ROW, 20))
+    with pytest.raises(gl.GraphError, match="task uses a masked array"):
+        plan_of(space["task"])

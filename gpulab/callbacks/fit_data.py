@@ -57,7 +57,7 @@ def _device(name: str, value: Any) -> int | None:
 
 
 def rows_of(arrays: dict[str, Any], device: int | None) -> Any:
-    """Columns get the dtype that holds them all. On a GPU, CuPy's stream may then use the rows."""
+    """Integers are widened, and no value is rounded. On a GPU, CuPy's stream may then use the rows."""
     arrays = {name: masks.resolved(value) for name, value in arrays.items()}
     if device is None:
         return _table(arrays, np)
@@ -68,14 +68,46 @@ def rows_of(arrays: dict[str, Any], device: int | None) -> Any:
 def _table(arrays: dict[str, Any], xp: Any) -> Any:
     found = [_real(name, value, xp) for name, value in arrays.items()]
     if "data" in arrays:
-        return xp.ascontiguousarray(found[0])
+        dtype = np.dtype(np.int64) if found[0].dtype.kind in "iu" else found[0].dtype
+        return xp.ascontiguousarray(_exactly("data", found[0], dtype))
     for name, column in zip(arrays, found, strict=True):
         if column.shape != found[0].shape[:1]:
             raise LaunchError(
                 f"`{name}` has shape {column.shape}, not ({len(found[0])},). "
                 "The columns must be 1-D, and of one length."
             )
-    return xp.ascontiguousarray(xp.stack(found, axis=1))
+    dtype = _common_dtype([column.dtype for column in found])
+    columns = [_exactly(name, each, dtype) for name, each in zip(arrays, found, strict=True)]
+    return xp.ascontiguousarray(xp.stack(columns, axis=1))
+
+
+def _common_dtype(dtypes: list[np.dtype]) -> np.dtype:
+    """Integers and bools alone become int64, in which 3 - 5 is -2 as it is in Python."""
+    if any(dtype.kind == "f" for dtype in dtypes):
+        return np.result_type(*(np.int64 if d.kind in "iu" else d for d in dtypes))
+    return np.dtype(np.int64)
+
+
+def _exactly(name: str, column: Any, dtype: np.dtype) -> Any:
+    converted = column.astype(dtype, copy=False)
+    if column.dtype.kind not in "iu" or column.dtype.itemsize < 8 or column.dtype == dtype:
+        return converted
+    if dtype.kind == "i":
+        lost = converted < 0
+    else:
+        # A GPU's cast saturates, so the highest integer would seem to survive the round trip.
+        past_the_end = converted >= float(np.iinfo(column.dtype).max)
+        lost = past_the_end | (converted.astype(column.dtype) != column)
+    if lost.any():
+        raise _inexact(name, int(column.ravel()[int(lost.argmax())]), dtype)
+    return converted
+
+
+def _inexact(name: str, value: int, dtype: np.dtype) -> LaunchError:
+    return LaunchError(
+        f"`{name}` holds {value}, which {dtype}, the rows' dtype, can't hold exactly. "
+        "Subtract an origin from it, or convert it to floats yourself."
+    )
 
 
 def _real(name: str, data: Any, xp: Any) -> Any:
@@ -99,6 +131,12 @@ def _on_host(name: str, data: Any) -> np.ndarray:
             "as .compressed() and np.ma.compress_rows do."
         ) from None
     try:
-        return to_numpy(data)
+        array = to_numpy(data)
     except ValueError:
         raise LaunchError(f"The rows of `{name}` must have one length.") from None
+    if isinstance(data, tuple | list) and array.dtype == np.float64:
+        large = abs(array) >= 2.0**53  # where NumPy may have rounded an integer beside a float
+        for value in np.array(data, object)[large] if large.any() else ():
+            if isinstance(value, int | np.integer) and int(value) != int(float(value)):
+                raise _inexact(name, int(value), array.dtype)
+    return array

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpulab.callbacks import fit_data, newton, objectives, searches, verdicts
 from gpulab.callbacks.digits import with_error
-from gpulab.callbacks.python_code import PythonCode, code_of
+from gpulab.callbacks.python_code import PythonCode
 from gpulab.callbacks.searches import Searches
 from gpulab.errors import LaunchError
 from gpulab.measure.results import Result, table
@@ -21,7 +21,8 @@ _MAX_STATE_BYTES = 2**30
 _RETRIES = 16
 _MESSAGES = {
     newton.CONVERGED: "Converged.",
-    newton.NOT_FINITE: "The function is NaN or infinite at this point or right beside it.",
+    newton.NOT_FINITE: "The function is NaN or infinite at this point or right beside it. On a GPU, "
+    "an index out of range also gives NaN.",
     newton.STALLED: "No step from here leads lower, but the function doesn't clearly rise on every "
     "side: it may level off, a parameter may have no effect, or two may have the same.",
     newton.ENDLESS: "The function was still falling when the search ended. It may have no minimum, "
@@ -66,7 +67,7 @@ def minimize(
         fit = gl.minimize(lambda p, row: (row[1] - p[0] * row[0]) ** 2 / 2, [1], columns=(x, y))
         fit.x, fit.errors, fit.converged
     """
-    code, starts = code_of(f), _starts(start)
+    code, starts = objectives.guarded(f), _starts(start)
     dims = starts.shape[1]
     box = objectives.box([None] * dims if bounds is None else bounds, open_ends=True)
     if box.shape[1] != dims:

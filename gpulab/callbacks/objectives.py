@@ -11,9 +11,10 @@ import numba
 import numpy as np
 from numba import types
 
-from gpulab.callbacks import linking
+from gpulab.callbacks import guarding, linking
 from gpulab.callbacks.numba_errors import require_result
-from gpulab.callbacks.python_code import PythonCode, c_type
+from gpulab.callbacks.python_code import PythonCode, c_type, code_of
+from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError, LaunchError, Location
 from gpulab.runtime import contexts, devices, masks, streams
 
@@ -33,8 +34,31 @@ def once(code: PythonCode, key: tuple, make: Callable[[], T]) -> T:
     return made[key]
 
 
+def guarded(f: Callable[..., float]) -> PythonCode:
+    """The function with today's globals and checked indices. On a GPU a failed check gives NaN."""
+    code = code_of(f)
+    return once(code, ("guarded",), lambda: guarding.GuardedCode(without_jit(code).function))
+
+
+def reporting(code: PythonCode, compiled_function: Callable[..., T]) -> Callable[..., T]:
+    """`compiled_function` calls `code` on the CPU. What that raises becomes a LaunchError."""
+
+    def call(*arguments: Any) -> T:
+        try:
+            return compiled_function(*arguments)
+        except (LookupError, ValueError, NameError, ArithmeticError, AssertionError) as error:
+            match error.args:
+                case (str(reason), str(file), int(line)):  # from one of `checks`
+                    place = Location(file, line)
+                case _:
+                    reason, place = f"{type(error).__name__}: {error}", code.definition
+            raise LaunchError(f"In `{code.name}`, {reason.rstrip('.')}.", place) from None
+
+    return call
+
+
 def try_once(code: PythonCode, *arguments: Any) -> None:
-    """Calls the function in Python, since compiled code checks no index."""
+    """Calls the function in Python, whose errors say more than compiled code's."""
     code.require_arity(len(arguments))
     code.refuse_exceptions()
     copies = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
@@ -53,7 +77,9 @@ def try_once(code: PythonCode, *arguments: Any) -> None:
             raise CompileError("The function may not change its arguments.", place) from None
         if isinstance(error, IndexError) or "values to unpack" in text:
             shapes = " and ".join(str(np.shape(each)) for each in arguments)
-            raise LaunchError(f"{text}. It is given shape {shapes}.", place) from None
+            raise LaunchError(
+                f"In `{code.name}`, {text}. It is given shape {shapes}.", place
+            ) from None
 
 
 def on_cpu(code: PythonCode, *argument_types: Any) -> Any:
@@ -76,6 +102,7 @@ def on_gpu(
     """
 
     def build() -> linking.Image:
+        guarding.enable("numba.cuda")
         pointers = [types.CPointer(types.float64)]
         parameters, given, options = "p", f"carray(p, {dims})", [f"-DDIMS={dims}"]
         if row is not None:

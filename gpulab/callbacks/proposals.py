@@ -12,7 +12,7 @@ import numpy as np
 
 from gpulab.callbacks import numba_cache, objectives
 from gpulab.callbacks.grids import Mixture
-from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once
+from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once, reporting
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.runtime import devices
 
@@ -121,7 +121,10 @@ class CpuProposals:
     batch = 2**20
 
     def __init__(self, code: PythonCode, key: np.uint64) -> None:
-        self.key, self._loop = key, once(code, ("weigh",), partial(_cpu_loop, code))
+        self.key, self._loop = (
+            key,
+            reporting(code, once(code, ("weigh",), partial(_cpu_loop, code))),
+        )
 
     def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
         """f over the mixture's density at each draw, and the `extra` that is asked for."""

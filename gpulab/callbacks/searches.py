@@ -10,10 +10,11 @@ from typing import Any
 import numba
 import numpy as np
 from numba import carray, types
+from numba.extending import intrinsic
 
 from gpulab.callbacks import newton, numba_cache, objectives
 from gpulab.callbacks.newton import COUNT, HESSIAN, NUMBERS, advance, point
-from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once
+from gpulab.callbacks.objectives import VECTOR, compiled, in_threads, once, reporting
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.runtime import cache, devices
 
@@ -46,7 +47,7 @@ def run_alone(code: PythonCode, searches: Searches, device: int | None) -> None:
     s, m, base, free = searches.s, searches.m, searches.base, searches.free
     most = newton.most_points(len(free))
     if device is None:
-        loop = once(code, ("descend",), partial(_cpu_loop, code))
+        loop = reporting(code, once(code, ("descend",), partial(_cpu_loop, code)))
         in_threads(lambda a, b: loop(s[a:b], m[a:b], base, free, np.empty(most)), len(s), 16)
         return
     image = objectives.on_gpu(code, "fitting.cu", devices.gpu(device).arch, len(base), None, _ltoir)
@@ -136,22 +137,43 @@ def _answer(s: Any, m: Any, values: Any) -> None:
 
 def sums_over(code: PythonCode, data: Any, dims: int) -> Sums:
     """Gives the sum of the function over the rows at each of some points, where the data is."""
-    return _cpu_sums(code, data) if isinstance(data, np.ndarray) else _gpu_sums(code, data, dims)
+    return (_cpu_sums if isinstance(data, np.ndarray) else _gpu_sums)(code, data, dims)
 
 
 def values_of(code: PythonCode, dims: int, device: int | None) -> Sums:
     """The same for a function that takes no data: on a GPU, a sum over one row that it ignores."""
     if device is None:
-        return lambda points: np.array([*map(code.dispatcher, np.ascontiguousarray(points))], float)
+        f = reporting(code, code.dispatcher)
+        return lambda points: np.array([*map(f, np.ascontiguousarray(points))], float)
     summed = once(code, ("values",), partial(code.adapted, "p, row", "f(p)"))
     return _gpu_sums(summed, devices.cupy().zeros(1), dims)
 
 
-def _cpu_sums(code: PythonCode, data: np.ndarray) -> Sums:
+@intrinsic
+def _borrowed(_: Any, array: Any, shape: Any) -> Any:
+    """The array, given its own shape with constants in it, and with no count of references.
+
+    The checks of constant indices then fold away, and the others' exits have nothing to release.
+    """
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        view.shape = context.cast(builder, values[1], shape, types.UniTuple(types.intp, array.ndim))
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array, shape), lower
+
+
+def _cpu_sums(code: PythonCode, data: np.ndarray, dims: int) -> Sums:
+    row_shape = data.shape[1:]
+
     def make() -> Any:
         f = objectives.on_cpu(code, VECTOR, numba.typeof(data[0]))
 
-        def sums(points: Any, rows: Any) -> Any:
+        def sums(all_points: Any, all_rows: Any) -> Any:
+            points = _borrowed(all_points, (len(all_points), dims))
+            rows = _borrowed(all_rows, all_rows.shape[:1] + row_shape)
             totals = np.zeros(len(points))
             for first in range(0, len(rows), 512):  # short sums round less, and stay in cache
                 for number in range(len(points)):
@@ -163,7 +185,7 @@ def _cpu_sums(code: PythonCode, data: np.ndarray) -> Sums:
 
         return compiled(sums)
 
-    loop = once(code, ("sums", numba.typeof(data)), make)
+    loop = reporting(code, once(code, ("sums", numba.typeof(data), row_shape, dims), make))
 
     def sums(points: np.ndarray) -> np.ndarray:
         parts = in_threads(lambda a, b: loop(points, data[a:b]), len(data), 2**15)

@@ -11,7 +11,7 @@ import numpy as np
 from gpulab.callbacks import objectives
 from gpulab.callbacks.grids import Mixture
 from gpulab.callbacks.proposals import NOTHING, WEIGHTS, CpuProposals, GpuProposals, uniforms
-from gpulab.callbacks.python_code import code_of
+from gpulab.callbacks.python_code import PythonCode
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.transfer import to_numpy
@@ -35,9 +35,14 @@ class Batch:
 
 class Sampler:
     def __init__(
-        self, proposals: CpuProposals | GpuProposals, box: np.ndarray, xp: Any, signed: bool
+        self,
+        code: PythonCode,
+        proposals: CpuProposals | GpuProposals,
+        box: np.ndarray,
+        xp: Any,
+        signed: bool,
     ) -> None:
-        self.proposals, self.xp, self._signed = proposals, xp, signed
+        self._code, self.proposals, self.xp, self._signed = code, proposals, xp, signed
         self.box, self.mixture, self.drawn = box, Mixture.even(box, 1), 0
 
     def draw(self, count: int, extra: int = NOTHING) -> Batch:
@@ -53,6 +58,7 @@ class Sampler:
     def _fault(self, first: int, values: Any, wrong: Any, rule: str) -> LaunchError:
         index = self.xp.flatnonzero(wrong)[:1]
         value, x = float(values[index][0]), self.proposals.locate(self.mixture, first + index)[0]
+        objectives.try_once(self._code, to_numpy(x))  # a GPU gives NaN for an index out of range
         shown = "negative" if math.isfinite(value) else "NaN" if math.isnan(value) else "infinite"
         place = ", ".join(f"{each:.6g}" for each in x.tolist())
         return LaunchError(f"The function is {shown} at [{place}]. {rule} within the bounds.")
@@ -121,13 +127,13 @@ def sampler_for(
     f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool
 ) -> Iterator[Sampler]:
     """A sampler on `gl.xp`'s device, which is current meanwhile."""
-    code, box = code_of(f), objectives.box(bounds, open_ends=False)
+    code, box = objectives.guarded(f), objectives.box(bounds, open_ends=False)
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
         raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
     [key] = np.random.SeedSequence(seed).generate_state(1, np.uint64)
     objectives.try_once(code, box.mean(axis=0))
     with objectives.working_on(device := devices.default_device()) as xp:
         if device is None:
-            yield Sampler(CpuProposals(code, key), box, xp, signed)
+            yield Sampler(code, CpuProposals(code, key), box, xp, signed)
         else:
-            yield Sampler(GpuProposals(code, key, box.shape[1], device), box, xp, signed)
+            yield Sampler(code, GpuProposals(code, key, box.shape[1], device), box, xp, signed)

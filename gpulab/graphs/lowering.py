@@ -68,7 +68,10 @@ def _freeze(found: Mapping[int, Any], functions: dict[int, Any]) -> None:
     for number, function in found.items():
         if number not in functions:
             _require_function(function)
-            functions[number] = ops.resolved(function)
+            try:
+                functions[number] = ops.resolved(function)
+            except CompileError as error:
+                raise GraphError(error.message, error.location) from None
         distinct.add(id(functions[number]))
         if len(distinct) > MAX_FUNCTIONS:
             raise GraphError(

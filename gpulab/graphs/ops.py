@@ -12,9 +12,9 @@ import numba
 from numba import types
 
 from gpulab.callbacks.python_code import PythonCode, code_of
+from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError
 from gpulab.graphs import rewriting
-from gpulab.graphs.unjitting import without_jit
 from gpulab.graphs.values import BOOL, FLOAT, INT, filled, is_nested, leaves
 
 MAX_ARGUMENT_WORDS = 32
@@ -136,7 +136,9 @@ class Op:
             if "insert_unresolved_ref" in error.message:
                 raise CompileError(_RECURSION_ON_GPU, self.function.definition) from None
             if error.__context__ is None:
-                raise CompileError(error.message, self.function.definition) from None
+                files = {code.co_filename for code in _codes(self.function)}
+                own = error.location if error.location and error.location.file in files else None
+                raise CompileError(error.message, own or self.function.definition) from None
             with self.function.explaining():
                 raise error.__context__ from None
 

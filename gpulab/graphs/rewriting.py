@@ -4,7 +4,6 @@
 keeps its context. And `arithmetic.STAND_INS` take the place of the machine's operations.
 """
 
-import dis
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -13,12 +12,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numba
 from numba import types
 
+from gpulab.callbacks import guarding
 from gpulab.graphs import arithmetic
 from gpulab.graphs.guards import Guards
 
@@ -57,8 +57,7 @@ class _Target:
         )
         if package == "numba.cuda":
             decorate = import_module("gpulab.callbacks.device_code").device_function
-        self.analysis, self.ir = (import_module(f"{package}.core.{n}") for n in ("analysis", "ir"))
-        self.guards = Guards(package)
+        self.package, self.guards = package, Guards(package)
         own = dict(vars(arithmetic))
         for name, function in own.items():
             if isinstance(function, FunctionType) and function.__globals__ is vars(arithmetic):
@@ -74,34 +73,22 @@ class _Target:
 
 @cache
 def _register(package: str) -> None:
-    rewrites, target = import_module(f"{package}.core.rewrites"), _Target(package)
+    target = _Target(package)
 
-    @rewrites.register_rewrite("before-inference")
-    class TaskRewrite(rewrites.Rewrite):  # type: ignore[name-defined]
-        def __init__(self, state: Any) -> None:
-            super().__init__(state)
-            self.pending: set[Any] = set()
-            if (task := _task.get()) and state.func_ir.func_id.code in task.codes:
-                self.pending = set(state.func_ir.blocks.values())
-                self.function = _Function(state.func_ir, target, task)
+    def choose(function: Any) -> _Function | None:
+        task = _task.get()
+        if task and function.func_id.code in task.codes:
+            return _Function(function, target, task)
+        return None
 
-        def match(self, _: Any, block: Any, *__: Any) -> bool:
-            self.block = block
-            return block in self.pending
-
-        def apply(self) -> Any:
-            self.pending.remove(self.block)
-            return self.function.rewrite(self.block)
+    guarding.register(package, choose)
 
 
-class _Function:
-    """One function in Numba's IR, before its types are known."""
-
+class _Function(guarding.Guarded):
     def __init__(self, function: Any, target: _Target, task: Task) -> None:
-        self.function, self.target, self.ir = function, target, target.ir
-        blocks, analysis = function.blocks, target.analysis
-        flow = analysis.compute_cfg_from_blocks(blocks)
-        self.entry, self.headers = blocks[min(blocks)], {blocks[label] for label in flow.loops()}
+        super().__init__(function, target.package, target.guards)
+        self.target, blocks = target, function.blocks
+        self.headers = {blocks[label] for label in self.flow.loops()}
         # Numba is in the middle of compiling a function only if it has led to this one.
         assigned = (each for block in blocks.values() for each in block.find_insts(self.ir.Assign))
         named = (self._value(each.value) for each in assigned)
@@ -109,55 +96,12 @@ class _Function:
         self.recursive = bool(callers)
         task.recursive |= self.recursive
         task.mutually_recursive |= bool(callers - {function.func_id.code})
-        # Where Python raises for a variable that no path has set, Numba reads 0.
-        unset = _read_before_set(flow, analysis.compute_use_defs(blocks))
-        code = function.func_id.code
-        # From Python 3.12, a comprehension saves its variable first, whether it is set or not.
-        saved = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_FAST_AND_CLEAR"}
-        self.flags = {
-            name: self.entry.scope.redefine(f"{name}_is_set", self.entry.loc)
-            for name in sorted(unset)
-            if name.partition(".")[0] in {*code.co_varnames, *code.co_cellvars} - saved
-        }
 
-    def rewrite(self, block: Any) -> Any:
-        guards, statements = self.target.guards, block.body
-        self.block, self.loc, block.body = block, block.loc, []
-        if block is self.entry:
-            for flag in self.flags.values():
-                self._assign(self.ir.Const(False, self.loc), flag)
-            if self.recursive:
-                self._assign(self._call(guards.descend))
-        if block in self.headers:
-            self._assign(self._call(guards.tick))
-        for statement in statements:
-            self.loc, assigns = statement.loc, isinstance(statement, self.ir.Assign)
-            for name in sorted(self._reads(statement) & self.flags.keys()):
-                self._assign(self._call(guards.bound, self.flags[name]))
-            function, args = self._operation(statement.value if assigns else statement)
-            if (function is operator.getitem or function is operator.setitem) and len(args) > 1:
-                self._assign(self._call(guards.index, *args[:2]))
-            elif assigns:
-                self._replace(statement, function, args)
-            block.body.append(statement)
-            if assigns and statement.target.name in self.flags:
-                self._assign(self.ir.Const(True, self.loc), self.flags[statement.target.name])
-        return block
-
-    def _assign(self, value: Any, variable: Any = None) -> Any:
-        variable = variable or self.block.scope.make_temp(self.loc)
-        self.block.body.append(self.ir.Assign(value, variable, self.loc))
-        return variable
-
-    def _call(self, function: Any, *args: Any) -> Any:
-        name = self._assign(self.ir.Global("gpulab", function, self.loc))
-        return self.ir.Expr.call(name, list(args), (), self.loc)
-
-    def _reads(self, statement: Any) -> set[str]:
-        read = statement.value if isinstance(statement, self.ir.Assign) else statement
-        if isinstance(read, self.ir.Var):
-            return {read.name}
-        return {each.name for each in read.list_vars()} if hasattr(read, "list_vars") else set()
+    def _begin_block(self) -> None:
+        if self.block is self.entry and self.recursive:
+            self._assign(self._call(self.target.guards.descend))
+        if self.block in self.headers:
+            self._assign(self._call(self.target.guards.tick))
 
     def _replace(self, statement: Any, function: Any, args: list[Any]) -> None:
         value = statement.value
@@ -172,61 +116,6 @@ class _Function:
                 if getattr(load, "target", None) == callee:  # Numba may not know its type
                     load.value = self.ir.Const(None, load.loc)
             statement.value = self._call(stand_in, *args)
-
-    def _operation(self, node: Any) -> tuple[Any, list[Any]]:
-        """The function that an expression or a statement applies, if known, and its arguments."""
-        if isinstance(node, self.ir.SetItem):
-            return operator.setitem, [node.target, node.index]
-        if isinstance(node, self.ir.StaticSetItem):
-            return operator.setitem, [node.target, node.index_var]
-        match node.op if isinstance(node, self.ir.Expr) else None:
-            case "getitem":
-                return operator.getitem, [node.value, node.index]
-            case "static_getitem" if node.index_var is not None:
-                return operator.getitem, [node.value, node.index_var]
-            case "binop" | "inplace_binop":
-                return node.fn, [node.lhs, node.rhs]
-            case "unary":
-                return node.fn, [node.value]
-            case "call":
-                return self._called(node)
-        return None, []
-
-    def _called(self, call: Any) -> tuple[Any, list[Any]]:
-        function, keywords = self._constant(call.func), dict(call.kws)
-        if call.vararg:
-            spread = (function is min or function is max) and not call.args and not keywords
-            return (function, [call.vararg]) if spread else (None, [])
-        if function is round and list(keywords) == ["ndigits"]:
-            return function, [*call.args, *keywords.values()]
-        return (None, []) if keywords else (function, list(call.args))
-
-    def _constant(self, variable: Any) -> Any:
-        try:
-            return self._value(self.function.get_definition(variable))
-        except KeyError:
-            return None
-
-    def _value(self, definition: Any) -> Any:
-        if isinstance(definition, self.ir.Global | self.ir.FreeVar):
-            return definition.value
-        if getattr(definition, "op", None) == "getattr":
-            owner = self._constant(definition.value)
-            return getattr(owner, definition.attr, None) if isinstance(owner, ModuleType) else None
-        return None
-
-
-def _read_before_set(flow: Any, variables: Any) -> set[str]:
-    """On any path from the function's start."""
-    needed = {label: set(names) for label, names in variables.usemap.items()}
-    pending = set(needed)
-    while pending:
-        label = pending.pop()
-        for before, _ in flow.predecessors(label):
-            if more := needed[label] - variables.defmap[before] - needed[before]:
-                needed[before] |= more
-                pending.add(before)
-    return needed[flow.entry_point()]
 
 
 def _letter(kind: Any) -> str:

@@ -1,4 +1,4 @@
-"""Takes `numba.njit` off a task's helpers, so that they are compiled with the task and its guards."""
+"""Takes `numba.njit` off a function's helpers, so that they are compiled with it and its checks."""
 
 import inspect
 from functools import lru_cache

@@ -1,0 +1,121 @@
+"""NumPy's rules for a ufunc that is given its `out`, as `a += b` is. Numba applies none of them.
+
+An operand here is a pair of its Numba type and its LLVM value.
+"""
+
+import operator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numba import TypingError, types
+from numba.core import cgutils
+from numba.np.arrayobj import extents_may_overlap, get_array_memory_extents
+from numba.np.numpy_support import as_dtype
+
+Operand = tuple[Any, Any]
+
+IN_PLACE: dict[Any, np.ufunc] = {
+    operator.iadd: np.add,
+    operator.isub: np.subtract,
+    operator.imul: np.multiply,
+    operator.itruediv: np.divide,
+    operator.ifloordiv: np.floor_divide,
+    operator.imod: np.remainder,
+    operator.ipow: np.power,
+    operator.ilshift: np.left_shift,
+    operator.irshift: np.right_shift,
+    operator.iand: np.bitwise_and,
+    operator.ior: np.bitwise_or,
+    operator.ixor: np.bitwise_xor,
+}
+
+
+def _certain(kind: Any) -> Any:
+    return kind.type if isinstance(kind, types.Optional) else kind
+
+
+def is_array(kind: Any) -> bool:
+    return isinstance(_certain(kind), types.Array)
+
+
+def type_of_copy(kind: Any) -> Any:
+    """Holds both an array and its copy."""
+    kind = _certain(kind)
+    return kind if kind.layout == "C" else kind.copy(layout="A")
+
+
+def count_inputs(function: Any, given: list[Any]) -> int:
+    """Of a call with these types, if it is a ufunc's and has arrays for `out`. Otherwise 0."""
+    ufunc = function.typing_key if isinstance(function, types.Function) else None
+    if not isinstance(ufunc, np.ufunc) or not ufunc.nin < len(given) <= ufunc.nargs:
+        return 0
+    if not all(map(is_array, given[ufunc.nin :])):
+        return 0
+    _require_casts(ufunc, [types.unliteral(_certain(each)) for each in given])
+    return ufunc.nin
+
+
+def _require_casts(ufunc: np.ufunc, given: list[Any]) -> None:
+    elements = [each.dtype if is_array(each) else each for each in given]
+    if not all(isinstance(each, types.Number | types.Boolean) for each in elements):
+        return
+    dtypes = map(as_dtype, elements)
+    try:
+        ufunc.resolve_dtypes((*dtypes, *[None] * (ufunc.nargs - len(given))))
+    except TypeError:
+        inputs = " and ".join(map(str, elements[: ufunc.nin]))
+        raise TypingError(
+            f"`np.{ufunc.__name__}` of {inputs} can't be stored in an array of {elements[ufunc.nin]}. "
+            "Give that array the result's dtype, or make a new one, as `a = a + b` does."
+        ) from None
+
+
+def _shape(context: Any, builder: Any, operand: Operand) -> list[Any]:
+    kind, value = operand
+    if not is_array(kind):
+        return []
+    return cgutils.unpack_tuple(builder, context.make_array(kind)(context, builder, value).shape)
+
+
+def misfit(context: Any, builder: Any, inputs: list[Operand], outs: list[Operand]) -> Any:
+    """Whether the outs differ in shape, or an input can't be broadcast to it."""
+    wanted, wrong = _shape(context, builder, outs[0]), cgutils.false_bit
+    for number, operand in enumerate([*inputs, *outs[1:]]):
+        shape, stretches = _shape(context, builder, operand), number < len(inputs)
+        if len(shape) > len(wanted) or (len(shape) < len(wanted) and not stretches):
+            return cgutils.true_bit
+        for own, other in zip(reversed(shape), reversed(wanted), strict=False):
+            differs = builder.icmp_signed("!=", own, other)
+            if stretches:
+                differs = builder.and_(differs, builder.icmp_signed("!=", own, own.type(1)))
+            wrong = builder.or_(wrong, differs)
+    return wrong
+
+
+def apart(context: Any, builder: Any, operand: Operand, outs: list[Operand]) -> Any:
+    """The input, or a copy if it could be written before it is read, as in `a[1:] += a[:-1]`."""
+    kind, value = operand
+    needed = reduce(builder.or_, [_overlap(context, builder, operand, out) for out in outs])
+    signature = type_of_copy(kind)(kind, types.boolean)
+    return context.compile_internal(builder, _copied_if, signature, [value, needed])
+
+
+def _overlap(context: Any, builder: Any, *pair: Operand) -> Any:
+    """Two views of the same elements in the same order don't count."""
+    extents, layouts = [], []
+    for kind, value in pair:
+        array = context.make_array(kind)(context, builder, value)
+        shape, strides = (cgutils.unpack_tuple(builder, x) for x in (array.shape, array.strides))
+        found = get_array_memory_extents(context, builder, kind, array, shape, strides, array.data)
+        extents += found
+        layouts.append([*found, *shape, *strides])
+    overlap = extents_may_overlap(context, builder, *extents)
+    if len(layouts[0]) != len(layouts[1]):
+        return overlap
+    differences = [builder.icmp_signed("!=", a, b) for a, b in zip(*layouts, strict=True)]
+    return builder.and_(overlap, reduce(builder.or_, differences))
+
+
+def _copied_if(array: Any, needed: bool) -> Any:
+    return array.copy() if needed else array
