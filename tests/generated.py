@@ -5,6 +5,7 @@ Control flow and addresses depend only on integers, so both backends take the sa
 """
 
 import random
+import re
 import sys
 from dataclasses import dataclass
 
@@ -218,7 +219,11 @@ class _Writer:
 
 
 def generate(seed):
-    return Case(_Writer(seed).source())
+    source = _Writer(seed).source()
+    if "ct.atomic_" in source:  # with TMA, the compiler's own barriers can deadlock the GPU
+        source = source.replace("padding_mode=ZERO", "padding_mode=ZERO, allow_tma=False")
+        source = re.sub(r"(ct\.store\(.*)\)$", r"\1, allow_tma=False)", source, flags=re.M)
+    return Case(source)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import os
 import numpy as np
 import pytest
 from generated import generate
+from support import define
 
 import gpulab as gl
 from gpulab.measure import timing
@@ -37,7 +38,12 @@ def problems(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_generated_kernel(xp, shell, problems, seed):
-    outcome = shell.ok(generate(seed).cell)
+    case = generate(seed)
+    if "ct.atomic_" in case.source:  # see `generate`
+        space = define(case.source)
+        unlaunched = space["kernel"][space["grid"]].bind(*space["arguments"])
+        assert "mbarrier" not in gl.inspect(unlaunched).ptx
+    outcome = shell.ok(case.cell)
     [panel] = outcome.panels
     tabs = {title: open_tab(panel, title) for title in panel.titles}
     assert not problems

@@ -190,3 +190,14 @@ def test_a_panel_makes_them_once_and_says_why(shell):
     assert [shell.ns[name].item() for name in "xyn"] == [2, 2, 1]
     assert "bare address `p`" in text and "variable `value`" in text
     assert text.count(" runs)") == 1
+
+
+@pytest.mark.gpu
+def test_the_address_of_a_cfunc_is_no_hidden_effect():
+    half = gl.cfunc("float64(float64)")(lambda x: x / 2)
+    source = "__global__ void k(double* x, const void* f) { *x = ((double (*)(double))f)(*x); }"
+    x = gl.xp.ones(1)
+    call = gl.CudaModule(source, options=["-rdc=true"])["k"][1, 1].bind(x, half.gpu_address)
+    assert gl.bench(call).median_us > 0
+    call()
+    assert x[0] == 0.5

@@ -91,7 +91,13 @@ class CudaCall(NativeCall):
     kernel: CudaKernel
 
     def __init__(self, kernel: CudaKernel, shape: tuple, values: Sequence[Any]) -> None:
-        self.kernel, self._shape, self.values = kernel, shape, tuple(values)
+        self.kernel, self._shape = kernel, shape
+        self.values = tuple(
+            pointers.at_address.get(int(value), value)
+            if parameter.pointer and isinstance(value, int | np.integer)
+            else value
+            for parameter, value in zip(kernel.declared, values, strict=True)
+        )
         grid, block, shared = shape
         self.grid = _sizes("grid", grid(dict(self.args)) if callable(grid) else grid, _GRID_LIMITS)
         self.block = _sizes("block", block, _BLOCK_LIMITS)
@@ -114,9 +120,9 @@ class CudaCall(NativeCall):
         whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if parameter.kind in ("void", "function") and whole and 0 <= value < 2**64:
             return int(value)
+        if parameter.kind in ("void", "function") and hasattr(value, "address_on"):
+            return value
         if parameter.kind == "function":
-            if hasattr(value, "address_on"):
-                return value
             raise parameter.refusal(f"a {type(value).__name__}", "Pass a gl.cfunc or an address.")
         self._arrays.append(parameter.array(value, strided=self.kernel.strided))
         return self._arrays[-1].address

@@ -90,6 +90,7 @@ class CFunction:
             raise DeviceError(f"gpu_address needs a GPU, but {reason}. ptx and ltoir need none.")
         address = self.address_on(device := devices.cupy().cuda.Device().id)
         pointers.make_room(device)
+        pointers.at_address[address] = self
         return address
 
     def address_on(self, device: int) -> int:

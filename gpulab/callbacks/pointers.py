@@ -7,6 +7,7 @@ banks and its stack. None of them was sized or filled for the function.
 import io
 import re
 from typing import Any
+from weakref import WeakValueDictionary
 
 from elftools.elf.elffile import ELFFile
 
@@ -24,6 +25,8 @@ _OPTIONS = (
 _DEFAULT_STACK_BYTES = 1024  # CUDA's, which a foreign kernel may use for itself
 _LINK_IT = "Link it instead: gl.CudaModule(source, link={...})."
 
+# The gl.cfunc at each address that has been given out. Its effects are known, unlike an address's.
+at_address: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 _deepest: dict[int, int] = {}  # the most stack that a loaded function needs, on each GPU
 
 
