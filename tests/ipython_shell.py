@@ -1,5 +1,6 @@
 """A real IPython, in this process, that keeps what each cell displays."""
 
+import atexit
 from dataclasses import dataclass
 
 import ipywidgets
@@ -74,5 +75,6 @@ class Shell:
         return outcome
 
     def close(self):
+        atexit.unregister(self.ipython.atexit_operations)  # it collects garbage, for each shell
         self.ipython.restore_sys_module_state()
         InteractiveShell.clear_instance()

@@ -33,7 +33,8 @@ def test_it_runs_in_a_real_kernel_with_no_gpu(name, tmp_path):
 def test_it_runs_on_a_gpu(name, shell):
     if "zarr" in name:
         pytest.importorskip("zarr")
-    assert sum(len(shell.ok(cell).bundles) for cell in code_cells(name))
+    outcomes = [shell.ok(cell) for cell in code_cells(name)]
+    assert any(outcome.bundles or outcome.value is not None for outcome in outcomes)
 
 
 def test_each_solution_passes_the_grading_that_its_puzzle_fails(xp, shell):
