@@ -44,6 +44,13 @@ def interrupts_arrive():
     gc.callbacks[:] = (each for each in gc.callbacks if "hypothesis" not in str(each.__module__))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage_is_left():
+    """A failed future logs its traceback when collected. Inside `ast.parse`, that breaks Python 3.11."""
+    yield
+    gc.collect()
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def xp(default_device):
     """NumPy, and on a GPU, CuPy too."""

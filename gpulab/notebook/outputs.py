@@ -46,6 +46,7 @@ class _Pulse(View):
     _esm = asset("dom.js", "pulse.js")
     _css = ".gpulab-frame:not(:has(.gpulab-live)) { display: none }"
     saved_class = traitlets.Unicode().tag(sync=True)
+    view_id = traitlets.Unicode().tag(sync=True)
 
 
 class Frame(Box):
@@ -58,7 +59,7 @@ class Frame(Box):
     def __init__(self, view: ipywidgets.Widget) -> None:
         self.view, self._saved = view, Static()
         self._saved_class = f"gpulab-saved-{self._saved.display_id}"
-        super().__init__([_Pulse(saved_class=self._saved_class), view])
+        super().__init__([_Pulse(saved_class=self._saved_class, view_id=view.model_id), view])
         self.add_class("gpulab-frame")
 
     def _repr_keys(self) -> list[str]:

@@ -1,5 +1,15 @@
 // While the widget's kernel is there, this shows the widget and hides its saved form.
 
+// A tab bar starts to listen just before it is attached. After a reload, JupyterLab may attach a
+// cell without that notice. Adding a listener that is there already does nothing.
+async function wakeTabBar(model) {
+  const shown = await model.widget_manager.get_model(model.get("view_id"));
+  for (const view of await Promise.all(Object.values(shown.views))) {
+    const bar = view.luminoWidget?.tabBar;
+    for (const type of ["pointerdown", "keydown"]) bar?.node.addEventListener(type, bar);
+  }
+}
+
 export default {
   async render({ model, el }) {
     const own = await ownModel(model);
@@ -19,6 +29,16 @@ export default {
     model.on("comm_live_update", show);
     if (kernel === null || kernel?.hasComm?.(own.model_id) === false) own.comm_live = false;
     show();
-    return () => signals.forEach((signal) => signal?.disconnect(look));
+    const listening = new AbortController();
+    const wake = ({ target }) => {
+      if (target.closest?.(".lm-TabBar") && el.parentElement?.contains(target)) wakeTabBar(model);
+    };
+    for (const type of ["pointerover", "focusin"]) {
+      document.addEventListener(type, wake, { capture: true, signal: listening.signal });
+    }
+    return () => {
+      listening.abort();
+      signals.forEach((signal) => signal?.disconnect(look));
+    };
   },
 };
