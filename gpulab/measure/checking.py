@@ -76,6 +76,7 @@ def check(
     checked = shadowed.checked
     comparer, notes = Comparer(call, precision, checked), list(checked.notes)
     kinds = {finding.kind for finding in checked.findings}
+    written = {array.name for array in call.effects()[1]}
     answer = shadowed.arrays() if checked.ended and checked.coverage == 1 else None
     if call.device is not None and kinds & {"hang", "bounds"}:
         notes.append("The GPU didn't run it, because it might hang or crash.")
@@ -90,7 +91,7 @@ def check(
                 f"The order of atomics may decide {_listed(unordered)}, so there the GPU wasn't "
                 "compared with the CPU."
             )
-        if compared := {array.name for array in call.effects()[1]} - unordered:
+        if compared := written - unordered:
             notes.append(f"The GPU's answer was compared with the CPU's in {_listed(compared)}.")
         for ours in map(on_host.__getitem__, sorted(compared)):
             right = Expected.of(ours.bits().view(ours.dtype))
@@ -108,7 +109,7 @@ def check(
         notes.append(
             "The answer was not compared with `expect`, since the launch didn't run whole."
         )
-    elif left := {array.name for array in call.effects()[1]} - set(expected):
+    elif left := written - set(expected):
         notes.append(f"`expect` leaves out {_listed(left)}, which the kernel also writes.")
     findings = (f for f in checked.findings + comparer.findings if f.kind not in ignored)
     return Report(tuple(findings), checked.coverage, tuple(notes + comparer.notes))

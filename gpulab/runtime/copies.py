@@ -1,7 +1,6 @@
 """Copies of a call's arrays that keep their strides, alignment and aliasing."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -110,14 +109,10 @@ def assign(target: Any, source: Any) -> None:
     target[...] = source
 
 
-def on_device(device: int | None) -> AbstractContextManager[Any]:
-    return contexts.current(device)
-
-
 def spare_bytes(device: int) -> int:
     """What CuPy could still allocate on that GPU."""
     cupy = devices.cupy()
-    with on_device(device):
+    with contexts.current(device):
         pool = cupy.get_default_memory_pool()
         free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
@@ -127,7 +122,7 @@ def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:
     """The call's arguments, in which those arrays may be read on the host, and changed freely."""
     streams.refuse_capture(_MEASURING, call.device)
     written, memory = call.effects()[1], {}
-    with on_device(call.device):
+    with contexts.current(call.device):
         devices.synchronize(call.device)
         for region in regions(call, wanted):
             if call.device is not None or not written.isdisjoint(region.arrays):
@@ -156,7 +151,7 @@ class Copy(Generic[C]):
         self.device = None if to_host else original.device
         written = original.effects()[1]
         moves = everything or self.device != original.device
-        with on_device(original.device):
+        with contexts.current(original.device):
             devices.synchronize(original.device)
             self._memory = {
                 region: region.allocate(self.device)

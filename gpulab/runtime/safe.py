@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab.errors import LaunchError, Location
-from gpulab.runtime import devices, tensors
+from gpulab.runtime import contexts, devices, tensors
 from gpulab.runtime.call import Call
-from gpulab.runtime.copies import arrays_on, assign, on_device
+from gpulab.runtime.copies import arrays_on, assign
 from gpulab.runtime.shipping import Shipment, shipped
 from gpulab.runtime.worker import Fault, lease
 
@@ -43,7 +43,7 @@ def launch_safely(call: Call) -> None:
             finally:
                 sys.stdout.write(worker.output())
             tensors.note_writes(call.written_tensors())
-            with on_device(call.device):
+            with contexts.current(call.device):
                 for region in shipment.regions:
                     for sent in (a for a in region.arrays if a.name in written and a.size):
                         start = shipment.stored(region)[sent.address - region.address :]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import DeviceError
-from gpulab.runtime import devices, streams
+from gpulab.runtime import contexts, devices, streams
 from gpulab.runtime.call import Call
-from gpulab.runtime.copies import Region, assign, on_device, regions
+from gpulab.runtime.copies import Region, assign, regions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Shipment:
 @contextmanager
 def shipped(call: Call) -> Iterator[Shipment]:
     streams.refuse_capture("Work in the worker process", call.device)
-    with tempfile.TemporaryDirectory(prefix="gpulab-") as folder, on_device(call.device):
+    with tempfile.TemporaryDirectory(prefix="gpulab-") as folder, contexts.current(call.device):
         devices.synchronize(call.device)
         described = []
         for number, region in enumerate(regions(call)):

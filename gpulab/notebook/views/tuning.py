@@ -7,9 +7,10 @@ from typing import Any
 import ipywidgets
 from IPython import get_ipython
 
+from gpulab.measure.pasting import keywords
 from gpulab.measure.results import duration
 from gpulab.measure.search import Trial, TrialDone
-from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted, keywords
+from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted
 from gpulab.notebook import markup
 from gpulab.notebook.outputs import Frame, show_static, show_view
 from gpulab.notebook.views.base import Charts, note
