@@ -15,12 +15,11 @@ import report
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpulab as gl
-from gpulab.callbacks import linking
-from gpulab.graphs.engines import tables
-from gpulab.graphs.engines.cuda_graph import Executable
-from gpulab.graphs.engines.nodes import Node
+from gpulab.backends.cuda import devices, images
+from gpulab.graphs.functions.engines import tables
+from gpulab.graphs.launches.cuda_graph import Executable
+from gpulab.graphs.launches.nodes import Node
 from gpulab.notebook.views.graph import show_trace
-from gpulab.runtime import devices
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import graph_shapes as shapes
@@ -63,7 +62,7 @@ def node_for_each_task_us(plan):
 
     def step(task):
         numbers = np.int32(program.op_numbers[task] + 1), program.writes[task], program.reads[task]
-        return [Node(kernel, (1,), (1,), linking.Arguments([values.data.ptr, *numbers]))]
+        return [Node(kernel, (1,), (1,), images.Arguments([values.data.ptr, *numbers]))]
 
     waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:-1])]
     graph = Executable(list(map(step, range(len(dag)))), waits)

@@ -4,7 +4,7 @@ import platform
 import sys
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 _missed = []
 

@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Any
 from gpulab.errors import CompileError, DeviceError, Error, GraphError, LaunchError
 
 if TYPE_CHECKING:
-    from gpulab.callbacks.fitting import minimize
     from gpulab.callbacks.functions import cfunc
-    from gpulab.callbacks.integration import integrate
     from gpulab.callbacks.modules import CudaModule
-    from gpulab.callbacks.sampling import sample
     from gpulab.chunks.mapping import map_chunks
     from gpulab.chunks.writing import to_zarr
     from gpulab.graphs.graph import Graph
@@ -25,6 +22,9 @@ if TYPE_CHECKING:
     from gpulab.runtime.call import Call
     from gpulab.runtime.kernel import Kernel, kernel, launch
     from gpulab.runtime.transfer import asarray, to_numpy
+    from gpulab.stats.fitting import minimize
+    from gpulab.stats.integration import integrate
+    from gpulab.stats.sampling import sample
 
 __version__ = "0.1.0"
 
@@ -42,9 +42,9 @@ _HOMES = {
     "tune": "measure.tuning",
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
-    "minimize": "callbacks.fitting",
-    "integrate": "callbacks.integration",
-    "sample": "callbacks.sampling",
+    "minimize": "stats.fitting",
+    "integrate": "stats.integration",
+    "sample": "stats.sampling",
     "Graph": "graphs.graph",
     "Plan": "graphs.plan",
     "Trace": "graphs.trace",
@@ -86,7 +86,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "xp":
-        return import_module("gpulab.runtime.devices").array_module()
+        return import_module("gpulab.backends.cuda.devices").array_module()
     if name not in _HOMES:
         raise AttributeError(f"module 'gpulab' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"gpulab.{_HOMES[name]}"), name)

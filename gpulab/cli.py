@@ -87,7 +87,7 @@ def _examine() -> Iterator[tuple[str, str, str]]:
             yield "missing", package, f"Run: pip install {package}"
     yield from _extras()
     try:
-        from gpulab.runtime import devices, toolchain
+        from gpulab.backends.cuda import devices, toolchain
     except ImportError as error:
         yield "missing", error.name or "a package", "In gpulab's folder, run: pip install ."
         return

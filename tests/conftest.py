@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 settings.register_profile(
     "quick",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 _SPIN = """
 extern "C" __global__ void spin(long long nanoseconds) {

@@ -7,7 +7,7 @@ import pytest
 from support import cover_2d, matmul
 
 import gpulab as gl
-from gpulab.runtime import toolchain
+from gpulab.backends.cuda import toolchain
 
 CURE = re.compile(r"((?:\w+=\d+,? ?)+): (spills|occupancy) go\w* from ([\d,]+)\D+ to ([\d,]+)")
 

@@ -11,8 +11,8 @@ from support import add, assert_equal
 
 import gpulab as gl
 from gpulab import linalg
+from gpulab.measure.safe import launch_safely
 from gpulab.runtime import transfer
-from gpulab.runtime.safe import launch_safely
 
 CUDA = """
 __global__ void copy(const float* x, float* out) { out[threadIdx.x] = x[threadIdx.x]; }

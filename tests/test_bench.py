@@ -6,13 +6,13 @@ import pytest
 from support import add, add_call, assert_equal, cover_2d, increment, matmul_call, normal
 
 import gpulab as gl
+from gpulab.backends.cuda.architectures import ARCHITECTURES
 from gpulab.examples import attention, gemm, histogram, stencil
 from gpulab.measure import roofline
-from gpulab.measure.results import percent
+from gpulab.measure.copies import Copy
 from gpulab.measure.timing import timing_of
 from gpulab.measure.traffic import traffic_of
-from gpulab.runtime.architectures import ARCHITECTURES
-from gpulab.runtime.copies import Copy
+from gpulab.results import percent
 
 
 def test_a_timing_says_where_it_was_taken(xp):
@@ -127,7 +127,7 @@ def looks_up(table, keys, out):
 
 @pytest.mark.parametrize("entries", [100, 2**22])
 def test_a_large_gather_is_estimated_from_a_sample(xp, entries, monkeypatch):
-    monkeypatch.setattr("gpulab.cpu.tracing.SAMPLE_LANES", 2**19)
+    monkeypatch.setattr("gpulab.backends.cpu.tracing.SAMPLE_LANES", 2**19)
     keys = np.random.default_rng(0).integers(0, entries, 2**22, "i4")
     call = looks_up[4096].bind(xp.zeros(entries, "f4"), xp.asarray(keys), xp.zeros(2**22, "f4"))
     timing = timing_of(call, [1.0])

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import gpulab as gl
-from gpulab.callbacks import linking, numba_cache
-from gpulab.runtime import cache
+from gpulab import cache
+from gpulab.backends.cuda import linking
+from gpulab.callbacks import numba_cache
 
 KERNEL = "\n__global__ void k(int* x) { *x = GAIN; }"
 

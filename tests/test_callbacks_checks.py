@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.callbacks import objectives
 from gpulab.callbacks.python_code import code_of
+from gpulab.stats import objectives
 
 TABLE = np.array([1.0, 0.9, 0.8, 0.7])
 LOOK = "return TABLE[i]"

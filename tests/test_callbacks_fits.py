@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import define
 
 import gpulab as gl
-from gpulab.callbacks.digits import with_error
+from gpulab.stats.digits import with_error
 
 
 @pytest.mark.parametrize("name", hard_minima.MINIMA)

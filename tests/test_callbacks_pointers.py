@@ -9,8 +9,7 @@ from elftools.elf.elffile import ELFFile
 from support import define
 
 import gpulab as gl
-from gpulab.measure import cubin
-from gpulab.runtime import contexts, devices
+from gpulab.backends.cuda import contexts, cubin, devices
 
 
 def calls(module, arguments, names):

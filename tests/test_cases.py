@@ -8,7 +8,7 @@ from cases import kernels, mistakes
 from support import marked_lines, run
 
 import gpulab as gl
-from gpulab.runtime.copies import Copy
+from gpulab.measure.copies import Copy
 
 RECORDED = np.load(Path(kernels.__file__).with_suffix(".npz"))
 
@@ -49,7 +49,7 @@ def test_each_mistake_is_found_at_its_line(xp, name):
     kernel, grid, args, kind = mistakes.CASES[name]
     call = gl.kernel(kernel)[grid].bind(*args)
     if xp is not np:
-        from gpulab.runtime.copies import arrays_on, regions
+        from gpulab.measure.copies import arrays_on, regions
 
         call = call.on(arrays_on({region: xp.asarray(region.memory()) for region in regions(call)}))
     before = Copy(call, everything=True, to_host=True).arrays

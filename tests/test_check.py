@@ -18,7 +18,7 @@ from support import (
 )
 
 import gpulab as gl
-from gpulab.cpu.checker import session, steps
+from gpulab.backends.cpu.checker import session, steps
 
 PRELUDE = "i, lanes = ct.bid(0), ct.arange(8, dtype=ct.int32)"
 LOCK = "while ct.atomic_cas(flag, 0, 0, 1, memory_order={}) == 1: pass"

@@ -7,8 +7,8 @@ from ipython_shell import open_tab
 from support import assert_equal
 
 import gpulab as gl
+from gpulab.measure.safe import launch_safely
 from gpulab.runtime.call import intercepted
-from gpulab.runtime.safe import launch_safely
 
 SOURCE = """
 #include <cuda_fp16.h>

@@ -13,10 +13,10 @@ from support import add_call
 
 import gpulab as gl
 from gpulab import tileir
-from gpulab.cpu.lowering import FIXED_SLOTS
-from gpulab.cpu.ops import PURE
-from gpulab.cpu.plain import Plain
-from gpulab.runtime import cutile
+from gpulab.backends.cpu.lowering import FIXED_SLOTS
+from gpulab.backends.cpu.ops import PURE
+from gpulab.backends.cpu.plain import Plain
+from gpulab.frontend import cutile
 from gpulab.tileir import dataflow, effects
 from gpulab.tileir.container import Container
 from gpulab.tileir.opcodes import LAYOUTS, REFUSED

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import pytest
 
-from gpulab.runtime import forking
+from gpulab import forking
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 
@@ -30,7 +30,7 @@ def graph():  # the first call also imports Dask and Numba
     assert gl.get({"r": (lambda x: x + n, 1.0)}, "r") == n + 1
 
 def nvrtc():
-    from gpulab.callbacks import linking
+    from gpulab.backends.cuda import linking
     source = f"__global__ void k(long long* x) {{ *x = {os.getpid()}{next(numbers)}; }}"
     assert linking.build(source, options=["-rdc=true"]).cubin
 

@@ -12,7 +12,7 @@ from support import define
 
 import gpulab as gl
 from gpulab.measure import timing
-from gpulab.runtime.copies import Copy
+from gpulab.measure.copies import Copy
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab

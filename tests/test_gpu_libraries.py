@@ -9,7 +9,7 @@ import pytest
 from support import add, add_call, assert_equal
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 pytestmark = pytest.mark.gpu
 

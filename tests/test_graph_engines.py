@@ -17,10 +17,11 @@ from support import assert_equal
 
 import gpulab as gl
 from gpulab import events
-from gpulab.graphs import costs, runs
-from gpulab.graphs.costs import Scheme
-from gpulab.graphs.engines import elements, persistent, tables
-from gpulab.runtime.architectures import architecture
+from gpulab.backends.cuda.architectures import architecture
+from gpulab.graphs import runs
+from gpulab.graphs.functions import costs
+from gpulab.graphs.functions.costs import Scheme
+from gpulab.graphs.functions.engines import elements, persistent, tables
 
 SCHEMES = {
     "thread": Scheme("levels", 1, True),

@@ -11,8 +11,8 @@ from support import define
 from test_graph_engines import engine  # noqa: F401
 
 import gpulab as gl
-from gpulab.graphs import costs
-from gpulab.graphs.engines import elements, persistent
+from gpulab.graphs.functions import costs
+from gpulab.graphs.functions.engines import elements, persistent
 
 ROW = np.array([10.0, 20.0, 30.0])
 GRID = np.arange(6.0).reshape(2, 3)

@@ -12,8 +12,8 @@ from support import add, assert_equal, cover, cover_2d, define, increment, matmu
 
 import gpulab as gl
 from gpulab import events
+from gpulab.backends.cuda import devices
 from gpulab.graphs import runs
-from gpulab.runtime import devices
 
 
 def bump(x, out):

@@ -18,7 +18,7 @@ from dask.utils import apply
 from support import define
 
 import gpulab as gl
-from gpulab.graphs import lowering, spec
+from gpulab.graphs.functions import lowering, spec
 
 
 def inc(x, by=1):

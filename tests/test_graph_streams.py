@@ -15,7 +15,7 @@ from gpu_work import LIBRARIES, CuPy, PyTorch, fill_late, in_new_thread
 from support import assert_equal, define
 
 import gpulab as gl
-from gpulab.runtime import devices, lifetimes
+from gpulab.backends.cuda import devices, lifetimes
 
 pytestmark = pytest.mark.gpu
 

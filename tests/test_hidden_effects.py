@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.runtime.safe import launch_safely
+from gpulab.measure.safe import launch_safely
 
 HEAD = """
 __device__ int counter;

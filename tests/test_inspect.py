@@ -7,10 +7,10 @@ from cases import kernels
 from support import add_call, define, marked_lines, matmul_call, normal
 
 import gpulab as gl
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.architectures import ARCHITECTURES
 from gpulab.examples import attention, histogram, layer_norm, softmax, stencil
 from gpulab.measure.occupancy import block_limits
-from gpulab.runtime import devices
-from gpulab.runtime.architectures import ARCHITECTURES
 
 
 def advice(call, **options):

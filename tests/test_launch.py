@@ -13,7 +13,7 @@ import pytest
 from support import add, add_call, assert_equal, cover, cover_2d, define, increment, normal, run
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 from gpulab.runtime.call import intercepted
 
 

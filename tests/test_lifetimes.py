@@ -13,8 +13,9 @@ from support import add, define
 
 import gpulab as gl
 from gpulab import linalg
-from gpulab.runtime import cutile, devices
-from gpulab.runtime.safe import launch_safely
+from gpulab.backends.cuda import devices
+from gpulab.frontend import cutile
+from gpulab.measure.safe import launch_safely
 from gpulab.runtime.worker import Lease
 
 ADDS = "@gl.kernel\ndef k(x, out):\n    ct.store(out, (0,), ct.load(x, (0,), (256,)) + {})"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab
@@ -164,7 +164,7 @@ def test_odd_line_ends_in_comments(shell, odd, recwarn):
 
 
 def test_an_unchanged_kernel_is_not_compiled_again(xp, shell, monkeypatch):
-    from gpulab.runtime import toolchain
+    from gpulab.backends.cuda import toolchain
 
     shell.ok(f"%%tile\n{CELL}")
     run, tools = toolchain.run, []
@@ -221,7 +221,7 @@ def test_a_run_time_number_is_an_edit(shell):
 
 
 def test_tabs_work_from_the_snapshot_and_only_when_opened(xp, shell, monkeypatch):
-    from gpulab.runtime import toolchain
+    from gpulab.backends.cuda import toolchain
 
     tools, run = [], toolchain.run
     monkeypatch.setattr(toolchain, "run", lambda *a, **k: tools.append(a[0]) or run(*a, **k))

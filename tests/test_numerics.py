@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numerics import CASES, operands
 
-from gpulab.cpu.dtypes import named_dtype
+from gpulab.backends.cpu.dtypes import named_dtype
 
 
 @functools.cache

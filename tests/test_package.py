@@ -12,14 +12,17 @@ import pytest
 
 import gpulab as gl
 from gpulab import cli
+from gpulab.backends.cuda import toolchain
 from gpulab.notebook.tutorials import tutorials
-from gpulab.runtime import toolchain
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors", "events", "tileir", "cpu", "runtime", "measure", "callbacks", "graphs", "linalg",
-    "chunks", "examples", "notebook", "cli",
+    ["errors"], ["events"], ["results"], ["cache"], ["tileir"],
+    ["frontend", "forking", "runtime", "backends"],
+    ["measure"], ["callbacks"], ["stats"], ["graphs"], ["linalg"], ["chunks"], ["examples"],
+    ["notebook"], ["cli"],
 ]  # fmt: skip
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 NOTEBOOK_PACKAGES = {"IPython", "ipywidgets", "anywidget", "bokeh", "traitlets"}
 
 
@@ -70,8 +73,8 @@ def test_each_layer_imports_only_those_above_it():
         for module, lazily in imports(file):
             top, second, *_ = *module.split("."), ""
             assert top not in NOTEBOOK_PACKAGES or layer == "notebook", (file, module)
-            if top == "gpulab" and second in LAYERS and not (lazily and second == "notebook"):
-                assert LAYERS.index(second) <= LAYERS.index(layer), (file, module)
+            if top == "gpulab" and second in LEVELS and not (lazily and second == "notebook"):
+                assert LEVELS[second] <= LEVELS[layer], (file, module)
 
 
 def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):

@@ -10,7 +10,7 @@ from numerics import FLOATS, INTEGERS
 from support import ZERO, assert_equal, elementwise, matmul_call, normal, run, wide
 
 import gpulab as gl
-from gpulab.cpu.dtypes import named_dtype
+from gpulab.backends.cpu.dtypes import named_dtype
 from gpulab.examples import gemm
 
 seeds = st.integers(0, 2**16)

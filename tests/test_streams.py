@@ -11,7 +11,7 @@ from support import add, define
 
 import gpulab as gl
 from gpulab import linalg
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 pytestmark = pytest.mark.gpu
 

@@ -1,1 +1,1 @@
-"""Python functions that C++ can call, CUDA C++ modules, and algorithms compiled around a function."""
+"""Python functions that C++ can call, and CUDA C++ modules."""

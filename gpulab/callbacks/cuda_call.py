@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpulab.callbacks import linking, pointers, unloading
+from gpulab.backends.cuda import contexts, devices, images, streams, unloading
+from gpulab.backends.cuda.native_call import MachineCode, NativeCall, require_shared
+from gpulab.callbacks import pointers
 from gpulab.callbacks.declarations import without_comments
 from gpulab.callbacks.parameters import Parameter
 from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.runtime import contexts, devices, streams, tensors
+from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.binding import _common_device
-from gpulab.runtime.native_call import MachineCode, NativeCall, require_shared
 
 if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
@@ -210,7 +211,7 @@ class CudaCall(NativeCall):
             if self.shared_bytes:
                 require_shared(self.shared_bytes + ask("SHARED_SIZE_BYTES"), arch)
                 image.function(self.kernel.symbol, device, self.shared_bytes)
-            self._arguments = linking.Arguments([_addressed(v, device) for v in self._checked])
+            self._arguments = images.Arguments([_addressed(v, device) for v in self._checked])
             takes_function = any(each.kind == "function" for each in self.kernel.declared)
             if takes_function or "-rdc=true" in self.kernel.module.options:
                 pointers.make_room(device, ask("LOCAL_SIZE_BYTES"))
@@ -231,13 +232,13 @@ class CudaCall(NativeCall):
             with contexts.current(self.device):
                 self._launch(streams.handle_of(stream))
 
-    def loaded(self) -> tuple[Any, linking.Arguments]:
+    def loaded(self) -> tuple[Any, images.Arguments]:
         self.prepare()
         return self._function, self._arguments
 
     def _launch(self, stream: int) -> None:
         shape = self.grid, self.block, self._arguments
-        linking.launch(self._function, *shape, shared_bytes=self.shared_bytes, stream=stream)
+        images.launch(self._function, *shape, shared_bytes=self.shared_bytes, stream=stream)
 
     def _needs_a_gpu(self) -> DeviceError:
         if reason := devices.why_cpu():

@@ -12,12 +12,13 @@ import numba
 import numpy as np
 from numba import types
 
-from gpulab.callbacks import linking, pointers
+from gpulab.backends.cuda import architectures, devices, images
+from gpulab.callbacks import pointers
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.parameters import Parameter
 from gpulab.callbacks.python_code import PythonCode, c_type, declaration
 from gpulab.errors import CompileError, DeviceError, LaunchError
-from gpulab.runtime import architectures, devices, pickling
+from gpulab.frontend import pickling
 from gpulab.runtime.arrays import is_array
 
 _EXAMPLE = 'Write it as @gl.cfunc("float64(float64, CPointer(float64))").'
@@ -100,7 +101,7 @@ class CFunction:
             self._gpu_addresses[device] = pointers.load(image, device)
         return self._gpu_addresses[device]
 
-    def addressable(self, arch: str) -> linking.Image:
+    def addressable(self, arch: str) -> images.Image:
         return pointers.addressable(self.python_code, self.signature, arch)
 
     @functools.cached_property

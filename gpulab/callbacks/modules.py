@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from gpulab.callbacks import declarations, linking, ptx, reach
+from gpulab.backends.cuda import images, linking
+from gpulab.backends.cuda.native_call import MachineCode
+from gpulab.callbacks import declarations, ptx, reach
 from gpulab.callbacks.cuda_call import CudaKernel
 from gpulab.callbacks.functions import CFunction, default_arch
 from gpulab.callbacks.parameters import Parameter
 from gpulab.callbacks.python_code import c_type
 from gpulab.errors import CompileError, LaunchError, Location
-from gpulab.runtime import pickling
-from gpulab.runtime.native_call import MachineCode
+from gpulab.frontend import pickling
 
 _TWICE = "is both linked and defined in the source. Drop one."
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -46,7 +47,7 @@ class CudaModule:
         if file is None:
             linecache.cache[self.file] = (len(source), None, source.splitlines(True), self.file)
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
-        self._images: dict[tuple, linking.Image] = {}
+        self._images: dict[tuple, images.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
         self._reaches: dict[str, tuple[ptx.Reach, set[ptx.Root]]] = {}
         self.arch = default_arch()
@@ -81,7 +82,7 @@ class CudaModule:
             self._kernels[name] = self._find(name)
         return self._kernels[name]
 
-    def image_of(self, kernel: CudaKernel, arch: str) -> linking.Image:
+    def image_of(self, kernel: CudaKernel, arch: str) -> images.Image:
         """An instance of a template has its own, and so do kernels that take function pointers."""
         relocatable = any(parameter.kind == "function" for parameter in kernel.declared)
         own = kernel.instantiated or relocatable
@@ -136,7 +137,7 @@ class CudaModule:
         )
         return '#line 1 "link"\n' + "".join(lines)
 
-    def _image(self, arch: str, instance: str = "", relocatable: bool = False) -> linking.Image:
+    def _image(self, arch: str, instance: str = "", relocatable: bool = False) -> images.Image:
         """Only relocatable code can call a function of another module, and LTO isn't that."""
         relocatable |= "-rdc=true" in self.options
         if (key := (arch, instance, relocatable)) not in self._images:

@@ -16,7 +16,7 @@ import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
 
-from gpulab.runtime import cache
+from gpulab import cache
 
 
 def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.cpu.dtypes import named_dtype
+from gpulab.backends.cpu.dtypes import named_dtype
 from gpulab.errors import LaunchError
 from gpulab.runtime import masks
 from gpulab.runtime.arrays import Array, describe, is_array, library_of

@@ -11,11 +11,9 @@ from weakref import WeakValueDictionary
 
 from elftools.elf.elffile import ELFFile
 
-from gpulab.callbacks import linking
+from gpulab.backends.cuda import contexts, cubin, devices, images, linking, streams
 from gpulab.callbacks.python_code import PythonCode, declaration
 from gpulab.errors import CompileError, DeviceError
-from gpulab.measure import cubin
-from gpulab.runtime import contexts, devices, streams
 
 _TAKER = "take_address"
 _OPTIONS = (
@@ -30,7 +28,7 @@ at_address: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 _deepest: dict[int, int] = {}  # the most stack that a loaded function needs, on each GPU
 
 
-def addressable(code: PythonCode, signature: Any, arch: str) -> linking.Image:
+def addressable(code: PythonCode, signature: Any, arch: str) -> images.Image:
     """Linked without LTO, which would make the pointer an index into its own module."""
     source = f"#define DECLARATION {declaration(signature, 'callback')}\n"
     source += linking.packaged(__package__, "address.cu")
@@ -50,7 +48,7 @@ def addressable(code: PythonCode, signature: Any, arch: str) -> linking.Image:
             f"can't reach. {_LINK_IT}",
             code.definition,
         )
-    return linking.Image(linked, arch)
+    return images.Image(linked, arch)
 
 
 def _has_constant_bank(linked: bytes) -> bool:
@@ -59,7 +57,7 @@ def _has_constant_bank(linked: bytes) -> bool:
     return any(re.match(r"\.nv\.constant[1-9]", each.name) and each["sh_size"] for each in sections)
 
 
-def load(image: linking.Image, device: int) -> int:
+def load(image: images.Image, device: int) -> int:
     """The function's address on that GPU."""
     cupy = devices.cupy()
     with contexts.current(device):
@@ -67,7 +65,7 @@ def load(image: linking.Image, device: int) -> int:
         _deepest[device] = max(_deepest.get(device, 0), own)
         found, stream = cupy.empty(1, "u8"), cupy.cuda.get_current_stream().ptr
         function = image.function(_TAKER, device)
-        linking.launch(function, (1,), (1,), [found.data.ptr, 0], stream=stream)
+        images.launch(function, (1,), (1,), [found.data.ptr, 0], stream=stream)
         return int(found.get()[0])
 
 

@@ -21,12 +21,12 @@ from numba.cpython.numbers import int_power_impl
 from numba.extending import lower_builtin
 from numba.np import ufunc_db
 
+from gpulab.backends.cuda import architectures
 from gpulab.callbacks import divisions
 from gpulab.callbacks.numba_errors import explained, require_result
 from gpulab.callbacks.numpy_calls import numpy_calls
 from gpulab.errors import CompileError, Location
-from gpulab.runtime import architectures
-from gpulab.runtime.freezing import Frozen
+from gpulab.frontend.freezing import Frozen
 
 _MAX_RECENT = 256
 _CPU_ONLY = "Use Python's own function or math's, or write it out."

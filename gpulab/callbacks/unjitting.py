@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import is_jitted
 
 from gpulab.callbacks.python_code import PythonCode
-from gpulab.runtime.freezing import Frozen
+from gpulab.frontend.freezing import Frozen
 
 
 @lru_cache(maxsize=256)

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
+from gpulab.backends.cuda import devices
 from gpulab.chunks.geometry import Geometry
 from gpulab.errors import DeviceError
-from gpulab.runtime import devices
 
 _USABLE_SHARE = 0.9
 

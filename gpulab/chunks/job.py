@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from gpulab import forking
+from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Geometry
 from gpulab.chunks.staging import as_torchs_too, stage
 from gpulab.errors import DeviceError, Error, LaunchError
-from gpulab.runtime import contexts, devices, forking, pickling, streams
+from gpulab.frontend import pickling
 from gpulab.runtime.arrays import is_array, library_of
 from gpulab.runtime.binding import map_leaves
 from gpulab.runtime.call import intercepted

@@ -9,12 +9,12 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
+from gpulab.backends.cuda import devices, streams
 from gpulab.chunks import on_dask
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices, streams
 from gpulab.runtime.arrays import library_of, require_dtype
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Launcher

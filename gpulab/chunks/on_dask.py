@@ -15,11 +15,11 @@ from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
+from gpulab.backends.cuda import devices
 from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices
 from gpulab.runtime.arrays import library_of
 from gpulab.runtime.masks import unmasked
 

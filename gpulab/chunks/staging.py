@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.runtime import contexts, devices, forking, streams
+from gpulab import forking
+from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.runtime.transfer import typed
 
 _MAX_IN_FLIGHT = 8

@@ -4,7 +4,7 @@ import cuda.tile as ct
 import numpy as np
 
 import gpulab as gl
-from gpulab.runtime import devices
+from gpulab.backends.cuda import devices
 
 ZERO = ct.PaddingMode.ZERO
 

@@ -7,11 +7,11 @@ from numbers import Real
 from typing import Any
 
 from gpulab.errors import GraphError
-from gpulab.graphs import recording
 from gpulab.graphs.dag import Dag, brief
-from gpulab.graphs.launch_plan import LaunchPlan
+from gpulab.graphs.launches import recording
+from gpulab.graphs.launches.plan import LaunchPlan
 from gpulab.graphs.plan import ENGINES, Plan, flat_keys, refuse_collection
-from gpulab.measure.results import Result
+from gpulab.results import Result
 from gpulab.runtime.call import Call, intercepted
 
 _TIMEOUT_S = 10.0
@@ -26,7 +26,7 @@ class Graph(Result):
     calls: Sequence[Call] = ()
 
     def __init__(self, tasks: Any) -> None:
-        from gpulab.graphs.spec import MAX_TASKS
+        from gpulab.graphs.functions.spec import MAX_TASKS
 
         self._own_keys = None
         if hasattr(type(tasks), "__dask_graph__"):
@@ -60,13 +60,13 @@ class Graph(Result):
 
     @cached_property
     def _dependencies(self) -> Mapping[Hashable, set[Hashable]]:
-        from gpulab.graphs.spec import dependencies
+        from gpulab.graphs.functions.spec import dependencies
 
         return dependencies(self._tasks)
 
     @property
     def dag(self) -> Dag:
-        from gpulab.graphs.spec import dag_of
+        from gpulab.graphs.functions.spec import dag_of
 
         return dag_of(self._tasks)
 
@@ -93,7 +93,7 @@ class Graph(Result):
         return self._plan(keys, flat_keys(list(inputs)), engine, float(timeout_s))
 
     def _plan(self, keys: Any, inputs: list[Hashable], engine: str, timeout_s: float) -> Plan:
-        from gpulab.graphs.function_plan import FunctionPlan
+        from gpulab.graphs.functions.plan import FunctionPlan
 
         if keys is None and (keys := self._own_keys) is None:
             dag = self.dag

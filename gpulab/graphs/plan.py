@@ -8,9 +8,9 @@ from gpulab import events
 from gpulab.errors import GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag, brief
+from gpulab.graphs.functions.values import dask_collection
 from gpulab.graphs.trace import Trace
-from gpulab.graphs.values import dask_collection
-from gpulab.measure.results import Result
+from gpulab.results import Result
 
 ENGINES = ("auto", "persistent", "cuda-graph", "cpu")
 

@@ -13,7 +13,7 @@ from gpulab import events
 from gpulab.errors import Error, GraphError
 from gpulab.graphs.dag import Dag
 from gpulab.graphs.trace import NEVER, Trace
-from gpulab.measure.results import Result
+from gpulab.results import Result
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _SECONDS_TO_STOP = 30.0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.graphs.dag import Dag, brief
-from gpulab.measure.results import Result, duration
+from gpulab.results import Result, duration
 
 NEVER = -1
 

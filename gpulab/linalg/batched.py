@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpulab.backends.cuda import contexts, results, streams
 from gpulab.errors import GraphError, LaunchError
-from gpulab.graphs.recording import is_recording
-from gpulab.runtime import contexts, masks, results, streams, tensors
+from gpulab.graphs.launches.recording import is_recording
+from gpulab.runtime import masks, tensors
 from gpulab.runtime.arrays import describe, is_array, library_of
 from gpulab.runtime.transfer import asarray, to_gpu, to_numpy
 

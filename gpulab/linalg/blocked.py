@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import cuda.tile as ct
 
 from gpulab.errors import LaunchError
-from gpulab.graphs.recording import MAX_LAUNCHES
+from gpulab.graphs.launches.recording import MAX_LAUNCHES
 from gpulab.linalg.batched import refuse_gradient, require_matrices
 from gpulab.linalg.tiles import tile_cholesky
 from gpulab.runtime.arrays import describe, is_array

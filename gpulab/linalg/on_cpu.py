@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import numba_cache
-from gpulab.callbacks.objectives import in_threads
+from gpulab.stats.objectives import in_threads
 
 # Sums may be reordered, so that they fill vectors. NaN keeps its meaning.
 _loop = numba_cache.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})

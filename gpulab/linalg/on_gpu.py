@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.callbacks import linking
-from gpulab.runtime import devices, streams
+from gpulab.backends.cuda import devices, images, linking, streams
 
 MAX_LANES = 32  # up to this n, a matrix takes part of one warp
 _SMALL_THREADS = 128  # as in small.cu
@@ -19,7 +18,7 @@ _TILE, _TILE_THREADS = 64, 256  # as in large.cu
 _own = threading.local()
 
 
-def image(file: str, dtype: np.dtype, lanes: int, arch: str) -> linking.Image:
+def image(file: str, dtype: np.dtype, lanes: int, arch: str) -> images.Image:
     source = "".join(linking.packaged(__package__, name) for name in ("common.cu", file))
     options = [f"-DREAL={'float' if dtype == np.float32 else 'double'}", f"-DLANES={lanes}"]
     return linking.build(source, arch=arch, file=file, options=options)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.measure import tensor_cores
 from gpulab.measure.cures import Cures
 from gpulab.measure.occupancy import WARP, accumulator_registers, curves, occupancy
-from gpulab.measure.results import listed
-from gpulab.runtime.architectures import architecture
-from gpulab.runtime.native_call import NativeCall
+from gpulab.results import listed
 from gpulab.tileir.counts import MATRIX_PRODUCTS
 
 if TYPE_CHECKING:

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gpulab.cpu import Argument, quietly
-from gpulab.cpu.checker import KINDS, Checked, Finding, check_launch
+from gpulab.backends.cpu import Argument, quietly
+from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
+from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
 from gpulab.measure.closeness import Precision
+from gpulab.measure.copies import Copy
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.mismatch import Comparer
-from gpulab.measure.results import Result, listed, percent, require_call
-from gpulab.runtime import devices
+from gpulab.results import Result, listed, percent
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.call import Call
-from gpulab.runtime.copies import Copy
+from gpulab.runtime.call import Call, require_call
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 

@@ -8,8 +8,8 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
+from gpulab.backends.cuda import contexts, devices, results, streams
 from gpulab.errors import DeviceError
-from gpulab.runtime import contexts, devices, results, streams
 
 Job = Callable[[], Any]
 

@@ -13,12 +13,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpulab.cpu.noise import SIGMAS, Noise, measure_noise
-from gpulab.cpu.rounding import FORMATS
+from gpulab.backends.cpu.noise import SIGMAS, Noise, measure_noise
+from gpulab.backends.cpu.rounding import FORMATS
+from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
+from gpulab.measure.copies import host_arguments
 from gpulab.measure.expecting import Expected
-from gpulab.runtime import devices
-from gpulab.runtime.copies import host_arguments
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import to_numpy

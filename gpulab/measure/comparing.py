@@ -6,8 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from gpulab.errors import LaunchError
-from gpulab.measure.results import Result, duration, table
 from gpulab.measure.timing import Timing, bench
+from gpulab.results import Result, duration, table
 
 
 @dataclass(frozen=True, repr=False)

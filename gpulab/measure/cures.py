@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import CompileError
 from gpulab.measure.occupancy import accumulator_problem
 from gpulab.measure.pasting import keywords
-from gpulab.runtime.architectures import architecture
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.toolchain import compiler_pool
 
 if TYPE_CHECKING:
     from gpulab.measure.resources import Resources

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
 
+from gpulab.backends.cuda import toolchain
+from gpulab.backends.cuda.cubin import ptx_lines, symbol_number
+from gpulab.backends.cuda.native_call import MachineCode
 from gpulab.errors import Location
-from gpulab.measure.cubin import ptx_lines, symbol_number
-from gpulab.runtime import toolchain
-from gpulab.runtime.native_call import MachineCode
 
 Origins = tuple[Location, ...]
 

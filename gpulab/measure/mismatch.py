@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from gpulab.cpu.checker import Checked
-from gpulab.cpu.checker.findings import Finding, line_of, subscript
-from gpulab.cpu.noise import Noise
+from gpulab.backends.cpu.checker import Checked
+from gpulab.backends.cpu.checker.findings import Finding, line_of, subscript
+from gpulab.backends.cpu.noise import Noise
 from gpulab.errors import Location
 from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements

@@ -1,6 +1,6 @@
 """How many blocks of a kernel fit on one SM."""
 
-from gpulab.runtime.architectures import Architecture
+from gpulab.backends.cuda.architectures import Architecture
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir.counts import MATRIX_PRODUCTS
 from gpulab.tileir.ir import BITS

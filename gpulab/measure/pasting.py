@@ -12,7 +12,7 @@ from typing import Any
 import cuda.tile as ct
 
 import gpulab
-from gpulab.runtime import cutile
+from gpulab.frontend import cutile
 from gpulab.runtime.arrays import describe, is_array, library_of
 from gpulab.runtime.kernel import Kernel
 from gpulab.runtime.tile_call import HINTS, TileCall

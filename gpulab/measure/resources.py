@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from gpulab.backends.cuda import architectures, devices
+from gpulab.backends.cuda.cubin import Figures, figures
+from gpulab.backends.cuda.native_call import NativeCall, require_shared
 from gpulab.measure.advice import Concern, concerns, native_concerns
-from gpulab.measure.cubin import Figures, figures
 from gpulab.measure.cures import Cures
 from gpulab.measure.listings import Listings, NativeListings
 from gpulab.measure.occupancy import block_limits, occupancy
-from gpulab.measure.results import Result, listed, require_call
-from gpulab.runtime import architectures, devices
-from gpulab.runtime.call import Call
-from gpulab.runtime.native_call import NativeCall, require_shared
+from gpulab.results import Result, listed
+from gpulab.runtime.call import Call, require_call
 from gpulab.runtime.tile_call import TileCall
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.architectures import ARCHITECTURES, Architecture
 from gpulab.measure import clocks
-from gpulab.runtime import devices
-from gpulab.runtime.architectures import ARCHITECTURES, Architecture
 from gpulab.tileir import Program
 from gpulab.tileir.counts import MATRIX_PRODUCTS, flops
 from gpulab.tileir.ir import BITS

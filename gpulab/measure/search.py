@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gpulab import events
-from gpulab.cpu import Hang
-from gpulab.cpu.checker import Finding
+from gpulab.backends.cpu import Hang
+from gpulab.backends.cpu.checker import Finding
+from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.cubin import figures
+from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
 from gpulab.measure import trials
 from gpulab.measure.closeness import Precision
-from gpulab.measure.cubin import figures
 from gpulab.measure.expecting import Expected
 from gpulab.measure.occupancy import accumulator_problem
 from gpulab.measure.resources import arch_for
+from gpulab.measure.safe import explained
+from gpulab.measure.shipping import shipped
 from gpulab.measure.spaces import Config
 from gpulab.measure.straying import first_stray
 from gpulab.measure.traffic import traffic_of
 from gpulab.measure.trials import Candidate, Verdict
-from gpulab.runtime.architectures import architecture
-from gpulab.runtime.safe import explained
-from gpulab.runtime.shipping import shipped
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.toolchain import compiler_pool
 from gpulab.runtime.worker import Fault, Timeout, Worker, lease
 
 T = TypeVar("T")

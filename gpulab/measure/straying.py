@@ -3,14 +3,14 @@
 import math
 from contextlib import suppress
 
-from gpulab.cpu.batch import Batch
-from gpulab.cpu.checker import Finding, check_launch
-from gpulab.cpu.checker.watch import Watch
-from gpulab.cpu.parameters import Parameters
-from gpulab.cpu.sites import Site
-from gpulab.cpu.tracing import DataTrace, steering_arrays, trace
+from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.checker import Finding, check_launch
+from gpulab.backends.cpu.checker.watch import Watch
+from gpulab.backends.cpu.parameters import Parameters
+from gpulab.backends.cpu.sites import Site
+from gpulab.backends.cpu.tracing import DataTrace, steering_arrays, trace
 from gpulab.errors import LaunchError
-from gpulab.runtime.copies import host_arguments
+from gpulab.measure.copies import host_arguments
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op

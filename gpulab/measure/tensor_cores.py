@@ -6,10 +6,10 @@ import cuda.tile as ct
 import numpy as np
 import yaml
 
-from gpulab.cpu.dtypes import dtype_of
+from gpulab.backends.cpu.dtypes import dtype_of
+from gpulab.backends.cuda.toolchain import Binary, compiler_pool
 from gpulab.errors import CompileError, Location
 from gpulab.runtime.kernel import Kernel
-from gpulab.runtime.toolchain import Binary, compiler_pool
 from gpulab.tileir import Op
 
 Shape = tuple[int, int, int]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpulab.cpu import Buffer, Grid
-from gpulab.cpu.batch import Batch
-from gpulab.cpu.sites import Site, Tiles
-from gpulab.cpu.tracing import trace, watch
+from gpulab.backends.cpu import Buffer, Grid
+from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.sites import Site, Tiles
+from gpulab.backends.cpu.tracing import trace, watch
 from gpulab.errors import Location
-from gpulab.runtime.copies import Copy
+from gpulab.measure.copies import Copy
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op

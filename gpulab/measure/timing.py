@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from gpulab.cpu import quietly
+from gpulab.backends.cpu import quietly
+from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
 from gpulab.measure import clocks
-from gpulab.measure.results import Result, duration, percent, significant
+from gpulab.measure.copies import Copy, regions
 from gpulab.measure.roofline import FindRoof, roof, unit_of
 from gpulab.measure.traffic import traffic_of
-from gpulab.runtime import devices
+from gpulab.results import Result, duration, percent, significant
 from gpulab.runtime.call import Call, intercepted
-from gpulab.runtime.copies import Copy, regions
 from gpulab.runtime.tile_call import TileCall
 
 _BUDGET_S = 0.2

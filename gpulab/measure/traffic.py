@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpulab.cpu import Buffer
-from gpulab.cpu.batch import Batch
-from gpulab.cpu.footprint import Footprint
-from gpulab.cpu.parameters import Parameters
-from gpulab.cpu.sites import Site
-from gpulab.cpu.tracing import DataTrace, steering_arrays, trace
-from gpulab.runtime.copies import host_arguments
+from gpulab.backends.cpu import Buffer
+from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.footprint import Footprint
+from gpulab.backends.cpu.parameters import Parameters
+from gpulab.backends.cpu.sites import Site
+from gpulab.backends.cpu.tracing import DataTrace, steering_arrays, trace
+from gpulab.measure.copies import host_arguments
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.cpu import quietly
+from gpulab.backends.cpu import quietly
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.toolchain import Binary
 from gpulab.measure import clocks, closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
+from gpulab.measure.copies import arrays_on, assign, regions
 from gpulab.measure.expecting import Expected
-from gpulab.runtime import devices
+from gpulab.measure.shipping import Shipment
 from gpulab.runtime.arrays import Array, describe
-from gpulab.runtime.copies import arrays_on, assign, regions
-from gpulab.runtime.shipping import Shipment
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.toolchain import Binary
 from gpulab.runtime.transfer import numbers
 
 

@@ -11,17 +11,17 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
-from gpulab import __version__, events
+from gpulab import __version__, cache, events
+from gpulab.backends.cuda import devices, toolchain
 from gpulab.errors import Error, LaunchError
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.pasting import code_for, keywords
 from gpulab.measure.resources import arch_for
-from gpulab.measure.results import Result, duration, require_call, table
 from gpulab.measure.search import FIXED_GRID, Search, Trial
 from gpulab.measure.spaces import Config, Space, configs_of
-from gpulab.runtime import cache, devices, toolchain
-from gpulab.runtime.call import Call, intercepted
+from gpulab.results import Result, duration, table
+from gpulab.runtime.call import Call, intercepted, require_call
 from gpulab.runtime.tile_call import TileCall
 
 # A failure or a timeout may have come from outside, as when memory runs out, so it is tried again.

@@ -13,8 +13,8 @@ from typing import Any
 import cuda.tile as ct
 
 import gpulab as gl
+from gpulab.backends.cuda import devices
 from gpulab.errors import CompileError, DeviceError, Location
-from gpulab.runtime import devices
 
 _SWAP = "__gpulab_swap__"
 _NAMES = ("kernel", "launch")

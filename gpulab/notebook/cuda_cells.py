@@ -4,14 +4,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import gpulab as gl
+from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.cubin import figures
 from gpulab.errors import Location
-from gpulab.measure.cubin import figures
-from gpulab.measure.results import table
 from gpulab.notebook import markup
 from gpulab.notebook.cells import current_number
 from gpulab.notebook.outputs import show_static
 from gpulab.notebook.records import KernelFacts, Record, place_of
-from gpulab.runtime.architectures import architecture
+from gpulab.results import table
 
 if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule

@@ -11,9 +11,9 @@ from types import FunctionType
 
 import numpy as np
 
+from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.measure.pasting import literal
 from gpulab.measure.timing import Timing
-from gpulab.runtime.native_call import NativeCall
 from gpulab.runtime.tile_call import TileCall
 
 _MAX_EDITS = 8

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.errors import DeviceError, Error
-from gpulab.runtime import devices
+from gpulab.measure.copies import Copy, regions, spare_bytes
+from gpulab.measure.safe import launch_safely
 from gpulab.runtime.call import Call
-from gpulab.runtime.copies import Copy, regions, spare_bytes
-from gpulab.runtime.native_call import NativeCall
-from gpulab.runtime.safe import launch_safely
 from gpulab.runtime.tile_call import TileCall
 
 MAX_PANELS = 16

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from gpulab import errors, events
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.architectures import architecture
 from gpulab.errors import Error
 from gpulab.measure.tuning import TuningDone, TuningStarted
 from gpulab.notebook import markup
@@ -21,8 +23,6 @@ from gpulab.notebook.panel import Panel
 from gpulab.notebook.records import Problem, Record, place_of
 from gpulab.notebook.tune_flag import refuse_early, space_of
 from gpulab.notebook.views.tuning import follow_tuning
-from gpulab.runtime import devices
-from gpulab.runtime.architectures import architecture
 from gpulab.runtime.call import intercepted
 
 _TILE = Flags("%%tile")

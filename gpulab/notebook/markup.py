@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from gpulab.measure.resources import Resources
-from gpulab.measure.results import duration
 from gpulab.measure.timing import Timing
+from gpulab.results import duration
 
 GOOD, BAD = "var(--jp-success-color1,#2e7d32)", "var(--jp-error-color1,#c62828)"
 _MONO = "font-family:var(--jp-code-font-family,monospace)"

@@ -5,6 +5,8 @@ from typing import Any
 
 import ipywidgets
 
+from gpulab.backends.cuda import devices
+from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.errors import Error, Location
 from gpulab.measure.checking import Report, check
 from gpulab.measure.resources import Resources, inspect
@@ -22,8 +24,6 @@ from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
-from gpulab.runtime import devices
-from gpulab.runtime.native_call import NativeCall
 
 _SLOW_S = 0.25  # a CPU launch that took longer isn't repeated
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import comm
 
+from gpulab.backends.cuda import devices
 from gpulab.errors import Error
-from gpulab.runtime import devices
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _stop = threading.Event()

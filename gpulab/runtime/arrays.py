@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.cpu import Buffer
-from gpulab.cpu.dtypes import named_dtype
+from gpulab.backends.cpu import Buffer
+from gpulab.backends.cpu.dtypes import named_dtype
+from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices, dlpack, masks
+from gpulab.runtime import dlpack, masks
 from gpulab.runtime.tensors import is_tensor
 
 DTYPES = (

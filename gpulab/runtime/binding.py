@@ -10,12 +10,12 @@ import cuda.tile as ct
 import numpy as np
 from cuda.tile import compilation
 
-from gpulab.cpu import Argument
-from gpulab.cpu.buffers import overlapping_groups
+from gpulab.backends.cpu import Argument
+from gpulab.backends.cpu.buffers import overlapping_groups
+from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
-from gpulab.runtime import devices
+from gpulab.frontend.cutile import Annotation
 from gpulab.runtime.arrays import Array, describe, is_array, library_of
-from gpulab.runtime.cutile import Annotation
 
 _ALIGNMENT = 16
 _MAX_SPECIALIZED_RANK = 5

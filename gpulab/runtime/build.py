@@ -8,11 +8,12 @@ from typing import Any
 
 import cuda.tile as ct
 
-from gpulab import tileir
+from gpulab import forking, tileir
+from gpulab.backends.cuda import devices, dispatchers, toolchain
 from gpulab.errors import CompileError, Location
-from gpulab.runtime import cutile, devices, dispatchers, forking, toolchain
+from gpulab.frontend import cutile
+from gpulab.frontend.freezing import Frozen
 from gpulab.runtime.binding import Binding
-from gpulab.runtime.freezing import Frozen
 from gpulab.tileir.container import in_cutile
 from gpulab.tileir.identity import Identity, identity_of
 from gpulab.tileir.reader import Impossible

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
-from gpulab.errors import CompileError
+from gpulab.backends.cuda.streams import Order, handle_of, is_capturing
+from gpulab.errors import CompileError, LaunchError
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.streams import Order, handle_of, is_capturing
 from gpulab.runtime.tensors import is_tensor
 
 # An interceptor gets each launch in place of the device, and `proceed()` makes it as it was asked.
@@ -124,6 +124,14 @@ class Call(ABC):
         listed = (f"{name}={shown.get(name) or _brief(value)}" for name, value in self.args.items())
         return (
             f"<Call {self.kernel.__name__}[{', '.join(map(str, self.grid))}]({', '.join(listed)})>"
+        )
+
+
+def require_call(call: Any, function: str) -> None:
+    if not isinstance(call, Call):
+        raise LaunchError(
+            f"gl.{function} takes a Call, not {'None' if call is None else f'a {type(call).__name__}'}. "
+            "Make one with kernel[grid].bind(...)."
         )
 
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpulab.cpu import Grid
+from gpulab.backends.cpu import Grid
 from gpulab.errors import LaunchError
 
 GridLike = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]

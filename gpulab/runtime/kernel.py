@@ -12,8 +12,10 @@ from weakref import WeakKeyDictionary
 
 import cuda.tile as ct
 
+from gpulab.backends.cuda import contexts, lifetimes, streams
 from gpulab.errors import CompileError, LaunchError
-from gpulab.runtime import contexts, cutile, lifetimes, pickling, streams, tensors
+from gpulab.frontend import cutile, pickling
+from gpulab.runtime import tensors
 from gpulab.runtime.arrays import NarrowArray
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor

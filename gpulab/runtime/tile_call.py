@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import cuda.tile as ct
 
-from gpulab import cpu
-from gpulab.cpu.parameters import Parameters
+from gpulab.backends import cpu
+from gpulab.backends.cpu.parameters import Parameters
+from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.errors import DeviceError, Error, LaunchError
-from gpulab.runtime import contexts, devices, streams, tensors
+from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array, Described
 from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
 from gpulab.runtime.build import Build

@@ -7,12 +7,13 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
-from gpulab.cpu.dtypes import named_dtype
-from gpulab.cpu.rounding import round_to
+from gpulab.backends.cpu.dtypes import named_dtype
+from gpulab.backends.cpu.rounding import round_to
+from gpulab.backends.cuda import contexts, devices, results, streams
+from gpulab.backends.cuda.narrowing import narrowed_bits
 from gpulab.errors import LaunchError
-from gpulab.runtime import contexts, devices, dlpack, masks, results, streams
+from gpulab.runtime import dlpack, masks
 from gpulab.runtime.arrays import DTYPES, NarrowArray, describe, gpu_at, is_array, library_of
-from gpulab.runtime.narrowing import narrowed_bits
 
 # Casts to these follow the GPU, which rounds once and saturates fp8.
 _NARROW = {"bfloat16": "bf16", "float8_e4m3fn": "f8e4m3fn", "float8_e5m2": "f8e5m2"}

@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
+from gpulab import forking
+from gpulab.backends.cuda import devices
 from gpulab.errors import Error, LaunchError
-from gpulab.runtime import devices, forking, pickling
+from gpulab.frontend import pickling
 
 T = TypeVar("T")
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpulab.runtime.worker import serve; serve()"

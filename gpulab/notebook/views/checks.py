@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 from PIL import Image
 
-from gpulab.cpu.checker import Finding
+from gpulab.backends.cpu.checker import Finding
 from gpulab.measure.checking import Report
 from gpulab.notebook import markup
 

@@ -3,8 +3,8 @@
 from numbers import Real
 
 from gpulab.measure.comparing import Comparison
-from gpulab.measure.results import duration
 from gpulab.notebook.views.base import Charts
+from gpulab.results import duration
 
 
 def comparison_view(comparison: Comparison) -> Charts:

@@ -2,11 +2,11 @@
 
 import ipywidgets
 
+from gpulab.backends.cuda.architectures import architecture
 from gpulab.measure.occupancy import block_limits, curves
 from gpulab.measure.resources import Resources
-from gpulab.measure.results import listed
 from gpulab.notebook.views.base import Charts, note
-from gpulab.runtime.architectures import architecture
+from gpulab.results import listed
 
 
 def occupancy_view(found: Resources) -> ipywidgets.Widget:

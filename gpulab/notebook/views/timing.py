@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import ipywidgets
 import numpy as np
 
-from gpulab.measure.results import duration, percent, significant
 from gpulab.measure.timing import Timing
 from gpulab.notebook.history import Edit
 from gpulab.notebook.views.base import Charts, note
+from gpulab.results import duration, percent, significant
 
 
 def time_axis(device: str, typical_us: float) -> tuple[str, float]:

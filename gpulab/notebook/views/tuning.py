@@ -8,13 +8,13 @@ import ipywidgets
 from IPython import get_ipython
 
 from gpulab.measure.pasting import keywords
-from gpulab.measure.results import duration
 from gpulab.measure.search import Trial, TrialDone
 from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted
 from gpulab.notebook import markup
 from gpulab.notebook.outputs import Frame, show_static, show_view
 from gpulab.notebook.views.base import Charts, note
 from gpulab.notebook.views.timing import time_axis
+from gpulab.results import duration
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 _SECONDS_BETWEEN_SAVES = 3.0

@@ -1,0 +1,1 @@
+"""One package for each kind of device. `runtime` finds them by name."""

@@ -1,0 +1,26 @@
+"""A run in which each value carries a second one that says something about it."""
+
+from collections.abc import Iterable
+
+from gpulab.backends.cpu.plain import Plain
+from gpulab.tileir import Op, Program, Value
+
+WORK_OF_A_STEP = 2048  # the interpreter's own cost, in elements
+
+
+class Paired(Plain):
+    """A value's mark moves with it through branches, loops and folds. It may be None."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._marks = len(self.values)
+        self.values += [None] * self._marks
+
+    def mark(self, value: Value) -> int:
+        return self.slot(value) + self._marks
+
+    def slots(self, values: Iterable[Value]) -> list[int]:
+        return [slot for value in values for slot in (self.slot(value), self.mark(value))]
+
+    def keeps(self, op: Op) -> bool:
+        return op.name != "print_tko"

@@ -1,0 +1,113 @@
+"""Lays a launch's arguments out as the program's parameters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpulab.backends.cpu.buffers import Argument, Buffer, overlapping_groups
+from gpulab.backends.cpu.dtypes import dtype_of
+from gpulab.tileir import Op, Program
+from gpulab.tileir.counts import DataDependence
+from gpulab.tileir.effects import UPDATES, accesses
+
+# A pointer holds its buffer's number above this many bits, and an offset in elements below.
+_OFFSET_BITS = 48
+
+
+class Parameters:
+    """`targets` has the arrays that each memory op may touch. A list's table is one of `tables`."""
+
+    def __init__(self, program: Program, arguments: Sequence[Argument]) -> None:
+        self.program = program
+        self.buffers: list[Buffer] = []
+        self.origin: dict[Buffer, int] = {}
+        self.tables: set[Buffer] = set()
+        self._numbers: list[int | float] = []
+        direct: dict[int, Buffer] = {}
+        listed: dict[int, Sequence[Buffer]] = {}
+        for argument in arguments:
+            position = len(self._numbers)
+            if isinstance(argument, Buffer):
+                direct[position] = argument
+                self._numbers += self._words(argument)
+            elif isinstance(argument, int | float):
+                self._numbers.append(argument)
+            else:
+                table = np.array([self._words(item) for item in argument], np.int64)
+                strides = (table.shape[1], 1)
+                buffer = Buffer("", table.ctypes.data, table.shape, strides, table.dtype, table)
+                self.tables.add(buffer)
+                direct[position], listed[position] = buffer, argument
+                self._numbers += [self._words(buffer)[0], len(argument)]
+        self.targets: dict[Op, list[Buffer]] = {}
+        self.read: set[Buffer] = set()
+        self.written: set[Buffer] = set()
+        for op, access in accesses(program).items():
+            targets = self.targets.setdefault(op, [])
+            for position in access.parameters:
+                in_list = access.in_list and position in listed
+                targets += listed[position] if in_list else [direct[position]]
+            self.read.update(targets if access.reads else ())
+            self.written.update(targets if access.writes else ())
+        self.writers = [op for op, access in accesses(program).items() if access.writes]
+        # The groups of overlapping arrays that the kernel changes.
+        groups = overlapping_groups(self.buffers)
+        self.changing_groups = [group for group in groups if not self.written.isdisjoint(group)]
+        self.changing = {buffer for group in self.changing_groups for buffer in group}
+
+    def _words(self, buffer: Buffer) -> list[int]:
+        self.origin[buffer] = (2 * len(self.buffers) + 1) << (_OFFSET_BITS - 1)
+        self.buffers.append(buffer)
+        return [self.origin[buffer], *buffer.shape, *buffer.strides]
+
+    def values(self) -> list[np.ndarray]:
+        pairs = zip(self._numbers, self.program.body.parameters, strict=True)
+        return [np.full((1, 1, 1), n, dtype_of(value.type.element)) for n, value in pairs]
+
+    def target(self, op: Op, pointers: np.ndarray, mask: np.ndarray | None) -> Buffer:
+        """The array that the op touches. All the blocks of a batch point into the same one."""
+        targets = self.targets[op]
+        if len(targets) > 1:
+            if mask is not None and mask.any():
+                pointers, mask = np.broadcast_arrays(pointers, mask)
+                pointers = pointers[mask]
+            number = int(pointers.flat[0]) >> _OFFSET_BITS
+            if 0 <= number < len(self.buffers) and self.buffers[number] in targets:
+                return self.buffers[number]
+        return targets[0]
+
+    def steered(self) -> set[Buffer]:
+        """The arrays in which the data decides which elements are written."""
+        dependence = DataDependence(self.program, self.is_lookup)
+        return {b for op in self.writers if dependence.steers(op) for b in self.targets[op]}
+
+    def unordered(self) -> set[Buffer]:
+        """The arrays whose contents may depend on the order in which atomics are made."""
+        known, found = accesses(self.program), set[Buffer]()
+        # Under a lock, even a plain load sees what earlier holders have left.
+        locks = any(
+            access.acquires and access.op.attrs.get("mode") != "add" for access in known.values()
+        )
+        while True:
+            varies = {
+                op
+                for op, access in known.items()
+                if ((access.atomic or locks) and not self.written.isdisjoint(self.targets[op]))
+                or not found.isdisjoint(self.targets[op])
+            }
+            dependence = DataDependence(self.program, (set(known) - varies).__contains__)
+            more = {
+                buffer
+                for op in self.writers
+                if dependence.steers(op)
+                or not dependence.values.isdisjoint(op.inputs)
+                or (op.attrs.get("mode", "xchg") == "xchg" and op.name in UPDATES)
+                for buffer in self.targets[op]
+            }
+            if more <= found:
+                return found
+            found |= more
+
+    def is_lookup(self, op: Op) -> bool:
+        """Whether the op reads a list's table."""
+        return self.targets[op][0] in self.tables

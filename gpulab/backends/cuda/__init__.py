@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs: the driver, CuPy, streams, clocks and the compilers."""

@@ -1,0 +1,89 @@
+"""Work with CuPy on any library's GPU arrays, and the allocator of its results.
+
+    with results.working_on([x], device) as stream:
+        y, view = results.empty(x, shape, dtype, device)
+        view[...] = 2 * results.as_cupy("x", x)
+    return y
+
+A result is a tensor from PyTorch's allocator if the first array is a tensor, and else CuPy's.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpulab.backends.cuda import contexts, devices, lifetimes, streams
+from gpulab.runtime.arrays import describe, library_of
+from gpulab.runtime.tensors import is_tensor
+
+
+@contextmanager
+def working_on(arrays: Sequence[Any], device: int, library: str | None = None) -> Iterator[int]:
+    """`streams.Order.entered`, with that stream as CuPy's current one. It gives the handle.
+
+    `library` is that of the results, if not the first array's. A graph that captures the block
+    holds all that CuPy allocates in it.
+    """
+    library = library or ("torch" if arrays and is_tensor(arrays[0]) else "cupy")
+    lifetimes.release()  # the block may then reuse that memory
+    if library == "cupy" and all(library_of(array) == "cupy" for array in arrays):
+        stream = devices.cupy().cuda.get_current_stream(device).ptr
+        if not streams.is_capturing(stream):  # the usual case, with nothing to order or to keep
+            with contexts.current(device):
+                yield stream
+            return
+    with streams.Order(arrays, device, library).entered() as stream:
+        if streams.is_capturing(stream):
+            with cupy_stream(stream), _held_by_graph(stream):
+                yield stream
+        else:
+            with cupy_stream(stream):
+                yield stream
+
+
+class _Borrowed:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+def cupy_stream(handle: int) -> Any:
+    """CuPy's object for a stream that someone else owns."""
+    cuda = devices.cupy().cuda
+    if (current := cuda.get_current_stream()).ptr == handle:
+        return current
+    return cuda.Stream.from_external(_Borrowed(handle)) if handle else cuda.Stream.null
+
+
+def _held_by_graph(stream: int) -> Any:
+    cuda = devices.cupy().cuda
+    allocate = cuda.get_allocator()
+
+    def allocate_and_keep(size: int) -> Any:
+        lifetimes.keep(stream, memory := allocate(size))
+        return memory
+
+    return cuda.using_allocator(allocate_and_keep)
+
+
+def as_cupy(name: str, array: Any) -> Any:
+    """A view of a GPU array, to be used inside `working_on`. CuPy has no fp8."""
+    if library_of(array) == "cupy":
+        return array
+    described = describe(name, array)
+    return described.bits().view(described.dtype)
+
+
+def empty(like: Any, shape: tuple[int, ...], dtype: Any, device: int) -> tuple[Any, Any]:
+    """A new array of the library of `like`, and CuPy's view of it."""
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+        return tensor, as_cupy("result", tensor)
+    array = devices.cupy().empty(shape, dtype)
+    return array, array

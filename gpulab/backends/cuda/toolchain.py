@@ -1,0 +1,135 @@
+"""NVIDIA's command-line tools: finding them, and assembling bytecode into a cubin."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache as memoize
+from functools import lru_cache
+from importlib.util import find_spec
+from itertools import starmap
+from pathlib import Path
+
+from gpulab import cache, forking
+from gpulab.errors import CompileError, DeviceError, Location
+from gpulab.tileir.identity import identity_of
+
+PACKAGES = {
+    "tileiras": "cuda-tile[tileiras]",
+    "tileirdisasm": "cuda-tile[tileiras]",
+    "nvdisasm": "nvidia-cuda-nvdisasm",
+}
+_TIMEOUT_S = 300.0
+_ERROR = re.compile(r'(?:"(?P<file>[^"]+)":(?P<line>\d+):\d+.*?)?error\s*:\s*(?P<message>.*)')
+_SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max\)")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """`remarks` is the assembler's report, in YAML.
+
+    It and the cubin may come from the same kernel in another place, such as an earlier run of its
+    cell. `moved` gives today's line for each of theirs.
+    """
+
+    bytecode: bytes
+    cubin: bytes
+    remarks: str
+    moved: dict[Location, Location] = field(default_factory=dict)
+
+    def line(self, file: str, number: int) -> Location:
+        return self.moved.get(compiled := Location(file, number), compiled)
+
+
+@memoize
+def find(tool: str) -> str | None:
+    """NVIDIA's wheels come first, then PATH, then CUDA_HOME."""
+    wheels = find_spec("nvidia")
+    folders = [
+        os.path.join(root, "cu13", "bin")
+        for root in (wheels and wheels.submodule_search_locations) or ()
+    ]
+    folders += [
+        os.environ.get("PATH", ""),
+        os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
+    ]
+    return shutil.which(tool, path=os.pathsep.join(folders))
+
+
+@forking.unforked()
+def run(tool: str, *arguments: str | Path, timeout_s: float = _TIMEOUT_S) -> str:
+    path = find(tool)
+    if path is None:
+        raise DeviceError(f'{tool} is missing. Run: pip install "{PACKAGES[tool]}"')
+    # With these set, a tool would take its parts from another version of the toolkit.
+    environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
+    try:
+        done = subprocess.run(
+            [path, *arguments],
+            env=environment,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"{tool} took more than {timeout_s:g} s. Use smaller tiles.") from None
+    if done.returncode:
+        raise _failure(tool, done.stderr, done.returncode)
+    return done.stdout
+
+
+@lru_cache(maxsize=16)  # a cell that is run again has the same cubin
+def run_on(tool: str, data: bytes, *flags: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input").write_bytes(data)
+        return run(tool, *flags, Path(folder, "input"))
+
+
+def _failure(tool: str, output: str, status: int) -> CompileError:
+    if sizes := _SHARED.search(output):
+        needed, limit = (int(size, 16) for size in sizes.groups())
+        return CompileError(
+            f"The kernel needs {needed:,} B of shared memory, and a block may have {limit:,}. "
+            "Use smaller tiles."
+        )
+    if error := _ERROR.search(output):
+        location = Location(error["file"], int(error["line"])) if error["file"] else None
+        return CompileError(f"{tool}: {error['message'].strip()}", location)
+    return CompileError(f"{tool} failed with status {status}. {output.strip()[-300:]}")
+
+
+@memoize
+def compiler_version() -> str:
+    found = re.search(r"V(\d+\.\d+\.\d+)", report := run("tileiras", "--version"))
+    return found[1] if found else report.strip()
+
+
+def compiler_pool() -> ThreadPoolExecutor:
+    """A thread for each core, each to wait for a compiler process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores)
+
+
+def assemble(bytecode: bytes, arch: str, level: int, timeout_s: float = _TIMEOUT_S) -> Binary:
+    """Threads may call this at once: the work is done in a process of its own."""
+    identity = identity_of(bytecode)
+    key = cache.key("cubin", compiler_version(), arch, level, identity.digest)
+    if (stored := cache.load(key)) is None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, output, report = (Path(folder, name) for name in ("input", "cubin", "remarks"))
+            source.write_bytes(bytecode)
+            flags = [f"--gpu-name={arch}", f"-O{level}", "--lineinfo", "--remarks=all"]
+            flags += ["--remark-format=yaml", f"--remarks-output-file={report}"]
+            run("tileiras", source, "-o", output, *flags, timeout_s=timeout_s)
+            lines = json.dumps([(each.file, each.line) for each in identity.lines]).encode()
+            remarks = report.read_bytes() if report.exists() else b""
+            stored = b"\0".join([lines, remarks, output.read_bytes()])
+        cache.store(key, stored)
+    lines, remarks, cubin = stored.split(b"\0", 2)
+    moved = dict(zip(starmap(Location, json.loads(lines)), identity.lines, strict=True))
+    return Binary(bytecode, cubin, remarks.decode(errors="replace"), moved)

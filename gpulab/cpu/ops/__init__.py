@@ -1,6 +1,0 @@
-"""The ops that compute tiles from tiles, by name."""
-
-from gpulab.cpu.ops import floats, integers, products, shapes  # noqa: F401  (they register ops)
-from gpulab.cpu.ops.table import PURE
-
-__all__ = ["PURE"]

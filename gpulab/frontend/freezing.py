@@ -1,0 +1,157 @@
+"""Copies of a function and its helpers, holding today's globals, that know when they are stale.
+
+cuTile and Numba remember a function's globals from the first time that they see it. A fresh copy
+is a function that they have not seen.
+"""
+
+import builtins
+import dis
+import hashlib
+import inspect
+import sys
+import sysconfig
+import typing
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from gpulab.frontend import cutile
+
+_MISSING = object()
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = ("cuda", "gpulab", "numpy", "numba", "cupy", "torch", "math")
+
+
+def _in_library(module: str | None, file: str | None) -> bool:
+    if (module or "").startswith("gpulab.examples."):  # they are there to be read and changed
+        return False
+    return (module or "").partition(".")[0] in _LIBRARIES or not file or file.startswith(_INSTALLED)
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+class Frozen:
+    def __init__(self, function: FunctionType) -> None:
+        self._names: list[tuple[dict[str, Any], str, Any]] = []
+        self._cells: list[tuple[CellType, Any]] = []
+        self._copies: dict[FunctionType, FunctionType] = {}
+        self.function = self._function(function)
+
+    def stale(self) -> bool:
+        for namespace, name, value in self._names:
+            if namespace.get(name, _MISSING) is not value:
+                return True
+        return bool(self._cells) and any(_contents(cell) is not old for cell, old in self._cells)
+
+    @property
+    def functions(self) -> list[FunctionType]:
+        """The function, then its helpers."""
+        return list(self._copies.values())
+
+    def fingerprint(self) -> str:
+        """Equal for the same source and the same values, wherever the source stands."""
+        values = [(name, value) for _, name, value in self._names]
+        values += [("", value) for _, value in self._cells]
+        parts = [_source(function.__code__) for function in self._copies]
+        parts += [f"{name}={_stable_repr(value)}" for name, value in values]
+        parts += [_stable_repr(function.__defaults__) for function in self._copies]
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+    def _function(self, original: FunctionType) -> FunctionType:
+        if original in self._copies:
+            return self._copies[original]
+        cells = original.__closure__ or ()
+        namespace = {"__builtins__": vars(builtins), "__name__": original.__module__}
+        closure = tuple(CellType() for _ in cells)
+        copy = FunctionType(original.__code__, namespace, original.__name__, None, closure)
+        self._copies[original] = copy
+        codes = list(_code_objects(original.__code__))
+        attributes = sorted({name for code in codes for name in code.co_names})
+        loads = (i for code in codes for i in dis.get_instructions(code))
+        for name in dict.fromkeys(
+            i.argval for i in loads if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        ):
+            self._take(original.__globals__, name, namespace, attributes, ())
+        for cell, fresh in zip(cells, closure, strict=True):
+            self._cells.append((cell, value := _contents(cell)))
+            if value is not _MISSING:
+                fresh.cell_contents = self._value(value, attributes, ())
+        copy.__defaults__ = self._value(original.__defaults__, attributes, ())
+        copy.__kwdefaults__, copy.__qualname__ = original.__kwdefaults__, original.__qualname__
+        copy.__dict__.update(original.__dict__)
+        if original is next(iter(self._copies)):
+            copy.__annotations__ = typing.get_type_hints(original, include_extras=True)
+        return copy
+
+    def _take(
+        self,
+        source: dict[str, Any],
+        name: str,
+        target: dict[str, Any],
+        attributes: list[str],
+        path: tuple,
+    ) -> None:
+        value = source.get(name, _MISSING)
+        self._names.append((source, name, value))
+        if value is not _MISSING:
+            target[name] = self._value(value, attributes, path)
+
+    def _value(self, value: Any, attributes: list[str], path: tuple) -> Any:
+        """`path` holds the modules that led here, and `attributes` the names that may follow."""
+        if isinstance(value, FunctionType):
+            inner = cutile.unwrapped(value)
+            library = _in_library(inner.__globals__.get("__name__"), inner.__code__.co_filename)
+            return value if library else self._function(inner)
+        if type(value) is tuple:
+            return tuple(self._value(item, attributes, path) for item in value)
+        if isinstance(value, ModuleType) and value not in path:
+            if _in_library(value.__name__, vars(value).get("__file__")):
+                return value
+            # Under another name, so that a pickle holds these values and not just the name.
+            module = ModuleType(f"{value.__name__} (frozen)")
+            for name in filter(vars(value).__contains__, attributes):
+                self._take(vars(value), name, vars(module), attributes, (*path, value))
+            return module
+        if not isinstance(value, ModuleType) and not any(value is each for each in path):
+            self._watch(value, attributes, path)
+        return value
+
+    def _watch(self, value: Any, attributes: list[str], path: tuple) -> None:
+        """Notes the attributes of one of the user's classes, or of an instance of one."""
+        kind = value if isinstance(value, type) else type(value)
+        for owner in [*kind.__mro__, *([value] if value is not kind else [])]:
+            home = (owner if isinstance(owner, type) else kind).__module__
+            imported = home != "__main__" and home in sys.modules  # not a cell's, or `exec`'s
+            file = getattr(sys.modules[home], "__file__", None) if imported else home
+            fields = {} if _in_library(home, file) else getattr(owner, "__dict__", {})
+            for name in filter(fields.__contains__, attributes):
+                self._names.append((fields, name, fields[name]))
+                if not any(fields[name] is each for each in (*path, value)):
+                    self._watch(fields[name], attributes, (*path, value))
+
+
+def _source(code: CodeType) -> str:
+    try:
+        return inspect.getsource(code)
+    except OSError:
+        return code.co_code.hex()
+
+
+def _stable_repr(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_stable_repr, value))})"
+    if isinstance(value, FunctionType | ModuleType):
+        return value.__name__
+    return "" if value is _MISSING else repr(value)

@@ -1,0 +1,1 @@
+"""Graphs of small functions, in Dask's spec."""

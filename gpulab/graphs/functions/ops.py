@@ -1,0 +1,272 @@
+"""An op is a function with the types of its arguments. Each is compiled once, for all its tasks."""
+
+import dis
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+import numba
+from numba import types
+
+from gpulab.callbacks.python_code import PythonCode, code_of
+from gpulab.callbacks.unjitting import without_jit
+from gpulab.errors import CompileError
+from gpulab.graphs.functions import rewriting
+from gpulab.graphs.functions.values import BOOL, FLOAT, INT, filled, is_nested, leaves
+
+MAX_ARGUMENT_WORDS = 32
+MAX_RESULT_WORDS = 16
+
+_NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
+_FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
+_RECURSION_ON_GPU = (
+    "there a recursive function must call itself directly, and with variables of the types that it "
+    "was given. Write it so, or as a loop."
+)
+_SLOW_NAMES = {
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot", "fmod", "gcd"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *("asinh", "acosh", "atanh", "erf", "erfc", "gamma", "lgamma", "mod", "floordiv"),
+}
+
+# Runs `count` tasks of one op, each for `lanes` elements, and gives the one that failed or -1.
+_CPU_LOOP = """
+def loop(F, I, reads, stride, first, count, lanes):
+    for task in range(count):
+        {slots}
+        out = (first + task * {results}) * lanes
+        for lane in range(lanes):
+            try:
+                r = call({arguments})
+            except Exception:
+                return task * lanes + lane
+            {stores}
+    return -1
+"""
+_CPU_SIGNATURE = types.int64(_FLOATS, _INTS, types.CPointer(types.int32), *[types.int64] * 4)
+
+# The C wrapper gives NaN in place of the 0.0 if the task fails.
+_GPU_TASK = """
+def task(F, I, {parameters}):
+    r = call({parameters})
+    {stores}
+    return 0.0
+"""
+
+
+def resolved(function: Callable[..., Any]) -> Any:
+    """A Python function as its code with today's globals. A builtin stays as it is."""
+    inner = getattr(function, "py_func", function)
+    return without_jit(code_of(function)) if inspect.isfunction(inner) else function
+
+
+class _GpuTask(PythonCode):
+    def refuse_exceptions(self) -> None:
+        """A task may raise: the kernel sees that, and ends the run."""
+
+
+class Op:
+    """`function` comes from `resolved`. `arguments` holds a kind, or a tuple of them, for each."""
+
+    def __init__(self, function: Any, arguments: tuple, names: tuple[str, ...]) -> None:
+        self.function, self.arguments, self.names = function, arguments, names
+        self.reads: list[str] = leaves(arguments)
+        if len(self.reads) > MAX_ARGUMENT_WORDS:
+            raise CompileError(
+                f"it is given {len(self.reads):,} numbers, and a task may take "
+                f"{MAX_ARGUMENT_WORDS}. Only sum, min, max, any, all and math.prod take more."
+            )
+        self._parameters = [f"a{number}" for number in range(len(self.reads))]
+        self._call = self._wrapped()
+        self._task = rewriting.Task(_codes(self._call))
+        with self._compiling(gpu=False):
+            self.result = _form(self._call.return_type([_NUMBA_TYPES[k] for k in self.reads]))
+        self.writes: list[str] = leaves(self.result)
+        if not 0 < len(self.writes) <= MAX_RESULT_WORDS:
+            raise CompileError(
+                f"it returns {len(self.writes)} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
+            )
+        code = [each for code in self._task.codes for each in dis.get_instructions(code)]
+        self.recursive = self._task.recursive
+        self.loops = self.recursive or any("JUMP_BACKWARD" in each.opname for each in code)
+        # Numba keeps a pickle of each exception that the optimised code can still raise.
+        compiled = self._call.dispatcher.overloads.values()
+        self.may_fail = self.loops or any("picklebuf" in c.library.get_llvm_str() for c in compiled)
+        named = [each.argrepr.removeprefix("NULL + ") for each in code]
+        named.append(getattr(function, "__name__", ""))
+        slow = sum(name in _SLOW_NAMES or name in ("**", "%", "//") for name in named)
+        # A guess at the nanoseconds that a CPU spends inside one call.
+        self.work_ns = (0.03 * len(code) + 8 * slow) * (50 if self.loops else 1)
+        self._ltoir: dict[tuple[str, str], bytes] = {}
+
+    def split(self, scalars: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+        """The positional and keyword arguments that these scalars make up."""
+        given, count = filled(self.arguments, iter(scalars)), len(self.arguments) - len(self.names)
+        return given[:count], dict(zip(self.names, given[count:], strict=True))
+
+    def _wrapped(self) -> PythonCode:
+        """The function with scalars for parameters."""
+        args, keywords = self.split(self._parameters)
+        plain, defaults = getattr(self.function, "function", self.function), dict[str, Any]()
+        _require_arguments(plain, args, keywords)
+        function = self.function
+        if isinstance(function, PythonCode) and plain.__code__.co_kwonlyargcount:
+            bound = inspect.signature(plain).bind(*args, **keywords).arguments
+            function, defaults = _without_keyword_only(plain)
+            args, keywords = (), {name: f"default_{name}" for name in defaults} | bound
+        listed = [*map(_source, args), *(f"{k}={_source(v)}" for k, v in keywords.items())]
+        source = f"def call({', '.join(self._parameters)}): return f({', '.join(listed)})"
+        names = {f"default_{name}": value for name, value in defaults.items()}
+        return PythonCode(_defined(source, "call", f=function, **names))
+
+    @contextmanager
+    def _compiling(self, *, gpu: bool) -> Iterator[None]:
+        """Errors point at the user's lines, never at a wrapper's."""
+        try:
+            with rewriting.rewritten(self._task, gpu=gpu):
+                yield
+        except CompileError as error:
+            if not isinstance(self.function, PythonCode):
+                raise CompileError(
+                    self._why_not(gpu) if error.__context__ else error.message
+                ) from None
+            if "insert_unresolved_ref" in error.message:
+                raise CompileError(_RECURSION_ON_GPU, self.function.definition) from None
+            if error.__context__ is None:
+                files = {code.co_filename for code in _codes(self.function)}
+                own = error.location if error.location and error.location.file in files else None
+                raise CompileError(error.message, own or self.function.definition) from None
+            with self.function.explaining():
+                raise error.__context__ from None
+
+    def _why_not(self, gpu: bool) -> str:
+        """For a function that has no source of its own to point at."""
+        module = getattr(self.function, "__module__", None)
+        if not hasattr(self.function, "__name__") or inspect.ismethod(self.function):
+            return "it is an object or a method. Write it as a plain Python function."
+        name = self.function.__name__
+        if module not in (None, "builtins"):
+            name = f"{module.lstrip('_')}.{name}"
+        given = ", ".join(
+            f"a list of {len(each)}" if is_nested(each) else each for each in self.arguments
+        )
+        return (
+            f"Numba has no `{name}` for ({given}){' on the GPU' * gpu}. "
+            "Write it as a plain Python function, with math and loops."
+        )
+
+    def _stores(self, place: str) -> str:
+        arrays = ("F" if kind == FLOAT else "I" for kind in self.writes)
+        pairs = enumerate(zip(arrays, _paths(self.result, "r"), strict=True))
+        return "; ".join(f"{array}[{place.format(n)}] = {path}" for n, (array, path) in pairs)
+
+    @cached_property
+    def cpu_loop(self) -> Any:
+        loads = {FLOAT: "F[s{} + lane]", INT: "I[s{} + lane]", BOOL: "I[s{} + lane] != 0"}
+        numbers = range(len(self.reads))
+        source = _CPU_LOOP.format(
+            slots="; ".join(f"s{n} = reads[task * stride + {n}] * lanes" for n in numbers),
+            results=len(self.writes),
+            arguments=", ".join(loads[self.reads[n]].format(n) for n in numbers),
+            stores=self._stores("out + {} * lanes + lane"),
+        )
+        loop = _defined(source, "loop", call=self._call.dispatcher)
+        return numba.cfunc(_CPU_SIGNATURE, error_model="numpy")(loop)
+
+    def ltoir(self, symbol: str, arch: str) -> bytes:
+        """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
+        if self._task.mutually_recursive:
+            raise CompileError(_RECURSION_ON_GPU, self.function.definition)
+        if (symbol, arch) not in self._ltoir:
+            signature = types.float64(_FLOATS, _INTS, *(_NUMBA_TYPES[k] for k in self.reads))
+            with self._compiling(gpu=True):
+                self._ltoir[symbol, arch] = self._gpu_task.ltoir(signature, symbol, arch)
+        return self._ltoir[symbol, arch]
+
+    @cached_property
+    def _gpu_task(self) -> PythonCode:
+        source = _GPU_TASK.format(parameters=", ".join(self._parameters), stores=self._stores("{}"))
+        return _GpuTask(_defined(source, "task", call=self._call))
+
+
+op_of = lru_cache(maxsize=2048)(Op)
+
+
+@cache
+def reduction(symbol: str, count: int, *, leading: bool) -> PythonCode:
+    """`symbol` is an operator, "min", "max", "any" or "all". The order is left to right.
+
+    Python's `min` and `max` keep a NaN only if it is the first item of all, so a group that isn't
+    `leading` passes over one.
+    """
+    names, steps = [f"a{number}" for number in range(count)], ""
+    if symbol in ("min", "max"):
+        step = f"{symbol}(a0, {{0}})" + " if a0 == a0 else {0}" * (not leading)
+        steps, body = "".join(f"a0 = {step.format(name)}; " for name in names[1:]), "a0"
+    elif symbol in ("any", "all"):
+        body = (" | " if symbol == "any" else " & ").join(f"({name} != 0)" for name in names)
+    else:
+        body = f" {symbol} ".join(names)
+    return PythonCode(_defined(f"def reduce({', '.join(names)}): {steps}return {body}", "reduce"))
+
+
+def _defined(source: str, name: str, **namespace: Any) -> Any:
+    namespace["__name__"] = "gpulab_tasks"
+    exec(compile(source, "<gpulab task>", "exec"), namespace)
+    return namespace[name]
+
+
+def _require_arguments(function: Any, args: tuple, keywords: dict[str, Any]) -> None:
+    for name in keywords:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise CompileError(f"{name!r} can't be the name of a keyword argument.")
+    with suppress(ValueError):  # some builtins have no signature
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+        except TypeError as error:
+            count = len(args) + len(keywords)
+            raise CompileError(
+                f"it is given {count} argument{'s' * (count != 1)}: {error}."
+            ) from None
+
+
+def _without_keyword_only(function: FunctionType) -> tuple[PythonCode, dict[str, Any]]:
+    """Numba can't call a function with such parameters. Gives one with plain ones, and the defaults."""
+    code, parameters = function.__code__, inspect.signature(function).parameters
+    count = code.co_argcount + code.co_kwonlyargcount
+    code = code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
+    plain = FunctionType(code, function.__globals__, function.__name__, None, function.__closure__)
+    return PythonCode(plain), {
+        k: p.default for k, p in parameters.items() if p.default is not p.empty
+    }
+
+
+def _source(value: Any) -> str:
+    return f"({''.join(f'{_source(item)}, ' for item in value)})" if is_nested(value) else value
+
+
+def _paths(form: Any, name: str) -> list[str]:
+    if not is_nested(form):
+        return [name]
+    return [path for n, item in enumerate(form) for path in _paths(item, f"{name}[{n}]")]
+
+
+def _form(numba_type: Any) -> Any:
+    if isinstance(numba_type, types.BaseTuple):
+        return tuple(map(_form, numba_type))
+    for family, kind in ((types.Boolean, BOOL), (types.Integer, INT), (types.Float, FLOAT)):
+        if isinstance(numba_type, family):
+            return kind
+    given = "nothing" if numba_type == types.none else numba_type
+    raise CompileError(f"it returns {given}. A task returns a float, an int, a bool or a tuple.")
+
+
+def _codes(code: PythonCode) -> list[CodeType]:
+    """Of the function, its helpers and the functions that are defined inside them."""
+    bodies = [function.__code__ for function in code.functions]
+    for body in bodies:
+        bodies += [inner for inner in body.co_consts if isinstance(inner, CodeType)]
+    return bodies

@@ -1,0 +1,73 @@
+"""Makes a launch on copies in the worker process, and copies back if it succeeds."""
+
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gpulab.backends.cuda import contexts, devices
+from gpulab.errors import LaunchError, Location
+from gpulab.measure.copies import arrays_on, assign
+from gpulab.measure.shipping import Shipment, shipped
+from gpulab.runtime import tensors
+from gpulab.runtime.call import Call
+from gpulab.runtime.worker import Fault, lease
+
+_ASSERTION = re.compile(
+    r"^(?P<file>.+?):(?P<line>\d+):.*?(?P<block>\[\d+, ?\d+, ?\d+\])(?P<rest>.*)$", re.M
+)
+
+
+def launch_safely(call: Call) -> None:
+    """A launch that needs this process's own memory is made here, with a warning."""
+    call.prepare()
+    if hidden := call.hidden_effects():
+        warnings.warn(
+            f"--safe can't protect {call.kernel.__name__}, since it {hidden}, which the worker "
+            "process doesn't have. It runs in this process.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        call.start()
+        devices.synchronize(call.device)
+        return
+    written = {array.name: array for array in call.effects()[1]}
+    with lease() as turn:
+        worker = turn.worker
+        with shipped(call) as shipment:
+            worker.output()
+            try:
+                worker.call(_launch, shipment, call.blueprint(), set(written))
+            except Fault as fault:
+                raise explained(fault, worker.output()) from None
+            finally:
+                sys.stdout.write(worker.output())
+            tensors.note_writes(call.written_tensors())
+            with contexts.current(call.device):
+                for region in shipment.regions:
+                    for sent in (a for a in region.arrays if a.name in written and a.size):
+                        start = shipment.stored(region)[sent.address - region.address :]
+                        assign(
+                            written[sent.name].bits(),
+                            sent.view_of(start, f"i{sent.dtype.itemsize}"),
+                        )
+                devices.synchronize(call.device)
+
+
+def explained(fault: Fault, output: str) -> LaunchError:
+    """The fault, with the line and the message of a failed assertion, which the driver prints."""
+    if found := _ASSERTION.search(output):
+        text = found["rest"].rpartition("]")[2].strip(" :,")
+        message = f"An assertion failed in block {found['block']}{f': {text}' if text else '.'}"
+        return LaunchError(message, Location(found["file"], int(found["line"])))
+    return LaunchError(f"{fault.message} Your arrays are unchanged. gl.check finds the line.")
+
+
+def _launch(shipment: Shipment, blueprint: Callable[[Any], Call], written: set[str]) -> None:
+    memory = shipment.unpack()
+    blueprint(arrays_on(memory)).start()
+    devices.synchronize(shipment.device)
+    for region, copy in memory.items():
+        if any(array.name in written for array in region.arrays):
+            assign(shipment.stored(region), copy)

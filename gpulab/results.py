@@ -1,0 +1,46 @@
+"""What all results share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class Result:
+    """Prints as text, and shows as a widget."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _ipython_display_(self) -> None:
+        from gpulab.notebook.showing import show
+
+        show(self)
+
+
+def duration(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= scale:
+            return f"{significant(microseconds / scale)} {unit}"
+    return f"{significant(microseconds)} µs"
+
+
+def significant(number: float) -> str:
+    if number >= 100:
+        return f"{number:,.0f}"
+    return np.format_float_positional(number, 3, fractional=False, trim="-")
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% for a share that isn't."""
+    if 0 < share < 0.095:
+        return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
+    return "99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def listed(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), *phrases[-1:])))
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,1 @@
+"""Fits, integrals and samples, compiled around a Python function."""

@@ -1,0 +1,181 @@
+"""Numbered random points from a mixture of grids, and the function's weighted values there.
+
+A draw depends only on the key, its number and the grids, so threads may take any share of them,
+and a point can be made again instead of stored. proposals.cu has the same steps for a GPU.
+"""
+
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+
+from gpulab.backends.cuda import devices
+from gpulab.callbacks import numba_cache
+from gpulab.callbacks.python_code import PythonCode
+from gpulab.stats import objectives
+from gpulab.stats.grids import Mixture
+from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reporting
+
+# What may come beside a draw's value: one over the grid's density, or the value over a uniform number.
+NOTHING, WEIGHTS, SCORES = range(3)
+_THREADS = 256  # as in proposals.cu
+_PIECE = 2**15
+_U = np.uint64
+_GAMMA, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94D049BB133111EB)
+_part = numba_cache.njit(error_model="numpy", nogil=True)
+
+
+@_part
+def _uniform(key: Any, draw: Any, axis: Any, dims: int) -> Any:
+    """A draw has a number for each axis, then one for its score, and one that picks its grid."""
+    z = key + _U(draw * (dims + 2) + axis) * _GAMMA
+    z = (z ^ z >> _U(30)) * _MIX_1
+    z = (z ^ z >> _U(27)) * _MIX_2
+    return (np.int64((z ^ z >> _U(31)) >> _U(12)) + 0.5) * 2.0**-52
+
+
+def uniforms(key: np.uint64, draws: np.ndarray, dims: int) -> np.ndarray:
+    """All the numbers of each of these draws, as a row on the host."""
+    return _uniform.py_func(key, draws[:, None], np.arange(dims + 2), dims)
+
+
+@numba.njit(inline="always")
+def _grid_of(key: Any, draw: int, dims: int, chances: Any) -> int:
+    grid = 0
+    if len(chances) > 1:
+        left = _uniform(key, draw, dims + 1, dims) - chances[0]
+        while left > 0 and grid < len(chances) - 1:
+            grid += 1
+            left -= chances[grid]
+    return grid
+
+
+@numba.njit(inline="always")
+def _place(key: Any, draw: int, edges: Any, chances: Any, x: Any, found: Any) -> float:
+    """Fills x, and returns one over the mixture's density there. `found` is scratch."""
+    dims, bins = len(x), edges.shape[2] - 1
+    own, weight = _grid_of(key, draw, dims, chances), 1.0
+    for axis in range(dims):
+        position = _uniform(key, draw, axis, dims) * bins
+        bin_ = int(position)
+        width = edges[own, axis, bin_ + 1] - edges[own, axis, bin_]
+        x[axis] = edges[own, axis, bin_] + (position - bin_) * width
+        weight *= width * bins
+    if len(chances) == 1 or weight == 0:
+        return weight
+    density = chances[own]
+    for grid in range(len(chances)):
+        if grid != own:
+            # The axes are searched in step, so that their loads overlap.
+            found[:], reach, other = 0, bins // 2, 1.0
+            while reach:
+                for axis in range(dims):
+                    beyond = edges[grid, axis, _U(found[axis] + reach)] <= x[axis]
+                    found[axis] += reach * beyond
+                reach //= 2
+            for axis in range(dims):
+                other *= (
+                    edges[grid, axis, found[axis] + 1] - edges[grid, axis, found[axis]]
+                ) * bins
+            density += chances[grid] * (weight / other)
+    return weight / density
+
+
+@_part
+def _locate(key: Any, draws: Any, edges: Any, chances: Any, points: Any) -> None:
+    found = np.empty(edges.shape[1], np.int64)
+    for i in range(len(draws)):
+        _place(key, draws[i], edges, chances, points[i], found)
+
+
+@_part
+def _tally(key: Any, first: int, chances: Any, shares: Any, totals: Any) -> None:
+    dims, bins = totals.shape[1:3]
+    for i in range(len(shares)):
+        grid = _grid_of(key, first + i, dims, chances)
+        for axis in range(dims):
+            bin_ = int(_uniform(key, first + i, axis, dims) * bins)
+            totals[grid, axis, bin_, 0] += int(shares[i] * 2.0**40)
+            totals[grid, axis, bin_, 1] += 1
+
+
+def _cpu_loop(code: PythonCode) -> Any:
+    f = objectives.on_cpu(code, VECTOR)
+
+    def weigh(
+        key: Any, first: int, edges: Any, chances: Any, values: Any, extra: int, extras: Any
+    ) -> None:
+        x, found = np.empty(edges.shape[1]), np.empty(edges.shape[1], np.int64)
+        for i in range(len(values)):
+            weight = _place(key, first + i, edges, chances, x, found)
+            values[i] = weight * f(x)
+            if extra == WEIGHTS:
+                extras[i] = weight
+            elif extra == SCORES:
+                extras[i] = values[i] / _uniform(key, first + i, len(x), len(x))
+
+    return compiled(weigh)
+
+
+class CpuProposals:
+    batch = 2**20
+
+    def __init__(self, code: PythonCode, key: np.uint64) -> None:
+        self.key, self._loop = (
+            key,
+            reporting(code, once(code, ("weigh",), partial(_cpu_loop, code))),
+        )
+
+    def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
+        """f over the mixture's density at each draw, and the `extra` that is asked for."""
+        values, extras = np.empty(count), np.empty(count if extra else 0)
+        grids = mixture.edges, mixture.chances
+        work = lambda a, b: self._loop(self.key, first + a, *grids, values[a:b], extra, extras[a:b])
+        in_threads(work, count, _PIECE)
+        return values, extras
+
+    def locate(self, mixture: Mixture, draws: Any) -> Any:
+        points = np.empty((len(draws), mixture.shape[1]))
+        _locate(self.key, draws, mixture.edges, mixture.chances, points)
+        return points
+
+    def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
+        """For each grid, axis and bin, the sum of its draws' shares times 2**40, and their number."""
+        totals = np.zeros((*mixture.shape, 2), np.int64)
+        _tally(self.key, first, mixture.chances, shares, totals)
+        return totals
+
+
+class GpuProposals:
+    """As `CpuProposals`, on the current GPU."""
+
+    batch = 2**24
+
+    def __init__(self, code: PythonCode, key: np.uint64, dims: int, device: int) -> None:
+        self.key, self._xp = key, devices.cupy()
+        self._image = objectives.on_gpu(code, "proposals.cu", devices.gpu(device).arch, dims)
+        self._sent: tuple[Mixture | None, tuple] = None, ()
+
+    def _run(self, name: str, grid: tuple[int, ...], mixture: Mixture, *arguments: Any) -> None:
+        if self._sent[0] is not mixture:
+            arrays = map(self._xp.asarray, (mixture.edges, mixture.chances))
+            self._sent = mixture, (self.key, *arrays, mixture.shape[0], mixture.shape[2])
+        if grid[0]:
+            objectives.run(self._image, name, grid, _THREADS, *self._sent[1], *arguments)
+
+    def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
+        values, extras = self._xp.empty(count), self._xp.empty(count) if extra else 0
+        self._run("weigh", (-(-count // _THREADS),), mixture, first, count, values, extra, extras)
+        return values, extras
+
+    def locate(self, mixture: Mixture, draws: Any) -> Any:
+        points, count = self._xp.empty((len(draws), mixture.shape[1])), len(draws)
+        self._run("locate", (-(-count // _THREADS),), mixture, draws, count, points)
+        return points
+
+    def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
+        totals, count = self._xp.zeros((*mixture.shape, 2), np.int64), len(shares)
+        grid = min(-(-count // (16 * _THREADS)), 256), mixture.shape[1], mixture.shape[0]
+        self._run("tally", grid, mixture, first, count, shares, totals)
+        return totals.get()

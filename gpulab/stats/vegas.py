@@ -1,0 +1,139 @@
+"""Draws from a mixture of VEGAS grids, and adapts it to a function in rounds."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpulab.backends.cuda import devices
+from gpulab.callbacks.python_code import PythonCode
+from gpulab.errors import LaunchError
+from gpulab.runtime.transfer import to_numpy
+from gpulab.stats import objectives
+from gpulab.stats.grids import Mixture
+from gpulab.stats.proposals import NOTHING, WEIGHTS, CpuProposals, GpuProposals, uniforms
+
+_ROUNDS, _LEAST_ROUNDS = 20, 6
+_ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
+_SETTLING = 5  # rounds at the end, in which no grid is split
+_PICKS = 2048
+_MAX_BINS = 1024  # as in proposals.cu
+
+
+@dataclass
+class Batch:
+    """`values` and `extra` belong to the draws from `first` on. `peak` is the largest size."""
+
+    first: int
+    values: Any
+    extra: Any
+    peak: float
+
+
+class Sampler:
+    def __init__(
+        self,
+        code: PythonCode,
+        proposals: CpuProposals | GpuProposals,
+        box: np.ndarray,
+        xp: Any,
+        signed: bool,
+    ) -> None:
+        self._code, self.proposals, self.xp, self._signed = code, proposals, xp, signed
+        self.box, self.mixture, self.drawn = box, Mixture.even(box, 1), 0
+
+    def draw(self, count: int, extra: int = NOTHING) -> Batch:
+        first, self.drawn = self.drawn, self.drawn + count
+        values, extras = self.proposals.weigh(self.mixture, first, count, extra)
+        low, high = float(values.min()), float(values.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            raise self._fault(first, values, ~self.xp.isfinite(values), "It must be finite")
+        if low < 0 and not self._signed:
+            raise self._fault(first, values, values < 0, "A density can't be negative")
+        return Batch(first, values, extras, max(-low, high))
+
+    def _fault(self, first: int, values: Any, wrong: Any, rule: str) -> LaunchError:
+        index = self.xp.flatnonzero(wrong)[:1]
+        value, x = float(values[index][0]), self.proposals.locate(self.mixture, first + index)[0]
+        objectives.try_once(self._code, to_numpy(x))  # a GPU gives NaN for an index out of range
+        shown = "negative" if math.isfinite(value) else "NaN" if math.isnan(value) else "infinite"
+        place = ", ".join(f"{each:.6g}" for each in x.tolist())
+        return LaunchError(f"The function is {shown} at [{place}]. {rule} within the bounds.")
+
+    def adapt(self, budget: int, power: int) -> None:
+        """Follows the mean of that power of the weighted values, for `budget` draws at most.
+
+        It takes up to as many again while the grids are still on their way to a narrow peak.
+        """
+        rounds = min(max(budget // _ROUND_DRAWS[0], _LEAST_ROUNDS), _ROUNDS)
+        draws, dims = min(budget // rounds, _ROUND_DRAWS[1]), self.box.shape[1]
+        bins = min(2 ** int(math.log2(draws / 2)), _MAX_BINS if dims > 8 else 256)
+        self.mixture, exponent = Mixture.even(self.box, bins), 1.0
+        counts: list[float] = []  # of the last rounds that were neither tempered nor split
+        for done in range(2 * rounds):
+            if (done >= rounds and exponent >= 1) or _has_settled(counts):
+                break
+            if not (batch := self.draw(draws, WEIGHTS)).peak:
+                continue
+            grids = len(self.mixture.chances)
+            wanted = min(max(max(15 * dims, 100) * grids, draws / 100), draws / 4)
+            shares, exponent, count = self._tempered(batch, min(3 * exponent, power), wanted)
+            totals = self.proposals.tally(self.mixture, batch.first, shares)
+            picks = self._picks(batch.first, shares) if done < rounds - _SETTLING else None
+            self.mixture = self.mixture.refined(totals, max(exponent, 1), count, picks)
+            steady = exponent == power and len(self.mixture.chances) == grids
+            counts = [*counts, count] if steady else []
+
+    def _tempered(self, batch: Batch, exponent: float, wanted: float) -> tuple[Any, float, float]:
+        """The draws' shares, their exponent, and the number of equal draws that they are worth.
+
+        The exponent is lowered until that number is as wanted. Below 1 it applies to f alone: a
+        narrow peak is then wide at first, so its far tails lead to it, and a peak isn't dropped
+        because one draw happened to fall closer to another.
+        """
+        xp = self.xp
+        weights = xp.log(xp.maximum(batch.extra, np.finfo(float).smallest_subnormal))
+        with np.errstate(divide="ignore"):
+            heights = xp.log(abs(batch.values)) - weights
+        wanted = min(wanted, int(xp.count_nonzero(batch.values)) / 4)
+        best = None, 0.0, 0.0
+        while True:
+            logs = exponent * heights + max(exponent, 1) * weights
+            shares = xp.exp(logs - logs.max())
+            count = float(shares.sum() ** 2 / (shares * shares).sum())
+            if count > best[2]:
+                best = shares, exponent, count
+            if count >= wanted or exponent < 1e-4 or count < best[2] / 2:
+                return best
+            exponent *= 0.85 if count > wanted / 16 else 0.6
+
+    def _picks(self, first: int, shares: Any) -> np.ndarray:
+        """The uniform numbers of some of the draws, chosen in proportion to their shares."""
+        reached = self.xp.cumsum((shares * 2.0**30).astype(np.int64))
+        marks = self.xp.arange(1, 2 * _PICKS, 2) * (reached[-1] // (2 * _PICKS))
+        draws = first + to_numpy(self.xp.searchsorted(reached, marks))
+        return uniforms(self.proposals.key, draws, self.box.shape[1])
+
+
+def _has_settled(counts: list[float]) -> bool:
+    return len(counts) > 3 and counts[-1] < 1.03 * counts[-4]
+
+
+@contextmanager
+def sampler_for(
+    f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool
+) -> Iterator[Sampler]:
+    """A sampler on `gl.xp`'s device, which is current meanwhile."""
+    code, box = objectives.guarded(f), objectives.box(bounds, open_ends=False)
+    if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+        raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
+    [key] = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    objectives.try_once(code, box.mean(axis=0))
+    with objectives.working_on(device := devices.default_device()) as xp:
+        if device is None:
+            yield Sampler(code, CpuProposals(code, key), box, xp, signed)
+        else:
+            yield Sampler(code, GpuProposals(code, key, box.shape[1], device), box, xp, signed)
