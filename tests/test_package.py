@@ -77,6 +77,15 @@ def test_each_layer_imports_only_those_above_it():
                 assert LEVELS[second] <= LEVELS[layer], (file, module)
 
 
+def test_no_two_classes_share_a_name():
+    homes = {}
+    for file in (ROOT / "gpulab").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes.setdefault(node.name.lstrip("_"), []).append(str(file.relative_to(ROOT)))
+    assert not {name: files for name, files in homes.items() if len(files) > 1}
+
+
 def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):
     folder = tmp_path / "my lab"
     command = ["-c", "from gpulab.cli import main; main()", "lab", folder, "--version"]

@@ -46,7 +46,7 @@ class Reach:
 
 
 @dataclass
-class _Function:
+class _PtxFunction:
     """Each of `rules` gives a value from others. A value's name begins with its function's."""
 
     parameters: list[str]
@@ -67,7 +67,7 @@ class Module:
             name for *_, value in declared for name in _NAME.findall(value) if name in self._symbols
         }
         self._functions = {
-            found["name"]: _Function(
+            found["name"]: _PtxFunction(
                 _declared(found["parameters"]),
                 _declared(found["results"]),
                 _body(text, found.end()),
@@ -93,7 +93,7 @@ class Module:
         passed = (roots for _, arguments in whole.calls for roots in arguments)
         return set().union(whole.written, whole.stored, *passed, self._in_initializers)
 
-    def _read(self, name: str, function: _Function) -> None:
+    def _read(self, name: str, function: _PtxFunction) -> None:
         passed: dict[str, dict[str, str]] = defaultdict(dict)  # for the next call, by offset
         returned: dict[str, str] = {}
 
@@ -130,7 +130,7 @@ class Module:
 
     def _call(
         self,
-        function: _Function,
+        function: _PtxFunction,
         operands: list[str],
         passed: dict[str, dict[str, str]],
         value: Callable[[str], str],

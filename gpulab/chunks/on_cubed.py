@@ -109,7 +109,7 @@ def on_workers(task: Callable[[], int], like: cubed.Array) -> list[int]:
     return [int(answer.compute()[0])]
 
 
-class _Watcher(cubed.Callback):
+class _WriteWatcher(cubed.Callback):
     def __init__(self, claim: Any, progress: Callable[[int, int], None]) -> None:
         self.claim, self.progress, self.done, self.total = claim, progress, 0, 0
 
@@ -156,7 +156,9 @@ def store(
     # In a notebook, Cubed holds an interrupt back until all its work is done.
     with GatedPool(1) as thread:
         try:
-            thread.submit(cubed.compute, *writes, callbacks=[_Watcher(claim, progress)]).result()
+            thread.submit(
+                cubed.compute, *writes, callbacks=[_WriteWatcher(claim, progress)]
+            ).result()
         except BaseException:
             claim.stop()
             if getattr(writes[0].spec.executor, "name", None) == "processes":

@@ -84,7 +84,7 @@ def _require_reach(claim: Claim, source: Any) -> None:
         claim.require_answers(library.on_workers(claim.answer, array))
 
 
-class _Writer:
+class _ChunkWriter:
     """What a task calls, with a chunk and the place of its first element."""
 
     def __init__(self, claim: Claim, part: Part) -> None:
@@ -107,9 +107,9 @@ def _write(claim: Claim, parts: Sequence[Part], progress: bool) -> None:
         if _is_lazy(part.values):
             library = library_for(part.values)
             values = _in_whole_shards(library.checked(part.values, part.packing.label), part.array)
-            lazy.setdefault(library, []).append((values, _Writer(claim, part)))
+            lazy.setdefault(library, []).append((values, _ChunkWriter(claim, part)))
         else:
-            _Writer(claim, part)(part.values, (0,) * part.values.ndim)
+            _ChunkWriter(claim, part)(part.values, (0,) * part.values.ndim)
     with closing(Progress(progress)) as report:
         for library, pairs in lazy.items():
             library.store(pairs, claim, report)

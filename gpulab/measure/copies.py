@@ -28,7 +28,7 @@ C = TypeVar("C", bound=Call)
 
 
 @dataclass(eq=False)
-class Region:
+class MemorySpan:
     """The memory that a group of overlapping arrays spans."""
 
     arrays: list[Array]
@@ -85,14 +85,16 @@ class Region:
         }
 
 
-def regions(call: Call, containing: Iterable[Buffer] | None = None) -> list[Region]:
+def regions(call: Call, containing: Iterable[Buffer] | None = None) -> list[MemorySpan]:
     wanted = set(call.arrays if containing is None else containing)
     return [
-        Region(group) for group in overlapping_groups(call.arrays) if not wanted.isdisjoint(group)
+        MemorySpan(group)
+        for group in overlapping_groups(call.arrays)
+        if not wanted.isdisjoint(group)
     ]
 
 
-def arrays_on(memory: dict[Region, Any]) -> dict[str, Any]:
+def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:
     return {
         name: view for region, copy in memory.items() for name, view in region.views(copy).items()
     }

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.errors import DeviceError
-from gpulab.measure.copies import Region, assign, regions
+from gpulab.measure.copies import MemorySpan, assign, regions
 from gpulab.runtime.call import Call
 
 
@@ -21,14 +21,14 @@ class Shipment:
 
     folder: str
     device: int | None
-    regions: list[Region]
+    regions: list[MemorySpan]
 
-    def stored(self, region: Region) -> np.ndarray:
+    def stored(self, region: MemorySpan) -> np.ndarray:
         """The region's bytes in its file."""
         path = os.path.join(self.folder, str(self.regions.index(region)))
         return np.memmap(path, "u1", "r+") if region.size else np.empty(0, "u1")
 
-    def unpack(self) -> dict[Region, Any]:
+    def unpack(self) -> dict[MemorySpan, Any]:
         """A copy of each region, on the device."""
         if self.device is not None:
             devices.cupy().cuda.Device(self.device).use()
@@ -55,5 +55,7 @@ def shipped(call: Call) -> Iterator[Shipment]:
                     f"There is no room for `{region.arrays[0].name}` ({region.size:,} B) in "
                     f"{tempfile.gettempdir()}: {error}. Set TMPDIR to a larger folder."
                 ) from None
-            described.append(Region([dataclasses.replace(a, owner=None) for a in region.arrays]))
+            described.append(
+                MemorySpan([dataclasses.replace(a, owner=None) for a in region.arrays])
+            )
         yield Shipment(folder, call.device, described)

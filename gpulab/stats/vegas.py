@@ -24,7 +24,7 @@ _MAX_BINS = 1024  # as in proposals.cu
 
 
 @dataclass
-class Batch:
+class Draws:
     """`values` and `extra` belong to the draws from `first` on. `peak` is the largest size."""
 
     first: int
@@ -45,7 +45,7 @@ class Sampler:
         self._code, self.proposals, self.xp, self._signed = code, proposals, xp, signed
         self.box, self.mixture, self.drawn = box, Mixture.even(box, 1), 0
 
-    def draw(self, count: int, extra: int = NOTHING) -> Batch:
+    def draw(self, count: int, extra: int = NOTHING) -> Draws:
         first, self.drawn = self.drawn, self.drawn + count
         values, extras = self.proposals.weigh(self.mixture, first, count, extra)
         low, high = float(values.min()), float(values.max())
@@ -53,7 +53,7 @@ class Sampler:
             raise self._fault(first, values, ~self.xp.isfinite(values), "It must be finite")
         if low < 0 and not self._signed:
             raise self._fault(first, values, values < 0, "A density can't be negative")
-        return Batch(first, values, extras, max(-low, high))
+        return Draws(first, values, extras, max(-low, high))
 
     def _fault(self, first: int, values: Any, wrong: Any, rule: str) -> LaunchError:
         index = self.xp.flatnonzero(wrong)[:1]
@@ -87,7 +87,7 @@ class Sampler:
             steady = exponent == power and len(self.mixture.chances) == grids
             counts = [*counts, count] if steady else []
 
-    def _tempered(self, batch: Batch, exponent: float, wanted: float) -> tuple[Any, float, float]:
+    def _tempered(self, batch: Draws, exponent: float, wanted: float) -> tuple[Any, float, float]:
         """The draws' shares, their exponent, and the number of equal draws that they are worth.
 
         The exponent is lowered until that number is as wanted. Below 1 it applies to f alone: a

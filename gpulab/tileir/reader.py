@@ -22,7 +22,7 @@ _ORDERING_ONLY = {"make_token", "join_tokens", "gdc_launch_dependents_tko", "gdc
 
 
 @dataclass(frozen=True)
-class _View:
+class _TensorView:
     type: ViewType
     operands: dict[str, tuple[Value, ...]]
 
@@ -110,7 +110,7 @@ class _Reader:
         elif name == "make_tensor_view":
             self.scope.append(self.tensor_view(types[0], operands))
         elif name.startswith("make_") and "view" in operands:
-            self.scope.append(_View(types[0], operands["view"][0].operands))
+            self.scope.append(_TensorView(types[0], operands["view"][0].operands))
         else:
             if "view" in operands:
                 [view] = operands.pop("view")
@@ -171,12 +171,12 @@ class _Reader:
             case _:
                 return container.attribute(cursor)
 
-    def tensor_view(self, type: ViewType, operands: dict[str, Any]) -> _View:
+    def tensor_view(self, type: ViewType, operands: dict[str, Any]) -> _TensorView:
         folded = {"pointer": tuple(operands["pointer"])}
         for name, known in (("shape", type.shape), ("strides", type.strides)):
             given = iter(operands[name])
             folded[name] = tuple(next(given) if n is None else self.extent(n) for n in known)
-        return _View(type, folded)
+        return _TensorView(type, folded)
 
     def extent(self, number: int) -> Value:
         """A constant for a length or a stride that the bytecode keeps in a view's type."""

@@ -9,14 +9,16 @@ from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines.cpu import CpuEngine
 from gpulab.graphs.functions.engines.elements import ElementsEngine
 from gpulab.graphs.functions.engines.persistent import PersistentEngine, Schedule, best_schedule
-from gpulab.graphs.functions.program import Program, Wiring
+from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.results import duration
 
 
 class Engines:
     """The ways to run one program with one wiring. Each is built when it is first needed."""
 
-    def __init__(self, program: Program, wiring: Wiring, asked: str, device: int | None) -> None:
+    def __init__(
+        self, program: TaskProgram, wiring: Wiring, asked: str, device: int | None
+    ) -> None:
         self.program, self.wiring, self.asked, self.device = program, wiring, asked, device
         self._elements: dict[int, ElementsEngine] = {}
         self._no_gpu = devices.why_cpu() if device is None else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.graphs.functions.program import Program
+from gpulab.graphs.functions.program import TaskProgram
 
 LAUNCH_NS = 20_000  # what a launch and the wait for it cost beyond a call on the CPU
 
@@ -41,17 +41,17 @@ class Scheme:
 DATAFLOW = Scheme("dataflow", 32)
 
 
-def rounds(program: Program, lanes: int) -> np.ndarray:
+def rounds(program: TaskProgram, lanes: int) -> np.ndarray:
     """For each level, how many times `lanes` threads must take a task."""
     return -(-program.dag.widths // lanes)
 
 
-def cpu_ns(program: Program) -> float:
+def cpu_ns(program: TaskProgram) -> float:
     batches = np.count_nonzero(np.diff(program.op_numbers))
     return len(program.dag) * _CPU_TASK_NS + batches * _CPU_BATCH_NS + program.work_ns.sum() + 10
 
 
-def gpu_ns(program: Program, scheme: Scheme, sms: int) -> float:
+def gpu_ns(program: TaskProgram, scheme: Scheme, sms: int) -> float:
     count, depth = len(program.dag), program.dag.depth
     latency = _THREAD_SLOWDOWN * program.work_ns.sum() / max(count, 1)
     # A warp runs its different ops one after another.
@@ -67,7 +67,7 @@ def gpu_ns(program: Program, scheme: Scheme, sms: int) -> float:
     return 300 + float(rounds(program, scheme.lanes).sum()) * each
 
 
-def schemes(program: Program, sms: int) -> list[tuple[float, Scheme]]:
+def schemes(program: TaskProgram, sms: int) -> list[tuple[float, Scheme]]:
     """Each scheme with its estimate, fastest first."""
     options = [DATAFLOW] + [
         Scheme("levels", lanes, shared)

@@ -1,4 +1,4 @@
-"""From Dask's spec to a `Program`: each value gets a type and slots, and each call an op."""
+"""From Dask's spec to a `TaskProgram`: each value gets a type and slots, and each call an op."""
 
 import math
 import operator
@@ -12,8 +12,8 @@ import numpy as np
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.functions import ops, spec
-from gpulab.graphs.functions.program import Program
-from gpulab.graphs.functions.spec import MAX_TASKS, Apply, Part, Ref, function_name
+from gpulab.graphs.functions.program import TaskProgram
+from gpulab.graphs.functions.spec import MAX_TASKS, Apply, InnerKey, Ref, function_name
 from gpulab.graphs.functions.values import (
     FLOAT,
     INT,
@@ -50,13 +50,13 @@ def lower(
     inputs: Sequence[Hashable],
     timeout_s: float,
     functions: dict[int, Any],
-) -> Program:
+) -> TaskProgram:
     """`functions` holds, by id, those that are frozen already, and gains the others."""
     with spec.uncollected():
-        reader = spec.Reader(tasks)
+        reader = spec.SpecReader(tasks)
         expressions = reader.ordered([*inputs, *wanted])
         _freeze(reader.functions, functions)
-        lowering, given = _Lowering(functions), set(inputs)
+        lowering, given = _SlotFiller(functions), set(inputs)
         for key, expression in expressions.items():
             lowering.define(key, expression, key in given)
         del expressions
@@ -95,13 +95,13 @@ def _require_function(function: Any) -> None:
         )
 
 
-class _Lowering:
+class _SlotFiller:
     """Here a value is a slot's number, or a tuple or list of values."""
 
     def __init__(self, functions: Mapping[int, Any]) -> None:
         self.functions = functions
         self.values: dict[Hashable, Any] = {}
-        self.ops: dict[tuple, tuple[int, ops.Op]] = {}
+        self.ops: dict[tuple, tuple[int, ops.TaskOp]] = {}
         self.constants: dict[tuple, int] = {}
         self.data: dict[int, Any] = {0: 0}  # the constants and the inputs, by slot
         # For each slot.
@@ -124,7 +124,7 @@ class _Lowering:
             ) from None
         self.values[key] = value
         for task in range(first, len(self.keys) - (not is_nested(expression))):
-            self.keys[task] = Part(key, task - first + 1)
+            self.keys[task] = InnerKey(key, task - first + 1)
 
     def _value(self, expression: Any) -> Any:
         form = type(expression)
@@ -246,7 +246,7 @@ class _Lowering:
         slots = iter(range(first, first + count))
         return mapped(lambda _: next(slots), op.result)
 
-    def program(self, timeout_s: float) -> Program:
+    def program(self, timeout_s: float) -> TaskProgram:
         count, writers = len(self.keys), np.array(self.writers)
         results = writers >= 0
         levels, op_numbers = np.zeros(count, "i4"), np.array(self.op_numbers, "i4")
@@ -283,7 +283,7 @@ class _Lowering:
         words = np.array([0 if type(each) is float else each for each in data], "i8")
         floats = np.array([type(each) is float for each in data])
         words.view("f8")[floats] = [each for each in data if type(each) is float]
-        return Program(
+        return TaskProgram(
             dag,
             [op for _, op in self.ops.values()],
             op_numbers[order],

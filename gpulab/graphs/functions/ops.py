@@ -68,7 +68,7 @@ class _GpuTask(PythonCode):
         """A task may raise: the kernel sees that, and ends the run."""
 
 
-class Op:
+class TaskOp:
     """`function` comes from `resolved`. `arguments` holds a kind, or a tuple of them, for each."""
 
     def __init__(self, function: Any, arguments: tuple, names: tuple[str, ...]) -> None:
@@ -192,7 +192,7 @@ class Op:
         return _GpuTask(_defined(source, "task", call=self._call))
 
 
-op_of = lru_cache(maxsize=2048)(Op)
+op_of = lru_cache(maxsize=2048)(TaskOp)
 
 
 @cache

@@ -13,7 +13,7 @@ from gpulab.errors import DeviceError, GraphError, LaunchError
 from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import columns, lowering, values
 from gpulab.graphs.functions.choosing import Engines
-from gpulab.graphs.functions.program import Program, Wiring
+from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.graphs.plan import Plan, flat_keys
 
 MAX_HISTORY_WORDS = 2**28
@@ -106,7 +106,7 @@ class FunctionPlan(Plan):
                 history = devices.cupy().asarray(history)
             return self._decoder.arrays(history.T)
 
-    def _lower(self, more: Sequence[Hashable], timeout_s: float) -> Program:
+    def _lower(self, more: Sequence[Hashable], timeout_s: float) -> TaskProgram:
         wanted = [*flat_keys(self._keys), *more]
         return lowering.lower(self._tasks, wanted, self._inputs, timeout_s, self._functions)
 
@@ -122,7 +122,7 @@ class FunctionPlan(Plan):
             self._feeds[name] = Engines(program, wiring, self.engines.asked, self.engines.device)
         return self._feeds[name]
 
-    def _wiring(self, program: Program, feed: Mapping[Hashable, Hashable]) -> Wiring:
+    def _wiring(self, program: TaskProgram, feed: Mapping[Hashable, Hashable]) -> Wiring:
         feeds = np.arange(program.first_input, program.first_result, dtype="i4")
         for key, source in feed.items():
             with _about_input(key):
@@ -153,7 +153,7 @@ class FunctionPlan(Plan):
         return words
 
 
-def _looked_up(keys: Any, program: Program) -> Any:
+def _looked_up(keys: Any, program: TaskProgram) -> Any:
     if isinstance(keys, list):
         return [_looked_up(each, program) for each in keys]
     return program.values[keys]

@@ -10,7 +10,7 @@ import numpy as np
 from gpulab.errors import GraphError, Location
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag
-from gpulab.graphs.functions.ops import Op
+from gpulab.graphs.functions.ops import TaskOp
 from gpulab.graphs.functions.values import Decoder, leaves, mapped
 
 # Why a run ended early. tasks.cu has the same numbers.
@@ -18,14 +18,14 @@ RAISED, STALLED, INTERRUPTED, STARVED, OVERFLOWED = 1, 2, 3, 4, 5
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class TaskProgram:
     """Each scalar has a slot: first the constants, then the inputs, then the tasks' results.
 
     Slot 0 stands for no argument. Tasks come level by level, and within a level op by op.
     """
 
     dag: Dag
-    ops: Sequence[Op]
+    ops: Sequence[TaskOp]
     op_numbers: np.ndarray  # for each task
     reads: np.ndarray  # a row of slots for each task
     writes: np.ndarray  # each task's first slot; one more entry ends the last task's
@@ -72,7 +72,7 @@ class Program:
     def form(self, value: Any) -> Any:
         return mapped(self.kinds.__getitem__, value)
 
-    def op(self, task: int) -> Op:
+    def op(self, task: int) -> TaskOp:
         return self.ops[self.op_numbers[task]]
 
     def result(self, task: int, words: np.ndarray) -> Any:

@@ -75,16 +75,16 @@ class _Target:
 def _register(package: str) -> None:
     target = _Target(package)
 
-    def choose(function: Any) -> _Function | None:
+    def choose(function: Any) -> _TaskIr | None:
         task = _task.get()
         if task and function.func_id.code in task.codes:
-            return _Function(function, target, task)
+            return _TaskIr(function, target, task)
         return None
 
     guarding.register(package, choose)
 
 
-class _Function(guarding.Guarded):
+class _TaskIr(guarding.Guarded):
     def __init__(self, function: Any, target: _Target, task: Task) -> None:
         super().__init__(function, target.package, target.guards)
         self.target, blocks = target, function.blocks

@@ -37,7 +37,7 @@ class Apply:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Part:
+class InnerKey:
     """The key of a task that has none of its own, inside the task of `key`."""
 
     key: Hashable
@@ -63,7 +63,7 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
-class Reader:
+class SpecReader:
     def __init__(self, tasks: Mapping[Hashable, Any]) -> None:
         self._tasks = tasks
         self._refs: list[Hashable] = []
@@ -73,7 +73,7 @@ class Reader:
     def read(self, key: Hashable) -> tuple[Any, list[Hashable]]:
         """A key's expression, and the keys that it refers to."""
         self._key, self._refs = key, []
-        if type(key) is Part:
+        if type(key) is InnerKey:
             node, self._scope = self._parts[key]
             return self._node(node, 0), self._refs
         self._scope = {}
@@ -158,7 +158,7 @@ class Reader:
         return self._apply(item.func, args, keywords)
 
     def _fused(self, inner: Mapping, result: Hashable, names: tuple, *given: Any) -> Ref:
-        scope = {key: Part(self._key, key) for key in (*inner, *names)}
+        scope = {key: InnerKey(self._key, key) for key in (*inner, *names)}
         self._parts |= {scope[key]: (node, scope) for key, node in inner.items()}
         self._parts |= {scope[k]: (node, self._scope) for k, node in zip(names, given, strict=True)}
         self._refs.append(scope[result])
@@ -195,7 +195,7 @@ def _cycle(keys: list[Hashable]) -> GraphError:
 def dag_of(tasks: Mapping[Hashable, Any]) -> Dag:
     """A node for each key, data included. Nothing is compiled."""
     with uncollected():
-        reader = Reader(tasks)
+        reader = SpecReader(tasks)
         expressions = reader.ordered(tasks)
         numbers = {key: number for number, key in enumerate(expressions)}
         names = [
@@ -207,15 +207,15 @@ def dag_of(tasks: Mapping[Hashable, Any]) -> Dag:
 
 
 def dependencies(tasks: Mapping[Hashable, Any]) -> dict[Hashable, set[Hashable]]:
-    reader = Reader(tasks)
+    reader = SpecReader(tasks)
 
     def needed(key: Hashable) -> set[Hashable]:
         refs, seen = reader.read(key)[1], set()
         for ref in refs:
-            if ref not in seen and type(ref) is Part:
+            if ref not in seen and type(ref) is InnerKey:
                 refs += reader.read(ref)[1]
             seen.add(ref)
-        return {ref for ref in seen if type(ref) is not Part}
+        return {ref for ref in seen if type(ref) is not InnerKey}
 
     with uncollected():
         return {key: needed(key) for key in tasks}

@@ -13,7 +13,7 @@ _MAX_UNFOLDED_DEPTH = 48
 
 
 @dataclass(frozen=True)
-class Layout:
+class Positions:
     """`pitch` is the least distance between neighbours along x and y."""
 
     x: np.ndarray
@@ -22,10 +22,10 @@ class Layout:
     rows: int
 
 
-_layouts: WeakKeyDictionary[Dag, Layout] = WeakKeyDictionary()
+_layouts: WeakKeyDictionary[Dag, Positions] = WeakKeyDictionary()
 
 
-def layout_of(dag: Dag) -> Layout:
+def layout_of(dag: Dag) -> Positions:
     if dag not in _layouts:
         _layouts[dag] = _folded(dag, _heights(dag))
     return _layouts[dag]
@@ -75,7 +75,7 @@ def _rank(dag: Dag, tasks: np.ndarray, wishes: np.ndarray, heights: np.ndarray) 
     heights[tasks] = (ranks + 0.5) / dag.widths[levels]
 
 
-def _folded(dag: Dag, heights: np.ndarray) -> Layout:
+def _folded(dag: Dag, heights: np.ndarray) -> Positions:
     """A long, thin graph winds down the square in rows."""
     depth, width = max(dag.depth, 1), max(dag.width, 1)
     rows = max(round((depth / (width + 1) / _ASPECT) ** 0.5), 1)
@@ -86,4 +86,4 @@ def _folded(dag: Dag, heights: np.ndarray) -> Layout:
     row, column = np.divmod(dag.levels, columns)
     x = (np.where(row % 2, columns - 1 - column, column) + 0.5) / columns
     y = (row + 0.5 + (heights - 0.5) * filled) / rows
-    return Layout(x, y, (1 / columns, filled / rows / width), rows)
+    return Positions(x, y, (1 / columns, filled / rows / width), rows)

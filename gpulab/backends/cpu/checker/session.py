@@ -53,7 +53,7 @@ def check_launch(
 
     With `max_work`, in elements computed, the run also stops in the middle of a block.
     """
-    run = _Run(Parameters(program, fresh()), grid, None, limit_turns, max_work)
+    run = _CheckedRun(Parameters(program, fresh()), grid, None, limit_turns, max_work)
     accesses = run.watch.accesses.values()
     if (
         any(finding.kind == "race" for finding in run.watch.findings.values())
@@ -61,14 +61,14 @@ def check_launch(
         and any(access.releases for access in accesses)
     ):
         # Following releases is slow, so it is done only if they might explain a conflict.
-        run = _Run(Parameters(program, fresh()), grid, Ordering(), limit_turns, max_work)
+        run = _CheckedRun(Parameters(program, fresh()), grid, Ordering(), limit_turns, max_work)
     findings = [*run.watch.findings.values(), *([run.hang] if run.hang else run.unwritten())]
     return Checked(
         findings, run.notes, run.watch.padded, run.skipped, run.coverage, run.ended, run.final
     )
 
 
-class _Run:
+class _CheckedRun:
     def __init__(
         self,
         parameters: Parameters,

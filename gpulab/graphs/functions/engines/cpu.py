@@ -14,7 +14,7 @@ from gpulab.graphs import runs
 from gpulab.graphs.functions import costs, guards
 from gpulab.graphs.functions.engines import cpu_loops
 from gpulab.graphs.functions.engines.cpu_loops import CALLS, FAILED_LANE, FAILED_TASK, STOP
-from gpulab.graphs.functions.program import INTERRUPTED, RAISED, STALLED, Program, Wiring
+from gpulab.graphs.functions.program import INTERRUPTED, RAISED, STALLED, TaskProgram, Wiring
 from gpulab.graphs.trace import Trace, from_clock
 
 _MAX_LANES = 256
@@ -36,7 +36,7 @@ binding.add_symbol(guards.WATCHDOG, ctypes.cast(_stopped, ctypes.c_void_p).value
 class CpuEngine:
     name = "cpu"
 
-    def __init__(self, program: Program, wiring: Wiring) -> None:
+    def __init__(self, program: TaskProgram, wiring: Wiring) -> None:
         self.program, self.wiring = program, wiring
         numbers = program.op_numbers
         # The watchdog times batches, so a task with a loop is a batch of its own.
@@ -54,9 +54,9 @@ class CpuEngine:
         values[: self.program.first_input] = self.program.constants[:, None]
         return values
 
-    def _run(self, values: np.ndarray, inputs: np.ndarray) -> "_Run":
+    def _run(self, values: np.ndarray, inputs: np.ndarray) -> "_ProgramRun":
         values[self.program.first_input : self.program.first_result] = inputs[:, None]
-        return _Run(self.program, values)
+        return _ProgramRun(self.program, values)
 
     def _is_long(self, steps: int) -> bool:
         return self.program.loops or steps * self._step_ns > _LONG_NS
@@ -96,10 +96,10 @@ class CpuEngine:
         run.complete(cpu_loops.sweep, given, self._is_long(size))
 
 
-class _Run(runs.CpuRun):
+class _ProgramRun(runs.CpuRun):
     _stack: guards.CpuStack | None = None
 
-    def __init__(self, program: Program, values: np.ndarray) -> None:
+    def __init__(self, program: TaskProgram, values: np.ndarray) -> None:
         self.program, self.values = program, values
         self.control = np.array([0, 0, -1, 0], "i8")
         self._watched = -1, 0.0  # the batch that the watchdog last saw, and since when

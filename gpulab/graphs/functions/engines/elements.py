@@ -7,8 +7,8 @@ import numpy as np
 
 from gpulab.backends.cuda import devices, images, lifetimes, linking, loading, streams
 from gpulab.graphs.functions.engines import tables
-from gpulab.graphs.functions.engines.jobs import Job, resident_blocks
-from gpulab.graphs.functions.program import Program, Wiring
+from gpulab.graphs.functions.engines.jobs import GpuJob, resident_blocks
+from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.graphs.gpu_runs import setting_up, uploaded
 
 _THREADS = 256
@@ -17,15 +17,15 @@ _MAX_SCRATCH_WORDS = 2**27
 _MAX_INLINE_INPUTS = 200  # a kernel's arguments may take 4 KiB
 
 
-def is_fused(program: Program, wiring: Wiring) -> bool:
+def is_fused(program: TaskProgram, wiring: Wiring) -> bool:
     return max(len(program.dag), len(wiring.outputs), len(wiring.feeds)) <= _MAX_FUSED_TASKS
 
 
-def _is_inline(program: Program) -> bool:
+def _is_inline(program: TaskProgram) -> bool:
     return len(program.defaults) <= _MAX_INLINE_INPUTS
 
 
-def build(program: Program, wiring: Wiring, arch: str) -> images.Image:
+def build(program: TaskProgram, wiring: Wiring, arch: str) -> images.Image:
     fused = is_fused(program, wiring)
     macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0}
     macros["STOPPABLE"] = program.may_fail or not fused
@@ -34,7 +34,7 @@ def build(program: Program, wiring: Wiring, arch: str) -> images.Image:
     return tables.build(program, arch, linking.packaged(__package__, "elements.cu"), macros, code)
 
 
-def _statements(program: Program, wiring: Wiring) -> Iterator[str]:
+def _statements(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
     def value(slot: int) -> str:
         if slot < program.first_input:
             return f"word({int(program.constants[slot]) % 2**64:#x}ull)"
@@ -53,13 +53,13 @@ def _statements(program: Program, wiring: Wiring) -> Iterator[str]:
 
 
 class ElementsEngine:
-    def __init__(self, program: Program, wiring: Wiring, device: int) -> None:
+    def __init__(self, program: TaskProgram, wiring: Wiring, device: int) -> None:
         self.program, self.wiring, self.device = program, wiring, device
         self._fused = is_fused(program, wiring)
         self._image = loading.loaded(build(program, wiring, devices.gpu(device).arch).cubin, device)
         with setting_up(device):
             table = tables.arrange(program, 1, wiring.outputs)
-            self._job = Job(table, wiring, device, narrow=False)
+            self._job = GpuJob(table, wiring, device, narrow=False)
             self._kernel = self._image.function("run", device)
             self._blocks = 4 * resident_blocks(self._kernel, _THREADS, device)
         self._given = np.zeros((len(program.defaults), 2), "i8")

@@ -26,7 +26,7 @@ _RECURSION_BYTES = 4096  # CUDA sets this much aside for every thread that the G
 _CALLEES_BYTES = 1024  # for the helpers and the maths that the deepest call still makes
 
 
-class Job:
+class GpuJob:
     """Holds the arrays that its fields point at. The device must be current while it is used."""
 
     def __init__(self, table: Table, wiring: Wiring, device: int, *, narrow: bool) -> None:
@@ -103,7 +103,7 @@ class Job:
 
 
 class JobRun(GpuRun):
-    def __init__(self, job: Job, stream: int, capacity: int = 0) -> None:
+    def __init__(self, job: GpuJob, stream: int, capacity: int = 0) -> None:
         super().__init__(job.device, stream)
         self._job, self._capacity = job, capacity
 

@@ -10,8 +10,8 @@ from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.costs import Scheme
 from gpulab.graphs.functions.engines import tables
-from gpulab.graphs.functions.engines.jobs import Job, JobRun, resident_blocks
-from gpulab.graphs.functions.program import Program, Wiring
+from gpulab.graphs.functions.engines.jobs import GpuJob, JobRun, resident_blocks
+from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.graphs.gpu_runs import pinned_words, setting_up
 
 _DATAFLOW_THREADS = 128
@@ -22,7 +22,7 @@ _EPOCHS = 2**32
 class Schedule:
     """A scheme with its table. It needs no GPU."""
 
-    def __init__(self, program: Program, wiring: Wiring, scheme: Scheme) -> None:
+    def __init__(self, program: TaskProgram, wiring: Wiring, scheme: Scheme) -> None:
         self.scheme, self.in_one_block = scheme, scheme.name == "levels"
         kept = np.concatenate([wiring.outputs, wiring.feeds]) if self.in_one_block else None
         self.table = tables.arrange(program, scheme.lanes, kept)
@@ -50,7 +50,7 @@ class Schedule:
 
 
 def best_schedule(
-    program: Program, wiring: Wiring, arch: Architecture, sms: int
+    program: TaskProgram, wiring: Wiring, arch: Architecture, sms: int
 ) -> tuple[float, Schedule]:
     """The fastest that fits, with the estimate for one step. Dataflow always fits."""
     options = ((ns, Schedule(program, wiring, each)) for ns, each in costs.schemes(program, sms))
@@ -67,7 +67,7 @@ class PersistentEngine:
         self._kernels: dict[bool, tuple[images.Image, Any, int]] = {}
         with setting_up(self.device):
             self._kernel(traced=False)
-            self._job = Job(schedule.table, wiring, device, narrow=schedule.scheme.shared)
+            self._job = GpuJob(schedule.table, wiring, device, narrow=schedule.scheme.shared)
             self._given, self._outputs = map(pinned_words, map(len, (wiring.feeds, wiring.outputs)))
             self._job.set(given=self._given)
             self._reset_values()

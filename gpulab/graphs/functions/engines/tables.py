@@ -9,7 +9,7 @@ from gpulab.backends.cuda import images, linking
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines import placement
-from gpulab.graphs.functions.program import Program
+from gpulab.graphs.functions.program import TaskProgram
 from gpulab.graphs.functions.values import BOOL, FLOAT, INT
 
 _C_TYPES = {FLOAT: "double", INT: "word", BOOL: "bool"}
@@ -20,7 +20,7 @@ _CASTS = {FLOAT: "__longlong_as_double(in[{}])", INT: "in[{}]", BOOL: "in[{}] !=
 class Table:
     """`positions` has each task's place among `rounds` of `lanes`, and `homes` each slot's."""
 
-    program: Program
+    program: TaskProgram
     lanes: int
     rounds: int
     positions: np.ndarray
@@ -47,15 +47,15 @@ class Table:
         return int(np.argmin(np.abs(self.positions - position)))
 
 
-def max_results(program: Program) -> int:
+def max_results(program: TaskProgram) -> int:
     return max((len(op.writes) for op in program.ops), default=1)
 
 
-def record_units(program: Program, *, narrow: bool) -> int:
+def record_units(program: TaskProgram, *, narrow: bool) -> int:
     return -(-(1 + max_results(program) + program.reads.shape[1]) // (4 if narrow else 2))
 
 
-def arrange(program: Program, lanes: int, kept: np.ndarray | None) -> Table:
+def arrange(program: TaskProgram, lanes: int, kept: np.ndarray | None) -> Table:
     """No round spans two levels. With `kept`, all other results make way once they have been read."""
     widths, levels = program.dag.widths, program.dag.levels
     rounds = costs.rounds(program, lanes)
@@ -72,7 +72,7 @@ def arrange(program: Program, lanes: int, kept: np.ndarray | None) -> Table:
 
 
 def build(
-    program: Program, arch: str, kernel: str, macros: dict[str, int], extra: Sequence[str] = ()
+    program: TaskProgram, arch: str, kernel: str, macros: dict[str, int], extra: Sequence[str] = ()
 ) -> images.Image:
     """A kernel's source, after tasks.cu and with the ops inlined. `extra` lines go between them."""
     macros = {
