@@ -45,10 +45,10 @@ def test_no_op_that_cutile_emits_is_refused_as_unused():
 
 
 def test_every_op_that_is_read_can_run():
-    runs = {*PURE, *Plain.SPECIAL, *FIXED_SLOTS, *dataflow.LOOPS, *dataflow.EXITS}
+    runs = {*PURE, *Plain.SPECIAL, *FIXED_SLOTS, *dataflow.LOOPS, *dataflow.EXITS, *dataflow.ADVICE}
     runs |= {*effects.LOADS, *effects.STORES, *effects.UPDATES, "if", "constant", "reduce", "scan"}
     dropped = {name for name, _ in LAYOUTS.values()} - runs
-    assert all(re.match("make_|gdc_|assume|join_tokens", name) for name in dropped), dropped
+    assert all(re.match("make_|join_tokens", name) for name in dropped), dropped
 
 
 def test_an_unknown_version_and_an_op_for_several_gpus_are_refused_by_name():

@@ -55,6 +55,11 @@ class Cursor:
     def varints(self) -> list[int]:
         return [self.varint() for _ in range(self.varint())]
 
+    def optional(self, *names: str) -> dict[str, int]:
+        """A byte of flags, and a number for each that is set."""
+        flags = self.byte()
+        return {name: self.signed_varint() for bit, name in enumerate(names) if flags >> bit & 1}
+
     def integers(self, code: str, aligned: bool = False) -> tuple[int, ...]:
         """A counted list of fixed-width integers; `code` is one of `struct`'s."""
         count, width = self.varint(), struct.calcsize(code)
@@ -145,22 +150,30 @@ class Container:
                 bits = BITS[self.types[cursor.varint()].element]
                 return cursor.byte() if bits <= 8 else cursor.signed_varint() % 2**bits
             case 3:
-                return cursor.byte()
+                return bool(cursor.byte())
             case 5:
                 return self.string(cursor)
             case 6:
                 return [self.attribute(cursor) for _ in range(cursor.varint())]
             case 10 | 11:
                 return self.dictionary(cursor)
-            case 8 | 12 as tag:  # assumptions: a divisor, then up to two optional numbers
-                divisor = [cursor.varint()] if tag == 8 else []
-                return divisor + [cursor.signed_varint() for _ in range(cursor.byte().bit_count())]
+            case 8:
+                return {"divisor": cursor.varint()} | cursor.optional("every", "along")
+            case 12:
+                return cursor.optional("lower", "upper")
             case tag:
                 raise CompileError(f"Tile IR attribute number {tag} is unknown to gpulab.")
 
     def dictionary(self, cursor: Cursor) -> dict[str, Any]:
         count = cursor.varint()
         return {self.string(cursor): self.attribute(cursor) for _ in range(count)}
+
+    @cached_property
+    def places(self) -> tuple[int, ...]:
+        """For the function and then each op, a number for the expression that it comes from."""
+        cursor = self._section(_DEBUG)
+        cursor.integers("I", aligned=True)
+        return cursor.integers("Q", aligned=True)
 
     @cached_property
     def call_chains(self) -> list[tuple[Location, ...]]:

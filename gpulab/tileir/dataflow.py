@@ -8,6 +8,7 @@ from gpulab.tileir.ir import Op, Program, Region, Value
 
 LOOPS = ("for", "loop")
 EXITS = ("yield", "continue", "break", "return")
+ADVICE = ("assume", "gdc_launch_dependents_tko", "gdc_wait_tko")  # they change no value
 
 
 def carried(loop: Op) -> tuple[Value, ...]:
@@ -47,7 +48,7 @@ def break_flag(loop: Op) -> Value | None:
 
 class Dataflow:
     def __init__(self, program: Program) -> None:
-        self.ops = list(program.body.walk())
+        self.ops = [op for op in program.body.walk() if op.name not in ADVICE]
         self.producer = {value: op for op in self.ops for value in op.results}
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 

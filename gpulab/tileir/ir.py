@@ -96,7 +96,11 @@ class Region:
 
 @dataclass(eq=False)
 class Program:
-    """One kernel. Its values are numbered from 0 to `value_count - 1`."""
+    """One kernel. Its values are numbered from 0 to `value_count - 1`.
+
+    `hints` are by architecture, or under "default", as those of a load or a store are.
+    """
 
     body: Region
     value_count: int
+    hints: dict[str, dict[str, int]] = field(default_factory=dict)

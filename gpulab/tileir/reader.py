@@ -1,8 +1,9 @@
 """Decodes a kernel's ops into a Program in which every value is a tile.
 
 The bytecode has three other kinds of value, and none is needed to run it in program order. Tokens
-and assumptions are dropped. A view is folded into the ops that use it: they get the operands
-`pointer`, `shape` and `strides`, and the attribute `view`.
+are dropped. A view is folded into the ops that use it: they get the operands `pointer`, `shape` and
+`strides`, and the attribute `view`. An `assume` has no result: it states a `divisor` of its operand
+from there on. Only the user's are kept, since cuTile derives the others.
 """
 
 import math
@@ -18,7 +19,7 @@ __all__ = ["VERSION", "Impossible", "read_container", "read_program"]
 
 _MAX_TILE_ELEMENTS = 2**24
 _TOKEN = TileType("token")
-_ORDERING_ONLY = {"make_token", "join_tokens", "gdc_launch_dependents_tko", "gdc_wait_tko"}
+_ORDERING_ONLY = {"make_token", "join_tokens"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class _Reader:
     def __init__(self, container: Container) -> None:
         self.container = container
         self.cursor = container.functions()
-        self.chains = iter(container.call_chains[1:])
+        self.debug = zip(container.places[1:], container.call_chains[1:], strict=True)
+        self.place_of: dict[Value, int] = {}
         # What each of the bytecode's value numbers means here. None is a token.
         self.scope: list[Any] = []
         self.value_count = 0
@@ -70,43 +72,49 @@ class _Reader:
         if cursor.varint() != 1:
             raise CompileError("The Tile IR bytecode must hold exactly one kernel.")
         self.container.string(cursor)  # the name
-        parameters = self.define(self.container.types[cursor.varint()])
+        parameters = self.define(self.container.types[cursor.varint()], self.container.places[0])
         cursor.byte(), cursor.varint()  # flags, and the place of its debug information
-        self.container.attribute(cursor), self.container.attribute(cursor)  # hints, arguments
+        hints, _ = self.container.attribute(cursor), self.container.attribute(cursor)
         self.cursor = Cursor(cursor.take(cursor.varint()))
         ops = []
         while self.cursor.position < len(self.cursor.data):
             ops += self.op()
-        return Program(Region(parameters, [*self.extents.values(), *ops]), self.value_count)
+        return Program(Region(parameters, [*self.extents.values(), *ops]), self.value_count, hints)
 
     def new_value(self, type: TileType) -> Value:
         self.value_count += 1
         return Value(self.value_count - 1, type)
 
-    def define(self, types: list[TileType]) -> tuple[Value, ...]:
+    def define(self, types: list[TileType], place: int) -> tuple[Value, ...]:
         values = [None if type == _TOKEN else self.new_value(type) for type in types]
         self.scope += values
+        self.place_of.update((value, place) for value in values if value)
         return tuple(filter(None, values))
 
-    def region(self) -> Region:
+    def region(self, place: int) -> Region:
         cursor, outer = self.cursor, len(self.scope)
         cursor.byte()  # the number of blocks, always one
-        parameters = self.define([self.container.types[number] for number in cursor.varints()])
+        parameters = self.define([self.container.types[n] for n in cursor.varints()], place)
         ops = [op for _ in range(cursor.varint()) for op in self.op()]
         del self.scope[outer:]  # value numbers are used again after a region
         return Region(parameters, ops)
 
     def op(self) -> list[Op]:
-        opcode, chain = self.cursor.varint(), next(self.chains) or (None,)
+        opcode, (place, lines) = self.cursor.varint(), next(self.debug)
+        chain = lines or (None,)
         if opcode not in LAYOUTS:
             name, reason = REFUSED.get(opcode, (f"number {opcode}", "it is new to gpulab"))
             raise CompileError(f"The Tile IR op {name} can't run on a CPU: {reason}.", chain[0])
         name, layout = LAYOUTS[opcode]
         op = Op(name, location=chain[0], call_site=chain[-1])
-        types, operands = self.fields(op, layout)
+        types, operands = self.fields(op, layout, place)
         operands.pop("token", None)
         if name == "assume":
-            self.scope += operands["x"]
+            [value], op.attrs = operands["x"], op.attrs["assumption"]
+            self.scope.append(value)
+            op.operands = {"x": (value,)}
+            # cuTile gives its own assumptions the place where their value is made.
+            return [op] if "divisor" in op.attrs and place != self.place_of[value] else []
         elif name == "make_tensor_view":
             self.scope.append(self.tensor_view(types[0], operands))
         elif name.startswith("make_") and "view" in operands:
@@ -117,12 +125,12 @@ class _Reader:
                 op.attrs["view"] = view.type
                 operands = view.operands | operands
             op.operands = {key: tuple(filter(None, group)) for key, group in operands.items()}
-            op.results = self.define(types)
+            op.results = self.define(types, place)
             _require_possible(op)
             return [] if name in _ORDERING_ONLY else [op]
         return []
 
-    def fields(self, op: Op, layout: str) -> tuple[list[Any], dict[str, Any]]:
+    def fields(self, op: Op, layout: str, place: int) -> tuple[list[Any], dict[str, Any]]:
         """Fills in the op's attributes and regions. Returns its result types and its operands."""
         cursor = self.cursor
         types: list[int] = []
@@ -134,7 +142,7 @@ class _Reader:
             if field in ("T", "Ts"):
                 types += [cursor.varint()] if field == "T" else cursor.varints()
             elif field == "{}":
-                op.regions = tuple(self.region() for _ in range(cursor.varint()))
+                op.regions = tuple(self.region(place) for _ in range(cursor.varint()))
             elif field.startswith("["):
                 word = cursor.varint()
                 for bit, flag in enumerate(field[1:-1].split(",")):

@@ -23,6 +23,7 @@ from gpulab.backends.cpu.sharing import deferrable_products, share_tiles, shared
 from gpulab.backends.cpu.sites import Elements, Site, view_site
 from gpulab.errors import LaunchError
 from gpulab.tileir import Op, Program
+from gpulab.tileir.dataflow import ADVICE
 from gpulab.tileir.effects import LOADS, STORES
 
 Transfer = Callable[[Batch, Site], None]
@@ -46,6 +47,8 @@ class Plain(Lowering):
         if op in self.accesses:
             locate, transfer = self.locator(op), self.transfer(op)
             return [lambda batch: transfer(batch, locate(batch))]
+        if op.name in ADVICE:
+            return []
         if op.name in ("reduce", "scan"):
             return [self.fold(op)]
         if op.name in PURE:
