@@ -23,25 +23,25 @@ is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)
 
 
 @dataclass(eq=False)
-class _Elements:
+class _Accessed:
     """Some elements in memory, and the launches that have had them as an argument."""
 
     layout: np.ndarray
-    overlapping: list["_Elements"] = field(default_factory=list)
+    overlapping: list["_Accessed"] = field(default_factory=list)
     users: list[int] = field(default_factory=list)
     writers: list[int] = field(default_factory=list)
 
 
 class _Views:
     def __init__(self, capacity: int) -> None:
-        self._known: dict[tuple, _Elements] = {}
-        self._views: list[_Elements] = []
+        self._known: dict[tuple, _Accessed] = {}
+        self._views: list[_Accessed] = []
         self._first, self._end = np.zeros((2, capacity), "u8")
 
-    def find(self, array: Array) -> _Elements:
+    def find(self, array: Array) -> _Accessed:
         key = array.address, array.shape, array.strides, array.dtype.itemsize
         if key not in self._known:
-            view = self._known[key] = _Elements(_layout(array))
+            view = self._known[key] = _Accessed(_layout(array))
             count = len(self._views)
             near = (self._first[:count] < array.end) & (self._end[:count] > array.address)
             for other in map(self._views.__getitem__, np.flatnonzero(near)):
