@@ -3,7 +3,7 @@
 import linecache
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Each may give a file a better name than its path: a notebook calls one "Cell 3".
 source_namers: list[Callable[[str], str | None]] = []
@@ -11,10 +11,11 @@ source_namers: list[Callable[[str], str | None]] = []
 
 @dataclass(frozen=True)
 class Location:
-    """A line of a file or of a cell."""
+    """A line of a file or of a cell. `column` counts from 0, and plays no part in equality."""
 
     file: str
     line: int
+    column: int = field(default=0, compare=False, repr=False)
 
     @property
     def source(self) -> str:

@@ -186,7 +186,7 @@ class Container:
             tag, chain = entry.byte(), tuple[Location, ...]()
             if tag == 4:
                 _, file, line = entry.varint(), self.strings[entry.varint()], entry.varint()
-                chain = () if in_cutile(file) else (Location(file, line),)
+                chain = () if in_cutile(file) else (Location(file, line, entry.varint()),)
             elif tag == 6:
                 chain = chains[entry.varint()] + chains[entry.varint()]
             chains.append(chain)
