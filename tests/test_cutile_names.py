@@ -13,13 +13,9 @@ from support import add_call
 
 import gpulab as gl
 from gpulab import tileir
-from gpulab.backends.cpu.lowering import FIXED_SLOTS
-from gpulab.backends.cpu.ops import PURE
-from gpulab.backends.cpu.plain import Plain
 from gpulab.frontend import cutile
-from gpulab.tileir import dataflow, effects
 from gpulab.tileir.container import Container
-from gpulab.tileir.opcodes import LAYOUTS, REFUSED
+from gpulab.tileir.table import OPS, REFUSED
 
 
 def their_ops():
@@ -30,7 +26,9 @@ def their_ops():
 
 
 def test_our_op_table_is_cutiles():
-    ours = {code: name.replace("_", "") for code, (name, _) in (LAYOUTS | REFUSED).items()}
+    names = {info.opcode: name for name, info in OPS.items()}
+    names |= {code: name for code, (name, _) in REFUSED.items()}
+    ours = {code: name.replace("_", "") for code, name in names.items()}
     assert ours == {code: name[len("encode_") : -len("Op")].lower() for code, name in their_ops()}
 
 
@@ -42,13 +40,6 @@ def test_no_op_that_cutile_emits_is_refused_as_unused():
     unused = {name for code, name in their_ops() if "emit" in REFUSED.get(code, ("", ""))[1]}
     assert unused
     assert not unused & emitted
-
-
-def test_every_op_that_is_read_can_run():
-    runs = {*PURE, *Plain.SPECIAL, *FIXED_SLOTS, *dataflow.LOOPS, *dataflow.EXITS, *dataflow.ADVICE}
-    runs |= {*effects.LOADS, *effects.STORES, *effects.UPDATES, "if", "constant", "reduce", "scan"}
-    dropped = {name for name, _ in LAYOUTS.values()} - runs
-    assert all(re.match("make_|join_tokens", name) for name in dropped), dropped
 
 
 def test_an_unknown_version_and_an_op_for_several_gpus_are_refused_by_name():

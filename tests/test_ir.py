@@ -1,9 +1,68 @@
 """The reader, the table of ops, and building and rewriting programs."""
 
+import ast
+from pathlib import Path
+
 import cuda.tile as ct
 import numpy as np
 
 import gpulab as gl
+from gpulab.backends.cpu.lowering import FIXED_SLOTS
+from gpulab.backends.cpu.ops import PURE, floats
+from gpulab.backends.cpu.plain import Plain
+from gpulab.tileir import Kind
+from gpulab.tileir.table import OPS
+
+PACKAGE = Path(gl.__file__).parent
+
+
+def named(kinds):
+    return {name for name, info in OPS.items() if info.kind in kinds}
+
+
+def test_the_cpu_backend_has_every_op_of_the_table():
+    pure = Kind.ELEMENTWISE | Kind.MOVE | Kind.REPACK | Kind.MATMUL | Kind.IOTA
+    assert set(PURE) == named(pure)
+    assert set(FIXED_SLOTS) == named(Kind.GRID)
+    assert set(floats._EXACT) == {n for n in named(Kind.ARITHMETIC) if OPS[n].rounds == "once"}
+    lowered = Kind.CONSTANT | Kind.GRID | Kind.CONTROL | Kind.EXIT | Kind.ADVICE
+    unread = Kind.TOKEN | Kind.ARRAY | Kind.VIEW
+    assert set(Plain.SPECIAL) == set(~(pure | lowered | unread | Kind.MEMORY | Kind.FOLD))
+    assert {name for name, info in OPS.items() if info.moves} == named(Kind.MOVE)
+
+
+def name_tests(source):
+    """The lines that compare a name with an op's, or list ops other than as a table's keys."""
+
+    def is_op(node):
+        return isinstance(node, ast.Constant) and node.value in OPS
+
+    nodes = list(ast.walk(ast.parse(source)))
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    keys = [call.args[0] for call in calls if ast.unparse(call.func) == "dict.fromkeys"]
+    for node in nodes:
+        if isinstance(node, ast.Compare) and "name" in ast.unparse(node):
+            if any(map(is_op, ast.walk(node))):
+                yield node.lineno
+        elif isinstance(node, ast.MatchValue) and is_op(node.value):
+            yield node.lineno
+        elif isinstance(node, ast.Tuple | ast.List | ast.Set) and node not in keys:
+            ops = sum(map(is_op, node.elts))
+            if ops > max(len(node.elts) / 2, 1):
+                yield node.lineno
+
+
+def test_only_tables_know_the_names_of_ops():
+    assert sorted(name_tests('op.name == "for"\nLOOPS = ("for", "loop")')) == [1, 2]
+    sources = {str(f.relative_to(PACKAGE)): f.read_text() for f in PACKAGE.rglob("*.py")}
+    found = [
+        f"{file}:{line}"
+        for file, source in sources.items()
+        if "gpulab.tileir" in source or ".program()" in source
+        if not file.startswith("tileir/printer/")  # it spells each op, and cuTile's idioms
+        for line in name_tests(source)
+    ]
+    assert not found
 
 
 @gl.kernel(occupancy=2)

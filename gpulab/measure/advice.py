@@ -12,7 +12,7 @@ from gpulab.measure import tensor_cores
 from gpulab.measure.cures import Cures
 from gpulab.measure.occupancy import WARP, accumulator_registers, curves, occupancy
 from gpulab.results import listed
-from gpulab.tileir.counts import MATRIX_PRODUCTS
+from gpulab.tileir import Kind
 
 if TYPE_CHECKING:
     from gpulab.measure.resources import Resources
@@ -38,7 +38,7 @@ def concerns(cures: Cures, found: "Resources", card: str, sms: int) -> Iterator[
                 f"{arch.registers:,}, so no count of warps can hold it in one block."
             )
         yield Concern(cause, partial(cures.for_spills, found))
-    products = [op for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS]
+    products = call.program().body.find(Kind.MATMUL)
     served = tensor_cores.lines_served(call.kernel.build().binary(call.binding, arch.name))
     missed = {op.location: op for op in products if op.location not in served}
     for op in missed.values():

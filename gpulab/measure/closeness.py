@@ -22,10 +22,10 @@ from gpulab.measure.expecting import Expected
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import to_numpy
-from gpulab.tileir import Op, Program
-from gpulab.tileir.counts import MATRIX_PRODUCTS, flops
+from gpulab.tileir import Kind, Op, Program
+from gpulab.tileir.counts import flops
 from gpulab.tileir.dataflow import Dataflow
-from gpulab.tileir.ir import BITS
+from gpulab.tileir.ir import BITS, FLOAT_BITS
 
 _CHUNK = 2**22
 _APPROXIMATE = 2.0**-11  # the hardware's fast functions, and the sums of fp8 tensor cores
@@ -41,9 +41,9 @@ def _dtype_epsilon(dtype: np.dtype) -> float:
 
 
 def _rounds(op: Op) -> bool:
-    if op.name == "ftof":
+    if op.kind is Kind.CAST and op.inputs[0].type.element in FLOAT_BITS:
         return _epsilon(op.type.element) > _epsilon(op.inputs[0].type.element)
-    return bool(op.results) and (op.name == "itof" or flops(op) > 0)
+    return bool(op.results) and (op.info.rounds is not None or flops(op) > 0)
 
 
 def coarsest_rounding(program: Program) -> Op | None:
@@ -83,11 +83,11 @@ class Precision:
         for op in ops:
             if _rounds(op) and BITS[op.type.element] > 8:
                 epsilon = max(epsilon, _epsilon(op.type.element))
-            fp8_product = op.name in MATRIX_PRODUCTS and op.inputs[0].type.element.startswith("f8")
+            fp8_product = op.kind is Kind.MATMUL and op.inputs[0].type.element.startswith("f8")
             if fp8_product or op.attrs.get("rounding") == "approx":
                 epsilon = max(epsilon, _APPROXIMATE)
-        sums = ("reduce", "scan", "for", "loop", *MATRIX_PRODUCTS)
-        accumulates = any(op.name in sums or op.attrs.get("mode") == "addf" for op in ops)
+        sums = Kind.FOLD | Kind.LOOP | Kind.MATMUL
+        accumulates = any(op.kind in sums or op.is_atomic_float_add for op in ops)
         return cls(epsilon, accumulates, rtol, atol)
 
     def tolerance(self, dtype: np.dtype, expected: Expected) -> Tolerance:

@@ -16,6 +16,7 @@ from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers, to_numpy
+from gpulab.tileir import Kind
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.padding import cure_for, spoiled_by
 
@@ -149,7 +150,7 @@ class Comparer:
         for load, value in self.checked.padded.items():
             spoiled = value is not None and spoiled_by(flow, load, value)
             # A kernel that masks has probably dealt with what can't be followed.
-            if spoiled and (spoiled.certain or all(op.name != "select" for op in flow.ops)):
+            if spoiled and (spoiled.certain or all(op.kind is not Kind.SELECT for op in flow.ops)):
                 return (
                     f"The load on {line_of(load.location, store)} pads with {value:g}, and that "
                     f"{'counts' if spoiled.certain else 'may count'} in the {spoiled.what} "

@@ -2,7 +2,7 @@
 
 from gpulab.backends.cuda.architectures import Architecture
 from gpulab.runtime.tile_call import TileCall
-from gpulab.tileir.counts import MATRIX_PRODUCTS
+from gpulab.tileir import Kind
 from gpulab.tileir.ir import BITS
 
 WARP = 32
@@ -62,7 +62,7 @@ def curves(
 
 def accumulator_registers(call: TileCall, arch: Architecture) -> int:
     """What a block needs for its largest product, unless that lies in tensor memory."""
-    products = (op.type for op in call.program().body.walk() if op.name in MATRIX_PRODUCTS)
+    products = (op.type for op in call.program().body.find(Kind.MATMUL))
     needed = max((tile.size * BITS[tile.element] // 32 for tile in products), default=0)
     return 0 if arch.tensor_columns else needed
 

@@ -8,8 +8,8 @@ import numpy as np
 from gpulab.backends.cuda import devices
 from gpulab.backends.cuda.architectures import ARCHITECTURES, Architecture
 from gpulab.measure import clocks
-from gpulab.tileir import Program
-from gpulab.tileir.counts import MATRIX_PRODUCTS, flops
+from gpulab.tileir import Kind, Program
+from gpulab.tileir.counts import flops
 from gpulab.tileir.ir import BITS
 
 
@@ -29,8 +29,7 @@ FindRoof = Callable[[float, float], Roof]
 
 def unit_of(program: Program) -> tuple[str, bool]:
     """The element type that does the kernel's heaviest work, and whether that is a product."""
-    products = [op for op in program.body.walk() if op.name in MATRIX_PRODUCTS]
-    if products:
+    if products := program.body.find(Kind.MATMUL):
         return max(products, key=flops).operand("x").type.element, True
     types = {op.inputs[-1].type.element for op in program.body.walk() if flops(op)}
     if types and types <= {"f16", "bf16"}:

@@ -209,7 +209,7 @@ class Search:
             worker.call(trials.allow_for_rounding, model, timeout_s=_SET_UP_TIMEOUT_S)
             verdict = self._ask(worker, trials.verify, candidate)
         # A sum that is split over more blocks is rounded more often than the untuned call's.
-        sums = any(op.attrs.get("mode") == "addf" for op in call.program().body.walk())
+        sums = any(op.is_atomic_float_add for op in call.program().body.walk())
         if not verdict.right and sums and call.grid != self.call.grid:
             verdict = self._ask(worker, trials.verify_with_own_rounding, candidate, runs=30)
         return verdict

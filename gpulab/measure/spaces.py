@@ -9,7 +9,7 @@ from gpulab.errors import LaunchError
 from gpulab.runtime.arrays import is_array
 from gpulab.runtime.binding import plain_scalar
 from gpulab.runtime.tile_call import HINTS, TileCall
-from gpulab.tileir.counts import MATRIX_PRODUCTS
+from gpulab.tileir import Kind
 
 Config = dict[str, Any]
 Space = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
@@ -58,7 +58,7 @@ def _require_size(count: int) -> None:
 
 def _hints_alone(call: TileCall) -> list[Config]:
     """The call's own hints come first."""
-    multiplies = any(op.name in MATRIX_PRODUCTS for op in call.program().body.walk())
+    multiplies = bool(call.program().body.find(Kind.MATMUL))
     space = {
         "occupancy": (None, 2) if multiplies else (None, 2, 4, 8),
         "num_worker_warps": (None, 8) if multiplies else (None, 4, 8),

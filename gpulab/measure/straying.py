@@ -13,7 +13,7 @@ from gpulab.errors import LaunchError
 from gpulab.measure.copies import host_arguments
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
-from gpulab.tileir import Op
+from gpulab.tileir import Kind, Op
 
 _MAX_WORK = 2**27
 
@@ -22,19 +22,15 @@ def first_stray(call: TileCall) -> Finding | None:
     """A `bounds` finding that `gl.check` would make, if there is one."""
     grid, parameters = padded(call.grid), call.parameters()
     watch = Watch(parameters, math.prod(grid), None)
-    ops = watch.flow.ops
-    constants = {op.results[0] for op in ops if op.name == "constant"}
-    subtiles = (
-        op.inputs[1 + (op.name == "insert") :] for op in ops if op.name in ("extract", "insert")
-    )
+    body = parameters.program.body
+    constants = {op.results[0] for op in body.find(Kind.CONSTANT)}
+    subtiles = (op.inputs[op.info.moves :] for op in body.find(Kind.SUBTILE))
     # A trace sees neither subtiles nor a list's items, nor whether a load's value is used.
     in_doubt = bool(parameters.tables) or not all(map(constants.issuperset, subtiles))
 
     def observe(op: Op, batch: Batch, site: Site) -> None:
         nonlocal in_doubt
-        rank = len(
-            op.attrs["view"].tile if "view" in op.attrs else op.operand("pointer").type.shape
-        )
+        rank = len(watch.accesses[op].tile)
         in_doubt |= watch.bounds(op, batch, site, rank) is not None
 
     if trace(grid, parameters, observe).unseen and not watch.findings:

@@ -18,7 +18,7 @@ from gpulab.runtime.binding import Binding, map_leaves, plain_scalar
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import Call
 from gpulab.runtime.grids import GridLike, padded, sizes_of
-from gpulab.tileir import Program
+from gpulab.tileir import Kind, Program
 
 if TYPE_CHECKING:
     from gpulab.runtime.kernel import Kernel
@@ -114,7 +114,7 @@ class TileCall(Call):
         return self.kernel.build().program(self.binding)
 
     def prints(self) -> bool:
-        return any(op.name == "print_tko" for op in self.program().body.walk())
+        return bool(self.program().body.find(Kind.PRINT))
 
     def parameters(self) -> Parameters:
         return Parameters(self.program(), self.binding.arguments)

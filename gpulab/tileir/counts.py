@@ -2,38 +2,27 @@
 
 from collections.abc import Callable
 
-from gpulab.tileir.dataflow import LOOPS, Dataflow
-from gpulab.tileir.effects import LOADS, UPDATES
+from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import Op, Program, Value
-
-MATRIX_PRODUCTS = ("mmaf", "mmaf_scaled", "mmai")
-
-# Comparisons, casts, signs and selections count for nothing.
-_FLOPS_PER_ELEMENT = {"fma": 2} | dict.fromkeys(
-    (
-        "addf", "subf", "mulf", "divf", "remf", "maxf", "minf", "sqrt", "rsqrt", "exp", "exp2",
-        "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan2", "fpowf", "fpowi",
-    ),
-    1,
-)  # fmt: skip
+from gpulab.tileir.kinds import Kind
 
 
 def flops(op: Op) -> int:
     """What one block spends on the op, padding included. A loop's body is not counted here."""
-    if op.name in MATRIX_PRODUCTS:
+    if op.kind is Kind.MATMUL:
         return 2 * op.type.size * op.operand("x").type.shape[-1]
-    if op.name in ("reduce", "scan"):
+    if op.kind in Kind.FOLD:
         tile = op.inputs[0].type
         combinations = tile.size - tile.size // tile.shape[op.attrs["axis"]]
         return combinations * sum(map(flops, op.regions[0].ops))
-    if op.attrs.get("mode") == "addf":
+    if op.is_atomic_float_add:
         return op.operand("value").type.size
-    return _FLOPS_PER_ELEMENT[op.name] * op.type.size if op.name in _FLOPS_PER_ELEMENT else 0
+    return op.info.flops and op.info.flops * op.type.size
 
 
 def control_inputs(op: Op) -> tuple[Value, ...]:
     """The operands that decide where control goes."""
-    return {"if": op.inputs, "for": op.inputs[:3]}.get(op.name, ())
+    return op.inputs[: {Kind.IF: 1, Kind.FOR: 3}.get(op.kind, 0)]
 
 
 def address_inputs(op: Op) -> list[Value]:
@@ -53,7 +42,7 @@ class DataDependence:
         self.values: set[Value] = set()
         self.ops: set[Op] = set()
         for op in self.flow.ops:
-            if op.name in LOADS + UPDATES and not is_known(op):
+            if op.kind in (Kind.LOAD, Kind.UPDATE) and not is_known(op):
                 self.values.update(op.results)
         sizes = None
         while sizes != (sizes := (len(self.values), len(self.ops))):
@@ -66,22 +55,22 @@ class DataDependence:
         """Whether the data decides if a memory op runs, or which elements it touches."""
         return access in self.ops or not self.values.isdisjoint(address_inputs(access))
 
-    def _follow_control(self, ops: list[Op]) -> set[str]:
+    def _follow_control(self, ops: list[Op]) -> set[Kind]:
         """Returns the kinds of jump out of `ops` that depend on data."""
-        escapes: set[str] = set()
+        escapes: set[Kind] = set()
         for op in ops:
-            inner = {name for region in op.regions for name in self._follow_control(region.ops)}
+            inner = {kind for region in op.regions for kind in self._follow_control(region.ops)}
             unknown = escapes or not self.values.isdisjoint(control_inputs(op))
-            if unknown or (inner and op.name in LOOPS):
+            if unknown or (inner and op.kind in Kind.LOOP):
                 self.ops.update(op.walk())
                 self.values.update(result for each in op.walk() for result in each.results)
                 inner |= _jumps_out_of(op)
-            escapes |= inner - {"break", "continue"} if op.name in LOOPS else inner
+            escapes |= inner & {Kind.RETURN} if op.kind in Kind.LOOP else inner
         return escapes
 
 
-def _jumps_out_of(op: Op) -> set[str]:
-    if op.name in ("break", "continue", "return"):
-        return {op.name}
-    inner = {name for region in op.regions for each in region.ops for name in _jumps_out_of(each)}
-    return inner & {"return"} if op.name in LOOPS else inner
+def _jumps_out_of(op: Op) -> set[Kind]:
+    if op.kind in (Kind.BREAK, Kind.CONTINUE, Kind.RETURN):
+        return {op.kind}
+    inner = {kind for region in op.regions for each in region.ops for kind in _jumps_out_of(each)}
+    return inner & {Kind.RETURN} if op.kind in Kind.LOOP else inner

@@ -5,50 +5,49 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from gpulab.tileir.ir import Op, Program, Region, Value
-
-LOOPS = ("for", "loop")
-EXITS = ("yield", "continue", "break", "return")
-ADVICE = ("assume", "gdc_launch_dependents_tko", "gdc_wait_tko")  # they change no value
+from gpulab.tileir.kinds import Kind
 
 
 def carried(loop: Op) -> tuple[Value, ...]:
     """The parameters that a loop's `continue` sets."""
-    return loop.regions[0].parameters[loop.name == "for" :]
+    return loop.regions[0].parameters[loop.kind is Kind.FOR :]
 
 
 def initial(loop: Op) -> tuple[Value, ...]:
     """The first values of `carried(loop)`. A `for` has its start, stop and step before them."""
-    return loop.operands["values"][3 if loop.name == "for" else 0 :]
+    return loop.operands["values"][3 if loop.kind is Kind.FOR else 0 :]
 
 
 def exits_of(op: Op) -> Iterator[Op]:
     """The ops that hand values to `op` from inside its regions."""
 
-    def search(region: Region, names: tuple[str, ...]) -> Iterator[Op]:
+    def search(region: Region, kinds: Kind) -> Iterator[Op]:
         for inner in region.ops:
-            if inner.name in names:
+            if inner.kind in kinds:
                 yield inner
-            elif inner.name == "if" and "yield" not in names:
+            elif inner.kind is Kind.IF and kinds is not Kind.YIELD:
                 for branch in inner.regions:
-                    yield from search(branch, names)
+                    yield from search(branch, kinds)
 
     for region in op.regions:
-        yield from search(region, ("continue", "break") if op.name in LOOPS else ("yield",))
+        yield from search(
+            region, Kind.CONTINUE | Kind.BREAK if op.kind in Kind.LOOP else Kind.YIELD
+        )
 
 
 def break_flag(loop: Op) -> Value | None:
     """cuTile writes a `for` with a `break` as one that does nothing once a variable is set."""
-    first = next((op for op in loop.regions[0].ops if op.name != "constant"), None)
-    if first and first.name == "if" and first.inputs[0] in carried(loop):
+    first = next((op for op in loop.regions[0].ops if op.kind is not Kind.CONSTANT), None)
+    if first and first.kind is Kind.IF and first.inputs[0] in carried(loop):
         skip = first.regions[0].ops[0]
-        if skip.name == "continue" and skip.inputs == carried(loop):
+        if skip.kind is Kind.CONTINUE and skip.inputs == carried(loop):
             return first.inputs[0]
     return None
 
 
 class Dataflow:
     def __init__(self, program: Program) -> None:
-        self.ops = [op for op in program.body.walk() if op.name not in ADVICE]
+        self.ops = [op for op in program.body.walk() if op.kind not in Kind.ADVICE]
         self.producer = {value: op for op in self.ops for value in op.results}
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 
@@ -62,14 +61,14 @@ class Dataflow:
                 sources[target].append(origin)
 
         for op in self.ops:
-            if op.name in LOOPS:
+            if op.kind in Kind.LOOP:
                 copy(initial(op), carried(op))
                 for exit in exits_of(op):
-                    copy(exit.inputs, op.results if exit.name == "break" else carried(op))
-                if op.name == "for":
+                    copy(exit.inputs, op.results if exit.kind is Kind.BREAK else carried(op))
+                if op.kind is Kind.FOR:
                     copy(carried(op), op.results)
                     sources[op.regions[0].parameters[0]] += op.inputs[:3]
-            elif op.name == "if":
+            elif op.kind is Kind.IF:
                 for exit in exits_of(op):
                     copy(exit.inputs, op.results)
             else:

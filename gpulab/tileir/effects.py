@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from gpulab.tileir.dataflow import EXITS, LOOPS, Dataflow
+from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import Op, Program, Value
-
-LOADS = ("load_view_tko", "load_ptr_tko")
-STORES = ("store_view_tko", "store_ptr_tko")
-UPDATES = ("atomic_rmw_tko", "atomic_cas_tko", "atomic_red_view_tko")
+from gpulab.tileir.kinds import Kind
 
 
 @dataclass(frozen=True)
@@ -27,11 +24,17 @@ class Access:
 
     @property
     def reads(self) -> bool:
-        return self.op.name not in STORES
+        return self.op.kind is not Kind.STORE
 
     @property
     def writes(self) -> bool:
-        return self.op.name not in LOADS
+        return self.op.kind is not Kind.LOAD
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        """The shape of what it loads or stores."""
+        view = self.op.attrs.get("view")
+        return view.tile if view else self.op.operand("pointer").type.shape
 
     @cached_property
     def atomic(self) -> bool:
@@ -55,7 +58,7 @@ def accesses(program: Program) -> dict[Op, Access]:
     """Every memory op of the program, in program order."""
     if program not in _known:
         flow = Dataflow(program)
-        memory_ops = (op for op in flow.ops if op.name in LOADS + STORES + UPDATES)
+        memory_ops = (op for op in flow.ops if op.kind in Kind.MEMORY)
         _known[program] = {op: _access(program, flow, op) for op in memory_ops}
     return _known[program]
 
@@ -66,25 +69,23 @@ def may_be_hoisted(flow: Dataflow, load: Op) -> bool:
     It also writes a helper with an early `return` as a loop.
     """
     later = flow.ops[flow.ops.index(load) + 1 :]
-    in_loops = {inner for op in later if op.name in LOOPS for inner in op.regions[0].walk()}
+    in_loops = {inner for op in later if op.kind in Kind.LOOP for inner in op.regions[0].walk()}
     derived = set(load.results)
     for op in later:
         if op not in in_loops and not derived.isdisjoint(op.inputs):
-            if op.name in (*STORES, *UPDATES, *EXITS, *LOOPS, "assert", "print_tko"):
+            if op.kind in Kind.EFFECT | Kind.EXIT | Kind.LOOP:
                 return False
             derived.update(op.results)
-    return load.name in LOADS and any(not derived.isdisjoint(op.inputs) for op in in_loops)
+    return load.kind is Kind.LOAD and any(not derived.isdisjoint(op.inputs) for op in in_loops)
 
 
 def _access(program: Program, flow: Dataflow, op: Op) -> Access:
     def origins(value: Value) -> list[Value]:
         producer = flow.producer.get(value)
-        if producer and producer.name in LOADS:
+        if producer and producer.kind is Kind.LOAD:
             return [producer.operand("pointer")]
-        if producer and value.type.element != "ptr":  # an address on its way out of a list's table
-            return list(producer.inputs[:1])
-        if producer and producer.name == "int_to_ptr":
-            return list(producer.inputs)
+        if producer and (value.type.element != "ptr" or producer.kind is Kind.BITCAST):
+            return list(producer.inputs[:1])  # an address on its way out of a list's table
         return [source for source in flow.sources[value] if source.type.element == "ptr"]
 
     chain = flow.ancestors([op.operand("pointer")], origins)

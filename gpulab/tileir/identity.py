@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpulab.errors import CompileError, Location
 from gpulab.tileir.container import Container
+from gpulab.tileir.kinds import Kind
 from gpulab.tileir.reader import read_container
 
 
@@ -22,7 +23,7 @@ def identity_of(bytecode: bytes) -> Identity:
         program = read_container(container)
     except CompileError:
         return whole
-    if any(op.name == "assert" for op in program.body.walk()):
+    if program.body.find(Kind.ASSERT):
         return whole  # the machine code prints the file and the line
     numbers: dict[Location, int] = {}
     pattern = [

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab.errors import Location
+from gpulab.tileir.kinds import Kind, OpInfo
+from gpulab.tileir.table import OPS
 
 # Integers are signless: an op that cares carries the sign.
 INTEGER_BITS = {"i1": 1, "i4": 4, "i8": 8, "i16": 16, "i32": 32, "i64": 64}
@@ -66,6 +68,12 @@ class Op:
     regions: tuple["Region", ...] = ()
     location: Location | None = None
     call_site: Location | None = None
+    info: OpInfo = field(init=False, repr=False)
+    kind: Kind = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.info = OPS[self.name]
+        self.kind = self.info.kind
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -74,6 +82,11 @@ class Op:
     @property
     def type(self) -> TileType:
         return self.results[0].type
+
+    @property
+    def is_atomic_float_add(self) -> bool:
+        """Such sums are made in any order, so their last bits vary."""
+        return self.attrs.get("mode") == "addf"
 
     def operand(self, name: str) -> Value:
         return self.operands[name][0]
@@ -92,6 +105,10 @@ class Region:
     def walk(self) -> Iterator[Op]:
         for op in self.ops:
             yield from op.walk()
+
+    def find(self, kind: Kind) -> list[Op]:
+        """The ops of a kind or a group, at any depth."""
+        return [op for op in self.walk() if op.kind in kind]
 
 
 @dataclass(eq=False)

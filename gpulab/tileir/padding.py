@@ -1,24 +1,19 @@
 """What a load's padding does to the sums, maxima and products that it reaches."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.tileir.counts import MATRIX_PRODUCTS
-from gpulab.tileir.dataflow import LOOPS, Dataflow, carried, exits_of
+from gpulab.tileir.dataflow import Dataflow, carried, exits_of
 from gpulab.tileir.ir import FLOAT_BITS, Op, Value
+from gpulab.tileir.kinds import PRODUCT, SUM, Kind
 
 MODES = {"ZERO": 0.0, "NEG_INF": -math.inf, "POS_INF": math.inf}
 
-# Each fold's name, and the value that leaves it as it is.
-_FOLDS = {
-    "addf": ("sum", 0.0), "addi": ("sum", 0.0), "mulf": ("product", 1.0), "muli": ("product", 1.0),
-    "maxf": ("max", -math.inf), "maxi": ("max", -math.inf),
-    "minf": ("min", math.inf), "mini": ("min", math.inf),
-}  # fmt: skip
-_KEEPS = ("reshape", "permute", "broadcast", "extract", "cat", "ftof", "itof", "exti", "trunci")
-_ZERO_AT_ZERO = ("sqrt", "sin", "tan", "sinh", "tanh")
+_KEEPS = Kind.MOVE | Kind.CAST
+_ENDS_IN = {"fma": SUM}
 _UNKNOWN = math.nan
 
 
@@ -38,36 +33,34 @@ def spoiled_by(flow: Dataflow, load: Op, padding: float) -> Spoiled | None:
     """The first fold that the padding reaches with a value that counts. `ct.where` stops it."""
     padded: dict[Value, float] = {load.results[0]: padding}
     magnitudes: set[Value] = set()  # never negative, so that 0 leaves their maximum as it is
-    loops = [op for op in flow.ops if op.name in LOOPS]
+    loops = [op for op in flow.ops if op.kind in Kind.LOOP]
     variables = {value for loop in loops for value in carried(loop) if value.type.size > 1}
     for op in flow.ops:
         given = [padded.get(value) for value in op.inputs]
-        if op.regions and op.name not in ("reduce", "scan"):
+        if op.regions and op.kind not in Kind.FOLD:
             continue
         if all(x is None for x in given):
             continue
-        if op.name == "continue":
+        if op.kind is Kind.CONTINUE:
             loop = next(each for each in loops if op in exits_of(each))
             padded |= {v: x for v, x in zip(loop.results, given, strict=False) if x is not None}
-        if not variables.isdisjoint(op.inputs) and op.name in (*_FOLDS, "fma"):
+        fold = op.info.fold or _ENDS_IN.get(op.name)
+        if fold and not variables.isdisjoint(op.inputs):
             # An accumulator stands for a fold across the turns: its own part is neutral.
-            neutral = _FOLDS.get(op.name, _FOLDS["addf"])[1]
+            neutral = fold.neutral
             given = [
                 neutral if v in variables else x for v, x in zip(op.inputs, given, strict=True)
             ]
-        if op.name in MATRIX_PRODUCTS and any(x not in (None, 0) for x in given[:2]):
+        if op.kind is Kind.MATMUL and any(x not in (None, 0) for x in given[:2]):
             return Spoiled(op, "matmul", not any(x != x for x in given[:2]))
-        if op.name in ("reduce", "scan"):
+        if op.kind in Kind.FOLD:
             what, neutral = _fold(op)
             if given[0] != neutral and not (
                 what == "max" and given[0] == 0 and op.inputs[0] in magnitudes
             ):
                 return Spoiled(op, what, given[0] == given[0] and neutral == neutral)
-        elif op.results and op.name not in ("select", *MATRIX_PRODUCTS):
-            squares = op.name == "mulf" and op.inputs[0] is op.inputs[1]
-            if op.name in ("absf", "absi") or squares or (
-                op.name in _KEEPS and op.inputs[0] in magnitudes
-            ):  # fmt: skip
+        elif op.results and op.kind not in (Kind.SELECT, Kind.MATMUL):
+            if _never_negative(op, magnitudes):
                 magnitudes.add(op.results[0])
             padded[op.results[0]] = _through(op, given)
     return None
@@ -96,36 +89,54 @@ def _spelled(value: float) -> str:
 
 def _fold(op: Op) -> tuple[str, float]:
     body = op.regions[0].ops
-    if body[0].name in _FOLDS and len(body) == 2:
-        return _FOLDS[body[0].name]
-    tests = [each for each in body if each.name in ("cmpf", "cmpi")]
+    if body[0].info.fold and len(body) == 2:
+        return body[0].info.fold
+    tests = [each for each in body if each.kind is Kind.COMPARISON]
     order = next((t.attrs["predicate"] for t in tests if t.attrs["predicate"] in ("gt", "lt")), "")
     if len(op.inputs) == 2 and order:
         return ("argmax", -math.inf) if order == "gt" else ("argmin", math.inf)
     return op.name, _UNKNOWN
 
 
+def _never_negative(op: Op, magnitudes: set[Value]) -> bool:
+    if op.kind in _KEEPS:
+        return magnitudes.issuperset(op.inputs[: op.info.moves or 1])
+    squares = op.info.fold is PRODUCT and op.inputs[0] is op.inputs[1]
+    return _THROUGH.get(op.name) is abs or (squares and op.type.element in FLOAT_BITS)
+
+
 def _through(op: Op, given: list[float | None]) -> float:
     """The padding after an elementwise op. Other operands are finite, and factors positive."""
-    name, (x, *rest) = op.name, given
-    if name in _KEEPS:
-        return next(each for each in given if each is not None)
-    if name in ("mulf", "muli", "divf", "fma"):
-        factors = [each for each in given[:2] if each is not None]
-        x = _UNKNOWN if name == "divf" and given[1] is not None else math.prod(factors)
-        if name != "fma":
-            return x
-        name, x, rest = "addf", x if factors else None, given[2:]
-    if name in ("addf", "addi", "subf", "subi"):
-        y = rest[0] if rest[0] is None or name.startswith("add") else -rest[0]
-        known = [each for each in (x, y) if each is not None]
-        return sum(known) if len(known) == 2 or math.isinf(known[0]) else _UNKNOWN
-    if x is None:
-        return _UNKNOWN
-    if name in _FOLDS and rest[0] is not None:
-        return float((np.maximum if name.startswith("max") else np.minimum)(x, rest[0]))
-    if name in ("exp", "exp2"):
-        return math.exp(min(x, 0)) if x <= 0 else _UNKNOWN
-    if name in ("negf", "negi", "absf", "absi"):
-        return -x if name.startswith("neg") else abs(x)
-    return x if x == 0 and name in _ZERO_AT_ZERO else _UNKNOWN
+    if op.name in _THROUGH:
+        return _THROUGH[op.name](*given)
+    return next(x for x in given if x is not None) if op.kind in _KEEPS else _UNKNOWN
+
+
+def _sum(*terms: float | None) -> float:
+    known = [x for x in terms if x is not None]
+    return sum(known) if len(known) == 2 or math.isinf(known[0]) else _UNKNOWN
+
+
+def _product(*factors: float | None) -> float:
+    return math.prod(x for x in factors if x is not None)
+
+
+def _extreme(choose: np.ufunc) -> Callable[..., float]:
+    return lambda x, y: _UNKNOWN if x is None or y is None else float(choose(x, y))
+
+
+# An operand that holds no padding is None.
+_THROUGH: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("addf", "addi"), _sum),
+    **dict.fromkeys(("subf", "subi"), lambda x, y: _sum(x, y and -y)),
+    **dict.fromkeys(("mulf", "muli"), _product),
+    **dict.fromkeys(("maxf", "maxi"), _extreme(np.maximum)),
+    **dict.fromkeys(("minf", "mini"), _extreme(np.minimum)),
+    **dict.fromkeys(("negf", "negi"), lambda x: -x),
+    **dict.fromkeys(("absf", "absi"), abs),
+    **dict.fromkeys(("exp", "exp2"), lambda x: math.exp(x) if x <= 0 else _UNKNOWN),
+    **dict.fromkeys(("sqrt", "sin", "tan", "sinh", "tanh"), lambda x: _UNKNOWN if x else x),
+    "divf": lambda x, y: x if y is None else _UNKNOWN,
+    "fma": lambda x, y, z: _sum(None if x is y is None else _product(x, y), z),
+    "ftoi": lambda x: _UNKNOWN,
+}

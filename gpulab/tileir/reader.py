@@ -13,13 +13,14 @@ from typing import Any
 from gpulab.errors import CompileError
 from gpulab.tileir.container import VERSION, Container, Cursor
 from gpulab.tileir.ir import Op, Program, Region, TileType, Value, ViewType
-from gpulab.tileir.opcodes import ATTRIBUTES, ENUMS, LAYOUTS, REFUSED
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.table import ATTRIBUTES, ENUMS, OPS, REFUSED
 
 __all__ = ["VERSION", "Impossible", "read_container", "read_program"]
 
 _MAX_TILE_ELEMENTS = 2**24
 _TOKEN = TileType("token")
-_ORDERING_ONLY = {"make_token", "join_tokens"}
+_NAMES = {info.opcode: name for name, info in OPS.items()}
 
 
 @dataclass(frozen=True)
@@ -102,22 +103,21 @@ class _Reader:
     def op(self) -> list[Op]:
         opcode, (place, lines) = self.cursor.varint(), next(self.debug)
         chain = lines or (None,)
-        if opcode not in LAYOUTS:
+        if opcode not in _NAMES:
             name, reason = REFUSED.get(opcode, (f"number {opcode}", "it is new to gpulab"))
             raise CompileError(f"The Tile IR op {name} can't run on a CPU: {reason}.", chain[0])
-        name, layout = LAYOUTS[opcode]
-        op = Op(name, location=chain[0], call_site=chain[-1])
-        types, operands = self.fields(op, layout, place)
+        op = Op(_NAMES[opcode], location=chain[0], call_site=chain[-1])
+        types, operands = self.fields(op, place)
         operands.pop("token", None)
-        if name == "assume":
+        if op.kind is Kind.ASSUME:
             [value], op.attrs = operands["x"], op.attrs["assumption"]
             self.scope.append(value)
             op.operands = {"x": (value,)}
             # cuTile gives its own assumptions the place where their value is made.
             return [op] if "divisor" in op.attrs and place != self.place_of[value] else []
-        elif name == "make_tensor_view":
+        elif op.kind is Kind.ARRAY:
             self.scope.append(self.tensor_view(types[0], operands))
-        elif name.startswith("make_") and "view" in operands:
+        elif op.kind is Kind.VIEW:
             self.scope.append(_TensorView(types[0], operands["view"][0].operands))
         else:
             if "view" in operands:
@@ -127,15 +127,15 @@ class _Reader:
             op.operands = {key: tuple(filter(None, group)) for key, group in operands.items()}
             op.results = self.define(types, place)
             _require_possible(op)
-            return [] if name in _ORDERING_ONLY else [op]
+            return [] if op.kind is Kind.TOKEN else [op]
         return []
 
-    def fields(self, op: Op, layout: str, place: int) -> tuple[list[Any], dict[str, Any]]:
+    def fields(self, op: Op, place: int) -> tuple[list[Any], dict[str, Any]]:
         """Fills in the op's attributes and regions. Returns its result types and its operands."""
         cursor = self.cursor
         types: list[int] = []
         operands: dict[str, Any] = {}
-        for field in layout.split():
+        for field in op.info.layout.split():
             name = field.strip("%*?")
             if field.endswith("?") and not op.attrs.pop(name):
                 continue
@@ -165,7 +165,7 @@ class _Reader:
                 return cursor.varint()
             case "string":
                 return container.string(cursor)
-            case "constant":
+            case "bytes":
                 entry = Cursor(container.constants[cursor.varint()])
                 return entry.take(entry.varint())
             case "int32s":

@@ -13,8 +13,8 @@ import numpy as np
 from gpulab.backends.cpu.batch import FIRST_FREE_SLOT, GRID_SLOTS, INDEX_SLOTS, Batch
 from gpulab.backends.cpu.dtypes import decode_constant, unsigned
 from gpulab.backends.cpu.machine import Code, Step
-from gpulab.tileir import Op, Program, Region, Value
-from gpulab.tileir.dataflow import LOOPS, Dataflow, break_flag, carried, initial
+from gpulab.tileir import Kind, Op, Program, Region, Value
+from gpulab.tileir.dataflow import Dataflow, break_flag, carried, initial
 from gpulab.tileir.effects import accesses
 
 _ELEMENTS_AT_ONCE = 2**18
@@ -50,10 +50,10 @@ class Lowering(ABC):
         self._loop_at: dict[int, Op] = {}
         self._fixed: dict[Value, int] = {}
         for op in self.flow.ops:
-            if op.name == "constant":
+            if op.kind is Kind.CONSTANT:
                 self._fixed[op.results[0]] = slot = self.slot(op.results[0])
                 self.values[slot] = decode_constant(op.attrs["value"], op.type)
-            elif op.name in FIXED_SLOTS:
+            elif op.kind is Kind.GRID:
                 self._fixed.update(zip(op.results, FIXED_SLOTS[op.name], strict=True))
 
     @abstractmethod
@@ -88,17 +88,17 @@ class Lowering(ABC):
         return len(self.values) - 1
 
     def is_fixed(self, op: Op) -> bool:
-        return op.name == "constant" or op.name in FIXED_SLOTS
+        return op.kind in (Kind.CONSTANT, Kind.GRID)
 
     def code(self) -> Code:
-        self._region(self.program.body, {"return": Exit((), Label(_END))})
+        self._region(self.program.body, {Kind.RETURN: Exit((), Label(_END))})
         ops = [op for op in self.flow.ops if self.keeps(op)]
         tiles = (value for op in ops for value in (*op.results, *op.inputs) if self.computes(value))
         largest = max((value.type.size for value in tiles), default=1)
         blocks = min(max(self.elements_at_once // largest, 1), _MAX_BLOCKS_AT_ONCE)
-        if any(op.name == "print_tko" for op in ops):
+        if any(op.kind is Kind.PRINT for op in ops):
             blocks = 1  # so that each block's lines stay together
-        elif any(op.name in LOOPS and self.synchronizes(op) for op in ops):
+        elif any(op.kind in Kind.LOOP and self.synchronizes(op) for op in ops):
             blocks = min(blocks, _MAX_BLOCKS_THAT_WAIT)
         parameters = [self.slot(value) for value in self.program.body.parameters]
         return Code(self.steps, self.values, parameters, largest, blocks, self._loop_at)
@@ -108,7 +108,7 @@ class Lowering(ABC):
         inside = (self.accesses[inner] for inner in op.walk() if inner in self.accesses)
         return any(access.result_used and access.atomic for access in inside)
 
-    def _region(self, region: Region, exits: dict[str, Exit]) -> None:
+    def _region(self, region: Region, exits: dict[Kind, Exit]) -> None:
         ops = [op for op in region.ops if self.keeps(op) and not self.is_fixed(op)]
         own = {*region.parameters, *(value for op in ops for value in op.results)}
         last_use = {v: op for op in ops for inner in op.walk() for v in inner.inputs if v in own}
@@ -117,11 +117,11 @@ class Lowering(ABC):
             if value.type.size > 1:
                 ending.setdefault(op, []).append(value)
         for op in ops:
-            if op.name in exits:
-                self._jump(op.inputs, exits[op.name])
-            elif op.name in ("if", "for", "loop"):
+            if op.kind in exits:
+                self._jump(op.inputs, exits[op.kind])
+            elif op.kind in Kind.CONTROL:
                 self.steps += self.before(op)
-                {"if": self._if, "for": self._for, "loop": self._loop}[op.name](op, exits)
+                {Kind.IF: self._if, Kind.FOR: self._for, Kind.WHILE: self._loop}[op.kind](op, exits)
             else:
                 self.steps += self.operation(op)
             if op in ending:
@@ -143,18 +143,18 @@ class Lowering(ABC):
 
         self.steps.append(jump)
 
-    def _if(self, op: Op, exits: dict[str, Exit]) -> None:
+    def _if(self, op: Op, exits: dict[Kind, Exit]) -> None:
         condition, here = self.slot(op.inputs[0]), len(self.steps)
         otherwise, end = Label(), Exit(op.results)
         self.steps.append(
             lambda batch: None if batch.agree(batch.values[condition], here) else otherwise.position
         )
-        self._region(op.regions[0], exits | {"yield": end})
+        self._region(op.regions[0], exits | {Kind.YIELD: end})
         self._here(otherwise)
-        self._region(op.regions[1], exits | {"yield": end})
+        self._region(op.regions[1], exits | {Kind.YIELD: end})
         self._here(end.label)
 
-    def _for(self, op: Op, exits: dict[str, Exit]) -> None:
+    def _for(self, op: Op, exits: dict[Kind, Exit]) -> None:
         counter, variables = op.regions[0].parameters[0], carried(op)
         index, stop, stride = map(self.slot, (counter, *op.inputs[1:3]))
         number = unsigned if op.attrs["unsigned"] else np.asarray
@@ -180,7 +180,7 @@ class Lowering(ABC):
         self._jump((op.inputs[0], *initial(op)), head)
         self._here(head.label)
         self.steps += [test, *self.each_turn(op)]
-        self._region(op.regions[0], exits | {"continue": again})
+        self._region(op.regions[0], exits | {Kind.CONTINUE: again})
         self._here(again.label)
         self.steps.append(advance)
         self._here(done)
@@ -189,7 +189,7 @@ class Lowering(ABC):
         self._here(end.label)
         self.steps += self.after(op)
 
-    def _loop(self, op: Op, exits: dict[str, Exit]) -> None:
+    def _loop(self, op: Op, exits: dict[Kind, Exit]) -> None:
         variables = sorted(filter(self.computes, carried(op)), key=lambda value: value.type.size)
         state, earlier = [self.slot(v) for v in variables], [self.new_slot() for _ in variables]
         version = self.new_slot()
@@ -214,7 +214,7 @@ class Lowering(ABC):
         self._here(head.label)
         self._loop_at[head.label.position] = op
         self.steps += [remember, *self.each_turn(op)]
-        self._region(op.regions[0], exits | {"continue": again, "break": end})
+        self._region(op.regions[0], exits | {Kind.CONTINUE: again, Kind.BREAK: end})
         self._here(again.label)
         self.steps.append(repeat)
         self._here(end.label)

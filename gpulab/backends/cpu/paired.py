@@ -3,9 +3,15 @@
 from collections.abc import Iterable
 
 from gpulab.backends.cpu.plain import Plain
-from gpulab.tileir import Op, Program, Value
+from gpulab.tileir import Kind, Op, Program, Value
+from gpulab.tileir.counts import flops
 
 WORK_OF_A_STEP = 2048  # the interpreter's own cost, in elements
+
+
+def work_of(op: Op) -> int:
+    """What a pure op costs one block, in elements."""
+    return flops(op) // 64 if op.kind is Kind.MATMUL else op.type.size
 
 
 class Paired(Plain):
@@ -23,4 +29,4 @@ class Paired(Plain):
         return [slot for value in values for slot in (self.slot(value), self.mark(value))]
 
     def keeps(self, op: Op) -> bool:
-        return op.name != "print_tko"
+        return op.kind is not Kind.PRINT

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpulab.backends.cpu.buffers import Argument, Buffer, overlapping_groups
 from gpulab.backends.cpu.dtypes import dtype_of
-from gpulab.tileir import Op, Program
+from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence
-from gpulab.tileir.effects import UPDATES, accesses
+from gpulab.tileir.effects import accesses
 
 # A pointer holds its buffer's number above this many bits, and an offset in elements below.
 _OFFSET_BITS = 48
@@ -101,7 +101,7 @@ class Parameters:
                 for op in self.writers
                 if dependence.steers(op)
                 or not dependence.values.isdisjoint(op.inputs)
-                or (op.attrs.get("mode", "xchg") == "xchg" and op.name in UPDATES)
+                or (op.attrs.get("mode", "xchg") == "xchg" and op.kind is Kind.UPDATE)
                 for buffer in self.targets[op]
             }
             if more <= found:

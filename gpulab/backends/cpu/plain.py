@@ -22,9 +22,7 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sharing import deferrable_products, share_tiles, shared_indices
 from gpulab.backends.cpu.sites import Elements, Site, view_site
 from gpulab.errors import LaunchError
-from gpulab.tileir import Op, Program
-from gpulab.tileir.dataflow import ADVICE
-from gpulab.tileir.effects import LOADS, STORES
+from gpulab.tileir import Kind, Op, Program
 
 Transfer = Callable[[Batch, Site], None]
 
@@ -47,15 +45,15 @@ class Plain(Lowering):
         if op in self.accesses:
             locate, transfer = self.locator(op), self.transfer(op)
             return [lambda batch: transfer(batch, locate(batch))]
-        if op.name in ADVICE:
+        if op.kind in Kind.ADVICE:
             return []
-        if op.name in ("reduce", "scan"):
+        if op.kind in Kind.FOLD:
             return [self.fold(op)]
-        if op.name in PURE:
-            step = self.apply(op, (deferred_product if op in self._deferred else PURE[op.name])(op))
-            chooses_array = op.type.element == "ptr" and op.name in ("int_to_ptr", "select")
-            return [step, self._same_array(op)] if chooses_array else [step]
-        return [self.SPECIAL[op.name](self, op)]
+        if op.kind in self.SPECIAL:
+            return [self.SPECIAL[op.kind](self, op)]
+        step = self.apply(op, (deferred_product if op in self._deferred else PURE[op.name])(op))
+        chooses_array = op.type.element == "ptr" and op.kind in (Kind.BITCAST, Kind.SELECT)
+        return [step, self._same_array(op)] if chooses_array else [step]
 
     def before(self, op: Op) -> Iterable[Step]:
         slots = [self.slot(value) for value in shared_indices(op) if value not in self._fixed]
@@ -115,9 +113,9 @@ class Plain(Lowering):
         return locate
 
     def transfer(self, op: Op) -> Transfer:
-        if op.name in LOADS:
+        if op.kind is Kind.LOAD:
             return self._load(op)
-        return self._store(op) if op.name in STORES else self._update(op)
+        return self._store(op) if op.kind is Kind.STORE else self._update(op)
 
     def _load(self, op: Op) -> Transfer:
         result, dtype = self.slot(op.results[0]), dtype_of(op.type.element)
@@ -150,10 +148,10 @@ class Plain(Lowering):
             self.slot(op.operand(name)) for name in ("expected", "value") if name in op.operands
         ]
         dtype = dtype_of(tile.element)
-        used = self.accesses[op].result_used
+        used, floats = self.accesses[op].result_used, op.is_atomic_float_add
 
         def typed(x: np.ndarray) -> np.ndarray:
-            return x.view(dtype) if mode == "addf" else unsigned(x) if mode[0] == "u" else signed(x)
+            return x.view(dtype) if floats else unsigned(x) if mode[0] == "u" else signed(x)
 
         def update(batch: Batch, site: Site) -> None:
             elements, shape = site.elements, batch.shape + tile.shape
@@ -214,7 +212,7 @@ class Plain(Lowering):
                 np.moveaxis(np.broadcast_to(values[s], shape + tile), axis, -1) for s in operands
             ]
             lines = [x.reshape(count, -1, x.shape[-1]) for x in moved]
-            if op.name == "reduce":
+            if op.kind is Kind.REDUCE:
                 folded = [x.reshape(moved[0].shape[:-1]) for x in reduce_last_axis(lines, combine)]
             else:
                 lines = scan_last_axis(lines, combine, op.attrs["reverse"])
@@ -260,4 +258,4 @@ class Plain(Lowering):
 
         return step
 
-    SPECIAL = {"get_index_space_shape": _count_tiles, "assert": _assert, "print_tko": _print}
+    SPECIAL = {Kind.TILE_COUNT: _count_tiles, Kind.ASSERT: _assert, Kind.PRINT: _print}

@@ -3,24 +3,24 @@
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.tileir import Op, Value
-from gpulab.tileir.counts import MATRIX_PRODUCTS
+from gpulab.tileir import Kind, Op, Value
 from gpulab.tileir.dataflow import Dataflow, carried, exits_of
 
 
 def deferrable_products(flow: Dataflow) -> set[Op]:
     """The products that add to a loop's accumulator, where nothing else looks at it."""
     found = set()
-    for loop in (op for op in flow.ops if op.name == "for"):
+    for loop in (op for op in flow.ops if op.kind is Kind.FOR):
         exits = list(exits_of(loop))
         for variable, value in zip(carried(loop), exits[0].inputs if exits else (), strict=False):
             op = flow.producer.get(value)
             if (
                 len(exits) == 1
                 and op in loop.regions[0].ops
-                and op.name == "mmaf"
+                and op.kind is Kind.MATMUL
+                and "x_scale" not in op.operands
                 and op.operand("acc") is variable
-                and op.type.element != "f16"  # that accumulator rounds in every turn
+                and op.type.element in ("f32", "f64")  # the others round or saturate in every turn
                 and flow.uses[variable] == flow.uses[value] == 1
             ):
                 found.add(op)
@@ -29,9 +29,9 @@ def deferrable_products(flow: Dataflow) -> set[Op]:
 
 def shared_indices(op: Op) -> list[Value]:
     """The tile indices that stay the same throughout a loop of matrix products."""
-    inside = list(op.walk())
-    if op.name != "for" or not any(each.name in MATRIX_PRODUCTS for each in inside):
+    if op.kind is not Kind.FOR or not op.regions[0].find(Kind.MATMUL):
         return []
+    inside = list(op.walk())
     own = {value for each in inside for value in each.results}
     own.update(value for each in inside for region in each.regions for value in region.parameters)
     indices = (v for each in inside for v in each.operands.get("index", ()) if not v.type.shape)

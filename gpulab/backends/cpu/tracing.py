@@ -17,9 +17,9 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Plain, Transfer
 from gpulab.backends.cpu.sites import Site
 from gpulab.errors import LaunchError
-from gpulab.tileir import Op, Value
+from gpulab.tileir import Kind, Op, Value
 from gpulab.tileir.counts import DataDependence, address_inputs, control_inputs, flops
-from gpulab.tileir.dataflow import EXITS, LOOPS, Dataflow
+from gpulab.tileir.dataflow import Dataflow
 
 Observer = Callable[[Op, Batch, Site], None]
 
@@ -94,7 +94,7 @@ class DataTrace:
         code.blocks_at_once = min(code.blocks_at_once, _BLOCKS_IN_A_SAMPLED_BATCH)
         machine = Machine(code, self.grid, self.parameters)
         # Blocks that share out their work as they go tell nothing about each other.
-        whole = any(op.name in LOOPS and tracer.synchronizes(op) for op in tracer.flow.ops)
+        whole = any(op.kind in Kind.LOOP and tracer.synchronizes(op) for op in tracer.flow.ops)
 
         def batches() -> Iterator[Batch]:
             for batch in machine.sample(lambda: not whole and tracer.lanes > SAMPLE_LANES, whole):
@@ -116,7 +116,7 @@ def _steering(
     """The values that addresses and branches come from, and the memory ops that make them."""
     kept = [op for op in flow.ops if op not in left_out]
     roots = {value for op in kept for value in (*address_inputs(op), *control_inputs(op))}
-    roots.update(op.regions[0].parameters[0] for op in kept if op.name == "for")
+    roots.update(op.regions[0].parameters[0] for op in kept if op.kind is Kind.FOR)
     group_of = {b: tuple(group) for group in overlapping_groups(parameters.buffers) for b in group}
     while True:
         needed = flow.ancestors(roots)
@@ -140,7 +140,7 @@ class _Watcher(Plain):
             raise _TooLong
 
     def keeps(self, op: Op) -> bool:
-        return op.name != "print_tko"
+        return op.kind is not Kind.PRINT
 
     def each_turn(self, loop: Op) -> Iterable[Step]:
         return [lambda batch: self.spend(_LANES_FOR_A_TURN + batch.size // 4)]
@@ -165,9 +165,9 @@ class _Tracer(_Watcher):
         return value in self._needed
 
     def keeps(self, op: Op) -> bool:
-        if op.name in EXITS:
+        if op.kind in Kind.EXIT:
             return True
-        if op.name in ("if", *LOOPS):
+        if op.kind in Kind.CONTROL:
             return op not in self._left_out
         return op in self.accesses or flops(op) > 0 or any(map(self.computes, op.results))
 

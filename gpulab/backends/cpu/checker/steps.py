@@ -12,12 +12,11 @@ from gpulab.backends.cpu.checker.watch import Watch
 from gpulab.backends.cpu.machine import Step
 from gpulab.backends.cpu.ops.folds import builtin_fold
 from gpulab.backends.cpu.ops.table import Function, per_tile
-from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired
+from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired, work_of
 from gpulab.backends.cpu.plain import Plain, Transfer
 from gpulab.backends.cpu.sites import Site, Tiles
-from gpulab.tileir import Op
-from gpulab.tileir.counts import MATRIX_PRODUCTS, control_inputs, flops
-from gpulab.tileir.effects import STORES
+from gpulab.tileir import Kind, Op
+from gpulab.tileir.counts import control_inputs
 
 MAX_TURNS = 2**17  # of one `while` loop, before it counts as a hang
 
@@ -32,13 +31,13 @@ class Checking(Paired):
     def __init__(self, watch: Watch, limit_turns: bool, max_work: float) -> None:
         super().__init__(watch.parameters.program)
         self.watch, self._limit_turns, self._max_work = watch, limit_turns, max_work
-        self._turns = {op: self.new_slot() for op in self.flow.ops if op.name == "loop"}
+        self._turns = {op: self.new_slot() for op in self.flow.ops if op.kind is Kind.WHILE}
 
     def apply(self, op: Op, function: Function) -> Step:
         compute, rule, watch = super().apply(op, function), rule_for(op), self.watch
         operands, marks = [self.slot(v) for v in op.inputs], [self.mark(v) for v in op.inputs]
         result = self.mark(op.results[0])
-        work = flops(op) // 64 if op.name in MATRIX_PRODUCTS else op.type.size
+        work = work_of(op)
 
         def step(batch: Batch) -> None:
             values = batch.values
@@ -53,8 +52,8 @@ class Checking(Paired):
         return step
 
     def operation(self, op: Op) -> Iterable[Step]:
-        checks = {"assert": self._branch, "extract": self._subtile, "insert": self._subtile}
-        return [*super().operation(op), *([checks[op.name](op)] if op.name in checks else [])]
+        checks = {Kind.ASSERT: self._branch, Kind.SUBTILE: self._subtile}
+        return [*super().operation(op), *([checks[op.kind](op)] if op.kind in checks else [])]
 
     def fold(self, op: Op) -> Step:
         if builtin_fold(op):
@@ -91,8 +90,8 @@ class Checking(Paired):
             if (down := (step < 0) & (start > stop)).any():
                 self.watch.counts_down(op, batch, *first_lane(down, batch.numbers(), step))
 
-        steps = [start_counting if op.name == "loop" else self._branch(op), *super().before(op)]
-        return [*steps, counts_up] if op.name == "for" and not op.attrs["unsigned"] else steps
+        steps = [start_counting if op.kind is Kind.WHILE else self._branch(op), *super().before(op)]
+        return [*steps, counts_up] if op.kind is Kind.FOR and not op.attrs["unsigned"] else steps
 
     def each_turn(self, loop: Op) -> Iterable[Step]:
         def count(batch: Batch) -> None:
@@ -108,11 +107,11 @@ class Checking(Paired):
             if self.watch.work > self._max_work:
                 raise OutOfWork
 
-        return [spend, count] if loop.name == "loop" and self._limit_turns else [spend]
+        return [spend, count] if loop.kind is Kind.WHILE and self._limit_turns else [spend]
 
     def _branch(self, op: Op) -> Step:
         marks = [self.mark(value) for value in control_inputs(op) or op.inputs]
-        what = "an assertion" if op.name == "assert" else "a branch"
+        what = "an assertion" if op.kind is Kind.ASSERT else "a branch"
 
         def step(batch: Batch) -> None:
             mark = merged(*(batch.values[slot] for slot in marks))
@@ -122,10 +121,8 @@ class Checking(Paired):
         return step
 
     def _subtile(self, op: Op) -> Step:
-        part, outer = (
-            (op.type, op.inputs[0].type) if op.name == "extract" else (op.inputs[0].type, op.type)
-        )
-        slots = [self.slot(value) for value in op.inputs[len(op.inputs) - len(outer.shape) :]]
+        part, outer = sorted((op.type, op.inputs[0].type), key=lambda type: type.size)
+        slots = [self.slot(value) for value in op.inputs[op.info.moves :]]
 
         def step(batch: Batch) -> None:
             for slot, size, length in zip(slots, outer.shape, part.shape, strict=True):
@@ -138,8 +135,7 @@ class Checking(Paired):
 
     def transfer(self, op: Op) -> Transfer:
         move, watch, access = super().transfer(op), self.watch, self.accesses[op]
-        view = op.attrs.get("view")
-        tile = view.tile if view else op.operand("pointer").type.shape
+        view, tile, stores = op.attrs.get("view"), access.tile, op.kind is Kind.STORE
         rank, number, lanes = len(tile), watch.number_of[op], int(np.prod(tile))
         pads = (
             view.padding is not None if view else bool({"padding", "expected"} & set(op.operands))
@@ -186,9 +182,9 @@ class Checking(Paired):
             outside = spread(watch.bounds(op, batch, site, rank), rank)
             move(batch, site)
             watch.touch(op, batch, site, rank)
-            if op.name in STORES and site.buffer.overlaps_itself:
+            if stores and site.buffer.overlaps_itself:
                 watch.shared_elements(op, batch, site, tile)
-            elif op.name in STORES and (not view or view.sparse_axis is not None):
+            elif stores and (not view or view.sparse_axis is not None):
                 watch.collisions(op, batch, site, batch.values[self.slot(op.operand("value"))])
             if op.results:
                 found = merged(choice, outside, padding_mark(batch, site))

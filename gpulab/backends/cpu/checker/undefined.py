@@ -11,8 +11,7 @@ import numpy as np
 
 from gpulab.backends.cpu.ops import PURE
 from gpulab.backends.cpu.ops.table import per_tile, whole
-from gpulab.tileir import Op
-from gpulab.tileir.counts import MATRIX_PRODUCTS
+from gpulab.tileir import Kind, Op
 
 Mark = np.ndarray | None
 # Takes the operands and their marks, of which at least one isn't None.
@@ -36,24 +35,23 @@ def spread(mark: Mark, rank: int) -> Mark:
 
 
 def rule_for(op: Op) -> Rule:
-    if op.name in ("reshape", "permute", "cat", "extract", "insert"):
+    if op.kind in Kind.MOVE:
         return _moved(op)
-    if op.name in ("pack", "unpack"):
+    if op.kind is Kind.REPACK:
         return _repacked(op)
-    if op.name in ("reduce", "scan"):
+    if op.kind in Kind.FOLD:
         return _folded(op)
-    if op.name in MATRIX_PRODUCTS:
+    if op.kind is Kind.MATMUL:
         return _product
-    if op.name == "select":
+    if op.kind is Kind.SELECT:
         return _selected
-    if op.name in ("andi", "muli", "ori"):
+    if op.info.absorbs is not None:
         return _absorbing(op)
     return lambda operands, marks: merged(*marks)
 
 
 def _moved(op: Op) -> Rule:
-    function = PURE[op.name](op)
-    tiles = 2 if op.name in ("cat", "insert") else 1
+    function, tiles = PURE[op.name](op), op.info.moves
 
     def rule(operands: Sequence[np.ndarray], marks: Sequence[Mark]) -> Mark:
         moved = function(*map(filled, marks[:tiles], operands), *operands[tiles:])
@@ -80,7 +78,7 @@ def _folded(op: Op) -> Rule:
 
     def rule(operands: Sequence[np.ndarray], marks: Sequence[Mark]) -> Mark:
         mark = filled(marks[0], operands[0])
-        if op.name == "reduce":
+        if op.kind is Kind.REDUCE:
             return mark.max(axis)
         return np.maximum.accumulate(mark[along], axis)[along]
 
@@ -113,7 +111,7 @@ def _absorbing(op: Op) -> Rule:
     def rule(operands: Sequence[np.ndarray], marks: Sequence[Mark]) -> Mark:
         x, y = operands
         x_mark, y_mark = filled(marks[0], x), filled(marks[1], y)
-        if op.name == "ori":
+        if op.info.absorbs:
             x, y = ~x, ~y
         decided = ((x == 0) & (x_mark == 0)) | ((y == 0) & (y_mark == 0))
         return np.maximum(x_mark, y_mark) * ~decided

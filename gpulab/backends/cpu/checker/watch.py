@@ -1,5 +1,7 @@
 """Looks at each access of a checked run, and words the findings."""
 
+import math
+
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
@@ -12,7 +14,7 @@ from gpulab.backends.cpu.dtypes import signed
 from gpulab.backends.cpu.ops.table import per_tile
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site, Tiles, both
-from gpulab.tileir import Op
+from gpulab.tileir import Kind, Op
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.effects import Access, accesses, may_be_hoisted
 from gpulab.tileir.padding import cure_for
@@ -50,7 +52,7 @@ class Watch:
         self.padded: dict[Op, float | None] = {}
         self.flow = Dataflow(parameters.program)
         self.hoisted = {op for op in self.ops if may_be_hoisted(self.flow, op)}
-        self._spins = any(op.name == "loop" for op in self.flow.ops)
+        self._spins = bool(parameters.program.body.find(Kind.WHILE))
         self.work = self.shadowed = 0  # elements computed, and elements stamped
         self.shadows: dict[Buffer, Shadow] = {}
         stamps = Stamps(blocks, len(self.ops), ordering)
@@ -98,7 +100,7 @@ class Watch:
                 self._outside(load, self.parameters.targets[load][0], index, ())
                 continue
             cure = cure_for(self.flow, load)
-            if load.name == "atomic_rmw_tko":
+            if "mode" in load.attrs:
                 cure = "Mask the result with ct.where."
             message = (
                 f"In block {index} this reaches past the edge of `{name}`, where the padding has "
@@ -200,8 +202,7 @@ class Watch:
         # The access itself comes after its acquire, and before its release.
         synchronize(access.acquires, False)
         if self.shadows[buffer].watches(sort_of(access)):
-            view = op.attrs.get("view")
-            self.shadowed += batch.size * (np.prod(view.tile) if view else op.inputs[0].type.size)
+            self.shadowed += batch.size * math.prod(access.tile)
             for race in self.shadows[buffer].touch(
                 site, sort_of(access), blocks, self.number_of[op]
             ):

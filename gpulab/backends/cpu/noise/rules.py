@@ -14,7 +14,7 @@ from gpulab.backends.cpu.ops import PURE
 from gpulab.backends.cpu.ops.products import product
 from gpulab.backends.cpu.ops.table import whole
 from gpulab.backends.cpu.rounding import FORMATS, Format
-from gpulab.tileir import Op, TileType, Value
+from gpulab.tileir import Kind, Op, TileType, Value
 from gpulab.tileir.ir import BITS, FLOAT_BITS
 
 Variance = np.ndarray | None
@@ -26,10 +26,7 @@ Rule = Callable[[Tiles, Sequence[Variance], np.ndarray], Variance]
 SIGMAS = 7
 
 _FORMATS = FORMATS | {"f64": Format(52, -1022, float(np.finfo(np.float64).max))}
-_MOVES = {"reshape": 1, "permute": 1, "broadcast": 1, "extract": 1, "cat": 2, "insert": 2}
-_BITS_ONLY = ("bitcast", "pack", "unpack", "offset", "int_to_ptr", "iota")
-_EXACT = ("negf", "absf", "maxf", "minf", "remf", "floor", "ceil", "cmpf", "ftoi")
-_ROUNDED_ONCE = ("addf", "subf", "mulf", "fma", "divf", "sqrt")
+_APPROXIMATE = {"tanh": ("tf32", 1)}  # fast versions that are good to only this type's ulps
 _PRODUCTS_AT_ONCE = 16  # a tensor core rounds its accumulator after about this many
 
 
@@ -67,32 +64,31 @@ def total(*variances: Variance) -> Variance:
 
 def rule_for(op: Op, only_stored: bool) -> Rule:
     """`only_stored` says that the result goes to memory and nowhere else."""
-    if op.name in _MOVES:
+    if op.kind in Kind.MOVE:
         return _moved(op)
-    if op.name in _BITS_ONLY or op.name == "mmai":
-        return lambda xs, variances, result: None
-    if op.name == "select":
+    if op.kind is Kind.SELECT:
         return _selected
-    if op.name in ("mmaf", "mmaf_scaled"):
+    if op.kind is Kind.MATMUL and op.info.rounds:
         return _product(op)
-    if op.name in ("ftof", "itof"):
+    if op.kind is Kind.CAST and op.info.rounds:
         return _cast(op, only_stored)
+    if op.kind not in (Kind.ARITHMETIC, Kind.COMPARISON, Kind.CAST) or op.type.element == "ptr":
+        return lambda xs, variances, result: None
     if op.inputs[0].type.element not in FLOAT_BITS:
-        return lambda xs, variances, result: total(*variances)
-    handed_on = {"addf": _added, "subf": _added, "mulf": _multiplied, "fma": _multiplied}
-    inherited = handed_on.get(op.name) or _shaken(op)
-    if op.name in _EXACT:
+        return _added
+    inherited = _HANDED_ON.get(op.name) or _shaken(op)
+    if not op.info.rounds:
         return inherited
-    element, ulps = op.type.element, 1 if op.name in _ROUNDED_ONCE else 4
+    element, ulps = op.type.element, 1 if op.info.rounds == "once" else 4
     if op.attrs.get("rounding") == "approx" and element == "f32":
-        element, ulps = ("tf32", 1) if op.name == "tanh" else (element, 8)
+        element, ulps = _APPROXIMATE.get(op.name, (element, 8))
     return lambda xs, variances, result: total(
         inherited(xs, variances, result), ulps**2 * rounding(wide(result), element)
     )
 
 
 def _moved(op: Op) -> Rule:
-    function, tiles = PURE[op.name](op), _MOVES[op.name]
+    function, tiles = PURE[op.name](op), op.info.moves
 
     def rule(xs: Tiles, variances: Sequence[Variance], result: np.ndarray) -> Variance:
         if all(variance is None for variance in variances[:tiles]):
@@ -120,6 +116,9 @@ def _added(xs: Tiles, variances: Sequence[Variance], result: np.ndarray) -> Vari
 def _multiplied(xs: Tiles, variances: Sequence[Variance], result: np.ndarray) -> Variance:
     pairs = zip(variances[:2], xs[1::-1], strict=True)
     return total(*(v * wide(other) ** 2 for v, other in pairs if v is not None), *variances[2:])
+
+
+_HANDED_ON = {"addf": _added, "subf": _added, "mulf": _multiplied, "fma": _multiplied}
 
 
 def _shaken(op: Op) -> Rule:

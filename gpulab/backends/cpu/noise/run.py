@@ -12,15 +12,13 @@ from gpulab.backends.cpu.buffers import Argument, Buffer, zeros_for
 from gpulab.backends.cpu.machine import Grid, Machine, Step
 from gpulab.backends.cpu.noise.rules import filled, half_ulp, literal, rounding, rule_for, wide
 from gpulab.backends.cpu.ops.table import Function
-from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired
+from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired, work_of
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Transfer
 from gpulab.backends.cpu.sites import Site
 from gpulab.errors import LaunchError
-from gpulab.tileir import Op, Program
-from gpulab.tileir.counts import MATRIX_PRODUCTS, flops
-from gpulab.tileir.dataflow import LOOPS, carried
-from gpulab.tileir.effects import STORES
+from gpulab.tileir import Kind, Op, Program
+from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import FLOAT_BITS
 
 # In elements computed: no further batch starts after the first, and the run ends at the second.
@@ -52,7 +50,7 @@ def measure_noise(program: Program, grid: Grid, arguments: Sequence[Argument]) -
     noisy = _Noisy(parameters)
     machine = Machine(noisy.code(), grid, parameters)
     in_order = any(map(noisy.synchronizes, program.body.ops))
-    updates = [op for op in parameters.writers if op.attrs.get("mode") == "addf"]
+    updates = [op for op in parameters.writers if op.is_atomic_float_add]
     enough = SUMS_WORK if updates else SAMPLE_WORK
     with suppress(LaunchError):
         machine.run(machine.sample(lambda: noisy.work > enough, in_order))
@@ -75,7 +73,9 @@ class _Noisy(Paired):
         self.memory: dict[Buffer, np.ndarray] = {
             buffer: zeros_for([buffer], buffer.span, np.float64) for buffer in parameters.written
         }
-        self._computed_on = {v for op in self.flow.ops if op.name not in STORES for v in op.inputs}
+        self._computed_on = {
+            v for op in self.flow.ops if op.kind is not Kind.STORE for v in op.inputs
+        }
         given = dict(zip(self.program.body.parameters, parameters.values(), strict=True))
         given |= {value: self.values[slot] for value, slot in self._fixed.items()}
         with np.errstate(all="ignore"):
@@ -87,7 +87,7 @@ class _Noisy(Paired):
         compute, [value] = super().apply(op, function), op.results
         rule = rule_for(op, only_stored=value not in self._computed_on)
         operands, marks = [self.slot(v) for v in op.inputs], [self.mark(v) for v in op.inputs]
-        work = flops(op) // 64 if op.name in MATRIX_PRODUCTS else op.type.size
+        work = work_of(op)
 
         def step(batch: Batch) -> None:
             values = batch.values
@@ -122,12 +122,12 @@ class _Noisy(Paired):
             if access.writes and memory is not None:
                 value = op.operand("value")
                 variance = filled(values[self.mark(value)], values[self.slot(value)]) + _WRITTEN
-                if op.name in STORES:
+                if op.kind is Kind.STORE:
                     site.write(memory, variance)
                 else:
                     shape = batch.shape + value.type.shape
                     offsets, added = site.elements.lanes(np.broadcast_to(variance, shape))
-                    if op.attrs.get("mode") == "addf":
+                    if op.is_atomic_float_add:
                         lanes = np.broadcast_to(values[self.slot(value)], shape)
                         sizes = self._partial_sums(site.buffer, *site.elements.lanes(lanes))
                         added = added + _finite(rounding(sizes, value.type.element))
@@ -152,7 +152,7 @@ class _Noisy(Paired):
             for slot in self._counters[op]:
                 batch.values[slot] = _START
 
-        return [start_counting] if op.name in LOOPS else []
+        return [start_counting] if op.kind in Kind.LOOP else []
 
     def each_turn(self, loop: Op) -> Iterable[Step]:
         """Keeps the noise of a loop's variables from growing faster than each turn can add to it.

@@ -79,11 +79,18 @@ _NEAREST: dict[str, Function] = {
     "sin": np.sin, "cos": np.cos, "tan": np.tan, "atan2": np.arctan2,
     "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
 }  # fmt: skip
+# The version that propagates NaN, and what makes the winner's bits of two equal numbers.
+_EXTREMES = {"maxf": (np.maximum, np.bitwise_and), "minf": (np.minimum, np.bitwise_or)}
+# The operands of a sum, changed so that its sign flips.
+_NEGATED: dict[str, Callable[..., tuple]] = {
+    "addf": lambda x, y: (-x, -y),
+    "subf": lambda x, y: (-x, -y),
+    "fma": lambda x, y, z: (-x, y, -z),
+}
 
 
-def _with_signed_zeros(extreme: Function, name: str) -> Function:
+def _with_signed_zeros(extreme: Function, merge: Function) -> Function:
     """The GPU counts -0 as less than 0."""
-    merge = np.bitwise_and if name == "maxf" else np.bitwise_or
 
     def apply(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         result, ties = extreme(x, y), x == y
@@ -100,18 +107,15 @@ def _with_signed_zeros(extreme: Function, name: str) -> Function:
 def arithmetic(op: Op) -> Function:
     element, mode = op.type.element, op.attrs.get("rounding")
     function = _NEAREST[op.name]
-    if op.name in ("maxf", "minf"):
-        propagating = np.maximum if op.name == "maxf" else np.minimum
-        function = _with_signed_zeros(
-            propagating if op.attrs["propagate_nan"] else function, op.name
-        )
+    if op.name in _EXTREMES:
+        propagating, merge = _EXTREMES[op.name]
+        function = _with_signed_zeros(propagating if op.attrs["propagate_nan"] else function, merge)
 
     def directed(*xs: np.ndarray) -> np.ndarray:
         nearest, error = _EXACT[op.name](*(x.astype(np.float64) for x in xs))
-        if mode == "down" and op.name in ("addf", "subf", "fma"):
+        if mode == "down" and op.name in _NEGATED:
             # Terms that cancel give -0 in this mode alone.
-            flipped = (-xs[0], xs[1], -xs[2]) if op.name == "fma" else (-xs[0], -xs[1])
-            nearest = np.where(nearest == 0, -function(*flipped), nearest)
+            nearest = np.where(nearest == 0, -function(*_NEGATED[op.name](*xs)), nearest)
         return round_exact(nearest, error, element, str(mode))
 
     def nearest(*xs: np.ndarray) -> np.ndarray:
@@ -120,7 +124,7 @@ def arithmetic(op: Op) -> Function:
     rounded = directed if mode in DIRECTED else nearest
     if op.attrs.get("ftz"):
         return lambda *xs: flush_subnormals(rounded(*map(flush_subnormals, xs)))
-    native = rounded is nearest and element in ("f32", "f64") and op.name != "fma"
+    native = rounded is nearest and element in ("f32", "f64") and function is not _fma
     return function if native else rounded
 
 

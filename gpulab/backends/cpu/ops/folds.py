@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from gpulab.backends.cpu.ops.table import Function, whole
-from gpulab.tileir import Op
+from gpulab.tileir import Kind, Op
+from gpulab.tileir.kinds import MAX, MIN, PRODUCT, SUM, Fold
 
 Tiles = list[np.ndarray]
 Combine = Callable[[Tiles, Tiles], Tiles]
 
-_UFUNCS: dict[str, np.ufunc] = {
-    "addf": np.add, "addi": np.add, "mulf": np.multiply, "muli": np.multiply,
-    "maxf": np.maximum, "maxi": np.maximum, "minf": np.minimum, "mini": np.minimum,
+_UFUNCS: dict[Fold, np.ufunc] = {
+    SUM: np.add, PRODUCT: np.multiply, MAX: np.maximum, MIN: np.minimum,
 }  # fmt: skip
 
 
@@ -22,7 +22,7 @@ def builtin_fold(op: Op) -> Function | None:
     step = body.ops[0]
     if not (
         len(body.ops) == 2
-        and step.name in _UFUNCS
+        and step.info.fold
         and set(step.inputs) == set(body.parameters)
         and body.ops[1].inputs == step.results
         and type.element in ("f32", "f64", "i8", "i16", "i32", "i64")
@@ -32,10 +32,11 @@ def builtin_fold(op: Op) -> Function | None:
     ):
         return None
     axis, reverse = 3 + op.attrs["axis"], op.attrs.get("reverse")
-    skips_nan = step.attrs.get("propagate_nan") is False
+    ufunc, skips_nan = _UFUNCS[step.info.fold], step.attrs.get("propagate_nan") is False
+    largest, has_signed_zeros = step.info.fold is MAX, "propagate_nan" in step.attrs
 
     def fold(ufunc: np.ufunc, x: np.ndarray) -> np.ndarray:
-        if op.name == "reduce":
+        if op.kind is Kind.REDUCE:
             return ufunc.reduce(x, axis, x.dtype)
         if reverse:
             return np.flip(ufunc.accumulate(np.flip(x, axis), axis, x.dtype), axis)
@@ -43,11 +44,11 @@ def builtin_fold(op: Op) -> Function | None:
 
     def apply(x: np.ndarray) -> np.ndarray:
         x = whole(x, type.shape)
-        result = fold(_UFUNCS[step.name], x)
+        result = fold(ufunc, x)
         if skips_nan and np.isnan(result).any():  # fmax is much slower than maximum
-            result = fold(np.fmax if step.name == "maxf" else np.fmin, x)
-        if step.name in ("maxf", "minf") and not result.all():  # -0 is less than 0
-            winner = x.dtype.type(0.0 if step.name == "maxf" else -0.0)
+            result = fold(np.fmax if largest else np.fmin, x)
+        if has_signed_zeros and not result.all():  # -0 is less than 0
+            winner = x.dtype.type(0.0 if largest else -0.0)
             present = fold(np.logical_or, (x == 0) & (np.signbit(x) == np.signbit(winner)))
             return np.where((result == 0) & present, winner, result)
         return result

@@ -35,6 +35,7 @@ _PLAIN: dict[str, Function] = {
     "maxi": np.maximum, "mini": np.minimum, "exti": lambda x: x, "trunci": lambda x: x,
 }  # fmt: skip
 _BITWISE = {"andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor}
+_SHIFTS = {"shli": np.left_shift, "shri": np.right_shift}
 
 
 @pure(*_PLAIN)
@@ -52,9 +53,9 @@ def compare(op: Op) -> Function:
     return _as_operands(op, COMPARISONS[op.attrs["predicate"]])
 
 
-@pure("shli", "shri")
+@pure(*_SHIFTS)
 def shift(op: Op) -> Function:
-    move = np.left_shift if op.name == "shli" else np.right_shift
+    move = _SHIFTS[op.name]
     if op.type.element == "i64":  # the GPU reads 32 bits of the count
         return _as_operands(op, lambda x, count: move(x, count & 0xFFFFFFFF))
     return _as_operands(op, move)
