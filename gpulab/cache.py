@@ -25,6 +25,12 @@ def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def stamp(file: str | Path) -> tuple[str, int, int]:
+    """For a key: what tells a tool or a header from another version of it."""
+    status = os.stat(file)
+    return str(file), status.st_size, status.st_mtime_ns
+
+
 def load(key: str, *, private: bool = False) -> bytes | None:
     path = _path(key, private)
     try:

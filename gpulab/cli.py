@@ -87,13 +87,23 @@ def _examine() -> Iterator[tuple[str, str, str]]:
             yield "missing", package, f"Run: pip install {package}"
     yield from _extras()
     try:
-        from gpulab.backends.cuda import devices, toolchain
+        from gpulab.backends.cuda import devices, headers, toolchain
     except ImportError as error:
         yield "missing", error.name or "a package", "In gpulab's folder, run: pip install ."
         return
-    for tool, package in toolchain.PACKAGES.items():
-        path = toolchain.find(tool)
-        yield ("ok", tool, path) if path else ("missing", tool, f'Run: pip install "{package}"')
+    for names, find in (
+        (toolchain.TOOLS, toolchain.require),
+        (toolchain.LIBRARIES, toolchain.library),
+    ):
+        for name in names:
+            try:
+                yield "ok", name, find(name)
+            except Error:
+                yield "missing", name, toolchain.CURE
+    if len(folders := headers.folders()) == len(headers.PACKAGES):
+        yield "ok", "C++ headers", ", ".join(folders)
+    else:
+        yield "absent", "C++ headers", toolchain.CURE
     if reason := devices.why_no_gpu():
         cure = "" if reason.endswith('"') else ". For a GPU, install NVIDIA's driver 580 or later"
         yield "absent", "GPU", f"{reason}{cure if devices.why_no_driver() else ''}"

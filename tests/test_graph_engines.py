@@ -326,6 +326,7 @@ def test_the_scheme_follows_the_shape(tasks, expected):
     assert expected(schedule.scheme)
 
 
+@pytest.mark.smoke
 def test_the_kernels_compile_with_no_gpu_and_do_not_depend_on_the_number_of_tasks():
     engines = fragile(spin, "cpu").engines
     for scheme in (SCHEMES["block"], costs.DATAFLOW):

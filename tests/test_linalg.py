@@ -152,6 +152,7 @@ def test_tensors_stay_tensors():
         linalg.cholesky_solve(l, np.ones((9, 20), "f4"))
 
 
+@pytest.mark.smoke
 def test_the_gpus_kernels_compile_without_one():
     from gpulab.linalg import on_gpu
 

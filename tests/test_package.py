@@ -131,16 +131,18 @@ def test_lab_in_a_folder_that_cant_be_made(tmp_path, capsys):
     assert "Can't copy the tutorials" in capsys.readouterr().err
 
 
+@pytest.mark.smoke
 def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
     assert cli.main(["doctor"]) == 0
-    assert re.search(r"ok +tileiras +\S+tileiras", capsys.readouterr().out)
+    assert re.search(
+        r"(?s)ok +tileiras +\S+tileiras.*ok +nvrtc +\S+libnvrtc", capsys.readouterr().out
+    )
     monkeypatch.setattr(toolchain, "find", lambda tool: None)
     assert cli.main(["doctor"]) == 1
-    assert re.search(
-        r'missing +nvdisasm +Run: pip install "nvidia-cuda-nvdisasm"', capsys.readouterr().out
-    )
+    assert re.search(r"missing +nvdisasm +.*run: pip install \.", capsys.readouterr().out)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "page",
     [
@@ -161,6 +163,7 @@ def test_the_examples_in_the_docs_run(xp, shell, page):
         shell.ok(block)
 
 
+@pytest.mark.smoke
 def test_a_saved_notebook_with_widget_state_grows_little_for_each_panel():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     load, cell, *_ = code_blocks("README.md")

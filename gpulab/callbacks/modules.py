@@ -244,7 +244,9 @@ class CudaModule:
                 f'Nothing defines `{name}`. Define it, or link a gl.cfunc: link={{"{name}": f}}.',
                 place,
             )
-        if twice := re.search(r"'(\w+)': symbol multiply defined", error.message):
+        if twice := re.search(
+            r"'(\w+)'(: symbol multiply defined| in .*first defined)", error.message
+        ):
             return CompileError(f"`{twice[1]}` {_TWICE}", self._first_use(twice[1]))
         if error.location and error.location.file == "link":
             name = list(link)[min(error.location.line, len(link)) - 1]

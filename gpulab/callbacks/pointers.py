@@ -18,7 +18,7 @@ from gpulab.errors import CompileError, DeviceError
 _TAKER = "take_address"
 _OPTIONS = (
     "-maxrregcount=24",  # every kernel that makes a call has this many
-    "-Xptxas=--disable-optimizer-constants",  # literals stay in the code, and out of a bank
+    "--disable-optimizer-constants",  # literals stay in the code, and out of a bank
 )
 _DEFAULT_STACK_BYTES = 1024  # CUDA's, which a foreign kernel may use for itself
 _LINK_IT = "Link it instead: gl.CudaModule(source, link={...})."

@@ -1,4 +1,4 @@
-"""NVIDIA's command-line tools: finding them, and assembling bytecode into a cubin."""
+"""NVIDIA's compilers and tools: finding them, and assembling bytecode into a cubin."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache as memoize
@@ -14,15 +15,15 @@ from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
 
+from cuda import pathfinder
+
 from gpulab import cache, forking
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.tileir.identity import identity_of
 
-PACKAGES = {
-    "tileiras": "cuda-tile[tileiras]",
-    "tileirdisasm": "cuda-tile[tileiras]",
-    "nvdisasm": "nvidia-cuda-nvdisasm",
-}
+TOOLS = ("tileiras", "tileirdisasm", "nvdisasm", "ptxas", "nvlink")
+LIBRARIES = ("nvrtc", "nvvm")
+CURE = "In gpulab's folder, run: pip install ."  # it knows which versions go together
 _TIMEOUT_S = 300.0
 _ERROR = re.compile(r'(?:"(?P<file>[^"]+)":(?P<line>\d+):\d+.*?)?error\s*:\s*(?P<message>.*)')
 _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max\)")
@@ -60,11 +61,31 @@ def find(tool: str) -> str | None:
     return shutil.which(tool, path=os.pathsep.join(folders))
 
 
+def require(tool: str) -> str:
+    if (path := find(tool)) is None:
+        raise DeviceError(f"{tool} is missing. {CURE}")
+    return path
+
+
+@memoize
 @forking.unforked()
-def run(tool: str, *arguments: str | Path, timeout_s: float = _TIMEOUT_S) -> str:
-    path = find(tool)
-    if path is None:
-        raise DeviceError(f'{tool} is missing. Run: pip install "{PACKAGES[tool]}"')
+def library(name: str) -> str:
+    """The file that cuda-bindings and Numba load for one of `LIBRARIES`."""
+    try:
+        return pathfinder.load_nvidia_dynamic_lib(name).abs_path
+    except pathfinder.DynamicLibNotFoundError:
+        raise DeviceError(f"lib{name} is missing. {CURE}") from None
+
+
+@forking.unforked()
+def run(
+    tool: str,
+    *arguments: str | Path,
+    timeout_s: float = _TIMEOUT_S,
+    explain: Callable[[str], CompileError] | None = None,
+) -> str:
+    """`explain` makes the error from what a failed tool has said."""
+    path = require(tool)
     # With these set, a tool would take its parts from another version of the toolkit.
     environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
     try:
@@ -77,7 +98,10 @@ def run(tool: str, *arguments: str | Path, timeout_s: float = _TIMEOUT_S) -> str
             timeout=timeout_s,
         )
     except subprocess.TimeoutExpired:
-        raise CompileError(f"{tool} took more than {timeout_s:g} s. Use smaller tiles.") from None
+        cure = " Use smaller tiles." * (tool == "tileiras")
+        raise CompileError(f"{tool} took more than {timeout_s:g} s.{cure}") from None
+    if done.returncode and explain and done.stderr:
+        raise explain(done.stderr)
     if done.returncode:
         raise _failure(tool, done.stderr, done.returncode)
     return done.stdout

@@ -111,5 +111,5 @@ def build(
     # Without fused multiply-adds, each operation rounds as Python's does.
     flags = ["-dlto", "-rdc=true", "--fmad=false"]
     unit = linking.translate("\n".join(lines), arch, "graph.cu", (), flags)
-    cubin = linking.link([unit.code, *objects], arch, lto=True, options=["-fma=0"])
+    cubin = linking.link([unit.code, *objects], arch, lto=True, options=["-Xnvvm=-fma=0"])
     return images.Image(cubin, arch)

@@ -1,0 +1,110 @@
+"""Each kind of GPU code compiles with no GPU. `make lowest` runs this with PyTorch's NVRTC."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpulab as gl
+from gpulab import cache
+from gpulab.backends.cuda import headers, linking, toolchain
+from gpulab.examples import softmax
+from gpulab.stats import objectives
+
+pytestmark = pytest.mark.smoke
+LIBRARIES = """
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cub/block/block_reduce.cuh>
+#include <cuda/atomic>
+#include <cuda/std/array>
+#include <mma.h>
+namespace cg = cooperative_groups;
+
+__global__ void sums(const double* x, double* out) {
+  using Reduce = cub::BlockReduce<double, 64>;
+  __shared__ Reduce::TempStorage room;
+  auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  cuda::std::array<double, 2> found{
+    Reduce(room).Sum(grow(x[threadIdx.x])), cg::reduce(warp, x[threadIdx.x], cg::plus<double>())};
+  if (threadIdx.x == 0) out[0] = found[0];
+  if (warp.thread_rank() == 0) cuda::atomic_ref<double>(out[1]).fetch_add(found[1]);
+}
+"""
+CALLER = "__global__ void k(double* x) { x[0] = grow(x[0]); }"
+
+
+@gl.cfunc("float64(float64)")
+def grow(x):
+    return math.exp(x) + 1
+
+
+@pytest.fixture(scope="module")
+def sums():
+    return gl.CudaModule(LIBRARIES, link={"grow": grow})["sums"][1, 64]
+
+
+def test_a_tile_kernel():
+    x = np.ones((4, 256), "f4")
+    assert "MUFU.EX2" in gl.inspect(softmax.bind(x, x.copy()), arch="sm_90").sass
+
+
+def test_cooperative_groups_libcudacxx_and_cub_with_a_function_inlined(sums):
+    sass = gl.inspect(sums.bind(np.ones(64), np.zeros(2)), arch="sm_90").sass
+    assert all(word in sass for word in ("SHFL", "BAR.SYNC", "DFMA", "ATOM"))
+    assert "grow" not in sass
+
+
+@pytest.mark.gpu
+def test_cooperative_groups_libcudacxx_and_cub_give_their_sums(sums):
+    x, out = gl.xp.linspace(0, 1, 64), gl.xp.zeros(2)
+    sums(x, out)
+    np.testing.assert_allclose(out.get(), [(np.exp(x.get()) + 1).sum(), 32])
+
+
+@pytest.mark.install
+def test_pip_supplies_the_tools_and_the_headers():
+    """A system toolkit would hide the lack of one."""
+    found = [*map(toolchain.find, toolchain.TOOLS), *map(toolchain.library, toolchain.LIBRARIES)]
+    found += headers.folders()
+    assert len(headers.folders()) == len(headers.PACKAGES)
+    assert [path for path in found if "site-packages" not in path] == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_a_function_is_linked_with_and_without_inlining(arch):
+    for options in [], ["-rdc=true"]:
+        call = gl.CudaModule(CALLER, link={"grow": grow}, options=options)["k"][1, 1]
+        assert ("CALL" in gl.inspect(call.bind(np.ones(1)), arch=arch).sass) == bool(options)
+
+
+@pytest.mark.parametrize("options", [[], ["-rdc=true"]])
+def test_a_function_that_is_defined_twice(options):
+    source = 'extern "C" __device__ double grow(double x) { return x; }' + CALLER
+    with pytest.raises(gl.CompileError, match="`grow` is both linked and defined"):
+        gl.CudaModule(source, link={"grow": grow}, options=options)
+
+
+@pytest.mark.parametrize(
+    ("file", "row"), [("fitting.cu", (np.dtype("f8"), ())), ("proposals.cu", None)]
+)
+def test_the_kernels_of_fits_integrals_and_samples(file, row):
+    code = objectives.guarded((lambda p, x: p[0] * x) if row else (lambda p: p[0] ** 2))
+    assert objectives.on_gpu(code, file, "sm_90", 1, row).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "part", ["libnvrtc", "libnvvm", "ptxas", "nvlink", "host_defines.h", "version.h"]
+)
+def test_another_version_of_any_part_misses_the_cache(part, monkeypatch):
+    ltoir = [grow.python_code.ltoir(grow.signature, "grow", "sm_90")]
+    source = f'#include <cuda_fp16.h>\nextern "C" __device__ double grow(double); {CALLER}'
+    linking.build(source, ltoir=ltoir)
+    stored, stamp = [], cache.stamp
+    monkeypatch.setattr(cache, "store", lambda key, data: stored.append(key))
+    linking.build(source, ltoir=ltoir)
+    assert not stored
+    monkeypatch.setattr(cache, "stamp", lambda f: part in Path(f).name or stamp(f))
+    linking.build(source, ltoir=ltoir)
+    assert stored
