@@ -2,11 +2,13 @@
 PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11,\
 	$(shell $(name) -c 'import sys; sys.version_info >= (3, 11) and print("$(name)")' 2>/dev/null)))
 VENV ?= .venv
+INSTALL ?= $(VENV)/bin/pip install
+UV := $(VENV)/bin/uv
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu)
 comma := ,
 INSTALLED := pyproject.toml extension/bundle/package.json
 
-.PHONY: lab test lint extension
+.PHONY: lab test lint extension beside-pytorch lowest
 
 lab: $(VENV)/has-lab$(GPU)
 	$(VENV)/bin/gpulab lab lab
@@ -24,13 +26,30 @@ extension: $(VENV)/has-test$(GPU)
 	cd extension && npm ci --no-audit --no-fund && npm run lint
 	cd extension && PATH="$(abspath $(VENV))/bin:$$PATH" npm run build
 
+# Resolves only, beside the newest PyTorch and the first whose build on PyPI is for CUDA 13.
+beside-pytorch: $(UV)
+	newest=$$(echo torch | $(UV) pip compile --quiet --no-deps --no-header --no-annotate -) && \
+	for torch in $$newest torch==2.11.0; do \
+		printf '%s\n' ".[gpu,chunks]" $$torch | $(UV) pip compile --quiet - | grep -x $$torch || exit; \
+	done
+
+# Each requirement at its lower bound. For CUDA's libraries, that is what PyTorch 2.10 pins.
+lowest: $(UV)
+	$(UV) venv --quiet --clear --python 3.11 $(VENV)/lowest
+	$(UV) pip install --quiet --python $(VENV)/lowest --resolution lowest-direct \
+		--editable ".[test,chunks]" nvidia-nvjitlink==13.0.88
+	$(VENV)/lowest/bin/pytest --numprocesses 2 -m "smoke and not gpu"
+
 $(VENV)/has-lab$(GPU): $(INSTALLED) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable ".[chunks$(if $(GPU),$(comma)gpu)]"
+	$(INSTALL) --quiet --editable ".[chunks$(if $(GPU),$(comma)gpu)]"
 	touch $@
 
 $(VENV)/has-test$(GPU): $(INSTALLED) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]"
+	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]"
 	touch $@
+
+$(UV): | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet "uv>=0.13"
 
 $(VENV)/bin/pip:
 	$(if $(PYTHON),,$(error gpulab needs Python 3.11 or later on PATH))
