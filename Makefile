@@ -21,7 +21,7 @@ lint: $(VENV)/has-test$(GPU)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# Needs Node 20 or later. Commit the bundle that this builds.
+# Needs Node 20 or later. Commit what this builds: extension/bundle and gpulab/notebook/static.
 extension: $(VENV)/has-test$(GPU)
 	cd extension && npm ci --no-audit --no-fund && npm run lint
 	cd extension && PATH="$(abspath $(VENV))/bin:$$PATH" npm run build

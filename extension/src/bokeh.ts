@@ -2,11 +2,13 @@
 
 import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 
+import { page } from "./shared/page";
+
 export const bokeh: JupyterFrontEndPlugin<void> = {
   id: "gpulab:bokeh",
   description: "Lets gpulab's plots load Bokeh from the Jupyter server.",
   autoStart: true,
   activate({ serviceManager }) {
-    Object.assign(window, { gpulabBokehUrl: `${serviceManager.serverSettings.baseUrl}gpulab/bokeh.js` });
+    page.gpulabBokehUrl = `${serviceManager.serverSettings.baseUrl}gpulab/bokeh.js`;
   },
 };

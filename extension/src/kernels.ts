@@ -7,26 +7,23 @@ import { Widget } from "@lumino/widgets";
 import { icon } from "./icon";
 import { type Entry, listKernels } from "./listing";
 import { codeCells, whenChanged } from "./outputs";
-
-function element(tag: string, text: string, className = ""): HTMLElement {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
+import { html } from "./shared/dom";
 
 function row(shell: JupyterFrontEnd.IShell, notebook: NotebookPanel, entry: Entry): HTMLElement {
   const { name, cell, figures, findings } = entry;
   const verdict = findings ? [...new Set(findings)].join(", ") || "no findings" : "not checked";
-  const button = element("button", "");
-  button.append(
-    element("div", name, "gpulab-name"),
-    ...figures.map((figure) => element("div", figure)),
-    element("div", verdict, findings?.length ? "gpulab-problem" : ""),
-  );
-  button.onclick = () => {
+  const onclick = () => {
     shell.activateById(notebook.id);
     notebook.content.activeCellIndex = notebook.content.widgets.indexOf(cell);
     void notebook.content.scrollToCell(cell, "start");
   };
-  return button;
+  return html(
+    "button",
+    { onclick },
+    html("div", { class: "gpulab-name" }, name),
+    ...figures.map((figure) => html("div", {}, figure)),
+    html("div", { class: findings?.length ? "gpulab-problem" : "" }, verdict),
+  );
 }
 
 class KernelList extends Widget {
@@ -49,8 +46,8 @@ class KernelList extends Widget {
     if (!this.isVisible) return;
     const notebook = this.tracker.currentWidget;
     const found = notebook ? listKernels(codeCells(notebook)).map((each) => row(this.shell, notebook, each)) : [];
-    if (!found.length) found.push(element("p", "The kernels that a notebook defines appear here."));
-    this.node.replaceChildren(element("h2", "GPU kernels"), ...found);
+    if (!found.length) found.push(html("p", {}, "The kernels that a notebook defines appear here."));
+    this.node.replaceChildren(html("h2", {}, "GPU kernels"), ...found);
   }
 }
 

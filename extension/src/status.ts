@@ -6,6 +6,8 @@ import type { Kernel } from "@jupyterlab/services";
 import { IStatusBar } from "@jupyterlab/statusbar";
 import { Widget } from "@lumino/widgets";
 
+import { isLost } from "./shared/kernel";
+
 const TARGET = "gpulab.status";
 // It imports nothing into a notebook that doesn't use gpulab.
 const CONNECT =
@@ -56,7 +58,7 @@ export const status: JupyterFrontEndPlugin<void> = {
       });
       notebook.sessionContext.statusChanged.connect((_, state) => {
         const kernel = kernelOf(notebook);
-        if (kernel && ["restarting", "autorestarting", "dead"].includes(state)) known.delete(kernel);
+        if (kernel && isLost(state)) known.delete(kernel);
         draw();
       });
     });

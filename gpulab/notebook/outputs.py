@@ -43,7 +43,7 @@ def show_static(text: str, html: str, record: Record | None = None) -> Static:
 class _Pulse(View):
     """Hides the saved form of this class for as long as the kernel that made it is there."""
 
-    _esm = asset("dom.js", "pulse.js")
+    _esm = asset("pulse.js")
     _css = ".gpulab-frame:not(:has(.gpulab-live)) { display: none }"
     saved_class = traitlets.Unicode().tag(sync=True)
     view_id = traitlets.Unicode().tag(sync=True)

@@ -1,6 +1,5 @@
 """What the views are built from."""
 
-import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -17,13 +16,9 @@ from gpulab.notebook.views.chart_picture import chart_picture
 
 
 @cache
-def asset(*names: str) -> str:
-    """Files of notebook/static, joined: a widget's module can't import its neighbours.
-
-    Each widget's state holds a copy, so indents and lines of comment are left out.
-    """
-    texts = ((files("gpulab.notebook") / "static" / name).read_text("utf-8") for name in names)
-    return re.sub(r"(?m)^ *(//.*\n|/\*.*\*/\n|\n)?", "", "\n".join(texts))
+def asset(name: str) -> str:
+    """A bundle that `make extension` built. Each widget's state holds a copy, so it is minified."""
+    return (files("gpulab.notebook") / "static" / name).read_text("utf-8")
 
 
 class Box(ipywidgets.VBox):
@@ -41,7 +36,7 @@ def note(text: str) -> ipywidgets.HTML:
 
 
 class View(anywidget.AnyWidget):
-    """A widget that is drawn by a module of notebook/static."""
+    """A widget that is drawn by a module of extension/src/widgets."""
 
     layout = None
     _own_id = traitlets.Unicode().tag(sync=True)
@@ -56,12 +51,12 @@ class View(anywidget.AnyWidget):
 
 
 class Charts(View):
-    """A row of Bokeh plots. charts.js describes a chart's form.
+    """A row of Bokeh plots. extension/src/widgets/charts/chart.ts describes a chart's form.
 
     A page with no other way to Bokeh asks for it once, by message, so that it isn't saved.
     """
 
-    _esm = asset("dom.js", "charts.js")
+    _esm = asset("charts.js")
     charts = traitlets.List[dict]().tag(sync=True)
 
     def __init__(self, charts: list[dict]) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from html import escape
 
-# As in charts.js.
+# As in extension/src/widgets/charts/chart.ts.
 _COLORS = ("#3b8bd9", "#f28e2b", "#3fa66b", "#d9534f", "#9c74d4", "#29b1b8", "#b5a02e")
 _LETTER = 6  # pixels, about
 _MAX_LABEL = 24

@@ -22,7 +22,7 @@ class CodeView(View):
     The page sets `language`, and shows `listing` only once `listed` says that it is in that one.
     """
 
-    _esm = asset("dom.js", "code.js")
+    _esm = asset("code.js")
     _css = asset("views.css")
     source = traitlets.List[Any]().tag(sync=True)
     languages = traitlets.List[str]().tag(sync=True)

@@ -26,8 +26,8 @@ _WHOLE = (0.0, 1.0, 0.0, 1.0)
 class GraphView(View):
     """The page sets `window`, `period` and `selected`, and gets scenes of a bounded size back."""
 
-    _esm = asset("dom.js", "graph_canvas.js", "graph_dag.js", "graph_timeline.js", "graph.js")
-    _css = asset("views.css", "graph.css")
+    _esm = asset("graph.js")
+    _css = asset("graph.css")
 
     about = traitlets.Dict().tag(sync=True)
     status = traitlets.Dict().tag(sync=True)

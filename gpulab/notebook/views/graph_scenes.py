@@ -14,7 +14,7 @@ COLOURS = (
     "#3b8bd9", "#f28e2b", "#3fa66b", "#a872d1", "#2bb3b8",
     "#d9b32b", "#e377b0", "#9c7a5b", "#8bb83a", "#8a93a3",
 )  # fmt: skip
-# A mark's flags. graph_canvas.js has the same.
+# A mark's flags. extension/src/widgets/graph/state.ts has the same.
 ANCESTOR, CRITICAL, FAILED, SELECTED = 1, 2, 4, 8
 
 _MAX_EDGES = 5000

@@ -21,7 +21,7 @@ class MemoryView(View):
     Each answer repeats its question, so that the page never shows it beside another.
     """
 
-    _esm = asset("dom.js", "memory.js")
+    _esm = asset("memory.js")
     _css = asset("views.css")
     grid = traitlets.List[int]().tag(sync=True)
     arrays = traitlets.List[dict]().tag(sync=True)

@@ -1,26 +1,39 @@
-// The pane that draws the graph: its tasks, or groups of them.
+/** The pane that draws the graph: its tasks, or groups of them. */
+
+import { clamp, counted } from "../../shared/numbers";
+import { type Context, type Found, Pane, type Rectangle, RED, type TaskState } from "./pane";
+import { ANCESTOR, CRITICAL, FAILED, SELECTED } from "./state";
+import type { GraphView } from "./view";
+
+type Tally = Partial<Record<TaskState, number>>;
+type Outstanding = [x: number, y: number, state: TaskState, flags: number];
 
 const OPACITY = { waiting: 0.2, ready: 0.45, running: 1, done: 1, stopped: 0.45, failed: 1 };
 
-class DagPane extends Pane {
-  constructor(view) {
+export class DagPane extends Pane {
+  private radius = 0;
+  private cell = [0, 0];
+
+  constructor(view: GraphView) {
     super(view, "Graph", "window");
   }
 
-  least() { return this.view.about.pitch.map((pitch) => 6 * pitch); }
+  protected least(): number[] {
+    return this.view.scene.about.pitch.map((pitch) => 6 * pitch);
+  }
 
-  state(mark) {
-    const { states, marks, moment, status } = this.view;
+  private state(mark: number): TaskState {
+    const { scene: { states, marks, status }, moment, now } = this.view;
     if (!states.end) return status.phase === "graph" ? "done" : "waiting";
     if (states.end[mark] <= moment) return "done";
     if (states.start[mark] > moment) return states.ready[mark] <= moment ? "ready" : "waiting";
-    if (status.phase === "live" || moment < status.now) return "running";
+    if (status.phase === "live" || moment < now) return "running";
     return marks.flags[mark] & FAILED ? "failed" : "stopped";
   }
 
-  // A stripe for each function, as wide as its share of the group.
-  fillGroup(context, mark, left, top, width, height) {
-    const { shape: { mix }, about: { colours } } = this.view;
+  /** A stripe for each function, as wide as its share of the group. */
+  private fillGroup(context: Context, mark: number, [left, top, width, height]: Rectangle): void {
+    const { shape: { mix }, about: { colours } } = this.view.scene;
     colours.forEach((colour, n) => {
       const stripe = width * mix[mark * colours.length + n] / 255;
       context.fillStyle = colour;
@@ -29,19 +42,19 @@ class DagPane extends Pane {
     });
   }
 
-  groupBox(x, y) {
+  private groupBox(x: number, y: number): Rectangle {
     const [width, height] = this.cell, shown = Math.max(0.85 * width, width - 12);
     return [x - shown / 2, y - height / 2, shown, height - 0.7];
   }
 
-  // Returns the number of tasks in each state, where a group's tasks share the group's.
-  draw() {
-    const context = this.begin(), { shape, marks } = this.view, tally = {};
+  /** Returns the number of tasks in each state, where a group's tasks share the group's. */
+  draw(): Tally {
+    const context = this.begin(), { shape, marks } = this.view.scene, tally: Tally = {};
     const [width, height] = [this.toX(shape.size[0]) - this.toX(0), this.toY(shape.size[1]) - this.toY(0)];
     const spacing = Math.sqrt(this.width * this.height / Math.max(shape.x.length, 1));
     this.radius = clamp(0.36 * Math.min(width, Math.max(height, 0.4 * spacing)), 1.5, 11);
     this.cell = [width, height];
-    const densest = shape.count.reduce((a, b) => Math.max(a, b), 1), outstanding = [];
+    const densest = shape.count.reduce((a, b) => Math.max(a, b), 1), outstanding: Outstanding[] = [];
     this.drawLines(context);
     shape.x.forEach((_, mark) => {
       const state = this.state(mark), flags = marks.flags[mark];
@@ -52,7 +65,7 @@ class DagPane extends Pane {
       context.beginPath();
       if (shape.grouped) {
         context.globalAlpha *= 0.35 + 0.65 * shape.count[mark] / densest;
-        this.fillGroup(context, mark, ...this.groupBox(x, y));
+        this.fillGroup(context, mark, this.groupBox(x, y));
       } else {
         context.arc(x, y, this.radius, 0, 2 * Math.PI);
         context.fill();
@@ -65,7 +78,7 @@ class DagPane extends Pane {
       if (state === "running" || state === "failed" || flags & SELECTED) outstanding.push([x, y, state, flags]);
     });
     context.globalAlpha = 1;
-    for (const each of outstanding) this.drawOutstanding(context, ...each);
+    for (const each of outstanding) this.drawOutstanding(context, each);
     this.drawKeys(context);
     const [left, right, top, bottom] = this.window, whole = right - left + bottom - top === 2;
     const shown = counted(shape.count.reduce((a, b) => a + b, 0));
@@ -74,8 +87,8 @@ class DagPane extends Pane {
     return tally;
   }
 
-  drawLines(context) {
-    const { shape: { lines }, marks, showsPath } = this.view;
+  private drawLines(context: Context): void {
+    const { scene: { shape: { lines }, marks }, showsPath } = this.view;
     const faint = clamp(40 / (marks.lines.length + 1) ** 0.8, 0.04, 0.5);
     const layers = [[0, faint * this.view.emphasis(0), 1], [ANCESTOR, clamp(2 * faint, 0.2, 0.7), 1]];
     if (showsPath) layers.push([CRITICAL, 0.9, 2.5]);
@@ -94,10 +107,10 @@ class DagPane extends Pane {
     }
   }
 
-  drawOutstanding(context, x, y, state, flags) {
+  private drawOutstanding(context: Context, [x, y, state, flags]: Outstanding): void {
     const radius = this.radius + (flags & SELECTED ? 4 : 1.5);
     context.strokeStyle = state === "failed" ? RED : this.ink;
-    context.lineWidth = this.view.shape.grouped ? 1 : clamp(this.radius / 3, 1, 2.5);
+    context.lineWidth = this.view.scene.shape.grouped ? 1 : clamp(this.radius / 3, 1, 2.5);
     context.beginPath();
     if (state === "failed") {
       const arm = Math.max(radius + 2, 7);
@@ -106,14 +119,14 @@ class DagPane extends Pane {
         context.moveTo(x - arm, y - side);
         context.lineTo(x + arm, y + side);
       }
-    } else if (this.view.shape.grouped) {
+    } else if (this.view.scene.shape.grouped) {
       context.rect(...this.groupBox(x, y));
     } else context.arc(x, y, radius, 0, 2 * Math.PI);
     context.stroke();
   }
 
-  drawKeys(context) {
-    const { shape } = this.view, [width, height] = this.cell;
+  private drawKeys(context: Context): void {
+    const { shape } = this.view.scene, [width, height] = this.cell;
     if (shape.grouped || width < 44 || height < 2 * this.radius + 16) return;
     const letters = Math.floor(width / 6.5);
     context.fillStyle = this.ink;
@@ -125,15 +138,15 @@ class DagPane extends Pane {
     });
   }
 
-  at(x, y) {
-    const { shape } = this.view;
+  protected at(x: number, y: number): Found | null {
+    const { shape } = this.view.scene;
     let best = -1, nearest = shape.grouped ? Math.hypot(...this.cell) / 2 : this.radius + 5;
     shape.x.forEach((_, mark) => {
       const distance = Math.hypot(this.toX(shape.x[mark]) - x, this.toY(shape.y[mark]) - y);
       if (distance < nearest) [best, nearest] = [mark, distance];
     });
     if (best < 0) return null;
-    const state = this.view.status.phase === "graph" ? undefined : this.state(best);
+    const state = this.view.scene.status.phase === "graph" ? undefined : this.state(best);
     if (shape.grouped) return { count: shape.count[best], state };
     return { task: shape.task[best], key: shape.keys[best], function: shape.function[best], state };
   }

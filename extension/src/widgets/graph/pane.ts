@@ -1,32 +1,43 @@
-// What the two panes of the graph view share: a canvas that zooms and pans, and the data's form.
+/** What the two panes of the graph view share: a canvas that zooms and pans. */
 
-const ANCESTOR = 1, CRITICAL = 2, FAILED = 4, SELECTED = 8;
-const RED = "#e5484d";
-const ARRAYS = { f4: Float32Array, f8: Float64Array, i4: Int32Array, u1: Uint8Array };
+import { html } from "../../shared/dom";
+import { setTrait } from "../../shared/model";
+import { clamp } from "../../shared/numbers";
+import type { Details } from "./state";
+import type { GraphView } from "./view";
 
-// A trait, with each of its buffers as a typed array.
-function decoded(trait) {
-  const array = ({ dtype, bytes: { buffer, byteOffset, byteLength } }) =>
-    new ARRAYS[dtype](buffer.slice(byteOffset, byteOffset + byteLength));
-  return Object.fromEntries(Object.entries(trait).map(([k, v]) => [k, v?.dtype ? array(v) : v]));
+export type Context = CanvasRenderingContext2D;
+export type Rectangle = [left: number, top: number, width: number, height: number];
+export type TaskState = "waiting" | "ready" | "running" | "done" | "stopped" | "failed";
+
+/** What is under the pointer: a task, or a group of `count` tasks. */
+export interface Found extends Details {
+  function?: number;
+  count?: number;
+  state?: TaskState;
 }
 
-const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
-const counted = (n) => Math.round(n).toLocaleString("en-US");
+export const RED = "#e5484d";
 
-function timeText(ns, digits = 3) {
-  const [scale, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([s]) => ns >= s) ?? [1, "ns"];
-  return `${Number((ns / scale).toPrecision(digits))} ${unit}`;
-}
+/** Shows a window [left, right, top, bottom] of the unit square, between margins. */
+export abstract class Pane {
+  readonly element: HTMLElement;
+  protected readonly note = html("small");
+  protected margin = { left: 0, right: 0 };
+  protected window: number[];
+  protected width = 0;
+  protected height = 0;
+  protected ink = "";
+  private readonly canvas: HTMLCanvasElement;
+  private drag?: { x: number; y: number; moved: boolean };
+  private timer?: number;
 
-// Shows a window [left, right, top, bottom] of the unit square, between margins.
-class Pane {
-  margin = { left: 0, right: 0 };
-
-  // `view` is the whole graph view. The kernel hears of the window through `trait`.
-  constructor(view, label, trait) {
-    this.view = view;
-    this.trait = trait;
+  /** The kernel hears of the window through `trait`. */
+  constructor(
+    protected readonly view: GraphView,
+    label: string,
+    private readonly trait: "window" | "period",
+  ) {
     this.window = [...view.model.get(trait), 0, 1].slice(0, 4);
     this.canvas = html("canvas", {
       role: "img",
@@ -34,20 +45,19 @@ class Pane {
       onpointerdown: (event) => this.press(event),
       onpointermove: (event) => this.move(event),
       onpointerup: (event) => this.release(event),
-      onpointerleave: () => view.hover(null),
+      onpointerleave: (event) => view.hover(null, event),
       ondblclick: (event) => this.zoom(3, event.offsetX, event.offsetY),
     });
     // A plain wheel scrolls the notebook. A pinch arrives as a wheel with Ctrl.
-    const wheel = (event) => {
+    const wheel = (event: WheelEvent) => {
       if (!event.ctrlKey && !event.metaKey) return;
       event.preventDefault();
       this.zoom(Math.exp(clamp(-event.deltaY / 200, -0.7, 0.7)), event.offsetX, event.offsetY);
     };
     this.canvas.addEventListener("wheel", wheel, { passive: false });
-    const button = (text, name, onclick) =>
+    const button = (text: string, name: string, onclick: () => void) =>
       html("button", { "aria-label": `${name}: ${label}`, title: name, onclick }, text);
-    const byButton = (factor) => () => this.zoom(factor, this.width / 2, this.height / 2);
-    this.note = html("small");
+    const byButton = (factor: number) => () => this.zoom(factor, this.width / 2, this.height / 2);
     const bar = html(
       "div", { class: "gpulab-pane-bar" }, this.note,
       button("+", "Zoom in", byButton(2)), button("−", "Zoom out", byButton(0.5)),
@@ -56,11 +66,24 @@ class Pane {
     this.element = html("div", { class: "gpulab-pane" }, bar, this.canvas);
   }
 
-  get inner() { return this.width - this.margin.left - this.margin.right; }
-  toX(x) { return this.margin.left + (x - this.window[0]) / (this.window[1] - this.window[0]) * this.inner; }
-  toY(y) { return (y - this.window[2]) / (this.window[3] - this.window[2]) * this.height; }
+  /** The least width and height of the window. */
+  protected abstract least(): number[];
 
-  show(window) {
+  protected abstract at(x: number, y: number): Found | null;
+
+  protected get inner(): number {
+    return this.width - this.margin.left - this.margin.right;
+  }
+
+  protected toX(x: number): number {
+    return this.margin.left + (x - this.window[0]) / (this.window[1] - this.window[0]) * this.inner;
+  }
+
+  protected toY(y: number): number {
+    return (y - this.window[2]) / (this.window[3] - this.window[2]) * this.height;
+  }
+
+  private show(window: number[]): void {
     this.window = window;
     this.view.redraw();
     clearTimeout(this.timer);
@@ -68,8 +91,8 @@ class Pane {
     this.timer = setTimeout(() => setTrait(this.view.model, this.trait, window.slice(0, length)), 120);
   }
 
-  // The window after each axis is scaled about a share of its length, and then shifted by one.
-  changed(factors, pivots, shifts) {
+  /** The window after each axis is scaled about a share of its length, and then shifted by one. */
+  private changed(factors: number[], pivots: number[], shifts: number[]): number[] {
     return [0, 1].flatMap((axis) => {
       const [low, high] = this.window.slice(2 * axis), span = high - low;
       const next = clamp(span / factors[axis], Math.min(this.least()[axis], 1), 1);
@@ -78,17 +101,17 @@ class Pane {
     });
   }
 
-  zoom(factor, x, y) {
+  private zoom(factor: number, x: number, y: number): void {
     const pivots = [clamp((x - this.margin.left) / this.inner, 0, 1), y / this.height];
     this.show(this.changed([factor, factor], pivots, [0, 0]));
   }
 
-  press(event) {
+  private press(event: PointerEvent): void {
     this.drag = { x: event.offsetX, y: event.offsetY, moved: false };
     this.canvas.setPointerCapture(event.pointerId);
   }
 
-  move(event) {
+  private move(event: PointerEvent): void {
     const { offsetX: x, offsetY: y } = event, drag = this.drag;
     if (!drag) return this.view.hover(this.at(x, y), event);
     if (!drag.moved && Math.hypot(x - drag.x, y - drag.y) < 4) return;
@@ -96,18 +119,19 @@ class Pane {
     this.drag = { x, y, moved: true };
   }
 
-  release(event) {
+  private release(event: PointerEvent): void {
     if (this.drag && !this.drag.moved) this.view.select(this.at(event.offsetX, event.offsetY)?.task);
-    this.drag = null;
+    this.drag = undefined;
   }
 
-  // Clears the canvas, at the size that the page gives it, and returns its context.
-  begin() {
+  /** Clears the canvas, at the size that the page gives it, and returns its context. */
+  protected begin(): Context {
     const ratio = window.devicePixelRatio;
     ({ clientWidth: this.width, clientHeight: this.height } = this.canvas);
     this.canvas.width = this.width * ratio;
     this.canvas.height = this.height * ratio;
     const context = this.canvas.getContext("2d"), style = getComputedStyle(this.canvas);
+    if (!context) throw new Error("The browser gave the graph view no canvas to draw on.");
     context.scale(ratio, ratio);
     context.font = `11px ${style.fontFamily}`;
     context.textBaseline = "middle";
