@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -218,8 +219,10 @@ def plot(cell, title):
     return cell.locator(f'[aria-label*="{title}"] canvas').first
 
 
-@pytest.fixture
-def lab(server):
+@contextmanager
+def open_browser():
+    if not chromium():
+        missing("Chromium on PATH, or GPULAB_CHROMIUM")
     try:
         from playwright.sync_api import expect, sync_playwright
     except ImportError:
@@ -227,9 +230,15 @@ def lab(server):
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium())
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def lab(server):
+    with open_browser() as browser:
         lab = Lab(server, browser.new_page(viewport={"width": 1100, "height": 1800}))
         yield lab
         lab.screenshot("last", lab.page.locator("#main"))
-        browser.close()
     problems = [each for each in lab.problems if not any(text in each for text in lab.allowed)]
     assert not problems, "\n".join(problems)

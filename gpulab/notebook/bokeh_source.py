@@ -1,4 +1,8 @@
-"""Bokeh's own JavaScript, for the kernel or the server to hand to a page."""
+"""Bokeh's own JavaScript, for the kernel or the server to hand to a page.
+
+Bokeh doesn't document where its files lie, but asking it would import it into both processes.
+tests/test_bokeh_names.py holds these to be the files that it would give.
+"""
 
 from functools import cache
 from importlib.util import find_spec
