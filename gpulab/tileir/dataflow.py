@@ -51,6 +51,11 @@ class Dataflow:
         self.producer = {value: op for op in self.ops for value in op.results}
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 
+    def operands_of(self, value: Value, name: str, **attrs: object) -> tuple[Value, ...]:
+        """For matching a pattern: those of the op that makes `value`, if it is such an op."""
+        op = self.producer.get(value)
+        return op.inputs if op and op.name == name and attrs.items() <= op.attrs.items() else ()
+
     @cached_property
     def sources(self) -> dict[Value, list[Value]]:
         """The values that each value is computed or copied from."""

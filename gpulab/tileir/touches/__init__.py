@@ -1,0 +1,7 @@
+"""Which part of which array each memory op touches, as a function of block ids and loop counters."""
+
+from gpulab.tileir.touches.forms import Atom, Form
+from gpulab.tileir.touches.touch import Touch, TouchedAxis, Unknown
+from gpulab.tileir.touches.walk import touches
+
+__all__ = ["Atom", "Form", "Touch", "TouchedAxis", "Unknown", "touches"]
