@@ -15,10 +15,10 @@ import report
 from IPython.core.interactiveshell import InteractiveShell
 
 import gpulab as gl
-from gpulab.backends.cuda import devices, images
+from gpulab.backends.cuda import gpus
+from gpulab.backends.cuda.cuda_graphs import CudaGraph
+from gpulab.backends.cuda.functions import Function, Node, format_of
 from gpulab.graphs.functions.engines import tables
-from gpulab.graphs.launches.cuda_graph import Executable
-from gpulab.graphs.launches.nodes import Node
 from gpulab.notebook.views.graph import show_trace
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -56,16 +56,17 @@ def node_for_each_task_us(plan):
     program, dag = plan.engines.program, plan.dag
     source = Path(__file__).with_name("one_task.cu").read_text()
     macros = {"NARROW": 0, "TRACED": 0}
-    image = tables.build(program, devices.gpu(0).arch, source, macros)
+    image = tables.build(program, gpus.gpu(0).arch, source, macros)
     kernel, values = image.function("run", 0), gl.xp.zeros(program.slot_count, "i8")
     values[: program.first_result].set(np.concatenate([program.constants, program.defaults]))
 
     def step(task):
         numbers = np.int32(program.op_numbers[task] + 1), program.writes[task], program.reads[task]
-        return [Node(kernel, (1,), (1,), images.Arguments([values.data.ptr, *numbers]))]
+        words = [values.data.ptr, *(number.tobytes() for number in numbers)]
+        return [Node(Function(kernel, [*map(format_of, words)]), (1,), words)]
 
     waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:-1])]
-    graph = Executable(list(map(step, range(len(dag)))), waits)
+    graph = CudaGraph(list(map(step, range(len(dag)))), waits)
     elapsed = gl.bench(partial(graph.launch, 0)).median_us
     assert values.get()[plan.engines.wiring.outputs].view("f8").tolist() == plan.run()
     return elapsed

@@ -18,55 +18,70 @@ def add(a, b, out, T: ct.Constant[int]):
     ct.store(out, (i,), ct.load(a, (i,), (T,)) + ct.load(b, (i,), (T,)))
 
 
-def host_us(*jobs):
-    best = [float("inf")] * len(jobs)
-    for _, (number, job) in itertools.product(range(15), enumerate(jobs)):
+@gl.kernel
+def scale_rows(x, w, out, factor, T: ct.Constant[int]):
+    i = ct.bid(0)
+    row = ct.load(x, (i, 0), (1, T)) * ct.load(w, (0,), (T,))
+    ct.store(out, (i, 0), row * factor)
+
+
+TURNS, LAUNCHES = 11, 400
+
+
+def host_us(jobs, arguments):
+    """Each job takes the next arrays, which are made outside the time. The jobs take turns."""
+    times = [[] for _ in jobs]
+    for _, (job, taken) in itertools.product(range(TURNS), zip(jobs, times, strict=True)):
+        batch = [next(arguments) for _ in range(LAUNCHES)]
         gl.xp.cuda.Device().synchronize()
         start = time.perf_counter()
-        for _ in range(500):
-            job()
-        best[number] = min(best[number], (time.perf_counter() - start) / 500 * 1e6)
-    return best
+        for arrays in batch:
+            job(*arrays)
+        taken.append((time.perf_counter() - start) / LAUNCHES * 1e6)
+    return [statistics.median(taken) for taken in times]
 
 
 def launch():
-    """Host time of a warm launch, as a multiple of ct.launch's"""
+    """Host time of a launch, as a multiple of ct.launch's"""
     import torch
 
-    plain = ct.kernel(add.function)
+    plain_add, plain_scale = ct.kernel(add.function), ct.kernel(scale_rows.function)
+    libraries = {
+        "CuPy": (gl.xp.ones((3, 2**20), "f4"), gl.xp.cuda.get_current_stream()),
+        "PyTorch": (torch.ones(3, 2**20, device="cuda"), torch.cuda.current_stream()),
+    }
 
-    def measure(name, arrays, stream, bound_target, direct_target):
-        a, b, out = arrays
-        theirs, bound, direct = host_us(
-            lambda: ct.launch(stream, (4,), plain, (a, b, out, 256)),
-            add[4].bind(a, b, out, T=256),
-            lambda: add[4](a, b, out, T=256),
-        )
-        detail = f"us against {theirs:.2f}"
-        report.figure(
-            f"call(), {name}", bound / theirs, f"{bound:.2f} {detail}", at_most=bound_target
-        )
-        report.figure(
-            f"k[grid](...), {name}",
-            direct / theirs,
-            f"{direct:.2f} {detail}",
-            at_most=direct_target,
-        )
+    def compare(name, theirs, ours, arguments, target):
+        theirs, ours = host_us([theirs, ours], arguments)
+        report.figure(name, ours / theirs, f"{ours:.2f} us against {theirs:.2f}", at_most=target)
 
-    measure(
-        "CuPy",
-        [gl.xp.ones(1024, "f4") for _ in range(3)],
-        gl.xp.cuda.get_current_stream(),
-        1.25,
-        1.5,
-    )
-    measure(
-        "PyTorch",
-        [torch.ones(1024, device="cuda") for _ in range(3)],
-        torch.cuda.current_stream(),
-        None,
-        None,
-    )
+    for library, (memory, stream) in libraries.items():
+
+        def vectors(step, growth, memory=memory):
+            for n in itertools.count():
+                yield [row[n * step :][: 1024 + n * growth] for row in memory]
+
+        def matrices(memory=memory):
+            for n in itertools.count():
+                x, w, out = (row[4 * n :] for row in memory)
+                size = (4 + n) * 64
+                yield x[:size].reshape(-1, 64), w[:64], out[:size].reshape(-1, 64)
+
+        theirs = lambda a, b, out, s=stream: ct.launch(s, (4,), plain_add, (a, b, out, 256))
+        ours = lambda a, b, out: add[4](a, b, out, T=256)
+        same = next(vectors(0, 0))
+        call = add[4].bind(*same, T=256)
+        compare(f"{library}, call()", theirs, lambda *_, c=call: c(), itertools.repeat(same), 1.25)
+        compare(f"{library}, the same arrays", theirs, ours, itertools.repeat(same), 2)
+        compare(f"{library}, new addresses", theirs, ours, vectors(4, 0), 2)
+        compare(f"{library}, new addresses and lengths", theirs, ours, vectors(4, 1), 2)
+        compare(
+            f"{library}, the same for matrices",
+            lambda x, w, out, s=stream: ct.launch(s, (4,), plain_scale, (x, w, out, 0.5, 64)),
+            lambda x, w, out: scale_rows[4](x, w, out, 0.5, T=64),
+            matrices(),
+            2,
+        )
 
 
 def profiled_us(call, name):

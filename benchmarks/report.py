@@ -4,13 +4,14 @@ import platform
 import sys
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import gpus
+from gpulab.runtime import devices
 
 _missed = []
 
 
 def heading(text):
-    device = "CPU " + platform.machine() if devices.why_cpu() else devices.gpu(0).name
+    device = "CPU " + platform.machine() if devices.why_cpu() else gpus.gpu(0).name
     print(f"\n{text} ({device})")
 
 

@@ -86,7 +86,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "xp":
-        return import_module("gpulab.backends.cuda.devices").array_module()
+        return import_module("gpulab.runtime.devices").default_device().xp
     if name not in _HOMES:
         raise AttributeError(f"module 'gpulab' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"gpulab.{_HOMES[name]}"), name)

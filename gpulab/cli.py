@@ -87,7 +87,8 @@ def _examine() -> Iterator[tuple[str, str, str]]:
             yield "missing", package, f"Run: pip install {package}"
     yield from _extras()
     try:
-        from gpulab.backends.cuda import devices, headers, toolchain
+        from gpulab.backends.cuda import driver, gpus, headers, toolchain
+        from gpulab.runtime import devices
     except ImportError as error:
         yield "missing", error.name or "a package", "In gpulab's folder, run: pip install ."
         return
@@ -106,11 +107,11 @@ def _examine() -> Iterator[tuple[str, str, str]]:
         yield "absent", "C++ headers", toolchain.CURE
     if reason := devices.why_no_gpu():
         cure = "" if reason.endswith('"') else ". For a GPU, install NVIDIA's driver 580 or later"
-        yield "absent", "GPU", f"{reason}{cure if devices.why_no_driver() else ''}"
+        yield "absent", "GPU", f"{reason}{cure if driver.why_no_driver() else ''}"
     else:
-        yield "ok", "GPU", f"{devices.gpu(0).name} ({devices.gpu(0).arch})"
+        yield "ok", "GPU", f"{gpus.gpu(0).name} ({gpus.gpu(0).arch})"
     try:
-        yield "ok", "gl.xp", devices.array_module().__name__
+        yield "ok", "gl.xp", devices.default_device().xp.__name__
     except Error as error:
         yield "missing", "gl.xp", str(error)
 

@@ -1,6 +1,7 @@
 """What all results share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,23 @@ class Result:
         from gpulab.notebook.showing import show
 
         show(self)
+
+
+class Clock(NamedTuple):
+    """How to speak of a device's times. Two runs differ by the share `noise`, or by `noise_us`."""
+
+    kind: str
+    name: str
+    where: str
+    noise: float
+    noise_us: float
+
+
+def clock_of(device: str) -> Clock:
+    """A result names its device "cpu", or by the GPU's name."""
+    if device == "cpu":
+        return Clock("CPU", "CPU time", "of CPU time", 0.15, 0)
+    return Clock("GPU", device, f"on the {device}", 0.02, 0.5)
 
 
 def duration(microseconds: float) -> str:

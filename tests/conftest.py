@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.runtime import devices
 
 settings.register_profile(
     "quick",

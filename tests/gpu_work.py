@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import contexts, driver
 
 _SPIN = """
 extern "C" __global__ void spin(long long nanoseconds) {
@@ -44,7 +44,7 @@ class CuPy:
                 result = work()
             finally:
                 graph = stream.end_capture()
-        return result, lambda: (graph.launch(), devices.synchronize(0))
+        return result, lambda: (graph.launch(), contexts.synchronize(0))
 
 
 class PyTorch:
@@ -66,7 +66,7 @@ class PyTorch:
     def capture(self, work):
         with self.torch.cuda.graph(graph := self.torch.cuda.CUDAGraph()):
             result = work()
-        return result, lambda: (graph.replay(), devices.synchronize(0))
+        return result, lambda: (graph.replay(), contexts.synchronize(0))
 
 
 LIBRARIES = {"cupy": CuPy, "torch": PyTorch}
@@ -75,7 +75,7 @@ LIBRARIES = {"cupy": CuPy, "torch": PyTorch}
 def fill_late(library, array, values):
     """Queues the copy behind a delay on the library's current stream."""
     source = library.array(values)
-    devices.synchronize(0)
+    contexts.synchronize(0)
     library.delay()
     array[...] = source
 
@@ -87,8 +87,8 @@ def in_new_thread(work):
 
 @functools.cache
 def _second_context():
-    cuda = devices.driver()
-    context = devices.checked(cuda.cuCtxCreate(None, 0, devices.checked(cuda.cuDeviceGet(0))))
+    cuda = driver.api()
+    context = driver.checked(cuda.cuCtxCreate(None, 0, driver.checked(cuda.cuDeviceGet(0))))
     cuda.cuCtxPopCurrent()
     return context
 
@@ -96,10 +96,10 @@ def _second_context():
 @contextmanager
 def another_context():
     """A second context on the card, whose default stream is its own, as another GPU's would be."""
-    cuda = devices.driver()
-    devices.checked(cuda.cuCtxPushCurrent(_second_context()))
+    cuda = driver.api()
+    driver.checked(cuda.cuCtxPushCurrent(_second_context()))
     try:
         yield
     finally:
-        left = devices.checked(cuda.cuCtxPopCurrent())
+        left = driver.checked(cuda.cuCtxPopCurrent())
     assert left == _second_context(), "the thread's context was changed"

@@ -11,7 +11,7 @@ import numpy as np
 from support import elementwise, run
 
 import gpulab as gl
-from gpulab.backends.cpu.dtypes import named_dtype
+from gpulab.runtime.arrays import named_dtype
 
 SIZE = 256
 FLOATS = ("float16", "bfloat16", "float32", "float64")

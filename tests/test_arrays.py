@@ -11,6 +11,7 @@ from support import add, assert_equal
 
 import gpulab as gl
 from gpulab import linalg
+from gpulab.backends.cpu.backend import cast
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime import transfer
 
@@ -290,7 +291,7 @@ def assert_same_bits(got, right):
 def test_a_narrowing_cast_has_the_hosts_bits(xp, source, target):
     dtype = np.dtype(getattr(ml_dtypes, target))
     values = edge_values(source, dtype)
-    right = transfer.cast(values, dtype)
+    right = cast(values, dtype)
     if source is not np.float64:  # from which ml-dtypes rounds twice
         most = float(ml_dtypes.finfo(dtype).max) if dtype.itemsize == 1 else np.inf
         assert_same_bits(right, np.clip(values.astype("f4"), -most, most).astype(dtype))
@@ -314,7 +315,7 @@ def test_a_cast_from_any_narrow_type_of_another_library(torch, place, source, ta
     dtype, wanted = (transfer.dtype_from(name) for name in (source, target))
     bits = np.arange(2 if source == "bool" else 256**dtype.itemsize).astype(f"i{dtype.itemsize}")
     host = bits.view(dtype)
-    right = host if dtype == wanted else transfer.cast(host, wanted)
+    right = host if dtype == wanted else cast(host, wanted)
     tensor = torch.tensor(bits, device=place).view(getattr(torch, source))
     for x in (host, gl.asarray(host), tensor):
         got = gl.to_numpy(gl.asarray(x, target))

@@ -8,11 +8,12 @@ from support import add, add_call, assert_equal, cover_2d, increment, matmul_cal
 import gpulab as gl
 from gpulab.backends.cuda.architectures import ARCHITECTURES
 from gpulab.examples import attention, gemm, histogram, stencil
-from gpulab.measure import roofline
+from gpulab.measure import on_cpu, roofline
 from gpulab.measure.copies import Copy
 from gpulab.measure.timing import timing_of
 from gpulab.measure.traffic import traffic_of
 from gpulab.results import percent
+from gpulab.runtime.devices import host
 
 
 def test_a_timing_says_where_it_was_taken(xp):
@@ -139,8 +140,8 @@ def test_the_roof(monkeypatch):
     h100 = ARCHITECTURES["sm_90"]
     assert roofline.peak_flops(h100, "f64", True) == 2 * roofline.peak_flops(h100, "f64", False)
     assert (percent(0.00004), percent(0.999), percent(4.66)) == ("0.004%", "99%", "466%")
-    monkeypatch.setattr(roofline, "_best_on_host", [1e-6, 1e-6])
-    roof = roofline.roof(None, ("f32", False), 1e-3, 0)
+    monkeypatch.setattr(on_cpu, "_best_on_host", [1e-6, 1e-6])
+    roof = on_cpu.roof(host(), ("f32", False), 1e-3, 0)
     assert roof.gb_per_s > 1e-3
     assert "measured again" in roof.beyond
 

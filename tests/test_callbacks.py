@@ -277,7 +277,7 @@ def test_bad_arguments(args, words):
 
 
 def test_the_gpu_address_says_that_it_needs_a_gpu():
-    from gpulab.backends.cuda import devices
+    from gpulab.runtime import devices
 
     if not devices.why_no_gpu():
         pytest.skip("there is a GPU")

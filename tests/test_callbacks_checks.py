@@ -6,7 +6,7 @@ import pytest
 
 import gpulab as gl
 from gpulab.callbacks.python_code import code_of
-from gpulab.stats import objectives
+from gpulab.stats import objectives, on_cuda
 
 TABLE = np.array([1.0, 0.9, 0.8, 0.7])
 LOOK = "return TABLE[i]"
@@ -65,13 +65,13 @@ def difference(p, row):
 def test_on_a_gpu_only_an_index_that_varies_is_checked():
     def cubins(f):
         row, codes = (np.dtype("f8"), (2,)), (code_of(f), objectives.guarded(f))
-        return [objectives.on_gpu(code, "fitting.cu", "sm_90", 1, row).cubin for code in codes]
+        return [on_cuda.image_around(code, "fitting.cu", "sm_90", 1, row).cubin for code in codes]
 
     plain, checked = cubins(difference)
     assert plain == checked
     plain, checked = cubins(scaled)
     assert plain != checked
-    image = objectives.on_gpu(objectives.guarded(stepped), "proposals.cu", "sm_90", 1)
+    image = on_cuda.image_around(objectives.guarded(stepped), "proposals.cu", "sm_90", 1)
     assert image.cubin.startswith(b"\x7fELF")
 
 
@@ -126,5 +126,5 @@ def test_operators_in_place_on_numbers_are_as_they_were(xp):
     found = gl.integrate(in_place, [(0, 1)], samples=10_000, seed=0)
     assert found.value == pytest.approx(5.25 + 11, rel=1e-3)
     codes = code_of(in_place), objectives.guarded(in_place)
-    plain, checked = (objectives.on_gpu(code, "proposals.cu", "sm_90", 1) for code in codes)
+    plain, checked = (on_cuda.image_around(code, "proposals.cu", "sm_90", 1) for code in codes)
     assert plain.cubin == checked.cubin

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 from support import define
 
 import gpulab as gl
-from gpulab.backends.cuda import contexts, cubin, devices
+from gpulab.backends.cuda import contexts, cubin, driver
 
 
 def calls(module, arguments, names):
@@ -208,7 +208,7 @@ def caller(doubles):
 )
 def test_the_stack_holds_both_the_kernel_and_the_function(variables, doubles, way):
     with contexts.current(0):
-        gl.xp.cuda.runtime.deviceSetLimit(devices.driver().CUlimit.CU_LIMIT_STACK_SIZE, 1024)
+        gl.xp.cuda.runtime.deviceSetLimit(driver.api().CUlimit.CU_LIMIT_STACK_SIZE, 1024)
     f, x = gl.cfunc("float64(float64)")(with_variables(variables)), np.linspace(0, 4, 2**16)
     arrays = gl.asarray(x), gl.xp.zeros(len(x))
     if way == "foreign":

@@ -232,7 +232,7 @@ def test_chunks_on_the_gpu_stay_there():
 
 @pytest.mark.gpu
 def test_gpu_memory_is_bounded_by_the_chunks_in_flight(monkeypatch):
-    monkeypatch.setattr("gpulab.chunks.staging._MAX_LENT_BYTES", 2**23)
+    monkeypatch.setattr("gpulab.backends.cuda.staging._MAX_LENT_BYTES", 2**23)
     pool, size = gl.xp.get_default_memory_pool(), 2**18
     pool.free_all_blocks()
     before, x = pool.total_bytes(), da.arange(200 * size, chunks=size, dtype="i4")

@@ -77,11 +77,6 @@ def test_a_kernel_gives_back_its_function_hints_and_annotations():
     assert cutile.unwrapped(ct.function(function)) is function
 
 
-def test_cutile_still_asks_a_kernel_to_compile_itself():
-    source = inspect.getsource(ct.kernel._compile)
-    assert re.search(r"return result\.cubin, kernel_sig\.symbol, None, tuple\(", source)
-
-
 def test_only_one_module_touches_private_names():
     private = re.compile(
         r"cuda\.tile\._|\bct\._(?!_)|\._pyfunc|\._annotated_function|\._compiler_options"
@@ -126,3 +121,26 @@ def test_we_assume_of_arguments_what_cutile_does(dtype):
                 (x.shape, x.strides, k, v, others[k]) for k, v in ours.items() if v != others[k]
             ]
     assert not differences, "\n".join(map(str, differences))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hints", [{}, {"num_ctas": 2}, {"occupancy": 2, "num_worker_warps": 8}])
+@pytest.mark.parametrize("early", [False, True])
+def test_we_pass_arguments_as_cutile_does(hints, early):
+    def function(out, x: ct.IndexedWithInt64, items, pair, n: ct.ScalarInt64, flag, scale):
+        ct.grid_dependency_control_wait()
+        place = ct.bid(0), ct.bid(1), ct.bid(2)
+        tile = ct.load(x, place, (1, 2, 64)) * scale + pair[1] + ct.load(pair[0], (0,), (64,))
+        for i in range(len(items)):
+            tile += ct.load(items[i], (0,), (64,)) * ct.num_blocks(1)
+        ct.store(out, place, tile + ct.astype(n >> 40, ct.float32) if flag else tile)
+
+    xp, stream = gl.xp, gl.xp.cuda.get_current_stream()
+    x, rows = xp.random.rand(2, 6, 512, dtype="f4")[:, :, ::2], xp.random.rand(3, 64, dtype="f4")
+    for flag in (False, True):
+        given = x, [rows[0], rows[1]], (rows[2], -7), -(3 << 40), flag, 0.25
+        ours, theirs = xp.zeros((2, 2, 6, 256), "f4")
+        kernel, options = ct.kernel(function, **hints), {"programmatic_dependent_launch": early}
+        gl.launch(stream, (2, 3, 4), kernel, (ours, *given), **options)
+        ct.launch(stream, (2, 3, 4), kernel, (theirs, *given), **options)
+        assert ours.all() and (ours == theirs).all()

@@ -9,7 +9,7 @@ import pytest
 from support import add, add_call, assert_equal
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -116,6 +116,6 @@ def test_a_dead_context_is_explained(tmp_path):
 def test_the_cards_memory_and_load():
     pytest.importorskip("pynvml")
     held = gl.xp.zeros(2**28, "u1")
-    used = devices.usage(0)
+    used = gpus.usage(0)
     assert held.nbytes < used.bytes_used < used.bytes_total
     assert 0 <= used.load <= 1

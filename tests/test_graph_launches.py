@@ -12,7 +12,7 @@ from support import add, assert_equal, cover, cover_2d, define, increment, matmu
 
 import gpulab as gl
 from gpulab import events
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import driver
 from gpulab.graphs import runs
 
 
@@ -91,7 +91,7 @@ def test_random_launches_match_running_them_in_order(xp, seed):
     for key, sources in graph.dependencies.items():
         assert all(trace.end_ns[source] <= trace.start_ns[key] for source in sources)
     if xp is not np:
-        found = devices.driver().cuGraphGetEdges(plan._engine.executable.graph)
+        found = driver.api().cuGraphGetEdges(plan._engine.executable.graph)
         assert found[-1] == len(edges(plan))
 
 

@@ -96,7 +96,7 @@ def call_of(body, p=None):
 def test_a_kernel_that_stays_in_its_arrays_has_no_hidden_effect(body):
     call = call_of(body)
     assert call.hidden_effects() is None
-    assert {array.name for array in call.effects()[1]} == {"x", "t"}
+    assert {array.name for array in call.effects().written} == {"x", "t"}
 
 
 @pytest.mark.parametrize("body", HIDDEN)
@@ -120,7 +120,7 @@ def test_addresses_in_integers_and_structs_and_a_const_that_is_cast_away():
     assert POINTER in kernels["number"][1, 1].bind(4096).hidden_effects()
     assert POINTER in kernels["boxed"][1, 1].bind(np.zeros(1, "u8,i8")[0]).hidden_effects()
     cheat = kernels["cheat<float>"][1, 1].bind(np.zeros(1, "f4"))
-    assert (cheat.hidden_effects(), cheat.effects()[1]) == (None, set(cheat.arrays))
+    assert (cheat.hidden_effects(), cheat.effects().written) == (None, set(cheat.arrays))
 
 
 def test_python_functions_touch_only_what_they_are_given():

@@ -7,8 +7,9 @@ from cases import kernels
 from support import add_call, define, marked_lines, matmul_call, normal
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import driver
 from gpulab.backends.cuda.architectures import ARCHITECTURES
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.examples import attention, histogram, layer_norm, softmax, stencil
 from gpulab.measure.occupancy import block_limits
 
@@ -143,11 +144,11 @@ def varied_calls():
 
 @pytest.mark.gpu
 def test_figures_equal_the_drivers():
-    cuda, checked = devices.driver(), devices.checked
+    cuda, checked = driver.api(), driver.checked
     for call in varied_calls():
         call()
         found, build = gl.inspect(call), call.kernel.build()
-        module = checked(cuda.cuModuleLoadData(build.binary(call.binding, found.arch).cubin))
+        module = checked(cuda.cuModuleLoadData(binary_of(call, found.arch).cubin))
         function = checked(cuda.cuModuleGetFunction(module, build.symbol.encode()))
         names = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES")
         attributes = [

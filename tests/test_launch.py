@@ -13,7 +13,8 @@ import pytest
 from support import add, add_call, assert_equal, cover, cover_2d, define, increment, normal, run
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import gpus
+from gpulab.runtime import devices
 from gpulab.runtime.call import intercepted
 
 
@@ -327,5 +328,5 @@ def test_the_device_setting(monkeypatch):
 
 
 def test_an_older_gpu_is_named_as_the_reason_for_the_cpu():
-    t4 = devices.Gpu(0, "Tesla T4", "sm_75", 40, 1.59e9, 2**22, 3.2e11)
-    assert "Tesla T4 is sm_75" in devices.why_unsupported(t4)
+    t4 = gpus.Gpu(0, "Tesla T4", "sm_75", 40, 1.59e9, 2**22, 3.2e11)
+    assert "Tesla T4 is sm_75" in gpus.why_unsupported(t4)

@@ -13,8 +13,7 @@ from support import add, define
 
 import gpulab as gl
 from gpulab import linalg
-from gpulab.backends.cuda import devices
-from gpulab.frontend import cutile
+from gpulab.backends.cuda import contexts
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime.worker import Lease
 
@@ -48,14 +47,14 @@ def is_released(reference):
     return reference() is None
 
 
-def test_a_dispatcher_is_shared_by_equal_code_and_holds_no_globals():
-    def dispatcher():
+@pytest.mark.gpu
+def test_equal_code_is_loaded_once():
+    def handle():
         kernel = define(ADDS.format("STEP"), STEP=3)["k"]
-        binding = kernel[1].bind(*np.zeros((2, 256), "f4")).binding
-        return kernel.build().dispatcher(binding, "sm_90")
+        call = kernel[1].bind(*gl.xp.zeros((2, 256), "f4"))
+        return int(call.prepare().nodes(call)[0].function.handle)
 
-    assert dispatcher() is dispatcher()
-    assert "STEP" not in cutile.function_of(dispatcher()).__globals__
+    assert handle() == handle()
 
 
 @pytest.mark.gpu
@@ -67,7 +66,7 @@ def test_a_captured_launch_survives_collection_in_every_order(library, kind):
         held = {"kernel": KERNELS[kind](5), "x": gl.xp.ones(256, "f4")}
         out, x = library.array(np.zeros(256, "f4")), weakref.ref(held["x"])
         held["call"] = held["kernel"].bind(held["x"], out)
-        devices.synchronize(0)
+        contexts.synchronize(0)
         replay = library.capture(held["call"])[1]
         for name in order:
             del held[name]
@@ -101,7 +100,7 @@ def test_arrays_outlive_a_launch_on_another_stream():
         x = gl.xp.full(256, value, "f4")
         if value > 2:
             add[1](x, x, out, 256)  # a launch that was checked before takes another way
-        devices.synchronize(0)
+        contexts.synchronize(0)
         with stream:
             CuPy().delay()
         gl.launch(stream, 1, add, (x, x, out, 256))

@@ -154,10 +154,10 @@ def test_tensors_stay_tensors():
 
 @pytest.mark.smoke
 def test_the_gpus_kernels_compile_without_one():
-    from gpulab.linalg import on_gpu
+    from gpulab.linalg import on_cuda
 
     for file, dtype, arch in (("small.cu", "f4", "sm_80"), ("large.cu", "f8", "sm_120")):
-        assert on_gpu.image(file, np.dtype(dtype), 8, arch).cubin.startswith(b"\x7fELF")
+        assert on_cuda.image(file, np.dtype(dtype), 8, arch).cubin.startswith(b"\x7fELF")
 
 
 @gl.kernel
@@ -280,6 +280,44 @@ def test_bad_input(job, words):
         job()
 
 
-def test_a_graph_refuses_what_it_could_not_replay():
-    with pytest.raises(gl.GraphError, match="cholesky_graph"), gl.Graph.record():
-        linalg.cholesky(EYE)
+@pytest.mark.parametrize("n", [5, 40, 150])
+def test_a_graph_records_a_factorisation_and_a_solve(xp, n):
+    a, b = xp.zeros((3, n, n)), xp.ones((3, n))
+    with gl.Graph.record() as graph:
+        x = linalg.cholesky_solve(linalg.cholesky(a, check=False), b)
+    assert graph.dependencies == {0: set(), 1: {0}}
+    plan = graph.compile()
+    for scale, trace in (2, False), (4, False), (8, True):
+        a[...] = scale * (xp.eye(n) + 1)
+        plan.run(trace=trace)
+        np.testing.assert_allclose(gl.to_numpy(x), 1 / (scale * (n + 1)))
+
+
+def test_a_graph_refuses_what_it_could_not_replay(xp):
+    eye = xp.eye(4)
+    with gl.Graph.record() as graph:
+        with pytest.raises(gl.GraphError, match="check=False"):
+            linalg.cholesky(eye)
+        with pytest.raises(gl.GraphError, match="`b` would be copied"):
+            linalg.cholesky_solve(eye, xp.ones(4, "f4"))
+    assert not graph.calls
+
+
+def test_a_recorded_call_can_be_timed_inspected_and_given_other_arrays(xp):
+    with gl.Graph.record() as graph:
+        l = linalg.cholesky(4 * xp.eye(8)[None].repeat(100, 0), check=False)
+    [call] = graph.calls
+    assert gl.bench(call).median_us > 0 and gl.inspect(call).threads == 128
+    call.replace(a=9 * xp.eye(8)[None].repeat(100, 0))()
+    assert (l == 3 * xp.eye(8)).all()
+    with pytest.raises(gl.LaunchError, match="can't replace"):
+        call.replace(a=xp.eye(8))
+
+
+@pytest.mark.parametrize("flag", ["", "--safe"])
+def test_a_cell_gets_a_panel_for_it_and_still_hears_of_a_failure(xp, shell, flag):
+    shell.ok("import gpulab as gl\nfrom gpulab import linalg")
+    shown = shell.ok(f"%%tile {flag}\nl = linalg.cholesky(4 * gl.xp.eye(8))\nassert l[7, 7] == 2")
+    assert "cholesky[1] on the" in shown.text and "registers" in shown.text
+    failed = shell.run(f"%%tile {flag}\nlinalg.cholesky(-gl.xp.eye(8))")
+    assert isinstance(failed.error, np.linalg.LinAlgError)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.runtime import devices
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numerics import CASES, operands
 
-from gpulab.backends.cpu.dtypes import named_dtype
+from gpulab.runtime.arrays import named_dtype
 
 
 @functools.cache

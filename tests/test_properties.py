@@ -10,8 +10,8 @@ from numerics import FLOATS, INTEGERS
 from support import ZERO, assert_equal, elementwise, matmul_call, normal, run, wide
 
 import gpulab as gl
-from gpulab.backends.cpu.dtypes import named_dtype
 from gpulab.examples import gemm
+from gpulab.runtime.arrays import named_dtype
 
 seeds = st.integers(0, 2**16)
 sizes = st.integers(1, 70)

@@ -11,7 +11,7 @@ from support import add, define
 
 import gpulab as gl
 from gpulab import linalg
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import contexts
 
 pytestmark = pytest.mark.gpu
 
@@ -159,7 +159,7 @@ def test_work_is_ordered_on_its_arrays_stream(library, name, place):
         assert_answer(work(), name, 1)
     run = {"new thread": in_new_thread, "another context": within(another_context)}
     for scale in (2, 4):
-        devices.synchronize(0)
+        contexts.synchronize(0)
         with library.side_stream() if place == "side stream" else nullcontext():
             fill_late(library, x, matrix(scale))
             assert_answer(run.get(place, within(nullcontext))(work), name, scale)
@@ -172,7 +172,7 @@ def test_a_captured_graph_replays_it(library, name, warm):
     work = CAPTURED[name][0](x)
     for _ in range(2 * warm):
         work()
-    devices.synchronize(0)
+    contexts.synchronize(0)
     result, replay = library.capture(work)
     del work
     gc.collect()
@@ -187,7 +187,7 @@ def test_a_captured_graph_replays_it(library, name, warm):
 def test_what_waits_is_refused_and_spoils_no_capture(library, name):
     x, out = library.array(matrix(1)), library.array(matrix(0))
     work = WAITING[name][0](x)
-    devices.synchronize(0)
+    contexts.synchronize(0)
 
     def both():
         with pytest.raises(gl.Error, match="capture"):

@@ -4,25 +4,31 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices, images, streams, unloading
+from gpulab.backends.cuda import contexts, unloading
+from gpulab.backends.cuda.functions import Function, Node, attribute_of, format_of, word_of
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.backends.cuda.launching import GpuCode
 from gpulab.backends.cuda.native_call import MachineCode, NativeCall, require_shared
 from gpulab.callbacks import pointers
 from gpulab.callbacks.declarations import without_comments
 from gpulab.callbacks.parameters import Parameter
-from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.runtime import tensors
+from gpulab.errors import LaunchError, Location
+from gpulab.frontend.pytorch import uncompiled
+from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.binding import _common_device
+from gpulab.runtime.backend import Executable
+from gpulab.runtime.call import Code, Effects
 
 if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
-    from gpulab.callbacks.reach import Effects
+    from gpulab.callbacks.reach import Reached
 
 _GRID_LIMITS, _BLOCK_LIMITS, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 
@@ -80,9 +86,11 @@ class CudaLauncher:
     def __init__(self, kernel: CudaKernel, shape: tuple) -> None:
         self.kernel, self.shape = kernel, shape
 
+    @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         self.bind(*args, **kwargs)()
 
+    @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> "CudaCall":
         """The same launch, not yet made."""
         return CudaCall(self.kernel, self.shape, self.kernel.ordered(args, kwargs))
@@ -109,8 +117,10 @@ class CudaCall(NativeCall):
         self.shared_bytes = int(shared)
         self._arrays: list[Array] = []
         self._checked = list(map(self._check, kernel.declared, self.values))
-        self._device = _common_device(self._arrays)
-        self._function: Any = None
+        self.device, self.owners = (
+            devices.common_device(self._arrays),
+            [a.owner for a in self._arrays],
+        )
 
     def _check(self, parameter: Parameter, value: Any) -> Any:
         """A NumPy scalar, an address, or a `gl.cfunc` whose address is yet to be taken."""
@@ -133,10 +143,6 @@ class CudaCall(NativeCall):
         return MappingProxyType(dict(zip(self.kernel.parameters, self.values, strict=True)))
 
     @property
-    def device(self) -> int | None:
-        return self._device
-
-    @property
     def arrays(self) -> list[Array]:
         return self._arrays
 
@@ -153,109 +159,86 @@ class CudaCall(NativeCall):
         return type(self)(self.kernel, tuple(shape.values()), values)
 
     @cached_property
-    def _found_effects(self) -> "Effects":
+    def _found_effects(self) -> "Reached":
         return self.kernel.module.effects_of(self.kernel, self.args, [a.name for a in self.arrays])
 
-    def effects(self) -> tuple[set[Array], set[Array]]:
+    def effects(self) -> Effects:
         const = {p.name for p in self.kernel.declared if p.const}
         if any(array.name in const for array in self.arrays):
             const -= self._found_effects.written  # C++ can cast `const` away
-        return set(self.arrays), {array for array in self.arrays if array.name not in const}
+        return Effects(
+            set(self.arrays), {array for array in self.arrays if array.name not in const}
+        )
 
     def hidden_effects(self) -> str | None:
         return self._found_effects.hidden
 
-    def blueprint(self) -> Callable[[Mapping[str, Any]], Any]:
-        blanks = dict.fromkeys(array.name for array in self.arrays)
-        shape = self.grid, self.block, self.shared_bytes
-        return partial(_assembled, self.kernel, shape, {**self.args, **blanks})
+    def on(self, arrays: Mapping[str, Any]) -> Self:
+        values = [arrays.get(name, value) for name, value in self.args.items()]
+        return type(self)(self.kernel, (self.grid, self.block, self.shared_bytes), values)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return type(self), (self.kernel, (self.grid, self.block, self.shared_bytes), self.values)
 
     def machine_code(self, arch: str) -> MachineCode:
         return self.kernel.module.machine_code(self.kernel, arch)
 
-    def identity(self) -> tuple:
-        scalars = [value for value in self._checked if isinstance(value, np.generic)]
-        return self.kernel.module.fingerprint, self.block, self.shared_bytes, repr(scalars)
-
-    @property
-    def origin(self) -> Location:
-        return Location(self.kernel.module.file, 1)
+    def code(self) -> Code:
+        module, scalars = (
+            self.kernel.module,
+            [x for x in self._checked if isinstance(x, np.generic)],
+        )
+        settings = {"block": "×".join(map(str, self.block)), "shared_bytes": self.shared_bytes}
+        return Code(
+            Location(module.file, 1),
+            self.kernel,
+            lambda: (module.fingerprint, repr(scalars)),
+            settings,
+        )
 
     def prints(self) -> bool:
         return bool(re.search(r"\bprintf\b", without_comments(self.kernel.module.source)))
 
-    @cached_property
-    def _places(self) -> list[tensors.Place]:
-        return tensors.places_of(self.arrays)
-
-    def prepare(self) -> None:
-        """With no GPU there is nothing to load, and only `start` refuses."""
-        tensors.require_unmoved(self._places)
-        if self._function is not None or (device := self.device) is None:
-            return
-        cuda, arch = devices.driver(), devices.gpu(device).arch
-        image = self.kernel.module.image_of(self.kernel, arch)
-        with contexts.current(device), contexts.relaxed():
+    def load(self, gpu: Gpu) -> Executable:
+        kernel, device = self.kernel, gpu.index
+        image = kernel.module.image_of(kernel, gpu.arch)
+        with gpu.current(), contexts.relaxed():
             unloading.load(image, device)
-            function = image.function(self.kernel.symbol, device)
-
-            def ask(name: str) -> int:
-                attribute = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                return devices.checked(cuda.cuFuncGetAttribute(attribute, function))
-
+            ask = partial(attribute_of, handle := image.function(kernel.symbol, device))
             if (threads := math.prod(self.block)) > (most := ask("MAX_THREADS_PER_BLOCK")):
                 raise LaunchError(
                     f"The block has {threads} threads, and the registers or the launch bounds of "
-                    f"{self.kernel.__name__} allow {most}."
+                    f"{kernel.__name__} allow {most}."
                 )
             if self.shared_bytes:
-                require_shared(self.shared_bytes + ask("SHARED_SIZE_BYTES"), arch)
-                image.function(self.kernel.symbol, device, self.shared_bytes)
-            self._arguments = images.Arguments([_addressed(v, device) for v in self._checked])
-            takes_function = any(each.kind == "function" for each in self.kernel.declared)
-            if takes_function or "-rdc=true" in self.kernel.module.options:
+                require_shared(self.shared_bytes + ask("SHARED_SIZE_BYTES"), gpu.arch)
+                image.function(kernel.symbol, device, self.shared_bytes)
+            words = [word_of(_addressed(value, gpu)) for value in self._checked]
+            takes_function = any(each.kind == "function" for each in kernel.declared)
+            if takes_function or "-rdc=true" in kernel.module.options:
                 pointers.make_room(device, ask("LOCAL_SIZE_BYTES"))
-        self._written, self._shortcut = self.written_tensors(), self.order().shortcut()
-        self._function = function
-
-    def start(self, stream: Any = None, **options: Any) -> None:
-        if self.device is None:
-            raise self._needs_a_gpu()
-        self.prepare()
-        if 0 in self.grid:
-            return
-        tensors.note_writes(self._written)
-        if stream is None and (stream := self._shortcut()) is None:
-            with self.order().entered(keep=[self.kernel]) as handle:
-                self._launch(handle)
-        else:
-            with contexts.current(self.device):
-                self._launch(streams.handle_of(stream))
-
-    def loaded(self) -> tuple[Any, images.Arguments]:
-        self.prepare()
-        return self._function, self._arguments
-
-    def _launch(self, stream: int) -> None:
-        shape = self.grid, self.block, self._arguments
-        images.launch(self._function, *shape, shared_bytes=self.shared_bytes, stream=stream)
-
-    def _needs_a_gpu(self) -> DeviceError:
-        if reason := devices.why_cpu():
-            cause = f"{reason}. gl.inspect works without one"
-        else:
-            cause = f"`{self.arrays[0].name}` is on the host. Move it with gl.asarray"
-        return DeviceError(f"A launch of CUDA C++ needs a GPU, but {cause}.")
+        shape = [*map(format_of, words)], self.block, self.shared_bytes
+        return _Loaded(self, Function(handle, *shape, owner=kernel), words)
 
 
-def _addressed(value: Any, device: int) -> Any:
+class _Loaded(GpuCode):
+    def __init__(self, call: CudaCall, function: Function, words: list[Any]) -> None:
+        super().__init__(call.owners, call.device.index)
+        self._function, self._words = function, words
+
+    def queue(self, call: CudaCall, stream: int, early: bool = False) -> None:
+        self._function.launch(stream, call.grid, self._words)
+
+    def nodes(self, call: CudaCall) -> list[Node]:
+        return [Node(self._function, call.grid, self._words, call)]
+
+
+def _addressed(value: Any, gpu: Gpu) -> Any:
     """A `gl.cfunc` as its address. Finding that takes a launch, which a capture must not take."""
     if not hasattr(value, "address_on"):
         return value
-    if not streams.captures(device):
-        return value.address_on(device)
-    with devices.cupy().cuda.Stream(non_blocking=True):
-        return value.address_on(device)
+    with gpu.xp.cuda.Stream(non_blocking=True) if gpu.captures() else nullcontext():
+        return value.address_on(gpu.index)
 
 
 def _sizes(what: str, given: Any, limits: tuple[int, ...]) -> tuple[int, ...]:
@@ -268,9 +251,3 @@ def _sizes(what: str, given: Any, limits: tuple[int, ...]) -> tuple[int, ...]:
     if any(map(operator.gt, sizes, limits)):
         raise LaunchError(f"The {what} {sizes} is too large: the limits are {limits}.")
     return sizes
-
-
-def _assembled(
-    kernel: CudaKernel, shape: tuple, args: dict[str, Any], arrays: Mapping[str, Any]
-) -> CudaCall:
-    return CudaCall(kernel, shape, [arrays.get(name, value) for name, value in args.items()])

@@ -12,14 +12,16 @@ import numba
 import numpy as np
 from numba import types
 
-from gpulab.backends.cuda import architectures, devices, images
+from gpulab.backends.cuda import gpus, images
 from gpulab.callbacks import pointers
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.parameters import Parameter
 from gpulab.callbacks.python_code import PythonCode, c_type, declaration
 from gpulab.errors import CompileError, DeviceError, LaunchError
 from gpulab.frontend import pickling
-from gpulab.runtime.arrays import is_array
+from gpulab.runtime import devices
+from gpulab.runtime.backend import backend_named
+from gpulab.runtime.describing import is_array
 
 _EXAMPLE = 'Write it as @gl.cfunc("float64(float64, CPointer(float64))").'
 _KEYWORDS = {"auto", "bool", "char", "const", "default", "delete", "do", "double", "float", "int"}
@@ -32,8 +34,7 @@ def cfunc(signature: Any) -> Callable[[Callable[..., Any]], "CFunction"]:
 
 
 def default_arch() -> str:
-    device = devices.default_device()
-    return architectures.DEFAULT if device is None else devices.gpu(device).arch
+    return gpus.arch_for(devices.host())
 
 
 class CFunction:
@@ -89,7 +90,7 @@ class CFunction:
         """
         if reason := devices.why_no_gpu():
             raise DeviceError(f"gpu_address needs a GPU, but {reason}. ptx and ltoir need none.")
-        address = self.address_on(device := devices.cupy().cuda.Device().id)
+        address = self.address_on(device := backend_named("cuda").device().index)
         pointers.make_room(device)
         pointers.at_address[address] = self
         return address
@@ -97,7 +98,7 @@ class CFunction:
     def address_on(self, device: int) -> int:
         """The caller is to make room for it on the stack: see `pointers.make_room`."""
         if device not in self._gpu_addresses:
-            image = self.addressable(devices.gpu(device).arch)
+            image = self.addressable(gpus.gpu(device).arch)
             self._gpu_addresses[device] = pointers.load(image, device)
         return self._gpu_addresses[device]
 
@@ -202,6 +203,6 @@ def _host_argument(parameter: Parameter, ctype: Any, value: Any) -> Any:
     if not is_array(value):
         return value
     array = parameter.array(value)
-    if array.device is not None:
+    if array.device is not devices.host():
         raise parameter.refusal("an array on the GPU", "A call from Python runs on the CPU.")
     return ctypes.cast(array.address, ctype)

@@ -95,7 +95,7 @@ class CudaModule:
 
     def effects_of(
         self, kernel: CudaKernel, args: Mapping[str, Any], arrays: Sequence[str]
-    ) -> reach.Effects:
+    ) -> reach.Reached:
         """What the kernel's PTX does with these arguments, of which `arrays` names the arrays."""
         if (name := kernel.__name__) not in self._reaches:
             text, flags = f"{self._head}{self.source}\n", self.options

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cpu.dtypes import named_dtype
 from gpulab.errors import LaunchError
 from gpulab.runtime import masks
-from gpulab.runtime.arrays import Array, describe, is_array, library_of
+from gpulab.runtime.arrays import Array, named_dtype
+from gpulab.runtime.describing import describe, is_array, library_of
 
 _KINDS = (
     "struct", "void", "function", "bool", "char", "int", "uint", "float",

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 from elftools.elf.elffile import ELFFile
 
-from gpulab.backends.cuda import contexts, cubin, devices, images, linking, streams
+from gpulab.backends.cuda import contexts, cubin, gpus, images, linking, streams
+from gpulab.backends.cuda.functions import stack_bytes
 from gpulab.callbacks.python_code import PythonCode, declaration
 from gpulab.errors import CompileError, DeviceError
 
@@ -59,13 +60,10 @@ def _has_constant_bank(linked: bytes) -> bool:
 
 def load(image: images.Image, device: int) -> int:
     """The function's address on that GPU."""
-    cupy = devices.cupy()
     with contexts.current(device):
         _reserve(own := cubin.stack_bytes(image.cubin, _TAKER) or 0, device)
         _deepest[device] = max(_deepest.get(device, 0), own)
-        found, stream = cupy.empty(1, "u8"), cupy.cuda.get_current_stream().ptr
-        function = image.function(_TAKER, device)
-        images.launch(function, (1,), (1,), [found.data.ptr, 0], stream=stream)
+        image.run(_TAKER, (1,), 1, found := gpus.gpu(device).xp.empty(1, "u8"), 0)
         return int(found.get()[0])
 
 
@@ -77,16 +75,13 @@ def make_room(device: int, caller_bytes: int = _DEFAULT_STACK_BYTES) -> None:
 
 
 def _reserve(size: int, device: int) -> None:
-    cuda = devices.driver()
-    limit = cuda.CUlimit.CU_LIMIT_STACK_SIZE
-    if size <= devices.checked(cuda.cuCtxGetLimit(limit)):
+    if size <= stack_bytes():
         return
     streams.refuse_capture(
         "Growing the stack for a cfunc", device, "Make one call before the capture."
     )
-    [status] = cuda.cuCtxSetLimit(limit, size)
-    if status:
+    if size > stack_bytes(size):
         raise DeviceError(
             f"A call through a pointer needs {size:,} B of stack for each thread, which the GPU "
-            f"refused ({status.name}). {_LINK_IT}"
+            f"refused. {_LINK_IT}"
         )

@@ -12,7 +12,7 @@ _HARMLESS = ("vprintf", "__assertfail")
 
 
 @dataclass(frozen=True)
-class Effects:
+class Reached:
     """`written` names the parameters that it may write through. `hidden` is as in `Call`."""
 
     written: frozenset[str]
@@ -25,7 +25,7 @@ def effects(
     link: Mapping[str, CFunction],
     args: Mapping[str, Any],
     arrays: Sequence[str],
-) -> Effects:
+) -> Reached:
     """`changing` holds the variables that the module may write, and `arrays` names arguments."""
     names, values = list(args), list(args.values())
     read, written, causes = set(reach.read | reach.stored), set(reach.written), []
@@ -54,7 +54,7 @@ def effects(
         if isinstance(root, int) and names[root] in arrays
     )
     through = frozenset(names[root] for root in written if isinstance(root, int))
-    return Effects(through, causes[0] if causes else None)
+    return Reached(through, causes[0] if causes else None)
 
 
 def _stays_in_its_arguments(function: Any) -> bool:

@@ -3,31 +3,25 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
-from gpulab.backends.cuda import devices
 from gpulab.chunks.geometry import Geometry
 from gpulab.errors import DeviceError
+from gpulab.runtime.backend import Device
 
 _USABLE_SHARE = 0.9
 
 
-@cache
-def _gpu_bytes(device: int) -> int:
-    return int(_USABLE_SHARE * devices.cupy().cuda.Device(device).mem_info[1])
-
-
 def require_room(
-    geometry: Geometry, dtypes: Sequence[np.dtype], out_dtype: np.dtype, device: int | None
+    geometry: Geometry, dtypes: Sequence[np.dtype], out_dtype: np.dtype, device: Device
 ) -> None:
     given = os.environ.get("GPULAB_CHUNK_MB", "")
     if given and not given.isdecimal():
         raise DeviceError(f"GPULAB_CHUNK_MB is {given!r}. Set it to a whole number.")
-    if not given and device is None:
+    if not (given or device.memory_bytes()):
         return
-    limit = int(given) << 20 if given else _gpu_bytes(device)
+    limit = int(given) << 20 if given else int(_USABLE_SHARE * (device.memory_bytes() or 0))
 
     def needed(core: Sequence[int]) -> int:
         shape = [n + sum(axis.depth) for n, axis in zip(core, geometry.axes, strict=True)]

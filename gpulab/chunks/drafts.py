@@ -10,7 +10,7 @@ import zarr
 from gpulab.chunks.layout import Layout
 from gpulab.chunks.packing import FILLS, Packing
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime.describing import library_of
 from gpulab.runtime.masks import unmasked
 
 # These were the source's, perhaps in another format.

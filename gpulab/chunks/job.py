@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from gpulab import forking
-from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Geometry
-from gpulab.chunks.staging import as_torchs_too, stage
 from gpulab.errors import DeviceError, Error, LaunchError
 from gpulab.frontend import pickling
-from gpulab.runtime.arrays import is_array, library_of
+from gpulab.runtime import devices
+from gpulab.runtime.backend import Device, lost_context
 from gpulab.runtime.binding import map_leaves
 from gpulab.runtime.call import intercepted
+from gpulab.runtime.describing import device_of, is_array, library_of
 from gpulab.runtime.kernel import Launcher
 
 _loading, _counting = forking.Lock(), forking.Lock()
-_in_flight: Counter[tuple[str, int]] = Counter()  # chunks, by job and GPU
+_in_flight: Counter[tuple[str, Device]] = Counter()  # chunks, by job and GPU
 
 
 class Job:
@@ -64,7 +64,7 @@ class Job:
             with intercepted(None):
                 out = self._fill(list(map(_usable, chunks)))
         except Exception as error:
-            cause = self._with_line(lost, chunks) if (lost := devices.lost_context()) else error
+            cause = self._with_line(lost, chunks) if (lost := lost_context()) else error
             where = f"In {self.geometry.describe(place)}{self.of}"
             if isinstance(cause, Error):
                 raise type(cause)(f"{where}: {cause.message}", cause.location) from None
@@ -75,34 +75,26 @@ class Job:
     def _fill(self, chunks: list[Any]) -> Any:
         shape = self.geometry.out_shape(chunks[0].shape)
         resident = [chunk for chunk in chunks if not isinstance(chunk, np.ndarray)]
-        if resident:
-            cupy, gpu = devices.cupy(), resident[0].data.device_id
-            with contexts.current(gpu), self._after_earlier_work(gpu):
-                with as_torchs_too(stream := cupy.cuda.get_current_stream(), gpu):
-                    out = cupy.zeros(shape, self.dtype)
-                    if out.size:
-                        inputs = list(map(_on_gpu, chunks))
-                        self.work(*inputs, out)
-                stream.synchronize()
-            return out
-        device = devices.default_device()
-        require_room(self.geometry, [chunk.dtype for chunk in chunks], self.dtype, device)
-        if device is None or 0 in shape or not chunks[0].size:
-            return self._on_host(chunks, shape)
-        with self._after_earlier_work(device) if self.reads_more else nullcontext():
-            return stage(device).run(self.work, chunks, shape, self.dtype)
+        device = device_of(resident[0]) if resident else devices.default_device()
+        if not resident:
+            require_room(self.geometry, [chunk.dtype for chunk in chunks], self.dtype, device)
+            if 0 in shape or not chunks[0].size:
+                device = devices.host()
+        waits = device.queues and (resident or self.reads_more)
+        with self._after_earlier_work(device) if waits else nullcontext():
+            return device.filled(self.work, chunks, shape, self.dtype)
 
     @contextmanager
-    def _after_earlier_work(self, device: int) -> Iterator[None]:
+    def _after_earlier_work(self, device: Device) -> Iterator[None]:
         """A task can't know the streams of the thread that asked for it, so it waits for them all.
 
         Only a chunk that finds none of this job's in flight does, so that chunks still overlap.
         """
-        streams.refuse_capture("A chunk of gl.map_chunks", device)
+        device.refuse_capture("A chunk of gl.map_chunks")
         key = self.token, device
         with _counting:
             if not _in_flight[key]:
-                devices.synchronize(device)
+                device.wait()
             _in_flight[key] += 1
         try:
             yield
@@ -112,17 +104,12 @@ class Job:
                 if not _in_flight[key]:
                     del _in_flight[key]
 
-    def _on_host(self, chunks: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-        out = np.zeros(shape, self.dtype)
-        if out.size:
-            self.work(*chunks, out)
-        return out
-
     def _with_line(self, lost: DeviceError, chunks: Sequence[Any]) -> Error:
         """A GPU says only that some kernel failed. On the CPU the same chunk may give the line."""
         with suppress(Exception):
             try:
-                self._on_host(list(map(_usable, chunks)), self.geometry.out_shape(chunks[0].shape))
+                shape = self.geometry.out_shape(chunks[0].shape)
+                devices.host().filled(self.work, list(map(_usable, chunks)), shape, self.dtype)
             except LaunchError as error:
                 if error.location:
                     return LaunchError(f"{error.message}\n{lost.message}", error.location)
@@ -143,12 +130,6 @@ def _holds_array(constants: Mapping[str, Any]) -> bool:
     found: list[bool] = []
     map_leaves(lambda _, leaf: found.append(is_array(leaf)), "", list(constants.values()))
     return any(found)
-
-
-def _on_gpu(chunk: Any) -> Any:
-    """As a CuPy array that a kernel takes."""
-    array = devices.cupy().asarray(chunk)
-    return array.copy() if min(array.strides, default=0) < 0 else array
 
 
 def _usable(chunk: Any) -> Any:

@@ -9,14 +9,15 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
-from gpulab.backends.cuda import devices, streams
+from gpulab.backends.cuda import streams
 from gpulab.chunks import on_dask
 from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import library_of, require_dtype
+from gpulab.runtime import devices
 from gpulab.runtime.call import Call
+from gpulab.runtime.describing import library_of, require_dtype
 from gpulab.runtime.kernel import Launcher
 from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import dtype_from
@@ -53,7 +54,7 @@ def map_chunks(
         raise LaunchError('`constants` maps names to values, as in constants={"T": 256}.')
     keywords = dict(constants or {})
     if "cupy" in sys.modules or streams.uses_torch():
-        streams.refuse_capture("gl.map_chunks", devices.default_device())
+        devices.default_device().refuse_capture("gl.map_chunks")
     if isinstance(f, Launcher):
         f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
 

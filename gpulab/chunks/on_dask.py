@@ -15,12 +15,11 @@ from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
-from gpulab.backends.cuda import devices
 from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime.describing import library_of
 from gpulab.runtime.masks import unmasked
 
 _POLL_S = 0.05
@@ -56,9 +55,10 @@ def mapped(
         depth = {i: a.depth if a.depth[0] != a.depth[1] else a.depth[0] for i, a in enumerate(axes)}
         boundary = {i: axis.boundary for i, axis in enumerate(axes)}
         arrays = [overlap(array, depth, boundary, allow_rechunk=False) for array in arrays]
-    on_gpu = any(library_of(da.utils.meta_from_array(array)) == "cupy" for array in arrays)
+    kinds = map(da.utils.meta_from_array, arrays)
+    like = next((kind for kind in kinds if library_of(kind) == "cupy"), np.empty(0))
     # With `meta`, Dask doesn't try the kernel on empty arrays.
-    meta = (devices.cupy() if on_gpu else np).empty((0,) * len(geometry.out_chunks), job.dtype)
+    meta = np.empty_like(like, job.dtype, shape=(0,) * len(geometry.out_chunks))
     options = {"chunks": geometry.out_chunks, "drop_axis": geometry.dropped, "meta": meta}
     return da.map_blocks(job, *arrays, name=f"map_chunks-{job.token}", dtype=job.dtype, **options)
 

@@ -9,7 +9,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath
 
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime.describing import library_of
 
 
 def located(target: Any) -> StorePath:

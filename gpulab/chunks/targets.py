@@ -13,7 +13,7 @@ from gpulab.chunks.packing import Packing
 from gpulab.chunks.progress import Progress
 from gpulab.chunks.stores import anchored, array_at, dimension_names, located
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime.describing import library_of
 from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import to_numpy
 

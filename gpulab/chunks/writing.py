@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from gpulab.errors import Error, LaunchError
-from gpulab.runtime.arrays import library_of
+from gpulab.runtime.describing import library_of
 
 
 def to_zarr(

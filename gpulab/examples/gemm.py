@@ -4,7 +4,7 @@ import cuda.tile as ct
 import numpy as np
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import gpus
 
 ZERO = ct.PaddingMode.ZERO
 
@@ -48,7 +48,7 @@ def grid(args: dict) -> int:
     """As many blocks as the GPU holds at once: an SM has room for a 128 × 256 accumulator."""
     if isinstance(args["out"], np.ndarray):
         return tile_count(args)
-    sms = devices.gpu(0).sms
+    sms = gpus.gpu(0).sms
     return min(tile_count(args), sms * 128 * 256 // (args["TM"] * args["TN"]))
 
 

@@ -1,7 +1,7 @@
 """Every use of a private name of cuTile's. tests/test_cutile_names.py holds each to its meaning."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -72,12 +72,3 @@ def signature(parameters: Sequence[Any], symbol: str) -> KernelSignature:
     result = KernelSignature((), CallingConvention.cutile_python_v3(), symbol)
     object.__setattr__(result, "parameters", tuple(parameters))
     return result
-
-
-class Precompiled(ct.kernel):
-    """A kernel for `ct.launch` that takes its cubin from `load`, so it runs what was inspected."""
-
-    load: Callable[[], tuple[bytes, str]]
-
-    def _compile(self, *_: Any) -> tuple:
-        return *self.load(), None, ()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.graphs.dag import Dag, brief
-from gpulab.results import Result, duration
+from gpulab.results import Result, clock_of, duration
 
 NEVER = -1
 
@@ -135,7 +135,7 @@ class Trace(Result):
             file.write(text)
 
     def __str__(self) -> str:
-        where = "of CPU time" if self.device == "cpu" else f"on the {self.device}"
+        where = clock_of(self.device).where
         head = f"{self.dag}: {duration(self.span_ns / 1e3)} {where}, by the {self.engine} engine."
         return " ".join(filter(None, [head, self.bound, self.error]))
 

@@ -8,7 +8,7 @@ from gpulab.errors import LaunchError
 from gpulab.graphs.launches.recording import MAX_LAUNCHES
 from gpulab.linalg.batched import refuse_gradient, require_matrices
 from gpulab.linalg.tiles import tile_cholesky
-from gpulab.runtime.arrays import describe, is_array
+from gpulab.runtime.describing import describe, is_array
 from gpulab.runtime.kernel import kernel
 
 if TYPE_CHECKING:

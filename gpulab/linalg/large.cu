@@ -74,6 +74,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   store(t, l + blockIdx.x * n * n, n, 0, 0);
 }
 
+extern "C" __global__ void clear(int* counters, Index count) {
+  const Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < count) counters[i] = 0;
+}
+
 __device__ int acquire(const int* counter) {
   int value;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

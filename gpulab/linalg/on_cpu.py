@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpulab.callbacks import numba_cache
+from gpulab.linalg.calls import BatchCall
+from gpulab.runtime.backend import Executable
 from gpulab.stats.objectives import in_threads
 
 # Sums may be reordered, so that they fill vectors. NaN keeps its meaning.
@@ -52,7 +54,21 @@ def _solve(factors: Any, sides: Any) -> None:
                     x[k] -= l[i, k] * known
 
 
-def factor(a: np.ndarray, l: np.ndarray, check: bool) -> bool:
+class Loops(Executable):
+    def launch(self, call: BatchCall, stream: Any, options: Any) -> None:
+        axes, views = len(call.batch), []
+        for array in call.arrays:
+            view = array.bits().view(array.dtype)
+            if view.shape[:axes] != call.batch:
+                view = np.broadcast_to(view, call.batch + view.shape[axes:])
+            views.append(view.reshape(call.count, call.n, -1))
+        if len(views) == 2:
+            call.failed = factor(*views)
+        else:
+            solve(*views)
+
+
+def factor(a: np.ndarray, l: np.ndarray) -> bool:
     """Fills `l`, and says whether any matrix failed."""
     l[...], piece = a, _WORK_FOR_A_THREAD // (a.shape[1] + 4) ** 3 + 1
     return any(in_threads(lambda first, end: _factor(l[first:end]), len(l), piece))

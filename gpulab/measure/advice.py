@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.backends.cuda.native_call import NativeCall
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.measure import tensor_cores
 from gpulab.measure.cures import Cures
 from gpulab.measure.occupancy import WARP, accumulator_registers, curves, occupancy
@@ -39,7 +40,7 @@ def concerns(cures: Cures, found: "Resources", card: str, sms: int) -> Iterator[
             )
         yield Concern(cause, partial(cures.for_spills, found))
     products = call.program().body.find(Kind.MATMUL)
-    served = tensor_cores.lines_served(call.kernel.build().binary(call.binding, arch.name))
+    served = tensor_cores.lines_served(binary_of(call, arch.name))
     missed = {op.location: op for op in products if op.location not in served}
     for op in missed.values():
         yield Concern(tensor_cores.cause(op), partial(tensor_cores.cure, op, arch.name))

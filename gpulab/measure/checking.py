@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from gpulab.backends.cpu import Argument, quietly
 from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
-from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
 from gpulab.measure.closeness import Precision
 from gpulab.measure.copies import Copy
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.mismatch import Comparer
 from gpulab.results import Result, listed, percent
+from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.call import Call, require_call
+from gpulab.runtime.call import Call
 from gpulab.runtime.grids import padded
-from gpulab.runtime.tile_call import TileCall
+from gpulab.runtime.tile_call import TileCall, require_tiled
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,9 +62,7 @@ def check(
 
         assert gl.check(call, expect=lambda args: {"out": args["a"] @ args["b"]})
     """
-    require_call(call, "check")
-    if not isinstance(call, TileCall):
-        raise LaunchError("gl.check takes a call of a tile kernel.")
+    call = require_tiled(call, "check")
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     if unknown := ignored - set(KINDS):
         raise LaunchError(
@@ -76,11 +74,12 @@ def check(
     checked = shadowed.checked
     comparer, notes = Comparer(call, precision, checked), list(checked.notes)
     kinds = {finding.kind for finding in checked.findings}
-    written = {array.name for array in call.effects()[1]}
+    written = {array.name for array in call.effects().written}
     answer = shadowed.arrays() if checked.ended and checked.coverage == 1 else None
-    if call.device is not None and kinds & {"hang", "bounds"}:
+    elsewhere = call.device is not devices.host()  # the shadow run is the reference for any other
+    if elsewhere and kinds & {"hang", "bounds"}:
         notes.append("The GPU didn't run it, because it might hang or crash.")
-    elif call.device is not None:
+    elif elsewhere:
         answer, on_host = _answer(call), shadowed.arrays()
         unordered = comparer.unordered
         if kinds & {"race", "undefined"}:
@@ -142,5 +141,5 @@ def _answer(call: TileCall) -> dict[str, Array]:
     copy = Copy(call).call
     with quietly():
         copy.start()
-    devices.synchronize(call.device)
+    call.device.wait()
     return {array.name: array for array in copy.arrays}

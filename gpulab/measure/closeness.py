@@ -15,10 +15,10 @@ import numpy as np
 
 from gpulab.backends.cpu.noise import SIGMAS, Noise, measure_noise
 from gpulab.backends.cpu.rounding import FORMATS
-from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
 from gpulab.measure.copies import host_arguments
 from gpulab.measure.expecting import Expected
+from gpulab.runtime.describing import device_of
 from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import to_numpy
@@ -139,7 +139,7 @@ def slack_for(noise: Noise, name: str, expected: Any) -> Any:
 
 
 def _module(x: Any) -> Any:
-    return np if isinstance(x, np.ndarray) else devices.cupy()
+    return device_of(x).xp
 
 
 def _slices(shape: tuple[int, ...]) -> Iterator[Any]:

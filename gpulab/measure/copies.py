@@ -1,7 +1,7 @@
 """Copies of a call's arrays that keep their strides, alignment and aliasing."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -10,17 +10,16 @@ import numpy as np
 from gpulab.backends.cpu.buffers import (
     Argument,
     Buffer,
-    host_bytes,
     is_sparse,
     overlapping_groups,
-    zeros_for,
 )
-from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.errors import DeviceError, LaunchError
-from gpulab.runtime.arrays import Array, describe, device_bytes
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
+from gpulab.runtime.describing import describe, device_of
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.transfer import typed
 
 _ALIGNMENT = 256
 _MEASURING = "Checking or timing a launch"
@@ -42,47 +41,42 @@ class MemorySpan:
         return max(array.end for array in self.arrays) - self.address
 
     def memory(self) -> Any:
-        """The bytes, as a NumPy or CuPy view."""
-        device = self.arrays[0].device
-        if device is None:
-            return host_bytes(self.address, self.size, self)
-        return device_bytes(self.address, self.size, device, self)
+        """The bytes, as their device's view."""
+        return self.arrays[0].device.bytes_at(self.address, self.size, self)
 
-    def allocate(self, device: int | None) -> Any:
+    def allocate(self, device: Device) -> Any:
         """Room for the bytes, aligned as they are."""
-        count = self.size + 2 * _ALIGNMENT
         try:
-            room: Any = (
-                zeros_for(self.arrays, count, "u1")
-                if device is None
-                else devices.cupy().empty(count, "u1")
-            )
+            room = device.room_for(self.arrays, self.size + 2 * _ALIGNMENT)
         except (MemoryError, OSError):
             raise DeviceError(
                 f"There is no room for a copy of `{self.arrays[0].name}` ({self.size:,} B)."
             ) from None
-        start = (
-            self.address - (room.ctypes.data if device is None else room.data.ptr)
-        ) % _ALIGNMENT
+        start = (self.address - describe("", room).address) % _ALIGNMENT
         return room[start : start + max(self.size, 1)][: self.size or None]
 
     def copy_to(self, memory: Any) -> None:
         """On the host, wide gaps between the elements are left out."""
         if isinstance(memory, np.ndarray) and is_sparse(self.arrays):
             for array in filter(attrgetter("size"), self.arrays):
-                start = memory[array.address - self.address :]
-                assign(array.view_of(start, f"i{array.dtype.itemsize}"), array.bits())
+                assign(self.view(memory, array, "i"), array.bits())
         else:
             assign(memory, self.memory())
 
+    def view(self, memory: Any, array: Array, kind: str) -> Any:
+        """One of the arrays, as integers of that kind, on a copy of the bytes."""
+        start = memory[array.address - self.address :]
+        return device_of(memory).view(start, array, f"{kind}{array.dtype.itemsize}")
+
     def views(self, memory: Any) -> dict[str, Any]:
         """The arrays, by name, on a copy of the bytes."""
-        return {
-            a.name: typed(
-                a.view_of(memory[a.address - self.address :], f"u{a.dtype.itemsize}"), a.dtype
-            )
-            for a in self.arrays
-        }
+        typed = device_of(memory).typed
+        return {a.name: typed(self.view(memory, a, "u"), a.dtype) for a in self.arrays}
+
+
+def hollow(call: C) -> C:
+    """The call with only the layout of its arrays. `on` gives it others."""
+    return call.on({array.name: replace(array, owner=None) for array in call.arrays})
 
 
 def regions(call: Call, containing: Iterable[Buffer] | None = None) -> list[MemorySpan]:
@@ -101,34 +95,24 @@ def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:
 
 
 def assign(target: Any, source: Any) -> None:
-    """Copies between NumPy and CuPy arrays, in any direction."""
-    if not source.size:
-        return
-    if isinstance(target, np.ndarray) and not isinstance(source, np.ndarray):
-        source = source.get()
-    elif isinstance(source, np.ndarray) and not isinstance(target, np.ndarray):
-        source = devices.cupy().asarray(source)
-    target[...] = source
+    """Copies between the arrays of any two devices."""
+    if source.size:
+        target[...] = device_of(target).asarray(source)
 
 
-def spare_bytes(device: int) -> int:
-    """What CuPy could still allocate on that GPU."""
-    cupy = devices.cupy()
-    with contexts.current(device):
-        pool = cupy.get_default_memory_pool()
-        free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+def _must_copy(region: MemorySpan, to: Device, written: set[Array]) -> bool:
+    return region.arrays[0].device is not to or not written.isdisjoint(region.arrays)
 
 
 def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:
     """The call's arguments, in which those arrays may be read on the host, and changed freely."""
-    streams.refuse_capture(_MEASURING, call.device)
-    written, memory = call.effects()[1], {}
-    with contexts.current(call.device):
-        devices.synchronize(call.device)
+    call.device.refuse_capture(_MEASURING)
+    written, memory = call.effects().written, {}
+    with call.device.current():
+        call.device.wait()
         for region in regions(call, wanted):
-            if call.device is not None or not written.isdisjoint(region.arrays):
-                memory[region] = region.allocate(None)
+            if _must_copy(region, host(), written):
+                memory[region] = region.allocate(host())
                 region.copy_to(memory[region])
     copies = {name: describe(name, view) for name, view in arrays_on(memory).items()}
 
@@ -149,24 +133,24 @@ class Copy(Generic[C]):
                 f"{original.kernel.__name__} isn't repeated on copies, since it {hidden}, and no "
                 "copy can stand in for that. gl.bench(lambda: call()) times it as it is."
             )
-        streams.refuse_capture(_MEASURING, original.device)
-        self.device = None if to_host else original.device
-        written = original.effects()[1]
-        moves = everything or self.device != original.device
-        with contexts.current(original.device):
-            devices.synchronize(original.device)
+        original.device.refuse_capture(_MEASURING)
+        self.device = host() if to_host else original.device
+        written = original.effects().written
+        with original.device.current():
+            original.device.wait()
             self._memory = {
                 region: region.allocate(self.device)
-                for region in regions(original, None if moves else written)
+                for region in regions(original)
+                if everything or _must_copy(region, self.device, written)
             }
             self._changing = [r for r in self._memory if not written.isdisjoint(r.arrays)]
             for region, memory in self._memory.items():
                 region.copy_to(memory)
             self.arrays = arrays_on(self._memory)
-            devices.synchronize(original.device)
+            original.device.wait()
         self.call = original.on(self.arrays)
 
     def reset(self) -> None:
-        """Puts back what a launch may have changed. On a GPU this goes on CuPy's current stream."""
+        """Puts back what a launch may have changed. This is in line with the work of the device's `xp`."""
         for region in self._changing:
             region.copy_to(self._memory[region])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import CompileError
 from gpulab.measure.occupancy import accumulator_problem
@@ -73,7 +74,7 @@ class Cures:
             if accumulator_problem(other, architecture(arch)):
                 return None  # it would spill, and take long to say so
             try:
-                other.kernel.build().binary(other.binding, arch, timeout_s=_TIMEOUT_S)
+                binary_of(other, arch, timeout_s=_TIMEOUT_S)
             except CompileError:
                 return None
             return self.look(other)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import is_array
 from gpulab.runtime.binding import map_leaves
 from gpulab.runtime.call import Call, intercepted
+from gpulab.runtime.describing import is_array
 from gpulab.runtime.transfer import numbers, to_numpy
 
 Expect = Mapping[str, Any] | Callable[[dict[str, Any]], Mapping[str, Any]]

@@ -8,6 +8,7 @@ import numpy as np
 from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import Finding, line_of, subscript
 from gpulab.backends.cpu.noise import Noise
+from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import Location
 from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
@@ -33,7 +34,7 @@ class Comparer:
 
     def __init__(self, call: TileCall, precision: Precision, checked: Checked) -> None:
         self.call, self.precision, self.checked = call, precision, checked
-        self.unordered = {buffer.name for buffer in call.parameters().unordered()}
+        self.unordered = {buffer.name for buffer in Parameters.of(call).unordered()}
         self.findings: list[Finding] = []
         self.notes: list[str] = []
 

@@ -13,7 +13,7 @@ import cuda.tile as ct
 
 import gpulab
 from gpulab.frontend import cutile
-from gpulab.runtime.arrays import describe, is_array, library_of
+from gpulab.runtime.describing import describe, is_array, library_of
 from gpulab.runtime.kernel import Kernel
 from gpulab.runtime.tile_call import HINTS, TileCall
 

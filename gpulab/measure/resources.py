@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from gpulab.backends.cuda import architectures, devices
+from gpulab.backends.cuda import architectures, gpus
 from gpulab.backends.cuda.cubin import Figures, figures
 from gpulab.backends.cuda.native_call import NativeCall, require_shared
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.measure.advice import Concern, concerns, native_concerns
+from gpulab.measure.copies import hollow
 from gpulab.measure.cures import Cures
 from gpulab.measure.listings import Listings, NativeListings
 from gpulab.measure.occupancy import block_limits, occupancy
@@ -76,40 +78,29 @@ class Resources(Result):
         return "\n".join([head, *(f"- {line}" for line in advice)])
 
 
-def gpu_for(call: Call) -> devices.Gpu | None:
-    """The GPU that the call runs on, or else the one that it would run on."""
-    index = devices.default_device() if call.device is None else call.device
-    return None if index is None else devices.gpu(index)
-
-
-def arch_for(call: Call) -> str:
-    gpu = gpu_for(call)
-    return gpu.arch if gpu else architectures.DEFAULT
-
-
 def inspect(call: Call, *, arch: str | None = None) -> Resources:
     """Compiles the call for `arch`, by default the GPU's or else sm_90. Needs no GPU."""
     require_call(call, "inspect")
-    target = architectures.architecture(arch_for(call) if arch is None else arch)
-    gpu = gpu_for(call)
+    target = architectures.architecture(gpus.arch_for(call.device) if arch is None else arch)
+    gpu = gpus.gpu_for(call.device)
     card = (gpu.name, gpu.sms) if gpu and gpu.arch == target.name else (target.card, target.sms)
-    if isinstance(call, NativeCall):
-        code = call.machine_code(target.name)
-        found = figures(code.cubin, code.symbol, target)
-        require_shared(shared := found.shared_bytes + call.shared_bytes, target.name)
-        found = replace(found, shared_bytes=shared, threads=math.prod(call.block))
-        resources = _resources(target, found, NativeListings(code))
-        return replace(resources, concerns=tuple(native_concerns(call, resources, *card)))
-    assert isinstance(call, TileCall)
-    resources = _of_tile_call(target, call)
-    # Cures are compiled later, when the globals may have changed, and must keep no array alive.
-    cures = Cures(call.pinned().hollow(), partial(_of_tile_call, target))
-    return replace(resources, concerns=tuple(concerns(cures, resources, *card)))
+    if tiled := call.tiled:
+        resources = _of_tile_call(target, tiled)
+        # Cures are compiled later, when the globals may have changed, and must keep no array alive.
+        cures = Cures(hollow(tiled), partial(_of_tile_call, target))
+        return replace(resources, concerns=tuple(concerns(cures, resources, *card)))
+    assert isinstance(call, NativeCall)
+    code = call.machine_code(target.name)
+    found = figures(code.cubin, code.symbol, target)
+    require_shared(shared := found.shared_bytes + call.shared_bytes, target.name)
+    found = replace(found, shared_bytes=shared, threads=math.prod(call.block))
+    resources = _resources(target, found, NativeListings(code))
+    return replace(resources, concerns=tuple(native_concerns(call, resources, *card)))
 
 
 def _of_tile_call(target: architectures.Architecture, call: TileCall) -> Resources:
     build = call.kernel.build()
-    binary = build.binary(call.binding, target.name)
+    binary = binary_of(call, target.name)
     found = figures(binary.cubin, build.symbol, target)
     return _resources(target, found, Listings(binary, build.frozen.functions))
 

@@ -3,12 +3,9 @@
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
 
-from gpulab.backends.cuda import contexts, devices
 from gpulab.errors import LaunchError, Location
-from gpulab.measure.copies import arrays_on, assign
+from gpulab.measure.copies import arrays_on, assign, hollow
 from gpulab.measure.shipping import Shipment, shipped
 from gpulab.runtime import tensors
 from gpulab.runtime.call import Call
@@ -30,29 +27,28 @@ def launch_safely(call: Call) -> None:
             stacklevel=1,
         )
         call.start()
-        devices.synchronize(call.device)
+        call.device.wait()
         return
-    written = {array.name: array for array in call.effects()[1]}
-    with lease() as turn:
+    written = {array.name: array for array in call.effects().written}
+    with lease(call.device) as turn:
         worker = turn.worker
         with shipped(call) as shipment:
             worker.output()
             try:
-                worker.call(_launch, shipment, call.blueprint(), set(written))
+                worker.call(_launch, shipment, hollow(call), set(written))
             except Fault as fault:
                 raise explained(fault, worker.output()) from None
             finally:
                 sys.stdout.write(worker.output())
-            tensors.note_writes(call.written_tensors())
-            with contexts.current(call.device):
+            tensors.note_writes([call.owners[i] for i in call.prepare().written])
+            with call.device.current():
                 for region in shipment.regions:
                     for sent in (a for a in region.arrays if a.name in written and a.size):
-                        start = shipment.stored(region)[sent.address - region.address :]
                         assign(
                             written[sent.name].bits(),
-                            sent.view_of(start, f"i{sent.dtype.itemsize}"),
+                            region.view(shipment.stored(region), sent, "i"),
                         )
-                devices.synchronize(call.device)
+                call.device.wait()
 
 
 def explained(fault: Fault, output: str) -> LaunchError:
@@ -64,10 +60,10 @@ def explained(fault: Fault, output: str) -> LaunchError:
     return LaunchError(f"{fault.message} Your arrays are unchanged. gl.check finds the line.")
 
 
-def _launch(shipment: Shipment, blueprint: Callable[[Any], Call], written: set[str]) -> None:
+def _launch(shipment: Shipment, call: Call, written: set[str]) -> None:
     memory = shipment.unpack()
-    blueprint(arrays_on(memory)).start()
-    devices.synchronize(shipment.device)
+    call.on(arrays_on(memory)).start()
+    shipment.device.wait()
     for region, copy in memory.items():
         if any(array.name in written for array in region.arrays):
             assign(shipment.stored(region), copy)

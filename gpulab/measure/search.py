@@ -10,21 +10,24 @@ from typing import Any, TypeVar
 from gpulab import events
 from gpulab.backends.cpu import Hang
 from gpulab.backends.cpu.checker import Finding
+from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.backends.cuda.cubin import figures
+from gpulab.backends.cuda.gpus import arch_for
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
 from gpulab.measure import trials
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expected
 from gpulab.measure.occupancy import accumulator_problem
-from gpulab.measure.resources import arch_for
 from gpulab.measure.safe import explained
 from gpulab.measure.shipping import shipped
 from gpulab.measure.spaces import Config
 from gpulab.measure.straying import first_stray
 from gpulab.measure.traffic import traffic_of
 from gpulab.measure.trials import Candidate, Verdict
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.worker import Fault, Timeout, Worker, lease
 
@@ -73,7 +76,8 @@ class Search:
         self.call, self.configs, self.calls, self.expected = call, configs, calls, expected
         self.tolerance, self.given_timeout_s = tolerance, timeout_s
         self.timeout_s = timeout_s or _DEFAULT_TIMEOUT_S
-        self.arch = architecture(arch_for(call))
+        self.arch = architecture(arch_for(call.device))
+        self.timed = call.device is not host()  # the CPU's times say nothing of a GPU's
         self.trials = [
             known.get(index) or Trial(config, "skipped", None, "The search was interrupted.")
             for index, config in enumerate(configs)
@@ -88,7 +92,7 @@ class Search:
     def run(self) -> tuple[list[Trial], bool]:
         """The trials, and whether an interrupt cut them short."""
         self.pool = compiler_pool()
-        with lease() as self.turn:
+        with lease(self.call.device) as self.turn:
             try:
                 compares = not self.expected or self._skips()
                 self.reference = self.pool.submit(self._untuned) if compares else None
@@ -116,11 +120,7 @@ class Search:
         events.emit(TrialDone(index, self.trials[index]))
 
     def _untuned(self) -> Candidate:
-        call = self.call
-        on_gpu = call.device is not None
-        return Candidate.of(
-            call, call.kernel.build().binary(call.binding, self.arch.name) if on_gpu else None
-        )
+        return Candidate.of(self.call, binary_of(self.call, self.arch.name) if self.timed else None)
 
     def _compile(self, index: int, choosy: bool) -> Candidate | str:
         """The candidate, or if `choosy`, perhaps the reason why it can't be the fastest."""
@@ -131,11 +131,11 @@ class Search:
             return reason  # these are also the slowest to compile
         self._require_inside(call)
         build = call.kernel.build()
-        binary = build.binary(call.binding, self.arch.name, timeout_s=_COMPILE_TIMEOUT_S)
+        binary = binary_of(call, self.arch.name, timeout_s=_COMPILE_TIMEOUT_S)
         spilled = figures(binary.cubin, build.symbol, self.arch).spill_bytes
         if choosy and spilled > _HEAVY_SPILL_BYTES:
             return f"It spills {spilled:,} B for each thread."
-        if call.device is None:
+        if not self.timed:
             call.prepare()
         return Candidate.of(call, binary)
 
@@ -180,14 +180,14 @@ class Search:
 
     def _try(self, index: int, candidate: Candidate) -> None:
         call, median_us = self.calls[index], None
-        assert isinstance(call, TileCall)
+        assert not isinstance(call, Error)
         worker = self._worker()
         try:
             # On the CPU hints change nothing, so one run serves all that differ only in them.
-            if call.device is not None or _work_of(call) not in self.verdicts:
+            if self.timed or _work_of(call) not in self.verdicts:
                 self.verdicts[_work_of(call)] = self._verify(worker, call, candidate)
             verdict = self.verdicts[_work_of(call)]
-            if verdict.right and call.device is not None:
+            if verdict.right and self.timed:
                 [samples] = self._ask(worker, trials.time_in_turns, [candidate], 1, 0.002, runs=6)
                 median_us = statistics.median(samples)
                 self.candidates[index] = candidate
@@ -218,14 +218,14 @@ class Search:
         """The call whose precision sets the tolerance: the untuned one, unless it can't compile."""
         for call in (self.call, *self.calls):
             with suppress(Error):
-                if isinstance(call, TileCall) and call.program():
+                if not isinstance(call, Error) and call.program():
                     return call
         return self.call
 
     def _skips(self) -> bool:
         """Whether the data may ask the untuned call to leave elements unwritten."""
         with suppress(Error):
-            return bool(self.call.parameters().steered())
+            return bool(Parameters.of(self.call).steered())
         return False
 
     def _ask(self, worker: Worker, function: Callable[..., T], *args: Any, runs: int = 1) -> T:

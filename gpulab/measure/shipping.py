@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.errors import DeviceError
 from gpulab.measure.copies import MemorySpan, assign, regions
+from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
+from gpulab.runtime.transfer import to_numpy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Shipment:
     """`regions` only describe: their addresses belong to the sender."""
 
     folder: str
-    device: int | None
+    device: Device
     regions: list[MemorySpan]
 
     def stored(self, region: MemorySpan) -> np.ndarray:
@@ -30,8 +31,6 @@ class Shipment:
 
     def unpack(self) -> dict[MemorySpan, Any]:
         """A copy of each region, on the device."""
-        if self.device is not None:
-            devices.cupy().cuda.Device(self.device).use()
         memory = {region: region.allocate(self.device) for region in self.regions}
         for region, copy in memory.items():
             assign(copy, self.stored(region))
@@ -40,16 +39,14 @@ class Shipment:
 
 @contextmanager
 def shipped(call: Call) -> Iterator[Shipment]:
-    streams.refuse_capture("Work in the worker process", call.device)
-    with tempfile.TemporaryDirectory(prefix="gpulab-") as folder, contexts.current(call.device):
-        devices.synchronize(call.device)
+    call.device.refuse_capture("Work in the worker process")
+    with tempfile.TemporaryDirectory(prefix="gpulab-") as folder, call.device.current():
+        call.device.wait()
         described = []
         for number, region in enumerate(regions(call)):
             memory = region.memory()
             try:
-                (memory if call.device is None else memory.get()).tofile(
-                    os.path.join(folder, str(number))
-                )
+                to_numpy(memory).tofile(os.path.join(folder, str(number)))
             except OSError as error:
                 raise DeviceError(
                     f"There is no room for `{region.arrays[0].name}` ({region.size:,} B) in "

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import is_array
 from gpulab.runtime.binding import plain_scalar
+from gpulab.runtime.describing import is_array
 from gpulab.runtime.tile_call import HINTS, TileCall
 from gpulab.tileir import Kind
 

@@ -20,7 +20,7 @@ _MAX_WORK = 2**27
 
 def first_stray(call: TileCall) -> Finding | None:
     """A `bounds` finding that `gl.check` would make, if there is one."""
-    grid, parameters = padded(call.grid), call.parameters()
+    grid, parameters = padded(call.grid), Parameters.of(call)
     watch = Watch(parameters, math.prod(grid), None)
     body = parameters.program.body
     constants = {op.results[0] for op in body.find(Kind.CONSTANT)}

@@ -7,6 +7,7 @@ import numpy as np
 import yaml
 
 from gpulab.backends.cpu.dtypes import dtype_of
+from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import Binary, compiler_pool
 from gpulab.errors import CompileError, Location
 from gpulab.runtime.kernel import Kernel
@@ -65,6 +66,6 @@ def _is_served(arch: str, shape: Shape, dtype: Any, sums: Any) -> bool:
     x, out = np.empty((2, 16, 16), np.float32)
     call = _product[1].bind(x, out, shape, dtype, sums)
     try:
-        return bool(lines_served(call.kernel.build().binary(call.binding, arch)))
+        return bool(lines_served(binary_of(call, arch)))
     except CompileError:
         return False

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpulab.backends.cpu import Buffer, Grid
 from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site, Tiles
 from gpulab.backends.cpu.tracing import trace, watch
 from gpulab.errors import Location
@@ -35,7 +36,7 @@ class Touches:
 def tile_shapes(call: TileCall) -> dict[str, tuple[int, ...]]:
     """The shape of the first tile that each array is cut into, along the array's own axes."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for op, targets in call.parameters().targets.items():
+    for op, targets in Parameters.of(call).targets.items():
         if view := op.attrs.get("view"):
             for buffer in targets:
                 shapes.setdefault(buffer.name, tuple(view.steps[a] for a in np.argsort(view.order)))
@@ -55,12 +56,12 @@ def touches_of(call: TileCall, block: Grid, has_data: bool) -> tuple[dict[str, T
                     kept[box] = None
                 touches.complete &= box in kept
 
-    if not trace(padded(call.grid), call.parameters(), observe, block).unseen:
+    if not trace(padded(call.grid), Parameters.of(call), observe, block).unseen:
         return found, ""
     if not has_data:
         return found, "Some addresses depend on data that wasn't kept, and are left out."
     copy = Copy(call, to_host=True).call
-    watch(padded(call.grid), copy.parameters(), observe, block)
+    watch(padded(call.grid), Parameters.of(copy), observe, block)
     return found, "Some addresses depend on the data: this is the block running alone."
 
 
@@ -105,7 +106,7 @@ class Visitors:
 
 
 def visitors_of(call: TileCall, name: str, element: tuple[int, ...]) -> Visitors:
-    parameters, known, visitors = call.parameters(), accesses(call.program()), Visitors()
+    parameters, known, visitors = Parameters.of(call), accesses(call.program()), Visitors()
     [buffer] = (array for array in call.arrays if array.name == name)
     readers: set[int] = set()
     writers: set[int] = set()
@@ -152,7 +153,7 @@ def writers_of(
     if writers := visitors_of(call, name, element).writers:
         return [*writers.values()][-1].location, tuple(writers)
     known = accesses(call.program())
-    for op, targets in call.parameters().targets.items():
+    for op, targets in Parameters.of(call).targets.items():
         if known[op].writes and any(buffer.name == name for buffer in targets):
             return op.location, ()
     return None, ()

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 from gpulab.backends.cpu import quietly
-from gpulab.backends.cuda import devices
 from gpulab.errors import LaunchError
-from gpulab.measure import clocks
 from gpulab.measure.copies import Copy, regions
-from gpulab.measure.roofline import FindRoof, roof, unit_of
+from gpulab.measure.roofline import FindRoof, unit_of
 from gpulab.measure.traffic import traffic_of
-from gpulab.results import Result, duration, percent, significant
+from gpulab.results import Result, clock_of, duration, percent, significant
+from gpulab.runtime import devices
+from gpulab.runtime.backend import Device, nothing
 from gpulab.runtime.call import Call, intercepted
-from gpulab.runtime.tile_call import TileCall
 
 _BUDGET_S = 0.2
 
@@ -72,7 +71,7 @@ class Timing(Result):
         return data and f"Bytes and FLOPs were counted{data}."
 
     def __str__(self) -> str:
-        where = "of CPU time" if self.device == "cpu" else f"on the {self.device}"
+        where = clock_of(self.device).where
         spread = f"{duration(min(self.samples_us))} to {duration(max(self.samples_us))}"
         head = f"{duration(self.median_us)} {where} ({spread} in {len(self.samples_us)} runs)"
         return f"{', '.join([head, *self.rates])}\n{self.counting}".strip()
@@ -104,31 +103,22 @@ def updates_in_place(call: Call) -> bool:
     return any(not read.isdisjoint(region.arrays) for region in regions(call, written))
 
 
-def _time(job: Call | Callable[[], Any], plain_device: Callable[[], int | None]) -> Timing:
+def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:
     if not isinstance(job, Call):
         device = plain_device()
-        return Timing(_name(device), tuple(clocks.sample(device, job, None, _BUDGET_S)))
+        return Timing(device.name, tuple(device.sample(job, nothing, _BUDGET_S)))
     job.prepare()
     copy = Copy(job)
     copy.call.prepare()
     with quietly():
-        reset = copy.reset if updates_in_place(job) else None
-        samples = clocks.sample(job.device, partial(start_on_copies, copy.call), reset, _BUDGET_S)
+        reset = copy.reset if updates_in_place(job) else nothing
+        samples = job.device.sample(partial(job.device.queue, copy.call), reset, _BUDGET_S)
     return timing_of(job, samples)
 
 
 def timing_of(call: Call, samples_us: Sequence[float]) -> Timing:
-    name, samples = _name(call.device), tuple(samples_us)
-    if not isinstance(call, TileCall):
-        return Timing(name, samples)
-    find_roof = partial(roof, call.device, unit_of(call.program()))
-    return Timing(name, samples, find_roof=find_roof, **vars(traffic_of(call)))
-
-
-def start_on_copies(call: Call) -> None:
-    """Copies are made on CuPy's stream, whichever library the other arrays come from."""
-    call.start(None if call.device is None else devices.cupy().cuda.get_current_stream().ptr)
-
-
-def _name(device: int | None) -> str:
-    return "cpu" if device is None else devices.gpu(device).name
+    device, samples = call.device, tuple(samples_us)
+    if not (tiled := call.tiled):
+        return Timing(device.name, samples)
+    find_roof = partial(device.backend.part_of(__package__).roof, device, unit_of(tiled.program()))
+    return Timing(device.name, samples, find_roof=find_roof, **vars(traffic_of(tiled)))

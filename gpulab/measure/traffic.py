@@ -53,7 +53,7 @@ class _Footprints(dict[tuple, Footprint]):
 
 
 def traffic_of(call: TileCall) -> Traffic:
-    parameters, found = call.parameters(), _Footprints(call)
+    parameters, found = Parameters.of(call), _Footprints(call)
     traced = trace(padded(call.grid), parameters, found.observe)
     unknown = {
         key for op in traced.unseen for b in parameters.targets[op] for key in found.keys_of(op, b)

@@ -1,21 +1,24 @@
 """The worker's side of tuning: runs each candidate from the original inputs, and checks it."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpulab.backends.cpu import quietly
-from gpulab.backends.cuda import devices
+from gpulab.backends.cpu.parameters import Parameters
+from gpulab.backends.cuda import tiles
 from gpulab.backends.cuda.toolchain import Binary
-from gpulab.measure import clocks, closeness
+from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
-from gpulab.measure.copies import arrays_on, assign, regions
+from gpulab.measure.copies import arrays_on, assign, hollow, regions
 from gpulab.measure.expecting import Expected
 from gpulab.measure.shipping import Shipment
-from gpulab.runtime.arrays import Array, describe
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.backend import Device, nothing
+from gpulab.runtime.describing import describe
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers
 
@@ -34,7 +37,7 @@ class Candidate:
     `unordered` the order of atomics may decide what stands where.
     """
 
-    blueprint: Callable[[Any], TileCall]
+    hollow: TileCall
     binary: Binary | None
     written: frozenset[str]
     write_only: frozenset[str]
@@ -46,9 +49,9 @@ class Candidate:
         read, written = call.effects()
         unread = (region for region in regions(call, written) if read.isdisjoint(region.arrays))
         write_only = (array for region in unread for array in region.arrays if array in written)
-        parameters = call.parameters()
+        parameters = Parameters.of(call)
         groups = written, write_only, parameters.steered(), parameters.unordered()
-        return cls(call.blueprint(), binary, *(frozenset(a.name for a in each) for each in groups))
+        return cls(hollow(call), binary, *(frozenset(a.name for a in each) for each in groups))
 
 
 def _poison(array: Array) -> int:
@@ -70,13 +73,13 @@ class _Bench:
         self.skipped: dict[str, Any] = {}
         self.may_skip: dict[str, int] = {}
         # CuPy compiles its kernels at their first use, which must not fall in a trial's time.
-        for name, array in self.arrays.items() if self.device is not None else ():
+        for name, array in self.arrays.items():
             _poison(describe(name, array))
 
     def prepared(self, candidate: Candidate) -> TileCall:
-        call = candidate.blueprint(self.arrays)
-        if candidate.binary and self.device is not None:
-            call.kernel.build().adopt(call.binding, devices.gpu(self.device).arch, candidate.binary)
+        call = candidate.hollow.on(self.arrays)
+        if candidate.binary and self.device.arch:
+            tiles.adopt(call, self.device.arch, candidate.binary)
         call.prepare()
         return call
 
@@ -91,7 +94,7 @@ class _Bench:
         poisons = {a: _poison(a) for a in call.arrays if a.name in candidate.write_only}
         with quietly():
             call.start()
-        devices.synchronize(self.device)
+        self.device.wait()
         self.skipped = {}
         for array in (each for each in poisons if each.name in candidate.steered):
             bits, before = array.bits(), describe("", arrays_on(self.original)[array.name]).bits()
@@ -104,13 +107,13 @@ class _Bench:
         return numbers(array.bits(), array.dtype)
 
     def expect(self, name: str, expected: Expected) -> None:
-        values = expected.values if self.device is None else devices.cupy().asarray(expected.values)
+        values = self.device.xp.asarray(expected.values)
         dtype = self.arrays[name].dtype
         self.answers[name] = (
             values,
             self.precision.tolerance(dtype, replace(expected, values=values)),
         )
-        if self.device is not None and values.size:  # likewise
+        if values.size:  # likewise
             wrong = wrong_elements(self.values(name), *self.answers[name])
             wrong.sum(), wrong.argmax()
 
@@ -144,9 +147,8 @@ def _current() -> _Bench:
     return _bench
 
 
-def warm_up(device: int | None) -> None:
-    if device is not None:
-        clocks.sample(device, lambda: None, None, 0)
+def warm_up(device: Device) -> None:
+    device.sample(nothing, nothing, 0)
 
 
 def open_bench(shipment: Shipment, precision: Precision, expected: dict[str, Expected]) -> None:
@@ -158,9 +160,7 @@ def open_bench(shipment: Shipment, precision: Precision, expected: dict[str, Exp
 
 def close_bench() -> None:
     global _bench
-    device, _bench = _bench and _bench.device, None
-    if device is not None:
-        devices.cupy().get_default_memory_pool().free_all_blocks()
+    _bench = None
 
 
 def run_untuned(candidate: Candidate) -> float:
@@ -187,7 +187,7 @@ def allow_for_rounding(model: Candidate, further: bool = False) -> None:
     """Gives each answer the slack that this call's rounding explains, or with `further` adds it."""
     bench = _current()
     if bench.precision.atol is None:
-        noise = closeness.noise_of(model.blueprint(arrays_on(bench.original)))
+        noise = closeness.noise_of(model.hollow.on(arrays_on(bench.original)))
         for name, (values, tolerance) in bench.answers.items():
             slack = closeness.slack_for(noise, name, values)
             if further and tolerance.slack is not None:
@@ -226,6 +226,5 @@ def time_in_turns(candidates: list[Candidate], turns: int, budget_s: float) -> l
     for _ in range(turns):
         for candidate, call, taken in zip(candidates, calls, samples, strict=True):
             changed = candidate.written - candidate.write_only
-            reset = (lambda names=changed: bench.restore(names)) if changed else None
-            taken += clocks.sample(bench.device, call.start, reset, budget_s)
+            taken += bench.device.sample(call.start, partial(bench.restore, changed), budget_s)
     return samples

@@ -12,17 +12,16 @@ import cuda.tile as ct
 import numpy as np
 
 from gpulab import __version__, cache, events
-from gpulab.backends.cuda import devices, toolchain
+from gpulab.backends.cuda import gpus, toolchain
 from gpulab.errors import Error, LaunchError
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.pasting import code_for, keywords
-from gpulab.measure.resources import arch_for
 from gpulab.measure.search import FIXED_GRID, Search, Trial
 from gpulab.measure.spaces import Config, Space, configs_of
 from gpulab.results import Result, duration, table
-from gpulab.runtime.call import Call, intercepted, require_call
-from gpulab.runtime.tile_call import TileCall
+from gpulab.runtime.call import Call, intercepted
+from gpulab.runtime.tile_call import TileCall, require_tiled
 
 # A failure or a timeout may have come from outside, as when memory runs out, so it is tried again.
 _LASTING = ("ok", "wrong", "skipped")
@@ -51,9 +50,10 @@ class Tuning(Result):
             fixed = any(FIXED_GRID in trial.message for trial in self.trials)
             cause = f" {FIXED_GRID}, so it doesn't follow the constants: give it as a function."
             return "No candidate gave the right answer." + cause * fixed
-        if self.device == "cpu":
+        times = [trial.median_us for trial in self.trials if trial.median_us is not None]
+        if not times:
             return f"With no GPU nothing was timed. The first right one: {keywords(self.config)}"
-        best = min(trial.median_us for trial in self.trials if trial.median_us is not None)
+        best = min(times)
         so_far = " before the interrupt" * self.interrupted
         return f"Fastest{so_far}: {keywords(self.config)}, {duration(best)} on the {self.device}"
 
@@ -94,9 +94,7 @@ def tune(
     as it is. A trial that runs past `timeout_s` is stopped; by default it gets a generous multiple
     of the untuned time.
     """
-    require_call(call, "tune")
-    if not isinstance(call, TileCall):
-        raise LaunchError("gl.tune takes a call of a tile kernel.")
+    call = require_tiled(call, "tune")
     caller = sys._getframe(1)
     namespace = caller.f_globals | dict(caller.f_locals)
     return tune_as(call, call, namespace, space, expect, (rtol, atol), timeout_s)
@@ -117,7 +115,7 @@ def tune_as(
     configs, expected = configs_of(call, space), expectations(call, expect)
     Precision.require_valid(*tolerance)
     candidates = [_replaced(call, config) for config in configs]
-    device = "cpu" if call.device is None else devices.gpu(call.device).name
+    device = call.device.name
     events.emit(TuningStarted(call.kernel.__name__, configs, device))
     tuning, interrupted = None, False
     try:
@@ -161,8 +159,8 @@ def _identity(
         name: hashlib.sha256(np.ascontiguousarray(right.values).data).hexdigest()
         for name, right in expected.items()
     }
-    build, arch = call.kernel.build(), arch_for(call)
-    calls = [each for each in (call, *candidates) if isinstance(each, TileCall)]
+    build, arch = call.kernel.build(), gpus.arch_for(call.device)
+    calls = [each for each in (call, *candidates) if not isinstance(each, Error)]
     # The code itself, for each set of constants, covers whatever the kernel reads and how.
     codes = []
     for binding in {each.binding.key: each.binding for each in calls}.values():

@@ -13,8 +13,9 @@ from typing import Any
 import cuda.tile as ct
 
 import gpulab as gl
-from gpulab.backends.cuda import devices
 from gpulab.errors import CompileError, DeviceError, Location
+from gpulab.runtime import devices
+from gpulab.runtime.backend import lost_context
 
 _SWAP = "__gpulab_swap__"
 _NAMES = ("kernel", "launch")
@@ -137,7 +138,7 @@ async def run_cell(shell: Any, header: str, cell: str) -> Any:
         error.location = error.location or _last_line_in(file, error)
         raise
     except Exception as error:
-        if better := devices.lost_context() or _needs_a_gpu(error, file):
+        if better := lost_context() or _needs_a_gpu(error, file):
             raise better from None
         raise
 

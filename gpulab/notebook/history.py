@@ -11,15 +11,13 @@ from types import FunctionType
 
 import numpy as np
 
-from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.measure.pasting import literal
 from gpulab.measure.timing import Timing
-from gpulab.runtime.tile_call import TileCall
+from gpulab.results import clock_of
+from gpulab.runtime.call import Call
 
 _MAX_EDITS = 8
 _MAX_CHANGE = 32  # characters
-# One run differs from the next by more than the samples of a run do: by this share, or these µs.
-_CPU_NOISE, _GPU_NOISE, _GPU_NOISE_US = 0.15, 0.02, 0.5
 
 
 @dataclass(frozen=True)
@@ -41,21 +39,16 @@ class Edit:
 _edits: dict[tuple, list[Edit]] = defaultdict(list)
 
 
-def note_edit(call: TileCall | NativeCall, timing: Timing) -> list[Edit]:
+def note_edit(call: Call, timing: Timing) -> list[Edit]:
     """The edits of a kernel of this name on such arrays, oldest first and ending with this one."""
     kernel, values = call.kernel, dict(call.args)
     edits = _edits[kernel.__name__, timing.device, tuple((a.shape, a.dtype) for a in call.arrays)]
-    if isinstance(call, NativeCall):
-        identity, origin, words = call.identity(), call.origin, []
-        values |= {"block": "×".join(map(str, call.block)), "shared_bytes": call.shared_bytes}
-    else:
-        build = kernel.build()
-        identity = build.frozen.fingerprint(), call.binding.key
-        origin, words = build.definition, _words(build.frozen.functions)
-        for function in build.frozen.functions:
-            names = (name for name in function.__code__.co_names if name in function.__globals__)
-            values = {name: function.__globals__[name] for name in names} | values
-        values |= kernel.hints
+    code = call.code()
+    identity, origin, words = code.identity(), code.origin, _words(code.functions)
+    for function in code.functions:
+        names = (name for name in function.__code__.co_names if name in function.__globals__)
+        values = {name: function.__globals__[name] for name in names} | values
+    values |= code.settings
     values["grid"] = "×".join(map(str, call.grid))
     settings = {name: text.strip("'") for name, x in values.items() if (text := literal(x, "ct"))}
     if edits and (edits[-1].identity, edits[-1].settings) == (identity, settings):
@@ -71,8 +64,8 @@ def comparison(before: Edit, after: Edit) -> tuple[str, str]:
     old, new = before.timing, after.timing
     low, high = sorted((old.median_us, new.median_us))
     spread = sum(np.ptp(np.quantile(each.samples_us, (0.25, 0.75))) for each in (old, new))
-    least = _CPU_NOISE * high if new.device == "cpu" else max(_GPU_NOISE * high, _GPU_NOISE_US)
-    if high - low <= max(spread, least):
+    clock = clock_of(new.device)
+    if high - low <= max(spread, clock.noise * high, clock.noise_us):
         return "within noise", f"of the last edit ({after.change})"
     way = "faster" if new.median_us < old.median_us else "slower"
     return f"{high / low:.2f}× {way}", f"than the last edit ({after.change})"

@@ -6,27 +6,24 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gpulab.backends.cuda import devices
-from gpulab.backends.cuda.native_call import NativeCall
 from gpulab.errors import DeviceError, Error
-from gpulab.measure.copies import Copy, regions, spare_bytes
+from gpulab.measure.copies import Copy, hollow, regions
 from gpulab.measure.safe import launch_safely
+from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
-from gpulab.runtime.tile_call import TileCall
 
 MAX_PANELS = 16
 _HOST_CAP_MB, _GPU_CAP_MB = 256, 4096
 
 
-def snapshot_cap(device: int | None) -> int:
+def snapshot_cap(device: Device) -> int:
     """The bytes that all snapshots on a device may take together."""
     if given := os.environ.get("GPULAB_SNAPSHOT_MB"):
         if not given.isdecimal():
             raise DeviceError(f"GPULAB_SNAPSHOT_MB is {given!r}. Set it to a whole number.")
         return int(given) << 20
-    if device is None:
-        return _HOST_CAP_MB << 20
-    return min(_GPU_CAP_MB << 20, devices.cupy().cuda.Device(device).mem_info[1] // 8)
+    total = device.memory_bytes()
+    return min(_GPU_CAP_MB << 20, total // 8) if total else _HOST_CAP_MB << 20
 
 
 class Launch:
@@ -37,15 +34,14 @@ class Launch:
 
     _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
 
-    def __init__(self, call: TileCall | NativeCall) -> None:
+    def __init__(self, call: Call) -> None:
         self.count = 0
         self.host_seconds: float | None = None
-        pinned = call.pinned()
-        self.call: Any = pinned
+        self.call: Any = call
         self.no_data = ""
         try:
             self._make_room(size := sum(region.size for region in regions(call)))
-            self.call = pinned.moved(Copy(pinned, everything=True).arrays)
+            self.call = Copy(call, everything=True).call
             self._held[self] = size
         except Error as error:
             self.drop(error.message)
@@ -57,14 +53,14 @@ class Launch:
                 f"The arrays take {size / 2**20:,.0f} MiB, and snapshots are capped at {cap >> 20:,} "
                 "MiB (GPULAB_SNAPSHOT_MB). gl.bench, gl.check and gl.tune work at any size."
             )
-        if (device := self.call.device) is not None and size > spare_bytes(device) // 4:
+        if size > self.call.device.spare_bytes() / 4:
             raise DeviceError("The GPU is too full for a snapshot: the cell may need that memory.")
         others = [other for other in self._held if other.call.device == self.call.device]
         while size + sum(self._held[other] for other in others) > cap:
             others.pop(0).drop("The snapshot made room for newer ones. Run the cell again.")
 
     def drop(self, reason: str) -> None:
-        self.call, self.no_data = self.call.hollow(), reason
+        self.call, self.no_data = hollow(self.call), reason
         self._held.pop(self, None)
 
 
@@ -73,16 +69,14 @@ class Launches:
 
     def __init__(self, safe: bool, keep: bool) -> None:
         self.safe, self.keep = safe, keep
-        self.first: dict[tuple, Launch] = {}
+        self.first: dict[Any, Launch] = {}
         self.originals: dict[Launch, Call] = {}  # on the user's arrays, so no panel keeps them
 
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
         call.prepare()
         launch = None
-        assert isinstance(call, TileCall | NativeCall)
-        if self.keep and 0 not in call.grid and not call.is_captured():
-            kernel = call.kernel
-            key = (kernel.function, repr(kernel.hints)) if isinstance(call, TileCall) else (kernel,)
+        if self.keep and 0 not in call.grid and not call.device.captures(call):
+            key = call.code().kernel
             if key not in self.first and len(self.first) < MAX_PANELS:
                 self.first[key] = Launch(call)
                 self.originals[self.first[key]] = call
@@ -91,7 +85,7 @@ class Launches:
         launch_safely(call) if self.safe else proceed()
         if launch:
             launch.count += 1
-            if launch.count == 1 and call.device is None and not self.safe:
+            if launch.count == 1 and not call.device.queues and not self.safe:
                 launch.host_seconds = time.perf_counter() - start
             if launch.count == 1:
-                devices.synchronize(call.device)  # so that a fault is reported at its launch
+                call.device.wait()  # so that a fault is reported at its launch

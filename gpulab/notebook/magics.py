@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from gpulab import errors, events
-from gpulab.backends.cuda import devices
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.errors import Error
 from gpulab.measure.tuning import TuningDone, TuningStarted
@@ -23,6 +22,7 @@ from gpulab.notebook.panel import Panel
 from gpulab.notebook.records import Problem, Record, place_of
 from gpulab.notebook.tune_flag import refuse_early, space_of
 from gpulab.notebook.views.tuning import follow_tuning
+from gpulab.runtime.backend import lost_context
 from gpulab.runtime.call import intercepted
 
 _TILE = Flags("%%tile")
@@ -111,7 +111,7 @@ class Magics:
                 value = await run_cell(self.shell, self.header("tile", line), cell)
         except Exception:
             # The findings may be why a later line failed. After a fault nothing can be measured.
-            if not devices.lost_context():
+            if not lost_context():
                 self.show_panels(launches, flags)
             raise
         panels = self.show_panels(launches, flags)

@@ -6,7 +6,7 @@ from html import escape
 
 from gpulab.measure.resources import Resources
 from gpulab.measure.timing import Timing
-from gpulab.results import duration
+from gpulab.results import clock_of, duration
 
 GOOD, BAD = "var(--jp-success-color1,#2e7d32)", "var(--jp-error-color1,#c62828)"
 _MONO = "font-family:var(--jp-code-font-family,monospace)"
@@ -37,11 +37,11 @@ def figures(pairs: Iterable[tuple[str, str]]) -> str:
 
 
 def timing_figures(timing: Timing) -> list[tuple[str, str]]:
-    on_cpu = timing.device == "cpu"
-    pairs = [(duration(timing.median_us), "CPU time" if on_cpu else "GPU time")]
+    kind = clock_of(timing.device).kind
+    pairs = [(duration(timing.median_us), f"{kind} time")]
     for rate in timing.rates:
         value, _, label = rate.partition(" ")
-        pairs.append((value, f"{label}, CPU" if on_cpu and label.endswith("/s") else label))
+        pairs.append((value, f"{label}, {kind}" if label.endswith("/s") else label))
     return pairs
 
 

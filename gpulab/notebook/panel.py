@@ -5,9 +5,7 @@ from typing import Any
 
 import ipywidgets
 
-from gpulab.backends.cuda import devices
-from gpulab.backends.cuda.native_call import NativeCall
-from gpulab.errors import Error, Location
+from gpulab.errors import Error
 from gpulab.measure.checking import Report, check
 from gpulab.measure.resources import Resources, inspect
 from gpulab.measure.timing import Timing, bench, timing_of
@@ -24,6 +22,7 @@ from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
+from gpulab.results import clock_of
 
 _SLOW_S = 0.25  # a CPU launch that took longer isn't repeated
 
@@ -78,17 +77,17 @@ class Panel:
     def tune(self, original: Any, space: Any, namespace: dict[str, Any]) -> Tuning:
         if self.launch.no_data:
             raise Error(f"There is nothing to tune on. {self.launch.no_data}")
-        if isinstance(self.launch.call, NativeCall):
+        if not (tiled := self.launch.call.tiled):
             raise Error("--tune takes a tile kernel, and this is CUDA C++.")
-        return tune_as(self.launch.call, original, namespace, space)
+        return tune_as(tiled, original, namespace, space)
 
     def close(self) -> None:
         self.launch.drop("The cell has run again.")
 
     def _memory(self) -> ipywidgets.Widget:
-        if not isinstance(call := self.launch.call, NativeCall):
+        if (call := self.launch.call).tiled:
             return MemoryView(self.launch)
-        written = call.effects()[1]
+        written = call.effects().written
         rows = [
             [
                 array.name,
@@ -119,7 +118,7 @@ class Panel:
         return bench(launch.call)
 
     def _check(self) -> Report:
-        if isinstance(self.launch.call, NativeCall):
+        if not self.launch.call.tiled:
             raise Error("The checker reads Tile IR, which CUDA C++ doesn't have.")
         if self.launch.no_data:
             raise Error(self.launch.no_data)
@@ -147,12 +146,13 @@ class Panel:
         findings = part("Showing the findings", lambda r: findings_html(r, brief=True), report)
         results = timing, resources and resources.text_with(lines), report
         texts = [part("Describing a result", str, each) for each in results]
-        remarks.insert(0, part("Naming the architecture", self._whose_figures, resources))
-        origin = part("Finding the kernel's source", _origin, call)
-        gpu = part("Naming the GPU", lambda index: devices.gpu(index).name, call.device)
+        remarks.insert(
+            0, part("Naming the architecture", lambda r: call.device.caveat(r.arch), resources)
+        )
+        origin = part("Finding the kernel's source", lambda c: c.code().origin, call)
 
         title = f"{self.name}[{', '.join(map(str, call.grid))}]"
-        where = "CPU" if call.device is None else gpu or "GPU"
+        where = clock_of(call.device.name).name.removesuffix(" time")
         where += f", the first of {count:,} launches" if count > 1 else ""
         remarks = list(dict.fromkeys(filter(None, remarks)))
         text = "\n".join(
@@ -163,17 +163,3 @@ class Panel:
         html += (findings or "") + "".join(map(markup.aside, asides))
         headlines = [" ".join(figure) for figure in times[:1] + needs[:1]]
         return text, html, kernel_record(self.name, origin, self.report.value, headlines)
-
-    def _whose_figures(self, resources: Resources) -> str:
-        device, arch = self.launch.call.device, resources.arch
-        if device is None:
-            reason = devices.why_cpu()
-            cause = f"No GPU: {reason}" if reason else "The arrays are on the host"
-            return f"{cause}. Times are CPU times; the rest is the compiler's, for {arch}."
-        if arch != devices.gpu(device).arch:
-            return f"The compiler's figures are for {arch}, not for this GPU."
-        return ""
-
-
-def _origin(call: Any) -> Location:
-    return call.origin if isinstance(call, NativeCall) else call.kernel.build().definition

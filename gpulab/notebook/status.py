@@ -5,8 +5,9 @@ from typing import Any
 
 import comm
 
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import gpus
 from gpulab.errors import Error
+from gpulab.runtime import devices
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _stop = threading.Event()
@@ -16,11 +17,11 @@ def status() -> dict[str, str]:
     try:
         if reason := devices.why_cpu():
             return {"text": "gpulab: CPU", "detail": f"No GPU: {reason}."}
-        gpu = devices.gpu(0)
+        gpu = gpus.gpu(0)
     except Error as error:
         return {"text": "gpulab: no device", "detail": error.message}
     text = f"gpulab: {gpu.name}"
-    if used := devices.usage(gpu.index):
+    if used := gpus.usage(gpu.index):
         text += f" · {used.bytes_used / 2**30:.1f} of {used.bytes_total / 2**30:.0f} GiB · {used.load:.0%} load"
     return {
         "text": text,

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpulab.errors import Error
 from gpulab.notebook.cells import as_typed
-from gpulab.runtime.arrays import is_array
+from gpulab.runtime.describing import is_array
 
 # These can define a name that the cell never spells.
 _DEFINES_ANYTHING = re.compile(r"import\s*\*|%run\b|%store\b|\b(exec|globals)\(")

@@ -1,1 +1,1 @@
-"""The core: kernels, calls, arrays, devices and the worker process."""
+"""The core: arrays, devices, kernels, calls and the worker process. It imports no backend."""

@@ -1,15 +1,21 @@
 """A launch that has not been made yet, and the one point that every launch passes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from functools import partial
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from gpulab.backends.cuda.streams import Order, handle_of, is_capturing
-from gpulab.errors import CompileError, LaunchError
+from gpulab.errors import CompileError, LaunchError, Location
+from gpulab.frontend.pytorch import uncompiled
+from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.tensors import is_tensor
+from gpulab.runtime.backend import Device, Executable
+
+if TYPE_CHECKING:
+    from gpulab.runtime.tile_call import TileCall
 
 # An interceptor gets each launch in place of the device, and `proceed()` makes it as it was asked.
 Interceptor = Callable[["Call", Callable[[], None]], None]
@@ -33,11 +39,33 @@ def intercepted(by: Interceptor | None) -> Iterator[None]:
         interceptor.reset(token)
 
 
+class Effects(NamedTuple):
+    """The arrays that a launch may read, and those that it may write."""
+
+    read: set[Array]
+    written: set[Array]
+
+
+class Code(NamedTuple):
+    """What a call runs. `settings` are its hints or its threads, and `functions` its Python.
+
+    `kernel` is equal for the launches of one kernel, and `identity` for those of one version of it.
+    """
+
+    origin: Location
+    kernel: Any
+    identity: Callable[[], tuple]
+    settings: Mapping[str, Any]
+    functions: Sequence[FunctionType] = ()
+
+
 class Call(ABC):
     """A kernel with its grid and arguments. Calling it makes the launch."""
 
     kernel: Any
     grid: tuple[int, ...]
+    device: Device
+    owners: Sequence[Any]  # the user's object for each of `arrays`
     given_stream: Any = None  # that of the `gl.launch` which an interceptor is handling
 
     @property
@@ -45,22 +73,31 @@ class Call(ABC):
     def args(self) -> Mapping[str, Any]:
         """The arguments, by name."""
 
-    @abstractmethod
-    def replace(self, **changes: Any) -> Self:
-        """The same call with other arguments or hints. A callable grid follows them."""
-
-    @property
-    @abstractmethod
-    def device(self) -> int | None:
-        """The index of the GPU that it runs on. None is the CPU."""
-
     @property
     @abstractmethod
     def arrays(self) -> list[Array]: ...
 
+    @property
+    def tiled(self) -> "TileCall | None":
+        """The call itself if its kernel is Tile IR, which can be checked, traced and tuned."""
+        return None
+
     @abstractmethod
-    def effects(self) -> tuple[set[Array], set[Array]]:
-        """The arrays that it may read, and those that it may write."""
+    def replace(self, **changes: Any) -> Self:
+        """The same call with other arguments or hints. A callable grid follows them."""
+
+    @abstractmethod
+    def on(self, arrays: Mapping[str, Any]) -> Self:
+        """The same launch, whatever becomes of its globals, with these in place of those arrays.
+
+        On bare `Array`s it can be pickled and compiled, but not made.
+        """
+
+    @abstractmethod
+    def code(self) -> Code: ...
+
+    @abstractmethod
+    def effects(self) -> Effects: ...
 
     def hidden_effects(self) -> str | None:
         """How it may reach memory other than its arrays', as in "uses the bare address `p`".
@@ -69,55 +106,32 @@ class Call(ABC):
         """
         return None
 
-    def written_tensors(self) -> list[Any]:
-        """The PyTorch tensors that it may write, for `tensors.note_writes`."""
-        if not any(is_tensor(array.owner) for array in self.arrays):
-            return []
-        return [array.owner for array in self._written_arrays() if is_tensor(array.owner)]
-
-    def _written_arrays(self) -> list[Array]:
-        try:
-            return list(filter(self.effects()[1].__contains__, self.arrays))
-        except CompileError:  # a kernel that our reader can't follow still runs on a GPU
-            return self.arrays
-
-    def order(self) -> Order:
-        """The streams that a launch on a GPU concerns."""
-        assert self.device is not None
-        return Order((array.owner for array in self.arrays), self.device)
-
-    def is_captured(self) -> bool:
-        """Whether a launch now would go into a CUDA graph. Nothing may then wait for it."""
-        if self.device is None:
-            return False
-        given = self.given_stream
-        return is_capturing(self.order().stream() if given is None else handle_of(given))
+    def prints(self) -> bool:
+        return False
 
     @abstractmethod
-    def blueprint(self) -> Callable[[Mapping[str, Any]], Self]:
-        """The call without its arrays: it can be pickled, and takes them by name to make a call."""
-
-    def on(self, replacements: Mapping[str, Any]) -> Self:
-        """The same call and grid, with these in place of the arrays of those names."""
-        return self.blueprint()({a.name: replacements.get(a.name, a.owner) for a in self.arrays})
-
-    @abstractmethod
-    def prepare(self) -> None:
+    def prepare(self) -> Executable:
         """Compiles what the launch needs and checks its arguments, so that errors come now."""
 
-    @abstractmethod
-    def start(self, stream: Any = None, **options: Any) -> None:
-        """Makes the launch, past any interceptor, by the rule of `streams.Order`.
+    def start(self, stream: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        """Makes the launch, past any interceptor."""
+        executable = self.prepare()
+        if 0 not in self.grid:
+            if executable.written:  # first, since a launch on the CPU may fail half way
+                tensors.note_writes([*map(self.owners.__getitem__, executable.written)])
+            executable.launch(self, stream, options)
 
-        With a `stream`, it is only queued there: the caller sees to order and lifetimes.
-        """
-
-    def __call__(self) -> None:
-        handler = interceptor.get()
-        if handler is None:
-            self.start()
+    def submit(self, stream: Any = None, options: Mapping[str, Any] | None = None) -> None:
+        """The point that every launch passes."""
+        if (handler := interceptor.get()) is None:
+            self.start(stream, options)
         else:
-            handler(self, self.start)
+            self.given_stream = stream
+            handler(self, partial(self.start, stream, options))
+
+    @uncompiled
+    def __call__(self) -> None:
+        self.submit()
 
     def __repr__(self) -> str:
         shown = {a.name: f"{a.dtype}{list(a.shape)}" for a in self.arrays}
@@ -125,6 +139,16 @@ class Call(ABC):
         return (
             f"<Call {self.kernel.__name__}[{', '.join(map(str, self.grid))}]({', '.join(listed)})>"
         )
+
+
+def written_tensors(call: Call) -> list[int]:
+    """The places, among its arrays, of the PyTorch tensors that it may write."""
+    places = [i for i, array in enumerate(call.arrays) if tensors.is_tensor(array.owner)]
+    try:
+        written = call.effects().written if places else ()
+    except CompileError:  # a kernel that our reader can't follow still runs on a GPU
+        return places
+    return [place for place in places if call.arrays[place] in written]
 
 
 def require_call(call: Any, function: str) -> None:

@@ -3,8 +3,8 @@
 import ctypes
 from typing import Any
 
-HOST_DEVICE_TYPES = (1, 3)  # plain and pinned
-CUDA_DEVICE_TYPES = (2, 13)  # plain and managed
+BACKENDS = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda"}  # plain and pinned; plain and managed
+STREAMED = (2, 13)
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 NARROW_CODES = {"float8_e4m3fn": 10, "float8_e5m2": 12, "float8_e8m0fnu": 14}

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpulab.backends.cpu import Grid
 from gpulab.errors import LaunchError
 
+Grid = tuple[int, int, int]
 GridLike = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
 
 _LIMITS = (2**24 - 1, 65535, 65535)

@@ -3,26 +3,21 @@
 import functools
 import inspect
 import pickle
-import sys
 from collections.abc import Callable, Sequence
-from operator import attrgetter, itemgetter
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import cuda.tile as ct
 
-from gpulab.backends.cuda import contexts, lifetimes, streams
 from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend import cutile, pickling
-from gpulab.runtime import tensors
-from gpulab.runtime.arrays import NarrowArray
+from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
-from gpulab.runtime.grids import GridLike, sizes_of
-from gpulab.runtime.tile_call import HINTS, TileCall, launch_failure
-
-_MAX_ROUTES = 4096
+from gpulab.runtime.forms import Forms
+from gpulab.runtime.grids import GridLike
+from gpulab.runtime.tile_call import HINTS, TileCall
 
 
 class Kernel(ct.kernel):
@@ -54,8 +49,7 @@ class Kernel(ct.kernel):
         self._signature = inspect.signature(function)
         self.parameters = tuple(self._signature.parameters)
         self.annotations = cutile.annotations_of(self)
-        constants = [i for i, annotation in enumerate(self.annotations) if annotation.constant]
-        self._constants_of = itemgetter(*constants) if constants else len
+        self.forms = Forms(self.parameters, self.annotations)
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
@@ -83,10 +77,11 @@ class Kernel(ct.kernel):
 
     def pinned(self) -> "Kernel":
         """The kernel as it stands now, whatever becomes of its globals."""
-        build = self.build()
-        pinned = Kernel(build.frozen.function, **self.hints)
-        pinned.build().share(build)
-        return pinned
+        if (build := self.build()).pinned is None:
+            pinned = Kernel(build.frozen.function, **self.hints)
+            pinned.build().made, pinned.build().pinned = build.made, pinned
+            build.pinned = pinned
+        return build.pinned
 
     def build(self) -> Build:
         """The kernel as its globals and helpers stand now."""
@@ -98,7 +93,11 @@ class Kernel(ct.kernel):
         """The arguments in the order of the parameters."""
         if len(args) + len(kwargs) == len(self.parameters):
             try:
-                return (*args, *map(kwargs.__getitem__, self.parameters[len(args) :]))
+                return (
+                    args
+                    if not kwargs
+                    else (*args, *map(kwargs.__getitem__, self.parameters[len(args) :]))
+                )
             except KeyError:
                 pass
         try:
@@ -107,62 +106,6 @@ class Kernel(ct.kernel):
             raise LaunchError(f"{self.__name__}({', '.join(self.parameters)}): {error}.") from None
         bound.apply_defaults()
         return tuple(bound.arguments.values())
-
-    def launch(self, stream: Any, grid: Any, values: tuple, options: dict[str, Any]) -> None:
-        """GPU arguments laid out like ones that were checked before go straight to cuTile."""
-        handler, build = interceptor.get(), self._build
-        if build is None or build.stale():
-            build = self.build()
-        routes = build.routes
-        layout: tuple | None
-        try:
-            layout = (self._constants_of(values), *[_LAYOUTS[type(v)](v) for v in values])
-            route = routes.get(layout)
-        except (KeyError, RuntimeError, TypeError):
-            layout = route = None
-        if handler is None and route is not None:
-            dispatcher, shortcut, stand_ins, scalars, written, device = route
-            if scalars:
-                stand_ins = list(stand_ins)
-                for place in scalars:
-                    stand_ins[place] = values[place]
-                stand_ins = tuple(stand_ins)
-            sizes = sizes_of(grid(dict(zip(self.parameters, values))) if callable(grid) else grid)  # noqa: B905
-            if 0 in sizes:
-                return
-            try:
-                current = shortcut()
-                handle = current if stream is None else streams.handle_of(stream)
-                if current is not None and handle == current:
-                    ct.launch(handle, sizes, dispatcher, stand_ins, **options)
-                elif current is not None and not streams.is_capturing(handle):
-                    with contexts.current(device):
-                        ct.launch(handle, sizes, dispatcher, stand_ins, **options)
-                        lifetimes.keep(handle, values)
-                else:
-                    arrays = (v for v in values if not isinstance(v, int | float))
-                    with streams.Order(arrays, device).entered(stream) as handle:
-                        ct.launch(handle, sizes, dispatcher, stand_ins, **options)
-            except Exception as error:
-                TileCall(self, grid, values)  # its checks give the better message, if they have one
-                raise launch_failure(error) from None
-            if written:
-                tensors.note_writes([values[place] for place in written])
-            return
-        call = TileCall(self, grid, values)
-        if handler is not None:
-            call.given_stream = stream
-            handler(call, functools.partial(call.launch, stream, **options))
-            return
-        call.launch(stream, **options)
-        if call.route and call.arrays:
-            _learn_layouts()
-            if len(routes) >= _MAX_ROUTES:
-                routes.clear()
-            # 0.0 equals -0.0, so a constant float zero can't be part of a key.
-            pairs = zip(values, self.annotations, strict=True)
-            if layout and not any(type(v) is float and not v for v, a in pairs if a.constant):
-                routes[layout] = tuple(call.route)  # a plain tuple is quicker to unpack
 
 
 class Launcher:
@@ -173,10 +116,12 @@ class Launcher:
     def __init__(self, kernel: Kernel, grid: GridLike) -> None:
         self.kernel, self.grid = kernel, grid
 
+    @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        kernel = self.kernel
-        kernel.launch(None, self.grid, kernel.ordered(args, kwargs), {})
+        kernel, kept = self.kernel, interceptor.get() is not None
+        TileCall(kernel, self.grid, kernel.ordered(args, kwargs), kept).submit()
 
+    @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:
         """The same launch, not yet made."""
         return TileCall(self.kernel, self.grid, self.kernel.ordered(args, kwargs))
@@ -198,6 +143,7 @@ def as_kernel(kernel: Any) -> Kernel:
     return _wrappers[kernel]
 
 
+@uncompiled
 def launch(
     stream: Any,
     grid: GridLike,
@@ -207,34 +153,16 @@ def launch(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
-    """`ct.launch` for both backends. A `stream` of None is the arrays' current one."""
+    """`ct.launch` for any backend. A `stream` of None is the arrays' current one."""
     if not isinstance(kernel_args, tuple | list):
         raise LaunchError(
             f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}."
         )
-    wrapped = as_kernel(kernel)
-    options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else {}
-    wrapped.launch(stream, grid, wrapped.ordered(tuple(kernel_args), {}), options)
+    options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else None
+    wrapped, kept = as_kernel(kernel), interceptor.get() is not None
+    TileCall(wrapped, grid, wrapped.ordered(tuple(kernel_args), {}), kept).submit(stream, options)
 
 
 def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:
     hints = {k: ct.ByTarget(**v) if isinstance(v, dict) else v for k, v in hints.items()}
     return Kernel(pickle.loads(function), **hints)
-
-
-# By type: all that the checks and the compiled code depend on, but for a constant's value.
-_LAYOUTS: dict[type, Callable[[Any], Any]] = {bool: type, int: type, float: type}
-
-
-def _learn_layouts() -> None:
-    """Adds the array types of the libraries that are in use."""
-    if cupy := sys.modules.get("cupy"):
-        _LAYOUTS[cupy.ndarray] = attrgetter("data.ptr", "shape", "strides", "dtype")
-        _LAYOUTS[NarrowArray] = attrgetter("bits.data.ptr", "shape", "bits.strides", "dtype")
-    if torch := sys.modules.get("torch"):
-        _LAYOUTS[torch.Tensor] = _LAYOUTS[torch.nn.Parameter] = _tensor_layout
-
-
-def _tensor_layout(t: Any) -> tuple:
-    """Only a complex tensor can be lazily conjugated, and no kernel takes one."""
-    return t.data_ptr(), t.shape, t.stride(), t.dtype, t.is_cuda, t.is_neg()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpulab.errors import LaunchError
+from gpulab.frontend import pytorch
 
 Place = tuple[Any, int, str]  # a tensor, the address that it had, and its name
 
@@ -15,9 +16,14 @@ def is_tensor(value: Any) -> bool:
 
 
 def note_writes(tensors: Sequence[Any]) -> None:
-    """Counts a write in place to each. `Call.written_tensors` finds those of a launch."""
+    """Counts a write in place to each. `call.written_tensors` finds those of a launch."""
     if tensors:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        pytorch.count_writes(tensors)
+
+
+def distinct(tensors: Iterable[Any]) -> list[Any]:
+    """One for each count of writes, which the views of a tensor share."""
+    return list({id(pytorch.base_of(t)): t for t in tensors}.values())
 
 
 def places_of(arrays: Iterable[Any]) -> list[Place]:

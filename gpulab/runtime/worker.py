@@ -14,9 +14,10 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from gpulab import forking
-from gpulab.backends.cuda import devices
 from gpulab.errors import Error, LaunchError
 from gpulab.frontend import pickling
+from gpulab.runtime import backend
+from gpulab.runtime.devices import host
 
 T = TypeVar("T")
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpulab.runtime.worker import serve; serve()"
@@ -32,6 +33,8 @@ class Fault(LaunchError):
 
 class Worker:
     """Starts at once, in the background. After a fault or a timeout it is no longer `alive`."""
+
+    device: backend.Device | None = None  # the one that is current for its work
 
     @forking.unforked()
     def __init__(self) -> None:
@@ -59,7 +62,7 @@ class Worker:
     def call(self, function: Callable[..., T], *args: Any, timeout_s: float | None = None) -> T:
         """`function(*args)`, in the worker."""
         try:
-            request = pickling.dumps((function, args))
+            request = pickling.dumps((self.device or host(), function, args))
         except (TypeError, pickle.PicklingError) as error:
             raise LaunchError(f"The kernel can't be sent to the worker process: {error}") from None
         try:
@@ -101,11 +104,15 @@ class Lease:
 
     _worker: Worker | None = None
 
+    def __init__(self, device: backend.Device | None = None) -> None:
+        self.device = device
+
     @property
     def worker(self) -> Worker:
         """Starts another if the last one is gone."""
         if Lease._worker is None or not Lease._worker.alive:
             Lease._worker = Worker()
+        Lease._worker.device = self.device
         return Lease._worker
 
 
@@ -113,9 +120,9 @@ _turn = forking.Lock()
 
 
 @contextmanager
-def lease() -> Iterator[Lease]:
+def lease(device: backend.Device | None = None) -> Iterator[Lease]:
     with _turn:
-        yield Lease()
+        yield Lease(device)
 
 
 def _disown() -> None:
@@ -165,22 +172,17 @@ def serve() -> None:
     while True:
         reply: tuple[Any, Error | None]
         try:
-            function, args = pickle.loads(requests.get())
-            reply = function(*args), None
+            device, function, args = pickle.loads(requests.get())
+            with device.current():
+                reply = function(*args), None
         except Exception as error:
-            if cause := devices.fatal_error():
+            if cause := backend.fatal_error():
                 reply = None, Fault(f"The kernel {cause} on the GPU.")
             else:
                 other = LaunchError(f"{type(error).__name__}: {error}")
                 reply = None, error if isinstance(error, Error) else other
         function = args = None  # they may hold device memory
         message, reply = pickling.dumps(reply), (None, None)  # and so may an error's frames
-        _give_memory_back()
+        for each in backend.loaded:  # the parent may need what the work has freed
+            each.give_memory_back()
         _write(replies, message)
-
-
-def _give_memory_back() -> None:
-    """CuPy's pool would keep what the work has freed, and the parent may need it."""
-    if (cupy := sys.modules.get("cupy")) and not devices.why_no_gpu():
-        with suppress(RuntimeError):  # the context may be gone
-            cupy.get_default_memory_pool().free_all_blocks()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import devices, results
 from gpulab.errors import LaunchError
-from gpulab.runtime import masks
-from gpulab.runtime.arrays import describe, is_array, library_of
+from gpulab.runtime import devices, masks
+from gpulab.runtime.backend import Device
+from gpulab.runtime.describing import describe, device_of, is_array, library_of
 from gpulab.runtime.transfer import to_numpy
 
 _LONGEST_ROW = 8  # in a tuple of arrays, before they look like columns
@@ -40,7 +40,7 @@ def _warn_of_columns(data: tuple | list) -> None:
         )
 
 
-def device_of(arrays: dict[str, Any]) -> int | None:
+def device_among(arrays: dict[str, Any]) -> Device:
     """Where the arrays among them are, or else the default."""
     found = {_device(name, value): name for name, value in arrays.items() if is_array(value)}
     if len(found) > 1:
@@ -49,25 +49,21 @@ def device_of(arrays: dict[str, Any]) -> int | None:
     return next(iter(found)) if found else devices.default_device()
 
 
-def _device(name: str, value: Any) -> int | None:
-    if isinstance(value, np.ndarray):
-        return None
-    if library_of(value) == "cupy":
-        return value.device.id
+def _device(name: str, value: Any) -> Device:
+    if isinstance(value, np.ndarray) or library_of(value) == "cupy":
+        return device_of(value)
     return describe(name, masks.resolved(value)).device
 
 
-def rows_of(arrays: dict[str, Any], device: int | None) -> Any:
-    """Integers are widened, and no value is rounded. On a GPU, CuPy's stream may then use the rows."""
+def rows_of(arrays: dict[str, Any], device: Device) -> Any:
+    """Integers are widened, and no value is rounded. The device's `xp` may then use the rows."""
     arrays = {name: masks.resolved(value) for name, value in arrays.items()}
-    if device is None:
-        return _table(arrays, np)
-    with results.working_on([*filter(is_array, arrays.values())], device, "cupy"):
-        return _table(arrays, devices.cupy())
+    with device.working_on([*filter(is_array, arrays.values())], ours=True):
+        return _table(arrays, device)
 
 
-def _table(arrays: dict[str, Any], xp: Any) -> Any:
-    found = [_real(name, value, xp) for name, value in arrays.items()]
+def _table(arrays: dict[str, Any], device: Device) -> Any:
+    xp, found = device.xp, [_real(name, value, device) for name, value in arrays.items()]
     if "data" in arrays:
         dtype = np.dtype(np.int64) if found[0].dtype.kind in "iu" else found[0].dtype
         return xp.ascontiguousarray(_exactly("data", found[0], dtype))
@@ -111,16 +107,16 @@ def _inexact(name: str, value: int, dtype: np.dtype) -> LaunchError:
     )
 
 
-def _real(name: str, data: Any, xp: Any) -> Any:
-    on_gpu = xp is not np and is_array(data)
-    data = results.as_cupy(name, data) if on_gpu else _on_host(name, data)
+def _real(name: str, data: Any, device: Device) -> Any:
+    shared = is_array(data) and not isinstance(data, np.ndarray)
+    data = device.borrow(data) if shared else _on_host(name, data)
     if data.dtype.name in ("float16", "bfloat16"):
         data = data.astype(np.float32)
     if data.dtype.kind not in "biuf" or data.dtype.itemsize > 8:
         raise LaunchError(f"`{name}` has dtype {data.dtype}. It must hold real numbers.")
     if not data.ndim or not data.size:
         raise LaunchError(f"`{name}` has shape {data.shape}. It needs one row or more.")
-    return xp.asarray(data, data.dtype.newbyteorder("="))
+    return device.xp.asarray(data, data.dtype.newbyteorder("="))
 
 
 def _on_host(name: str, data: Any) -> np.ndarray:

@@ -11,7 +11,8 @@ from gpulab.callbacks.python_code import PythonCode
 from gpulab.errors import LaunchError
 from gpulab.results import Result, table
 from gpulab.runtime import masks
-from gpulab.runtime.arrays import is_array
+from gpulab.runtime.backend import Device
+from gpulab.runtime.describing import is_array
 from gpulab.runtime.transfer import to_numpy
 from gpulab.stats import fit_data, newton, objectives, searches, verdicts
 from gpulab.stats.digits import with_error
@@ -73,24 +74,28 @@ def minimize(
     if box.shape[1] != dims:
         raise LaunchError(f"`bounds` has {box.shape[1]} pairs, and a start has {dims} parameters.")
     starts, arrays = np.clip(starts, *box), fit_data.named_arrays(data, columns)
-    device = fit_data.device_of(arrays if any(map(is_array, arrays.values())) else {"start": start})
-    with objectives.working_on(device), np.errstate(all="ignore"):
+    device = fit_data.device_among(
+        arrays if any(map(is_array, arrays.values())) else {"start": start}
+    )
+    with objectives.working_on(device) as part, np.errstate(all="ignore"):
         if not arrays:
             objectives.try_once(code, starts[0])
             return _fit(_alone(code, starts, box, device))
         rows = fit_data.rows_of(arrays, device)
         objectives.try_once(code, starts[0], to_numpy(rows[:1])[0])
-        sums = searches.sums_over(code, rows, dims)
+        sums = part.sums_over(code, rows, dims, device)
         searches.run_together(found := Searches.of(starts, box, len(rows)), sums)
         return _fit(verdicts.settled(verdicts.lowest(found, box), lambda: sums))
 
 
 def _alone(
-    code: PythonCode, starts: np.ndarray, box: np.ndarray, device: int | None
+    code: PythonCode, starts: np.ndarray, box: np.ndarray, device: Device
 ) -> verdicts.Ending:
+    part = device.backend.part_of(__package__)
+
     def search(starts: np.ndarray) -> verdicts.Ending:
-        searches.run_alone(code, found := Searches.of(starts, box, 1), device)
-        values = partial(searches.values_of, code, starts.shape[1], device)
+        part.run_alone(code, found := Searches.of(starts, box, 1), device)
+        values = partial(part.values_of, code, starts.shape[1], device)
         return verdicts.settled(verdicts.lowest(found, box), values)
 
     first = search(starts)

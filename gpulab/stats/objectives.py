@@ -1,7 +1,7 @@
 """What minimize, integrate and sample share: a function of a 1-D array, on either backend."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,13 +11,13 @@ import numba
 import numpy as np
 from numba import types
 
-from gpulab.backends.cuda import contexts, devices, images, linking, streams
 from gpulab.callbacks import guarding
 from gpulab.callbacks.numba_errors import require_result
-from gpulab.callbacks.python_code import PythonCode, c_type, code_of
+from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError, LaunchError, Location
 from gpulab.runtime import masks
+from gpulab.runtime.backend import Device
 
 T = TypeVar("T")
 MAX_DIMS = 64
@@ -89,53 +89,12 @@ def on_cpu(code: PythonCode, *argument_types: Any) -> Any:
     return code.dispatcher
 
 
-def on_gpu(
-    code: PythonCode,
-    file: str,
-    arch: str,
-    dims: int,
-    row: tuple[np.dtype, tuple[int, ...]] | None = None,
-    more: Callable[[str], list[bytes]] = lambda arch: [],
-) -> images.Image:
-    """A .cu file of this package, with the function inlined as `objective(point[, row])`.
-
-    `row` is the dtype and the shape of a row of data. `more` gives further LTO-IR.
-    """
-
-    def build() -> images.Image:
-        guarding.enable("numba.cuda")
-        pointers = [types.CPointer(types.float64)]
-        parameters, given, options = "p", f"carray(p, {dims})", [f"-DDIMS={dims}"]
-        if row is not None:
-            pointers.append(types.CPointer(element := numba.from_dtype(row[0])))
-            parameters += ", r"
-            given += f", carray(r, {row[1]})" if row[1] else ", r[0]"
-            options += [f"-DROW={c_type(element)}", f"-DWIDTH={int(np.prod(row[1]))}"]
-        adapter = code.adapted(parameters, f"f({given})", carray=numba.carray)
-        objects = [adapter.ltoir(types.float64(*pointers), "objective", arch), *more(arch)]
-        source = linking.packaged(__package__, file)
-        return linking.build(source, arch=arch, ltoir=objects, file=file, options=options)
-
-    return once(code, (file, arch, dims, row), build)
-
-
 @contextmanager
-def working_on(device: int | None) -> Iterator[Any]:
-    """Makes the device current, and gives its array module."""
-    if device is None:
-        yield np
-    else:
-        streams.refuse_capture("A fit, an integral or a sample", device)
-        with contexts.current(device):
-            yield devices.cupy()
-
-
-def run(image: images.Image, name: str, grid: Sequence[int], threads: int, *arguments: Any) -> None:
-    """Launches on CuPy's current device and stream. Python's integers are 64 bits wide."""
-    cuda = devices.cupy().cuda
-    values = [a.data.ptr if isinstance(a, devices.cupy().ndarray) else a for a in arguments]
-    function = image.function(name, cuda.Device().id)
-    images.launch(function, grid, (threads,), values, stream=cuda.get_current_stream().ptr)
+def working_on(device: Device) -> Iterator[Any]:
+    """Makes the device current, and gives its module of this package."""
+    device.refuse_capture("A fit, an integral or a sample")
+    with device.current():
+        yield device.backend.part_of(__package__)
 
 
 def in_threads(work: Callable[[int, int], Any], count: int, piece: int) -> list[Any]:

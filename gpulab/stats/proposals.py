@@ -10,7 +10,6 @@ from typing import Any
 import numba
 import numpy as np
 
-from gpulab.backends.cuda import devices
 from gpulab.callbacks import numba_cache
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.stats import objectives
@@ -19,7 +18,6 @@ from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reportin
 
 # What may come beside a draw's value: one over the grid's density, or the value over a uniform number.
 NOTHING, WEIGHTS, SCORES = range(3)
-_THREADS = 256  # as in proposals.cu
 _PIECE = 2**15
 _U = np.uint64
 _GAMMA, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94D049BB133111EB)
@@ -145,37 +143,3 @@ class CpuProposals:
         totals = np.zeros((*mixture.shape, 2), np.int64)
         _tally(self.key, first, mixture.chances, shares, totals)
         return totals
-
-
-class GpuProposals:
-    """As `CpuProposals`, on the current GPU."""
-
-    batch = 2**24
-
-    def __init__(self, code: PythonCode, key: np.uint64, dims: int, device: int) -> None:
-        self.key, self._xp = key, devices.cupy()
-        self._image = objectives.on_gpu(code, "proposals.cu", devices.gpu(device).arch, dims)
-        self._sent: tuple[Mixture | None, tuple] = None, ()
-
-    def _run(self, name: str, grid: tuple[int, ...], mixture: Mixture, *arguments: Any) -> None:
-        if self._sent[0] is not mixture:
-            arrays = map(self._xp.asarray, (mixture.edges, mixture.chances))
-            self._sent = mixture, (self.key, *arrays, mixture.shape[0], mixture.shape[2])
-        if grid[0]:
-            objectives.run(self._image, name, grid, _THREADS, *self._sent[1], *arguments)
-
-    def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
-        values, extras = self._xp.empty(count), self._xp.empty(count) if extra else 0
-        self._run("weigh", (-(-count // _THREADS),), mixture, first, count, values, extra, extras)
-        return values, extras
-
-    def locate(self, mixture: Mixture, draws: Any) -> Any:
-        points, count = self._xp.empty((len(draws), mixture.shape[1])), len(draws)
-        self._run("locate", (-(-count // _THREADS),), mixture, draws, count, points)
-        return points
-
-    def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
-        totals, count = self._xp.zeros((*mixture.shape, 2), np.int64), len(shares)
-        grid = min(-(-count // (16 * _THREADS)), 256), mixture.shape[1], mixture.shape[0]
-        self._run("tally", grid, mixture, first, count, shares, totals)
-        return totals.get()

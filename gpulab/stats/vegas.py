@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import devices
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.errors import LaunchError
+from gpulab.runtime import devices
 from gpulab.runtime.transfer import to_numpy
 from gpulab.stats import objectives
 from gpulab.stats.grids import Mixture
-from gpulab.stats.proposals import NOTHING, WEIGHTS, CpuProposals, GpuProposals, uniforms
+from gpulab.stats.proposals import NOTHING, WEIGHTS, uniforms
 
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
@@ -37,7 +37,7 @@ class Sampler:
     def __init__(
         self,
         code: PythonCode,
-        proposals: CpuProposals | GpuProposals,
+        proposals: Any,
         box: np.ndarray,
         xp: Any,
         signed: bool,
@@ -132,8 +132,5 @@ def sampler_for(
         raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
     [key] = np.random.SeedSequence(seed).generate_state(1, np.uint64)
     objectives.try_once(code, box.mean(axis=0))
-    with objectives.working_on(device := devices.default_device()) as xp:
-        if device is None:
-            yield Sampler(code, CpuProposals(code, key), box, xp, signed)
-        else:
-            yield Sampler(code, GpuProposals(code, key, box.shape[1], device), box, xp, signed)
+    with objectives.working_on(device := devices.default_device()) as part:
+        yield Sampler(code, part.proposals(code, key, box.shape[1], device), box, device.xp, signed)

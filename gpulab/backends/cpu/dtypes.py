@@ -1,10 +1,8 @@
 """The NumPy type that holds each of Tile IR's element types, and their bits."""
 
-from functools import cache
-
-import ml_dtypes
 import numpy as np
 
+from gpulab.runtime.arrays import named_dtype
 from gpulab.tileir.ir import BITS, TileType
 
 _NUMPY_NAMES = {
@@ -14,11 +12,6 @@ _NUMPY_NAMES = {
     "f8e5m3fnu": "float8_e5m3fnu", "f4e2m1fn": "float4_e2m1fn", "i4": "int8",
 }  # fmt: skip
 TF32_UNUSED_BITS = 13
-
-
-@cache
-def named_dtype(name: str) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def dtype_of(element: str) -> np.dtype:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, zeros_for
+from gpulab.backends.cpu.buffers import Buffer, shaped, zeros_for
 from gpulab.backends.cpu.sites import Site, Tiles
 
 _MAX_SPAN = 2**29  # a map of the elements takes a byte for each
@@ -58,7 +58,7 @@ class Footprint:
         """Whether each element of the array is touched."""
         self._paint()
         elements = self._map()
-        return None if elements is None else self.buffer.shaped(elements)
+        return None if elements is None else shaped(self.buffer, elements)
 
     def count(self) -> int | None:
         if (

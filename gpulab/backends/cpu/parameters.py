@@ -6,6 +6,8 @@ import numpy as np
 
 from gpulab.backends.cpu.buffers import Argument, Buffer, overlapping_groups
 from gpulab.backends.cpu.dtypes import dtype_of
+from gpulab.runtime.describing import describe
+from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence
 from gpulab.tileir.effects import accesses
@@ -34,8 +36,7 @@ class Parameters:
                 self._numbers.append(argument)
             else:
                 table = np.array([self._words(item) for item in argument], np.int64)
-                strides = (table.shape[1], 1)
-                buffer = Buffer("", table.ctypes.data, table.shape, strides, table.dtype, table)
+                buffer = describe("", table)
                 self.tables.add(buffer)
                 direct[position], listed[position] = buffer, argument
                 self._numbers += [self._words(buffer)[0], len(argument)]
@@ -54,6 +55,10 @@ class Parameters:
         groups = overlapping_groups(self.buffers)
         self.changing_groups = [group for group in groups if not self.written.isdisjoint(group)]
         self.changing = {buffer for group in self.changing_groups for buffer in group}
+
+    @classmethod
+    def of(cls, call: TileCall) -> "Parameters":
+        return cls(call.program(), call.binding.arguments)
 
     def _words(self, buffer: Buffer) -> list[int]:
         self.origin[buffer] = (2 * len(self.buffers) + 1) << (_OFFSET_BITS - 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, strided
+from gpulab.backends.cpu.buffers import Buffer, contains, holds, strided
 from gpulab.backends.cpu.ops.table import batch_shape, per_tile
 from gpulab.tileir import ViewType
 
@@ -32,7 +32,7 @@ class Elements:
         self.buffer = buffer
         self.offsets = offsets
         self.mask = _or_none(mask)
-        self.inside = _or_none(buffer.contains(offsets))
+        self.inside = _or_none(contains(buffer, offsets))
         self.active = both(self.mask, self.inside)
 
     @property
@@ -200,7 +200,7 @@ def view_site(
     order = view.order
     if view.sparse_axis is None and all(x.size == 1 for x in (offset, *shape, *strides)):
         sizes, steps = tuple(x.item() for x in shape), tuple(x.item() for x in strides)
-        if buffer.holds(offset.item(), sizes, steps):
+        if holds(buffer, offset.item(), sizes, steps):
             sizes, steps = tuple(sizes[a] for a in order), tuple(steps[a] for a in order)
             return Tiles(buffer, view, offset.item(), sizes, steps, index)
     shape, strides = [shape[a] for a in order], [strides[a] for a in order]

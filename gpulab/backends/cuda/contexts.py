@@ -5,46 +5,48 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from gpulab.backends.cuda import devices
+from gpulab.backends.cuda import driver
 
 
 @cache
 def primary(device: int) -> int:
-    cuda = devices.driver()
-    handle = devices.checked(cuda.cuDeviceGet(devices.gpu(device).index))
-    return int(devices.checked(cuda.cuDevicePrimaryCtxRetain(handle)))
+    return int(driver.checked(driver.api().cuDevicePrimaryCtxRetain(driver.handle_of(device))))
 
 
 class current:
-    """In this block, the driver and CuPy work on that GPU. With None, the host, it does nothing."""
+    """In this block, the driver and CuPy work on that GPU."""
 
     __slots__ = ("_device", "_pushed")
 
-    def __init__(self, device: int | None) -> None:
+    def __init__(self, device: int) -> None:
         self._device, self._pushed = device, False
 
     def __enter__(self) -> None:
-        if self._device is None:
-            return
-        cuda, wanted = devices.driver(), primary(self._device)
+        cuda, wanted = driver.api(), primary(self._device)
         if (found := int(cuda.cuCtxGetCurrent()[1])) == wanted:
             return
         if not found and self._device == 0:
             # As CUDA's runtime does in a new thread. CuPy expects that context to stay.
-            devices.checked(cuda.cuCtxSetCurrent(wanted))
+            driver.checked(cuda.cuCtxSetCurrent(wanted))
         else:
-            devices.checked(cuda.cuCtxPushCurrent(wanted))
+            driver.checked(cuda.cuCtxPushCurrent(wanted))
             self._pushed = True
 
     def __exit__(self, *_: Any) -> None:
         if self._pushed:
-            devices.driver().cuCtxPopCurrent()
+            driver.api().cuCtxPopCurrent()
+
+
+def synchronize(device: int) -> None:
+    """Waits for all of a GPU's streams."""
+    with current(device):
+        driver.checked(driver.api().cuCtxSynchronize())
 
 
 @contextmanager
 def relaxed() -> Iterator[None]:
     """Lets this thread allocate, load code and query events without spoiling a graph's capture."""
-    cuda = devices.driver()
+    cuda = driver.api()
     mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     status, before = cuda.cuThreadExchangeStreamCaptureMode(mode)
     try:

@@ -14,7 +14,7 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpulab.backends.cuda import contexts, devices
+from gpulab.backends.cuda import contexts, driver
 
 _SEMAPHORE_BYTES = 64
 _POLL_S, _POLL_OF_GRAPHS_S = 0.005, 0.2
@@ -29,14 +29,14 @@ def keep(stream: int, *things: Any) -> None:
 
     If the stream is being captured, they live as long as the graph and its executables.
     """
-    cuda = devices.driver()
-    status = devices.checked(cuda.cuStreamIsCapturing(stream))
+    cuda = driver.api()
+    status = driver.checked(cuda.cuStreamIsCapturing(stream))
     if not status:
-        event = devices.checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        devices.checked(cuda.cuEventRecord(event, stream))
+        event = driver.checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        driver.checked(cuda.cuEventRecord(event, stream))
         _in_flight.append((event, things))
     elif status == cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-        capture, graph = devices.checked(cuda.cuStreamGetCaptureInfo(stream))[1:3]
+        capture, graph = driver.checked(cuda.cuStreamGetCaptureInfo(stream))[1:3]
         if int(capture) not in _in_graphs:
             _in_graphs[int(capture)] = _posted_at_end_of(graph), []
         _in_graphs[int(capture)][1].extend(things)
@@ -56,7 +56,7 @@ def release() -> None:
     if not (_in_flight or _in_graphs) or not _releasing.acquire(blocking=False):
         return
     try:
-        cuda = devices.driver()
+        cuda = driver.api()
         with contexts.relaxed():
             while _in_flight and not cuda.cuEventQuery(_in_flight[0][0])[0]:
                 cuda.cuEventDestroy(_in_flight.popleft()[0])
@@ -72,7 +72,7 @@ def _wake() -> None:
     """A finalizer may call this, so it waits for no lock."""
     _start_thread()
     if _news.empty():
-        _news.put(devices.driver().cuCtxGetCurrent()[1])
+        _news.put(driver.api().cuCtxGetCurrent()[1])
 
 
 @cache
@@ -85,7 +85,7 @@ def _release_for_ever() -> None:
         with suppress(Empty):
             idle_s = _POLL_OF_GRAPHS_S if _in_graphs else None
             if int(context := _news.get(timeout=0 if _in_flight else idle_s)):
-                devices.driver().cuCtxSetCurrent(context)
+                driver.api().cuCtxSetCurrent(context)
         time.sleep(_POLL_S)
         release()
 
@@ -99,14 +99,14 @@ def _posted_at_end_of(graph: Any) -> int:
 
     The driver's thread runs no Python for this: waiting there for the GIL could deadlock.
     """
-    cuda, libc = devices.driver(), _libc()
+    cuda, libc = driver.api(), _libc()
     semaphore = libc.malloc(_SEMAPHORE_BYTES)
     libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
     post = ctypes.cast(libc.sem_post, ctypes.c_void_p).value
     no_sync = cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
     move = cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
-    token = devices.checked(cuda.cuUserObjectCreate(semaphore, cuda.CUhostFn(post), 1, no_sync))
-    devices.checked(cuda.cuGraphRetainUserObject(graph, token, 1, move))
+    token = driver.checked(cuda.cuUserObjectCreate(semaphore, cuda.CUhostFn(post), 1, no_sync))
+    driver.checked(cuda.cuGraphRetainUserObject(graph, token, 1, move))
     return semaphore
 
 

@@ -6,7 +6,7 @@ Whatever launches a kernel from it must hold the image until that work is done.
 import weakref
 from typing import Any
 
-from gpulab.backends.cuda import contexts, devices, images, streams
+from gpulab.backends.cuda import contexts, driver, images, streams
 
 _images: weakref.WeakValueDictionary[tuple, images.Image] = weakref.WeakValueDictionary()
 _dropped: list[tuple[int, Any]] = []  # modules, each with its GPU
@@ -19,8 +19,8 @@ def loaded(cubin: bytes, device: int) -> images.Image:
         while _dropped and not streams.captures(device):
             place, module = _dropped.pop()
             with contexts.current(place), contexts.relaxed():
-                devices.driver().cuModuleUnload(module)
-        image = images.Image(cubin, devices.gpu(device).arch)
+                driver.api().cuModuleUnload(module)
+        image = images.Image(cubin)
         with contexts.relaxed():
             weakref.finalize(image, _dropped.append, (device, image.module(device)))
         _images[cubin, device] = image

@@ -1,14 +1,17 @@
-"""A call of a kernel that comes as machine code, and so runs on a GPU alone."""
+"""A call of a kernel that comes as machine code."""
 
-import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 from gpulab.backends.cuda import architectures
-from gpulab.errors import LaunchError, Location
-from gpulab.runtime.call import Call
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.errors import DeviceError, LaunchError, Location
+from gpulab.runtime import devices, tensors
+from gpulab.runtime.backend import Executable
+from gpulab.runtime.call import Call, written_tensors
 
 
 @dataclass(frozen=True)
@@ -25,35 +28,38 @@ class NativeCall(Call):
 
     block: tuple[int, ...]
     shared_bytes: int
+    _executable: Executable | None = None
+
+    @cached_property
+    def _places(self) -> list[tensors.Place]:
+        return tensors.places_of(self.arrays)
+
+    def prepare(self) -> Executable:
+        tensors.require_unmoved(self._places)
+        if self._executable is None:
+            device = self.device
+            made = self.load(device) if isinstance(device, Gpu) else self.load_on_host()
+            made.written, self._executable = written_tensors(self), made
+        return self._executable
+
+    @abstractmethod
+    def load(self, gpu: Gpu) -> Executable: ...
+
+    def load_on_host(self) -> Executable:
+        """The call can still be inspected, so only its launch refuses."""
+        return _NeedsGpu()
 
     @abstractmethod
     def machine_code(self, arch: str) -> MachineCode: ...
 
-    @abstractmethod
-    def identity(self) -> tuple:
-        """Equal for calls that do the same work, given the same arrays and grid."""
 
-    @property
-    @abstractmethod
-    def origin(self) -> Location:
-        """Where the source begins."""
-
-    @abstractmethod
-    def prints(self) -> bool: ...
-
-    @abstractmethod
-    def loaded(self) -> tuple[Any, Any]:
-        """Its `CUfunction` and its packed arguments, which last as long as the call does."""
-
-    def pinned(self) -> Self:
-        return self  # it has no globals that could change
-
-    def moved(self, arrays: Mapping[str, Any]) -> Self:
-        return self.on(arrays)
-
-    def hollow(self) -> Self:
-        """The call with only the layout of its arrays. It can be inspected, not made."""
-        return self.on({a.name: dataclasses.replace(a, owner=None) for a in self.arrays})
+class _NeedsGpu(Executable):
+    def launch(self, call: Call, stream: Any, options: Any) -> None:
+        if reason := devices.why_cpu():
+            cause = f"{reason}. gl.inspect works without one"
+        else:
+            cause = f"`{call.arrays[0].name}` is on the host. Move it with gl.asarray"
+        raise DeviceError(f"A launch of CUDA C++ needs a GPU, but {cause}.")
 
 
 def require_shared(needed: int, arch: str) -> None:

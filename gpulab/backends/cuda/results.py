@@ -1,10 +1,5 @@
 """Work with CuPy on any library's GPU arrays, and the allocator of its results.
 
-    with results.working_on([x], device) as stream:
-        y, view = results.empty(x, shape, dtype, device)
-        view[...] = 2 * results.as_cupy("x", x)
-    return y
-
 A result is a tensor from PyTorch's allocator if the first array is a tensor, and else CuPy's.
 """
 
@@ -15,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices, lifetimes, streams
-from gpulab.runtime.arrays import describe, library_of
+from gpulab.backends.cuda import contexts, driver, lifetimes, streams
+from gpulab.runtime.describing import describe, library_of
 from gpulab.runtime.tensors import is_tensor
 
 
@@ -30,7 +25,7 @@ def working_on(arrays: Sequence[Any], device: int, library: str | None = None) -
     library = library or ("torch" if arrays and is_tensor(arrays[0]) else "cupy")
     lifetimes.release()  # the block may then reuse that memory
     if library == "cupy" and all(library_of(array) == "cupy" for array in arrays):
-        stream = devices.cupy().cuda.get_current_stream(device).ptr
+        stream = driver.cupy().cuda.get_current_stream(device).ptr
         if not streams.is_capturing(stream):  # the usual case, with nothing to order or to keep
             with contexts.current(device):
                 yield stream
@@ -54,14 +49,14 @@ class _Borrowed:
 
 def cupy_stream(handle: int) -> Any:
     """CuPy's object for a stream that someone else owns."""
-    cuda = devices.cupy().cuda
+    cuda = driver.cupy().cuda
     if (current := cuda.get_current_stream()).ptr == handle:
         return current
     return cuda.Stream.from_external(_Borrowed(handle)) if handle else cuda.Stream.null
 
 
 def _held_by_graph(stream: int) -> Any:
-    cuda = devices.cupy().cuda
+    cuda = driver.cupy().cuda
     allocate = cuda.get_allocator()
 
     def allocate_and_keep(size: int) -> Any:
@@ -79,11 +74,14 @@ def as_cupy(name: str, array: Any) -> Any:
     return described.bits().view(described.dtype)
 
 
-def empty(like: Any, shape: tuple[int, ...], dtype: Any, device: int) -> tuple[Any, Any]:
-    """A new array of the library of `like`, and CuPy's view of it."""
-    if is_tensor(like):
-        torch = sys.modules["torch"]
-        tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
-        return tensor, as_cupy("result", tensor)
-    array = devices.cupy().empty(shape, dtype)
-    return array, array
+def empty(like: Any, shape: tuple[int, ...], dtype: Any, device: int) -> Any:
+    """A new array of the library of `like`, to be made inside `working_on`."""
+    cupy = driver.cupy()
+    if not is_tensor(like):
+        return cupy.empty(shape, dtype)
+    torch, stream = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
+    tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+    # PyTorch looks after its tensors only in its own streams and graphs.
+    if streams.current_stream("torch", device)() != stream:
+        lifetimes.keep(stream, tensor)
+    return tensor

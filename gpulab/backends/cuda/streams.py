@@ -9,13 +9,14 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
-from gpulab.backends.cuda import contexts, devices, lifetimes
+from gpulab.backends.cuda import contexts, driver, lifetimes
 from gpulab.errors import LaunchError
+from gpulab.frontend import pytorch
 from gpulab.runtime import dlpack
-from gpulab.runtime.arrays import NarrowArray, library_of
+from gpulab.runtime.describing import library_of
 
 Stream = Callable[[], int]
 
@@ -44,7 +45,7 @@ class Order:
         """
         if len(self.libraries) != 1 or self._foreign:
             return lambda: None
-        cuda, [current] = devices.driver(), self.libraries.values()
+        cuda, [current] = driver.api(), self.libraries.values()
         capture_of, context_now = cuda.cuStreamIsCapturing, cuda.cuCtxGetCurrent
         context = cuda.CUcontext(contexts.primary(self.device))
 
@@ -113,7 +114,7 @@ class Order:
         """PyTorch gives its own graphs a pool, in which a tensor that is dropped must be reused."""
         if "torch" not in self.libraries or self.libraries["torch"]() != captured:
             return self.arrays
-        capture = int(devices.checked(devices.driver().cuStreamGetCaptureInfo(captured))[1])
+        capture = int(driver.checked(driver.api().cuStreamGetCaptureInfo(captured))[1])
         # A storage, since the tensor would also keep autograd's graph.
         storages = (array.untyped_storage() for array in self.arrays if _library(array) == "torch")
         others = [array for array in self.arrays if _library(array) != "torch"]
@@ -140,7 +141,7 @@ def _ordinary_segments(capture: int) -> list[range]:
 
 def _library(array: Any) -> str | None:
     """The library whose current stream the array is used on."""
-    name = "cupy" if isinstance(array, NarrowArray) else library_of(array)
+    name = getattr(array, "laid_out_as", None) or library_of(array)
     return name if name in ("cupy", "torch") else None
 
 
@@ -172,28 +173,37 @@ def uses_torch() -> bool:
 def current_stream(library: str, device: int) -> Stream:
     """A function that gives the handle of CuPy's or PyTorch's current stream."""
     if library == "cupy":
-        current = devices.cupy().cuda.get_current_stream
+        current = driver.cupy().cuda.get_current_stream
         return lambda: current(device).ptr
-    torch = sys.modules["torch"]
-    # The public way builds a Stream object, which costs as much as the launch.
-    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-        return partial(raw, device)
-    return lambda: torch.cuda.current_stream(device).cuda_stream
+    return pytorch.current_stream(device)
 
 
 def wait_for(waiting: int, other: int) -> None:
     """Makes one stream wait for the work that is already in another."""
     if waiting != other:
-        cuda = devices.driver()
-        event = devices.checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        devices.checked(cuda.cuEventRecord(event, other))
-        devices.checked(cuda.cuStreamWaitEvent(waiting, event, 0))
-        devices.checked(cuda.cuEventDestroy(event))
+        cuda = driver.api()
+        event = driver.checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        driver.checked(cuda.cuEventRecord(event, other))
+        driver.checked(cuda.cuStreamWaitEvent(waiting, event, 0))
+        driver.checked(cuda.cuEventDestroy(event))
 
 
 def finish(stream: int) -> None:
     """Waits on the host for the work that is in the stream."""
-    devices.checked(devices.driver().cuStreamSynchronize(stream))
+    driver.checked(driver.api().cuStreamSynchronize(stream))
+
+
+def set_words(address: int, value: int, count: int, stream: int) -> None:
+    """Of 32 bits each."""
+    driver.checked(driver.api().cuMemsetD32Async(address, value, count, stream))
+
+
+def is_busy(stream: int) -> bool:
+    cuda = driver.api()
+    if (reply := cuda.cuStreamQuery(stream))[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
+        return True
+    driver.checked(reply)
+    return False
 
 
 def handle_of(stream: Any) -> int:
@@ -202,7 +212,7 @@ def handle_of(stream: Any) -> int:
         return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    if isinstance(stream, devices.driver().CUstream):
+    if isinstance(stream, driver.api().CUstream):
         return int(stream)
     try:
         return operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
@@ -212,7 +222,7 @@ def handle_of(stream: Any) -> int:
 
 def is_capturing(stream: int) -> bool:
     """The default stream can't be captured."""
-    return stream > _LEGACY and bool(devices.driver().cuStreamIsCapturing(stream)[1])
+    return stream > _LEGACY and bool(driver.api().cuStreamIsCapturing(stream)[1])
 
 
 def captures(device: int) -> list[int]:
@@ -221,9 +231,9 @@ def captures(device: int) -> list[int]:
     return list(filter(is_capturing, (current_stream(name, device)() for name in libraries)))
 
 
-def refuse_capture(what: str, device: int | None, cure: str = "") -> None:
+def refuse_capture(what: str, device: int, cure: str = "") -> None:
     """For work that waits for the GPU, which would spoil a capture by CuPy or PyTorch."""
-    if device is not None and captures(device):
+    if captures(device):
         raise LaunchError(
             f"{what} waits for the GPU, so a CUDA graph can't capture it. "
             f"{cure or 'Call it outside the capture.'}"

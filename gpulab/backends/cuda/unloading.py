@@ -10,7 +10,7 @@ from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
-from gpulab.backends.cuda import contexts, devices, images, streams
+from gpulab.backends.cuda import contexts, driver, images, streams
 
 _LARGE_BYTES = 2**16
 
@@ -41,6 +41,6 @@ def _unload_dropped() -> None:
     gc.collect()  # a module and its kernels refer to each other
     while _dropped:
         device, module = _dropped.pop()
-        devices.synchronize(device)
+        contexts.synchronize(device)
         with contexts.current(device):
-            devices.checked(devices.driver().cuModuleUnload(module))
+            driver.checked(driver.api().cuModuleUnload(module))

@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from gpulab.backends.cuda import devices
 from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.gpus import Gpu
 from gpulab.errors import GraphError
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines.cpu import CpuEngine
@@ -11,17 +11,18 @@ from gpulab.graphs.functions.engines.elements import ElementsEngine
 from gpulab.graphs.functions.engines.persistent import PersistentEngine, Schedule, best_schedule
 from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.results import duration
+from gpulab.runtime import devices
+from gpulab.runtime.backend import Device
 
 
 class Engines:
     """The ways to run one program with one wiring. Each is built when it is first needed."""
 
-    def __init__(
-        self, program: TaskProgram, wiring: Wiring, asked: str, device: int | None
-    ) -> None:
+    def __init__(self, program: TaskProgram, wiring: Wiring, asked: str, device: Device) -> None:
         self.program, self.wiring, self.asked, self.device = program, wiring, asked, device
-        self._elements: dict[int, ElementsEngine] = {}
-        self._no_gpu = devices.why_cpu() if device is None else None
+        self._elements: dict[Device, ElementsEngine] = {}
+        self._gpu = device if isinstance(device, Gpu) else None
+        self._no_gpu = None if self._gpu else devices.why_cpu()
 
     @cached_property
     def cpu(self) -> CpuEngine:
@@ -29,24 +30,27 @@ class Engines:
 
     @cached_property
     def schedule(self) -> tuple[float, Schedule]:
-        gpu = devices.gpu(self.device)
+        gpu = self._gpu
+        assert gpu is not None
         return best_schedule(self.program, self.wiring, architecture(gpu.arch), gpu.sms)
 
     @cached_property
     def persistent(self) -> PersistentEngine:
-        assert self.device is not None
-        return PersistentEngine(self.schedule[1], self.wiring, self.device)
+        assert self._gpu is not None
+        return PersistentEngine(self.schedule[1], self.wiring, self._gpu)
 
-    def for_elements(self, device: int | None) -> CpuEngine | ElementsEngine:
-        if device is not None and device not in self._elements:
+    def for_elements(self, device: Device) -> CpuEngine | ElementsEngine:
+        if not isinstance(device, Gpu):
+            return self.cpu
+        if device not in self._elements:
             self._elements[device] = ElementsEngine(self.program, self.wiring, device)
-        return self.cpu if device is None else self._elements[device]
+        return self._elements[device]
 
     def choose(self, steps: int) -> tuple[CpuEngine | PersistentEngine, str]:
         """The engine for that many steps, and why."""
         if self.asked == "cpu":
             return self.cpu, "It was asked for."
-        if self.device is None:
+        if self._gpu is None:
             return self.cpu, f"There is no GPU to use: {self._no_gpu}."
         if self.asked == "auto" and self.program.recursive:
             return self.cpu, "A task is recursive, and a GPU's threads have little stack."

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from gpulab import forking
-from gpulab.backends.cuda import contexts, devices, streams
 from gpulab.errors import DeviceError, GraphError, LaunchError
 from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import columns, lowering, values
 from gpulab.graphs.functions.choosing import Engines
 from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.graphs.plan import Plan, flat_keys
+from gpulab.runtime import devices
+from gpulab.runtime.backend import Device
 
 MAX_HISTORY_WORDS = 2**28
 _MAX_FEEDS = 8
@@ -72,10 +73,10 @@ class FunctionPlan(Plan):
                         words[place] = values.word(part, kind)
         aligned = columns.Columns(arrays, self.engines.device)
         program, device = self.engines.program, aligned.device
-        if program.may_fail and device is not None and streams.captures(device):
+        if program.may_fail and device.captures():
             task = int(np.argmax(np.array([op.may_fail for op in program.ops])[program.op_numbers]))
             what = f"To see whether {self.dag.describe(task)} fails, plan.map"
-            streams.refuse_capture(what, device)
+            device.refuse_capture(what)
 
         def fill(flat: Mapping[int, Any], rows: Any) -> None:
             with self._lock:
@@ -98,13 +99,11 @@ class FunctionPlan(Plan):
                 f"{steps:,} steps would return {steps * width:,} numbers, and the limit is "
                 f"{MAX_HISTORY_WORDS:,}. Take fewer steps at a time, or compile fewer keys."
             )
-        streams.refuse_capture("plan.iterate", self.engines.device)
+        (device := self.engines.device).refuse_capture("plan.iterate")
         with self._lock:
             history = self._fed(feed).choose(steps)[0].iterate(words, steps)
-        with contexts.current(self.engines.device):
-            if self.engines.device is not None:
-                history = devices.cupy().asarray(history)
-            return self._decoder.arrays(history.T)
+        with device.current():
+            return self._decoder.arrays(device.xp.asarray(history).T)
 
     def _lower(self, more: Sequence[Hashable], timeout_s: float) -> TaskProgram:
         wanted = [*flat_keys(self._keys), *more]
@@ -175,11 +174,11 @@ def _about_input(key: Hashable) -> Iterator[None]:
         raise GraphError(f"Input {brief(key)}: {error.message.removesuffix('.')}.") from None
 
 
-def _device(engine: str) -> int | None:
+def _device(engine: str) -> Device:
     if engine == "cuda-graph":
         raise DeviceError(
             'The cuda-graph engine runs recorded launches, not functions. Use engine="auto".'
         )
     if engine == "persistent" and (reason := devices.why_cpu()):
         raise DeviceError(f"The persistent engine needs a GPU, but {reason}.")
-    return None if engine == "cpu" else devices.default_device()
+    return devices.host() if engine == "cpu" else devices.default_device()

@@ -8,7 +8,7 @@ import numpy as np
 from gpulab.errors import GraphError, LaunchError
 from gpulab.graphs.dag import brief
 from gpulab.runtime import masks
-from gpulab.runtime.arrays import is_array
+from gpulab.runtime.describing import is_array
 
 FLOAT, INT, BOOL = "float", "int", "bool"
 DTYPES = {FLOAT: "f8", INT: "i8", BOOL: "?"}

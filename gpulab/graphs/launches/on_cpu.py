@@ -13,7 +13,9 @@ from gpulab.runtime.call import Call
 
 
 class CpuLaunches:
-    def __init__(self, calls: Sequence[Call], dag: Dag) -> None:
+    name, reason = "cpu", "Its arrays are in the host's memory."
+
+    def __init__(self, calls: Sequence[Call], dag: Dag, *_: object) -> None:
         self.calls, self.dag = calls, dag
 
     def launch(self) -> None:
@@ -31,6 +33,9 @@ class CpuLaunches:
 
     def start_traced(self, live: bool) -> "_TracedRun":
         return _TracedRun(self)
+
+
+engine = CpuLaunches
 
 
 class _TracedRun(CpuRun):

@@ -3,14 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from gpulab.backends.cuda import devices
 from gpulab.errors import DeviceError, Error, GraphError
 from gpulab.graphs.launches import recording
-from gpulab.graphs.launches.cuda_graph import CudaGraph
-from gpulab.graphs.launches.on_cpu import CpuLaunches
-from gpulab.graphs.launches.stamped_graph import StampedGraph
 from gpulab.graphs.plan import Plan
-from gpulab.runtime import tensors
+from gpulab.runtime import devices, tensors
+from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
 
 
@@ -19,7 +16,7 @@ class LaunchPlan(Plan):
 
     def __init__(self, calls: Sequence[Call], keys: Sequence[Hashable], engine: str) -> None:
         device = _device(calls, engine)
-        self.calls = recording.pinned(calls)
+        self.calls = [call.on({}) for call in calls]
         for key, call in zip(keys, self.calls, strict=True):
             try:
                 call.prepare()
@@ -34,15 +31,8 @@ class LaunchPlan(Plan):
         # If a tensor is given other memory, a second one keeps the old for the work in flight.
         self._aliases = [tensor.detach() for tensor, _, _ in self._places]
         self.dag = recording.launch_dag(self.calls, keys)
-        self._engine: CpuLaunches | CudaGraph
-        self._tracer: CpuLaunches | StampedGraph
-        if device is None:
-            self.engine, self.reason = "cpu", "Its arrays are in the host's memory."
-            self._engine = self._tracer = CpuLaunches(self.calls, self.dag)
-        else:
-            self.engine, self.reason = "cuda-graph", "Its arrays are on the GPU."
-            self._engine = CudaGraph(self.calls, self.dag, device, self._aliases)
-            self._tracer = StampedGraph(self._engine)
+        self._engine = _engine_for(device)(self.calls, self.dag, device, self._aliases)
+        self.engine, self.reason = self._engine.name, self._engine.reason
 
     def run(
         self,
@@ -58,24 +48,30 @@ class LaunchPlan(Plan):
             for call in self.calls:
                 call()
         elif trace or live:
-            self._traced(lambda: self._tracer.start_traced(live), live)
+            self._traced(lambda: self._engine.start_traced(live), live)
         else:
             self._engine.launch()
 
 
-def _device(calls: Sequence[Call], engine: str) -> int | None:
+def _engine_for(device: Device) -> Any:
+    return device.backend.part_of(__package__).engine
+
+
+def _device(calls: Sequence[Call], engine: str) -> Device:
     places = {call.device for call in calls}
     if len(places) > 1:
-        names = sorted("the CPU" if place is None else f"GPU {place}" for place in places)
-        raise GraphError(f"The launches are on {' and '.join(names)}. A graph has one device.")
-    device = places.pop() if places else devices.default_device() if engine != "cpu" else None
+        names = " and ".join(sorted(device.place for device in places))
+        raise GraphError(f"The launches are on {names}. A graph has one device.")
+    device = (
+        places.pop() if places else devices.host() if engine == "cpu" else devices.default_device()
+    )
     if engine == "persistent":
         raise DeviceError(
             'The persistent engine runs small functions, not recorded launches. Use engine="auto".'
         )
-    if engine == "cuda-graph" and device is None:
+    if engine == "cuda-graph" and _engine_for(device).name != engine:
         reason = devices.why_cpu() or "these launches' arrays are in the host's memory"
         raise DeviceError(f"The cuda-graph engine needs arrays on a GPU, but {reason}.")
-    if engine == "cpu" and device is not None:
+    if engine == "cpu" and _engine_for(device).name != engine:
         raise DeviceError("The cpu engine needs NumPy arrays, and these launches' are on a GPU.")
     return device

@@ -6,14 +6,12 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from gpulab.graphs.dag import Dag, brief
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
-from gpulab.runtime.tile_call import TileCall
 
 MAX_LAUNCHES = 65_536
 NO_INPUTS = "Recorded launches take no inputs. Write into their arrays instead."
@@ -82,7 +80,7 @@ def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
     views, found = _Views(sum(len(call.arrays) for call in calls)), []
     barriers: list[int] = []
     for key, call in enumerate(calls):
-        written = call.effects()[1]
+        written = call.effects().written
         used = [(views.find(array), array in written) for array in call.arrays if array.size]
         earlier: set[int] = set()
         for view, writes in used:
@@ -138,17 +136,3 @@ def _arguments(calls: Sequence[Call]) -> list[str]:
             lines.append(f"It keeps its place among all the launches, since it {hidden}.")
         texts.append(sys.intern("\n".join(lines)))
     return texts
-
-
-def pinned(calls: Sequence[Call]) -> list[Call]:
-    """The calls with their kernels' globals and helpers as they stand now."""
-    kernels: dict[Any, Any] = {}
-
-    def pin(call: Call) -> Call:
-        if not isinstance(call, TileCall):
-            return call
-        if call.kernel not in kernels:
-            kernels[call.kernel] = call.kernel.pinned()
-        return TileCall(kernels[call.kernel], call.grid, call.values)
-
-    return list(map(pin, calls))

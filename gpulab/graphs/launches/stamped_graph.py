@@ -5,18 +5,19 @@ CUDA can't stop a graph. So a live run is cut into slices, which a thread feeds 
 
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices, images, linking, streams
-from gpulab.backends.cuda.devices import checked
+from gpulab.backends.cuda import linking
+from gpulab.backends.cuda.cuda_graphs import CudaGraph, feed
+from gpulab.backends.cuda.functions import Function, Node
+from gpulab.backends.cuda.sharing import pinned_words, setting_up
 from gpulab.errors import Error, GraphError
-from gpulab.graphs.gpu_runs import pinned_words, setting_up
-from gpulab.graphs.launches.cuda_graph import CudaGraph, Executable
-from gpulab.graphs.launches.nodes import Node
+from gpulab.graphs.dag import Dag
 from gpulab.graphs.runs import ThreadRun
 from gpulab.graphs.trace import NEVER, Trace, from_clock, packed
-from gpulab.runtime import tensors
+from gpulab.runtime.backend import Device
 
 _SLICE_NS = 40_000_000
 # Until a run has shown how long the launches take.
@@ -24,10 +25,12 @@ _MAX_SLICES, _MIN_SLICE = 32, 8
 
 
 class StampedGraph:
-    def __init__(self, graph: CudaGraph) -> None:
-        self.graph, self.dag = graph, graph.dag
+    def __init__(
+        self, dag: Dag, gpu: Device, steps: list[list[Node]], waits: list[list[int]], held: Any
+    ) -> None:
+        self.dag, self.gpu, self._steps, self._waits, self._held = dag, gpu, steps, waits, held
         self._order = np.argsort(self.dag.levels, kind="stable")
-        self._slices: dict[tuple[int, ...], list[Executable]] = {}
+        self._slices: dict[tuple[int, ...], list[CudaGraph]] = {}
         self._timed_cuts: tuple[int, ...] | None = None
 
     @cached_property
@@ -35,8 +38,7 @@ class StampedGraph:
         """In host memory, so that they outlast a launch that crashes."""
         return pinned_words(3 * len(self.dag)).reshape(3, len(self.dag))
 
-    def start_traced(self, live: bool) -> "_StampedRun":
-        streams.refuse_capture("A traced run", self.graph.device, "Run the plan without a trace.")
+    def slices(self, live: bool) -> list[CudaGraph]:
         count, ends = len(self.dag), self.stamps[1]
         if self._timed_cuts is None and count and ends.all():
             periods = np.maximum.accumulate(ends[self._order] - self.stamps[0].min()) // _SLICE_NS
@@ -46,15 +48,16 @@ class StampedGraph:
             size = max(count // _MAX_SLICES, _MIN_SLICE)
             cuts = tuple(range(size, count, size))
         if cuts not in self._slices:
-            with setting_up(self.graph.device):
+            with setting_up(self.gpu.index):
                 self._slices[cuts] = [self._slice(p.tolist()) for p in np.split(self._order, cuts)]
-        self.stamps[:] = 0
-        tensors.note_writes(self.graph.written)
-        with self.graph.order.entered() as stream:
-            return _StampedRun(self, self._slices[cuts], stream)
+        return self._slices[cuts]
 
-    def _slice(self, tasks: Sequence[int]) -> Executable:
-        places, waits = {task: place for place, task in enumerate(tasks)}, self.graph.waits
+    def start(self, slices: list[CudaGraph], stream: int) -> "_StampedRun":
+        self.stamps[:] = 0
+        return _StampedRun(self, slices, stream)
+
+    def _slice(self, tasks: Sequence[int]) -> CudaGraph:
+        places, waits = {task: place for place, task in enumerate(tasks)}, self._waits
         followers = np.bincount(self.dag.sources, minlength=len(self.dag))
         # Along a chain, one node marks an end and the next start.
         heirs = {
@@ -62,54 +65,40 @@ class StampedGraph:
             for task in tasks
             if len(waits[task]) == 1 and waits[task][0] in places and followers[waits[task][0]] == 1
         }
-        marked, stamp = set(heirs.values()), partial(_stamp, self.graph.device)
+        marked, stamp = set(heirs.values()), partial(_stamp, self.gpu)
         start, end = (lambda task, row=row: self.stamps[row, task:].ctypes.data for row in (0, 1))
 
         def step(task: int) -> list[Node]:
-            own, second = self.graph.steps[task], start(heirs[task]) if task in heirs else end(task)
+            own, second = self._steps[task], start(heirs[task]) if task in heirs else end(task)
             first = [] if task in marked else [stamp(start(task), start(task), early=False)]
             return [*first, *own, stamp(end(task), second, early=bool(own))]
 
         inner = [[places[source] for source in waits[task] if source in places] for task in tasks]
-        return Executable(list(map(step, tasks)), inner, (self.stamps, self.graph.executable.held))
+        return CudaGraph(list(map(step, tasks)), inner, (self.stamps, self._held))
 
 
 @cache
-def _stamp_image(arch: str) -> images.Image:
-    return linking.build(linking.packaged(__package__, "stamp.cu"), arch=arch, file="stamp.cu")
+def _stamper(gpu: Device) -> Function:
+    image = linking.build(linking.packaged(__package__, "stamp.cu"), arch=gpu.arch, file="stamp.cu")
+    return Function(image.function("stamp", gpu.index), "qq")
 
 
-def _stamp(device: int, first: int, second: int, *, early: bool) -> Node:
-    arch = devices.gpu(device).arch
-    kernel, arguments = (
-        _stamp_image(arch).function("stamp", device),
-        images.Arguments([first, second]),
-    )
-    return Node(kernel, (1,), (1,), arguments, early=early and int(arch.removeprefix("sm_")) >= 90)
+def _stamp(gpu: Device, first: int, second: int, *, early: bool) -> Node:
+    early = early and int(gpu.arch.removeprefix("sm_")) >= 90
+    return Node(_stamper(gpu), (1,), (first, second), early=early)
 
 
 class _StampedRun(ThreadRun):
-    def __init__(self, owner: StampedGraph, slices: Sequence[Executable], stream: int) -> None:
-        self._dag, self._stamps, self._device = owner.dag, owner.stamps, owner.graph.device
+    def __init__(self, owner: StampedGraph, slices: Sequence[CudaGraph], stream: int) -> None:
+        self._dag, self._stamps, self._gpu = owner.dag, owner.stamps, owner.gpu
         self._stopped = False
         self._crash: Error | None = None
         self.begin(partial(self._feed, slices, stream))
 
-    def _feed(self, slices: Sequence[Executable], stream: int) -> None:
-        """One slice waits behind the one that runs, so that the GPU is never idle."""
-        cuda = devices.driver()
+    def _feed(self, slices: Sequence[CudaGraph], stream: int) -> None:
         try:
-            with contexts.current(self._device):
-                ends = [checked(cuda.cuEventCreate(0)) for _ in range(2)]
-                for number, executable in enumerate(slices):
-                    checked(cuda.cuEventSynchronize(ends[number % 2]))
-                    if self._stopped:
-                        break
-                    executable.launch(stream)
-                    checked(cuda.cuEventRecord(ends[number % 2], stream))
-                for event in ends:
-                    checked(cuda.cuEventSynchronize(event))
-                    cuda.cuEventDestroy(event)
+            with self._gpu.current():
+                feed(slices, stream, lambda: self._stopped)
         except Error as error:
             self._crash = error
 
@@ -129,5 +118,5 @@ class _StampedRun(ThreadRun):
         # CUDA doesn't say which of its streams took a node: launches that overlap get a lane each.
         begun = starts != NEVER
         lanes[begun] = packed(starts[begun], np.where(ends == NEVER, 2**62, ends)[begun])
-        name, capacity = devices.gpu(self._device).name, int(lanes.max(initial=0)) + 1
+        name, capacity = self._gpu.name, int(lanes.max(initial=0)) + 1
         return Trace(self._dag, "cuda-graph", name, "stream", capacity, starts, ends, lanes)

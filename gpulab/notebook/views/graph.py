@@ -19,6 +19,7 @@ from gpulab.notebook.views import graph_scenes as scenes
 from gpulab.notebook.views.base import View, asset
 from gpulab.notebook.views.graph_picture import picture
 from gpulab.notebook.views.graph_scenes import DagScene, Timeline, Times
+from gpulab.results import clock_of
 
 _WHOLE = (0.0, 1.0, 0.0, 1.0)
 
@@ -112,7 +113,7 @@ class GraphView(View):
 
     def _report(self, trace: Trace, phase: str) -> None:
         assert self._times is not None
-        clock = "CPU time" if trace.device == "cpu" else trace.device
+        clock = clock_of(trace.device).name
         self.status = {"phase": phase, "now": self._times.now, "done": trace.done, "clock": clock}
 
     def _draw(self) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 from gpulab.measure.timing import Timing
 from gpulab.notebook.history import Edit
 from gpulab.notebook.views.base import Charts, note
-from gpulab.results import duration, percent, significant
+from gpulab.results import clock_of, duration, percent, significant
 
 
 def time_axis(device: str, typical_us: float) -> tuple[str, float]:
     """An axis label, and the microseconds in its unit."""
     unit, scale = ("ms", 1e3) if typical_us >= 1e3 else ("µs", 1)
-    return f"{'CPU' if device == 'cpu' else 'GPU'} time, {unit}", scale
+    return f"{clock_of(device).kind} time, {unit}", scale
 
 
 def timing_view(timing: Timing, edits: Sequence[Edit]) -> ipywidgets.Widget:
@@ -70,7 +70,7 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
     achieved = (timing.tflops or 0) * 1e3
     point = {"x": [intensity], "y": [achieved], "tip": [", ".join(timing.rates)]}
     return {
-        "title": "Roofline, CPU" if timing.device == "cpu" else "Roofline",
+        "title": f"Roofline, {clock_of(timing.device).kind}",
         "x": {"label": "FLOP for each byte", "log": True, "range": [xs[0], xs[2]]},
         "y": {
             "label": "GFLOP/s",

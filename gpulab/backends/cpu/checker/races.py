@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, zeros_for
+from gpulab.backends.cpu.buffers import Buffer, shaped, zeros_for
 from gpulab.backends.cpu.checker.findings import first_lane
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.sites import Site
@@ -92,7 +92,7 @@ class Shadow:
 
     def written(self, buffer: Buffer) -> np.ndarray:
         """Whether a plain store has reached each element."""
-        return buffer.shaped(self._planes(PLAIN_WRITE, 0, buffer)[0]) != 0
+        return shaped(buffer, self._planes(PLAIN_WRITE, 0, buffer)[0]) != 0
 
     def touch(self, site: Site, sort: Sort, blocks: np.ndarray, op: int) -> Iterator[Race]:
         """Notes an access by `blocks`, which is shaped like its tiles, and yields its races."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.buffers import overlaps_itself
 from gpulab.backends.cpu.checker.findings import first_lane
 from gpulab.backends.cpu.checker.undefined import MARK, Mark, filled, merged, rule_for, spread
 from gpulab.backends.cpu.checker.watch import Watch
@@ -182,7 +183,7 @@ class Checking(Paired):
             outside = spread(watch.bounds(op, batch, site, rank), rank)
             move(batch, site)
             watch.touch(op, batch, site, rank)
-            if stores and site.buffer.overlaps_itself:
+            if stores and overlaps_itself(site.buffer):
                 watch.shared_elements(op, batch, site, tile)
             elif stores and (not view or view.sparse_axis is not None):
                 watch.collisions(op, batch, site, batch.values[self.slot(op.operand("value"))])

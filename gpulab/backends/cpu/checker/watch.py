@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Buffer
+from gpulab.backends.cpu.buffers import Buffer, overlaps_itself
 from gpulab.backends.cpu.checker.findings import Finding, first_lane, line_of, subscript
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.checker.races import Race, Shadow, Stamps, sort_of
@@ -216,7 +216,7 @@ class Watch:
         element = buffer.coordinates(race.offset)
         names = {target.name for target in self.parameters.targets[other]}
         alias = "" if buffer.name in names else f" as part of `{min(names)}`"
-        if buffer.overlaps_itself:
+        if overlaps_itself(buffer):
             cure = _overlap(buffer)
         elif (ours.reads or theirs.reads or self._spins) and any(
             map(_orders_blocks, self.accesses.values())

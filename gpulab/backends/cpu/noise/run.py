@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Argument, Buffer, zeros_for
+from gpulab.backends.cpu.buffers import Argument, Buffer, shaped, zeros_for
 from gpulab.backends.cpu.machine import Grid, Machine, Step
 from gpulab.backends.cpu.noise.rules import filled, half_ulp, literal, rounding, rule_for, wide
 from gpulab.backends.cpu.ops.table import Function
@@ -55,7 +55,7 @@ def measure_noise(program: Program, grid: Grid, arguments: Sequence[Argument]) -
     with suppress(LaunchError):
         machine.run(machine.sample(lambda: noisy.work > enough, in_order))
     return Noise(
-        {buffer.name: buffer.shaped(flat) for buffer, flat in noisy.memory.items()},
+        {buffer.name: shaped(buffer, flat) for buffer, flat in noisy.memory.items()},
         frozenset(buffer.name for op in updates for buffer in parameters.targets[op]),
         machine.started / math.prod(grid) if all(grid) else 1.0,
     )

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import devices, images, lifetimes, linking, loading, streams
+from gpulab.backends.cuda import images, lifetimes, linking, loading, streams
+from gpulab.backends.cuda.functions import Function, resident_blocks
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.backends.cuda.sharing import setting_up, uploaded
 from gpulab.graphs.functions.engines import tables
-from gpulab.graphs.functions.engines.jobs import GpuJob, resident_blocks
+from gpulab.graphs.functions.engines.jobs import JOB_FORMAT, GpuJob
 from gpulab.graphs.functions.program import TaskProgram, Wiring
-from gpulab.graphs.gpu_runs import setting_up, uploaded
 
 _THREADS = 256
 _MAX_FUSED_TASKS = 512  # up to here the graph is written out as code, with its values in registers
@@ -53,17 +55,19 @@ def _statements(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
 
 
 class ElementsEngine:
-    def __init__(self, program: TaskProgram, wiring: Wiring, device: int) -> None:
-        self.program, self.wiring, self.device = program, wiring, device
+    def __init__(self, program: TaskProgram, wiring: Wiring, gpu: Gpu) -> None:
+        self.program, self.wiring, self.gpu = program, wiring, gpu
         self._fused = is_fused(program, wiring)
-        self._image = loading.loaded(build(program, wiring, devices.gpu(device).arch).cubin, device)
-        with setting_up(device):
-            table = tables.arrange(program, 1, wiring.outputs)
-            self._job = GpuJob(table, wiring, device, narrow=False)
-            self._kernel = self._image.function("run", device)
-            self._blocks = 4 * resident_blocks(self._kernel, _THREADS, device)
         self._given = np.zeros((len(program.defaults), 2), "i8")
-        self._job.add_argument(self._given)
+        image = loading.loaded(build(program, wiring, gpu.arch).cubin, gpu.index)
+        with setting_up(gpu.index):
+            table = tables.arrange(program, 1, wiring.outputs)
+            self._job = GpuJob(table, wiring, gpu, narrow=False)
+            formats = JOB_FORMAT, f"{self._given.nbytes * _is_inline(program)}s"
+            self._kernel = Function(
+                image.function("run", gpu.index), formats, (_THREADS,), owner=image
+            )
+            self._blocks = 4 * resident_blocks(self._kernel.handle, _THREADS) * gpu.sms
         self._scratch_words = 0 if self._fused else table.home_count - program.first_input
         if self._scratch_words:
             room = _MAX_SCRATCH_WORDS // (self._scratch_words * _THREADS)
@@ -73,7 +77,7 @@ class ElementsEngine:
         """On CuPy's current stream. `columns` holds the words of the inputs that vary, and
         `results` gets a row for each output.
         """
-        cupy, job, size = devices.cupy(), self._job, results.shape[1]
+        cupy, job, size = self.gpu.xp, self._job, results.shape[1]
         stream = cupy.cuda.get_current_stream().ptr
         self._given[:, 0], self._given[:, 1] = 0, inputs
         for place, column in columns.items():
@@ -85,7 +89,7 @@ class ElementsEngine:
         try:
             if self.program.recursive:
                 job.make_stack(self._kernel)
-            job.launch(self._kernel, blocks, _THREADS, 0, False)
+            job.launch(self._kernel, blocks, self._given.tobytes())
             lifetimes.keep(stream, self)
             if (self.program.may_fail or not self._fused) and not streams.is_capturing(stream):
                 job.complete(stream, long=True)

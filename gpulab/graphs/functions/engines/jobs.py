@@ -1,17 +1,19 @@
 """The argument of the kernels that run a graph of functions, and a launch with it."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices
-from gpulab.backends.cuda.devices import checked
+from gpulab.backends.cuda import functions, streams
+from gpulab.backends.cuda.functions import Function
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.backends.cuda.sharing import peek, pinned_words, side_stream
 from gpulab.errors import Error
 from gpulab.graphs import runs
 from gpulab.graphs.functions.engines.tables import Table
 from gpulab.graphs.functions.program import INTERRUPTED, OVERFLOWED, Wiring
-from gpulab.graphs.gpu_runs import GpuRun, pinned_words, side_stream
 from gpulab.graphs.trace import Trace, from_clock
 
 # As `Job` in tasks.cu. Each is 64 bits.
@@ -21,6 +23,8 @@ JOB_FIELDS = (
     "timeout_ns", "patience_ns", "stack_bytes",
 )  # fmt: skip
 _PLACES = {name: place for place, name in enumerate(JOB_FIELDS)}
+JOB_FORMAT = f"{8 * len(JOB_FIELDS)}s"
+_SECONDS_OF_SPINNING = 0.002
 _MAX_NS = 2**62
 _RECURSION_BYTES = 4096  # CUDA sets this much aside for every thread that the GPU can hold
 _CALLEES_BYTES = 1024  # for the helpers and the maths that the deepest call still makes
@@ -29,13 +33,11 @@ _CALLEES_BYTES = 1024  # for the helpers and the maths that the deepest call sti
 class GpuJob:
     """Holds the arrays that its fields point at. The device must be current while it is used."""
 
-    def __init__(self, table: Table, wiring: Wiring, device: int, *, narrow: bool) -> None:
-        self.table, self.device = table, device
+    def __init__(self, table: Table, wiring: Wiring, gpu: Gpu, *, narrow: bool) -> None:
+        self.table, self.gpu = table, gpu
         self._words, self.fields = np.zeros(len(JOB_FIELDS), "i8"), dict[str, Any]()
-        self._pointers = np.array([self._words.ctypes.data], "u8")
-        self._address = self._pointers.ctypes.data
-        cupy, program = devices.cupy(), table.program
-        self._cuda, self._stream = devices.driver(), cupy.cuda.get_current_stream
+        cupy, program = gpu.xp, table.program
+        self._stream = streams.current_stream("cupy", gpu.index)
         timeout_ns = program.timeout_s * 1e9
         # A task may rightly wait for all the tasks before it.
         patience_ns = 10e9 + table.rounds * (timeout_ns if program.loops else 1e4)
@@ -65,55 +67,52 @@ class GpuJob:
                     value = value.ctypes.data
                 self._words[_PLACES[name]] = value if isinstance(value, int) else value.data.ptr
 
-    def add_argument(self, words: np.ndarray) -> None:
-        """For a kernel that takes a second struct. Each launch copies what `words` then holds."""
-        self._pointers = np.array([self._words.ctypes.data, words.ctypes.data], "u8")
-        self._address = self._pointers.ctypes.data
-
-    def make_stack(self, kernel: Any) -> None:
+    def make_stack(self, kernel: Function) -> None:
         """Before a launch of recursive tasks: says how much of the stack their calls may take."""
-        cuda, limit = self._cuda, self._cuda.CUlimit.CU_LIMIT_STACK_SIZE
-        own = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-        margin = checked(cuda.cuFuncGetAttribute(own, kernel)) + _CALLEES_BYTES
-        if checked(cuda.cuCtxGetLimit(limit)) < _RECURSION_BYTES + margin:
-            cuda.cuCtxSetLimit(limit, _RECURSION_BYTES + margin)  # a full card may refuse
-        self.set(stack_bytes=max(checked(cuda.cuCtxGetLimit(limit)) - margin, 0))
+        margin = functions.attribute_of(kernel.handle, "LOCAL_SIZE_BYTES") + _CALLEES_BYTES
+        self.set(stack_bytes=max(functions.stack_bytes(_RECURSION_BYTES + margin) - margin, 0))
 
     def clear(self) -> None:
         """Forgets why the last run ended."""
         self.report[0] = 0
-        control, stream = self.fields["control"].data.ptr, self._stream(self.device).ptr
-        checked(self._cuda.cuMemsetD32Async(control, 0, 2, stream))
+        streams.set_words(self.fields["control"].data.ptr, 0, 2, self._stream())
 
-    def launch(self, kernel: Any, blocks: int, threads: int, shared: int, together: bool) -> int:
-        """On CuPy's current stream, which it returns. With `together` all blocks are resident."""
-        cuda, stream = self._cuda, self._stream(self.device).ptr
-        given = kernel, blocks, 1, 1, threads, 1, 1, shared, stream, self._address
-        checked(
-            cuda.cuLaunchCooperativeKernel(*given) if together else cuda.cuLaunchKernel(*given, 0)
-        )
+    def launch(self, kernel: Function, blocks: int, *more: bytes) -> int:
+        """On CuPy's current stream, which it returns. `more` are further structs that it takes."""
+        kernel.launch(stream := self._stream(), (blocks,), (self._words.tobytes(), *more))
         return stream
 
     def complete(self, stream: int, *, long: bool) -> None:
         """Waits for the launch, and raises if a task failed. A long wait can be interrupted."""
         if not long:
-            checked(self._cuda.cuStreamSynchronize(stream))
+            streams.finish(stream)
         if long or self.report[0]:
             runs.finish(JobRun(self, stream))
 
 
-class JobRun(GpuRun):
+class JobRun(runs.Run):
+    """The work that is in `stream` now."""
+
     def __init__(self, job: GpuJob, stream: int, capacity: int = 0) -> None:
-        super().__init__(job.device, stream)
-        self._job, self._capacity = job, capacity
+        self._job, self._stream, self._capacity = job, stream, capacity
+
+    def wait(self, seconds: float) -> bool:
+        began = time.perf_counter()
+        with self._job.gpu.current():
+            while streams.is_busy(self._stream):
+                waited = time.perf_counter() - began
+                if waited > seconds:
+                    return False
+                if waited > _SECONDS_OF_SPINNING:
+                    time.sleep(min(waited / 50, 0.001))
+        return True
 
     def stop(self) -> None:
-        cuda, side = devices.driver(), side_stream(self.device).ptr
-        self._job.report[0] = INTERRUPTED
-        with contexts.current(self.device):
-            cause = self._job.fields["control"].data.ptr
-            checked(cuda.cuMemsetD32Async(cause, INTERRUPTED, 1, side))
-            checked(cuda.cuStreamSynchronize(side))
+        job, side = self._job, side_stream(self._job.gpu.index).ptr
+        job.report[0] = INTERRUPTED
+        with job.gpu.current():
+            streams.set_words(job.fields["control"].data.ptr, INTERRUPTED, 1, side)
+            streams.finish(side)
 
     def failure(self) -> tuple[int, Error] | None:
         cause, position = self._job.report[:2]
@@ -127,13 +126,8 @@ class JobRun(GpuRun):
         return task, self._job.table.program.failure(cause, task, self._job.report[2:])
 
     def trace(self) -> Trace:
-        table = self._job.table
-        stamps = self.peek(self._job.fields["stamps"]).take(table.positions, axis=1)
+        table, gpu = self._job.table, self._job.gpu
+        stamps = peek(self._job.fields["stamps"], gpu.index).take(table.positions, axis=1)
         value_of: Callable[[int], Any] = lambda task: table.program.result(task, stamps[3:, task])
-        where = "persistent", devices.gpu(self.device).name, "SM", self._capacity
+        where = "persistent", gpu.name, "SM", self._capacity
         return Trace(table.program.dag, *where, *from_clock(stamps), value_of)
-
-
-def resident_blocks(kernel: Any, threads: int, device: int) -> int:
-    ask = devices.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor
-    return checked(ask(kernel, threads, 0)) * devices.gpu(device).sms

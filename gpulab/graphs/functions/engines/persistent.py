@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, devices, images, linking, loading, streams
+from gpulab.backends.cuda import contexts, images, linking, loading, streams
 from gpulab.backends.cuda.architectures import Architecture
+from gpulab.backends.cuda.functions import Function, resident_blocks
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.backends.cuda.sharing import pinned_words, setting_up
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.costs import Scheme
 from gpulab.graphs.functions.engines import tables
-from gpulab.graphs.functions.engines.jobs import GpuJob, JobRun, resident_blocks
+from gpulab.graphs.functions.engines.jobs import JOB_FORMAT, GpuJob, JobRun
 from gpulab.graphs.functions.program import TaskProgram, Wiring
-from gpulab.graphs.gpu_runs import pinned_words, setting_up
 
 _DATAFLOW_THREADS = 128
 _LONG_NS = 5e6
@@ -60,14 +62,14 @@ def best_schedule(
 class PersistentEngine:
     name = "persistent"
 
-    def __init__(self, schedule: Schedule, wiring: Wiring, device: int) -> None:
-        self.schedule, self.device, self.gpu = schedule, device, devices.gpu(device)
+    def __init__(self, schedule: Schedule, wiring: Wiring, gpu: Gpu) -> None:
+        self.schedule, self.device, self.gpu = schedule, gpu.index, gpu
         self.program = program = schedule.table.program
         self._step_ns = costs.gpu_ns(program, schedule.scheme, self.gpu.sms)
-        self._kernels: dict[bool, tuple[images.Image, Any, int]] = {}
+        self._kernels: dict[bool, tuple[Function, int]] = {}
         with setting_up(self.device):
             self._kernel(traced=False)
-            self._job = GpuJob(schedule.table, wiring, device, narrow=schedule.scheme.shared)
+            self._job = GpuJob(schedule.table, wiring, gpu, narrow=schedule.scheme.shared)
             self._given, self._outputs = map(pinned_words, map(len, (wiring.feeds, wiring.outputs)))
             self._job.set(given=self._given)
             self._reset_values()
@@ -75,15 +77,15 @@ class PersistentEngine:
     def _reset_values(self) -> None:
         schedule, constants = self.schedule, self.program.constants
         if schedule.in_one_block:
-            values = devices.cupy().zeros(schedule.table.home_count, "i8")
+            values = self.gpu.xp.zeros(schedule.table.home_count, "i8")
         else:
-            values = devices.cupy().zeros((self.program.slot_count, 2), "i8")
+            values = self.gpu.xp.zeros((self.program.slot_count, 2), "i8")
             constants = constants.view("u4").reshape(-1, 2).astype("i8")
         values[: len(constants)].set(constants)
         self._job.set(values=values)
         self._epoch = 1
 
-    def _kernel(self, *, traced: bool) -> tuple[Any, int]:
+    def _kernel(self, *, traced: bool) -> tuple[Function, int]:
         """The function, and the number of its blocks."""
         if traced not in self._kernels:
             schedule, blocks = self.schedule, 1
@@ -92,15 +94,19 @@ class PersistentEngine:
             if not schedule.in_one_block:
                 # More threads than this would only wait, and crowd the memory with their polls.
                 wanted = -(-2 * max(self.program.dag.width, 1) // schedule.threads)
-                blocks = min(wanted, resident_blocks(kernel, schedule.threads, self.device))
-            self._kernels[traced] = image, kernel, blocks
-        return self._kernels[traced][1:]
+                blocks = min(wanted, resident_blocks(kernel, schedule.threads) * self.gpu.sms)
+            shape = [JOB_FORMAT], (schedule.threads,), schedule.shared_bytes
+            self._kernels[traced] = (
+                Function(kernel, *shape, cooperative=blocks > 1, owner=image),
+                blocks,
+            )
+        return self._kernels[traced]
 
     def launch(
         self, inputs: np.ndarray, steps: int, history: Any = None, traced: bool = False
     ) -> int:
         """Returns the stream. With no `history`, the one step's outputs go to host memory."""
-        job, schedule = self._job, self.schedule
+        job = self._job
         if job.report[0] or steps > 1:
             job.clear()
         if self._epoch + steps >= _EPOCHS:
@@ -114,7 +120,7 @@ class PersistentEngine:
         kernel, blocks = self._kernel(traced=traced)
         if self.program.recursive:
             job.make_stack(kernel)
-        return job.launch(kernel, blocks, schedule.threads, schedule.shared_bytes, blocks > 1)
+        return job.launch(kernel, blocks)
 
     def _refuse_capture(self) -> None:
         streams.refuse_capture("plan.run", self.device, "Use plan.map, or call it outside.")
@@ -130,13 +136,13 @@ class PersistentEngine:
 
     def iterate(self, inputs: np.ndarray, steps: int) -> Any:
         with contexts.current(self.device):
-            history = devices.cupy().empty((steps, len(self._outputs)), "i8")
+            history = self.gpu.xp.empty((steps, len(self._outputs)), "i8")
             self._complete(self.launch(inputs, steps, history), steps)
             self._job.set(history=0)
         return history
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
-        cupy, table = devices.cupy(), self.schedule.table
+        cupy, table = self.gpu.xp, self.schedule.table
         self._refuse_capture()
         with setting_up(self.device):
             blocks = self._kernel(traced=True)[1]

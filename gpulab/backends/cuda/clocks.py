@@ -1,61 +1,36 @@
-"""Takes samples of a job's time, in microseconds, on the host or on a GPU."""
+"""Takes samples of a job's time, in microseconds, on a GPU."""
 
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpulab.backends.cuda import contexts, devices, results, streams
+from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.cuda import driver, results
 from gpulab.errors import DeviceError
+from gpulab.runtime.backend import Job
 
-Job = Callable[[], Any]
+if TYPE_CHECKING:
+    from gpulab.backends.cuda.gpus import Gpu
 
 _MAX_SAMPLES = 100
 _MAX_WAIT_S = 0.01
 _EVENT_RESOLUTION_US = 0.5
 
 
-def _nothing() -> None:
-    pass
-
-
-def _seconds(job: Job) -> float:
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
-
-
-def sample(device: int | None, job: Job, reset: Job | None, budget_s: float) -> list[float]:
-    """`reset` runs before each run of `job`, untimed. The budget is kept roughly."""
-    if device is None:
-        return _on_host(job, reset or _nothing, budget_s)
-    streams.refuse_capture("Timing", device)
+def sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
+    gpu.refuse_capture("Timing")
     try:
-        with contexts.current(device), _stream(device):
-            return _on_gpu(devices.gpu(device), job, reset or _nothing, budget_s)
+        with gpu.current(), _stream(gpu.index):
+            return _sample(gpu, job, reset, budget_s)
     except RuntimeError as error:
-        raise devices.lost_context() or error from None
-
-
-def _on_host(job: Job, reset: Job, budget_s: float) -> list[float]:
-    reset()
-    first = _seconds(job)
-    if first > 5 * budget_s:  # too slow to repeat, and warming up would be a small part of it
-        return [first * 1e6]
-    samples: list[float] = []
-    end = time.perf_counter() + budget_s
-    while len(samples) < 3 or (len(samples) < _MAX_SAMPLES and time.perf_counter() < end):
-        reset()
-        samples.append(_seconds(job) * 1e6)
-    return samples
+        raise driver.lost_context() or error from None
 
 
 def _stream(device: int) -> Any:
     """CuPy's current stream, unless only PyTorch has left the default one."""
-    cuda, torch = devices.cupy().cuda, sys.modules.get("torch")
+    cuda, torch = driver.cupy().cuda, sys.modules.get("torch")
     current = cuda.get_current_stream(device)
     if not current.ptr and torch and torch.cuda.is_initialized():
         theirs = torch.cuda.current_stream(device).cuda_stream
@@ -65,11 +40,11 @@ def _stream(device: int) -> Any:
 
 @cache
 def _kernel(name: str) -> Any:
-    return devices.cupy().RawKernel((files(__package__) / "settle.cu").read_text(), name)
+    return driver.cupy().RawKernel((files(__package__) / "settle.cu").read_text(), name)
 
 
-def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[float]:
-    cupy = devices.cupy()
+def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
+    cupy = driver.cupy()
     try:
         zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")
     except MemoryError:
@@ -88,14 +63,14 @@ def _on_gpu(gpu: devices.Gpu, job: Job, reset: Job, budget_s: float) -> list[flo
             start.record()
             work()
             end.record()
-        devices.synchronize(gpu.index)
+        gpu.wait()
         return [cupy.cuda.get_elapsed_time(start, end) * 1e3 for start, end in events]
 
     def once() -> tuple[float, float]:
         reset()
-        devices.synchronize(gpu.index)
-        host = _seconds(job)
-        return host, host + _seconds(lambda: devices.synchronize(gpu.index))
+        gpu.wait()
+        host = seconds(job)
+        return host, host + seconds(gpu.wait)
 
     once()
     host, whole = once()

@@ -1,25 +1,18 @@
-"""The cuda-graph engine: recorded launches as a CUDA graph.
+"""CUDA graphs, built node by node.
 
-It is built node by node. A stream capture would be spoilt by any thread that synchronises the
-device meanwhile, and cuTile can't capture a launch that takes a list.
+A stream capture would be spoilt by any thread that synchronises the device meanwhile.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from gpulab.backends.cuda import contexts, devices, lifetimes, streams
-from gpulab.backends.cuda.devices import checked
-from gpulab.graphs.dag import Dag
-from gpulab.graphs.gpu_runs import setting_up
-from gpulab.graphs.launches.nodes import Node, nodes_of
-from gpulab.runtime import tensors
-from gpulab.runtime.call import Call
+from gpulab.backends.cuda import contexts, driver, lifetimes
+from gpulab.backends.cuda.driver import checked
+from gpulab.backends.cuda.functions import Node
 
 
-class Executable:
+class CudaGraph:
     """A CUDA graph in which each step waits for the earlier steps that `waits` lists for it.
 
     A step is a chain of nodes. They, and `held`, outlive this object while its work is in flight.
@@ -28,7 +21,7 @@ class Executable:
     def __init__(
         self, steps: Sequence[Sequence[Node]], waits: Sequence[Sequence[int]], held: Any = None
     ) -> None:
-        cuda = self._cuda = devices.driver()
+        cuda = self._cuda = driver.api()
         self.held = steps, held
         self.graph = checked(cuda.cuGraphCreate(0))
         self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -42,9 +35,7 @@ class Executable:
             before = list({int(n): n for source in sources for n in last_nodes[source]}.values())
             for node in step:
                 plain = [] if node.early else before
-                added = checked(
-                    cuda.cuGraphAddKernelNode(self.graph, plain, len(plain), node.parameters())
-                )
+                added = _added(self.graph, node, plain)
                 for source in before if node.early else ():
                     checked(cuda.cuGraphAddDependencies(self.graph, [source], [added], [early], 1))
                 before = [added]
@@ -72,7 +63,7 @@ class Executable:
 
 def _destroy(graph: Any, executables: list[Any], done: Any, held: Any) -> None:
     """Launches of one executable run in order, so the last one's event covers them all."""
-    cuda = devices.driver()
+    cuda = driver.api()
     with contexts.relaxed():
         for executable in executables:
             cuda.cuGraphExecDestroy(executable)
@@ -80,28 +71,29 @@ def _destroy(graph: Any, executables: list[Any], done: Any, held: Any) -> None:
     lifetimes.keep_until(done, held)
 
 
-class CudaGraph:
-    def __init__(self, calls: Sequence[Call], dag: Dag, device: int, held: Any) -> None:
-        """`held` is whatever else must outlive the graph's work."""
-        self.dag, self.device = dag, device
-        owners = {id(array.owner): array.owner for call in calls for array in call.arrays}
-        self.order = streams.Order(owners.values(), device)
-        self._shortcut = self.order.shortcut()
-        # Views of one tensor share its count of writes.
-        written = (t for call in calls if 0 not in call.grid for t in call.written_tensors())
-        self.written = list({id(t if t._base is None else t._base): t for t in written}.values())
-        self.waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
-        with setting_up(device):
-            self.steps = [nodes_of(call, device) for call in calls]
-            self.executable = Executable(self.steps, self.waits, held)
+def _added(graph: Any, node: Node, after: list[Any]) -> Any:
+    cuda, packed = driver.api(), node.function.packed(node.grid, node.words)
+    given, config = cuda.CUDA_KERNEL_NODE_PARAMS(), packed.config
+    given.func, given.kernelParams = node.function.handle, packed.parameters
+    given.gridDimX, given.gridDimY, given.gridDimZ = (
+        config.gridDimX,
+        config.gridDimY,
+        config.gridDimZ,
+    )
+    given.blockDimX, given.blockDimY, given.blockDimZ, given.sharedMemBytes = node.function.shape
+    return checked(cuda.cuGraphAddKernelNode(graph, after, len(after), given))
 
-    def launch(self) -> None:
-        tensors.note_writes(self.written)
-        if (stream := self._shortcut()) is not None:
-            self.executable.launch(stream)
-            return
-        with self.order.entered() as stream:
-            if streams.is_capturing(stream):
-                self.executable.add_to_capture(stream)
-            else:
-                self.executable.launch(stream)
+
+def feed(graphs: Sequence[CudaGraph], stream: int, stopped: Callable[[], bool]) -> None:
+    """Runs them in turn, and waits. One is queued behind the one that runs, so the GPU never idles."""
+    cuda = driver.api()
+    ends = [checked(cuda.cuEventCreate(0)) for _ in range(2)]
+    for number, graph in enumerate(graphs):
+        checked(cuda.cuEventSynchronize(ends[number % 2]))
+        if stopped():
+            break
+        graph.launch(stream)
+        checked(cuda.cuEventRecord(ends[number % 2], stream))
+    for event in ends:
+        checked(cuda.cuEventSynchronize(event))
+        cuda.cuEventDestroy(event)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gpulab import forking
-from gpulab.backends.cuda import contexts, devices, streams
-from gpulab.runtime.transfer import typed
+from gpulab.backends.cuda import contexts, driver, streams
+from gpulab.backends.cuda.narrowing import typed
 
 _MAX_IN_FLIGHT = 8
 _SHARE_OF_MEMORY = 0.5  # for the chunks in flight; the rest is for what the kernel's function makes
@@ -24,7 +24,7 @@ _MAX_LENT_BYTES = 2**31
 def _pinned(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """From CuPy's pool, to which it returns with its last view."""
     count = math.prod(shape)
-    memory = devices.cupy().cuda.alloc_pinned_memory(max(count, 1) * np.dtype(dtype).itemsize)
+    memory = driver.cupy().cuda.alloc_pinned_memory(max(count, 1) * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
@@ -44,7 +44,7 @@ def as_torchs_too(stream: Any, device: int) -> AbstractContextManager[Any]:
 class Stage:
     def __init__(self, device: int) -> None:
         self.device = device
-        cuda = devices.cupy().cuda
+        cuda = driver.cupy().cuda
         with contexts.current(device):
             self._streams = [cuda.Stream(non_blocking=True) for _ in range(_MAX_IN_FLIGHT)]
             self._room = _SHARE_OF_MEMORY * cuda.runtime.memGetInfo()[0]
@@ -79,7 +79,7 @@ class Stage:
         dtype: np.dtype,
     ) -> np.ndarray:
         """The `out` that `work(*chunks, out)` fills on the GPU."""
-        cupy = devices.cupy()
+        cupy = driver.cupy()
         size = sum(chunk.nbytes for chunk in chunks) + math.prod(shape) * dtype.itemsize
         with self._turn(size) as stream:
             staged, inputs = [], []
@@ -114,6 +114,24 @@ _stages = cache(Stage)
 _making = forking.Lock()
 
 
-def stage(device: int) -> Stage:
-    with _making:
-        return _stages(device)
+def filled(
+    work: Callable[..., Any],
+    chunks: Sequence[Any],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    device: int,
+) -> Any:
+    """If a chunk is on the GPU already, the result stays there."""
+    if all(isinstance(chunk, np.ndarray) for chunk in chunks):
+        with _making:
+            stage = _stages(device)
+        return stage.run(work, chunks, shape, dtype)
+    cupy = driver.cupy()
+    with contexts.current(device):
+        with as_torchs_too(stream := cupy.cuda.get_current_stream(), device):
+            out = cupy.zeros(shape, dtype)
+            if out.size:
+                inputs = map(cupy.asarray, chunks)
+                work(*(x.copy() if min(x.strides, default=0) < 0 else x for x in inputs), out)
+        stream.synchronize()
+    return out

@@ -1,0 +1,76 @@
+"""Has cuTile turn a kernel into bytecode, and rewords its errors."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import cuda.tile as ct
+
+from gpulab import tileir
+from gpulab.errors import CompileError, Location
+from gpulab.frontend import cutile
+from gpulab.tileir.container import in_cutile
+
+_NOT_A_POWER_OF_TWO = re.compile(
+    r"(?:of \w+ \(([-\d, ]+)\) is not a power of two)|(?:must be power of 2, got:? \(?([-\d, ]+))"
+)
+_ON_ARRAYS = re.compile(r"(cholesky(?:_solve|_graph)?)\(\) is not supported in tile code")
+
+
+def definition_of(kernel: ct.kernel) -> Location:
+    code = cutile.function_of(kernel).__code__
+    return Location(code.co_filename, code.co_firstlineno)
+
+
+def export(kernel: ct.kernel, constraints: Sequence[Any], symbol: str, arch: str | None) -> bytes:
+    """With `arch`, what that architecture lacks is refused."""
+    definition = definition_of(kernel)
+    output = io.BytesIO()
+    try:
+        ct.compilation.export_kernel(
+            kernel,
+            [cutile.signature(constraints, symbol)],
+            output,
+            gpu_code=arch,
+            output_format="tileir_bytecode",
+            bytecode_version=tileir.VERSION,
+        )
+    except ct.TileError as error:
+        raise CompileError(_reworded(error.message), _location(error.loc) or definition) from None
+    except (OSError, AssertionError, SyntaxError) as error:
+        # Under `python -c`, Python 3.13 gives the command as the source of any `exec`.
+        if not isinstance(error, OSError) and definition.file != "<string>":
+            raise
+        raise CompileError(
+            f"cuTile needs the source of `{cutile.function_of(kernel).__name__}` and its "
+            "helpers. Define them in a file or a notebook cell."
+        ) from None
+    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+        raise CompileError(str(error), definition) from None
+    return output.getvalue()
+
+
+def _location(loc: Any) -> Location | None:
+    while loc is not None and (loc.filename is None or in_cutile(loc.filename)):
+        loc = loc.call_site
+    return None if loc is None else Location(loc.filename, loc.line)
+
+
+def _reworded(message: str) -> str:
+    if found := _NOT_A_POWER_OF_TWO.search(message):
+        sizes = map(int, re.findall(r"-?\d+", found[1] or found[2]))
+        size = next(n for n in sizes if n < 1 or n & (n - 1))
+        better = 1 << max(size - 1, 0).bit_length()
+        return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+    if message.startswith("Internal error"):
+        return (
+            f"cuTile's compiler has failed here, which is its own fault ({message}). Write this "
+            "another way. One known cause is a `for` loop that always returns in its first turn."
+        )
+    if found := _ON_ARRAYS.fullmatch(message):
+        return (
+            f"linalg.{found[1]} works on whole arrays, from the host. "
+            f"Inside a kernel, use linalg.tile_{found[1].removesuffix('_graph')} on a tile."
+        )
+    return message

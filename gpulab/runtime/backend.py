@@ -1,0 +1,199 @@
+"""What a backend provides. Each is `BACKEND` in gpulab/backends/<name>/backend.py."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpulab.errors import DeviceError
+
+if TYPE_CHECKING:
+    from gpulab.runtime.arrays import Array
+    from gpulab.runtime.call import Call
+    from gpulab.runtime.tile_call import TileCall
+
+Job = Callable[[], Any]
+
+
+def nothing() -> None:
+    """A job, or a reset, that does none."""
+
+
+class Backend(ABC):
+    """One kind of device."""
+
+    name: str
+
+    @abstractmethod
+    def device(self, index: int | None = None) -> "Device":
+        """The same object each time. With no index, the current device."""
+
+    def device_at(self, address: int) -> "Device":
+        return self.device()
+
+    def why_unusable(self) -> str | None:
+        return None
+
+    def fatal_error(self) -> str | None:
+        """What a kernel did that has ended all further work in this process, if one has."""
+        return None
+
+    def give_memory_back(self) -> None:
+        """Frees what its allocator keeps for reuse."""
+        return
+
+    @cache  # noqa: B019 (a backend is never dropped)
+    def part_of(self, package: str) -> Any:
+        """For a package that keeps one module for each backend."""
+        return import_module(f"{package}.on_{self.name}")
+
+
+class Executable(ABC):
+    """A kernel that is ready on one device, for any call whose arguments have the same form."""
+
+    written: Sequence[int] = ()  # the places, among a call's arrays, of tensors that it may write
+
+    @abstractmethod
+    def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None: ...
+
+
+class Device(ABC):
+    """`name` is what results call it, `place` what errors do, and `arch` what it compiles for."""
+
+    backend: Backend
+    index: int
+    name: str
+    place: str
+    arch: Any
+    queues = True  # whether a launch returns before its work is done
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return device_named, (self.backend.name, self.index)
+
+    def __repr__(self) -> str:
+        return f"<Device: {self.place}>"
+
+    # Compiling, launching and timing.
+
+    @abstractmethod
+    def compile(self, call: "TileCall") -> Executable: ...
+
+    @abstractmethod
+    def queue(self, call: "Call") -> None:
+        """Makes the launch in line with the work of `xp`, whichever library its arrays are from."""
+
+    @abstractmethod
+    def sample(self, job: Job, reset: Job, budget_s: float) -> list[float]:
+        """Times of `job` in µs, with `reset` before each. The budget is kept roughly."""
+
+    @abstractmethod
+    def caveat(self, arch: str) -> str:
+        """What to say beside its times, if the compiler's figures are for `arch`."""
+
+    # Ordering. A device that doesn't queue its work needs none of these.
+
+    def current(self) -> AbstractContextManager[Any]:
+        """In this block, `xp` works on this device."""
+        return nullcontext()
+
+    def working_on(self, arrays: Sequence[Any], ours: bool = False) -> AbstractContextManager[Any]:
+        """Like `current`, in order with the arrays' own work. With `ours`, results are `xp`'s."""
+        return nullcontext()
+
+    def wait(self) -> None:
+        """For all of its work."""
+        return
+
+    def captures(self, call: "Call | None" = None) -> bool:
+        """Whether that launch, or any work, would now go into a graph and not be made."""
+        return False
+
+    def refuse_capture(self, what: str, cure: str = "") -> None:
+        """For work that waits for the device."""
+        return
+
+    # Memory.
+
+    @property
+    @abstractmethod
+    def xp(self) -> Any:
+        """The module of its arrays, which is like NumPy."""
+
+    def memory_bytes(self) -> int | None:
+        """All that it has, or None if the system pages it."""
+        return None
+
+    def spare_bytes(self) -> float:
+        return float("inf")
+
+    @abstractmethod
+    def bytes_at(self, address: int, count: int, owner: Any) -> Any: ...
+
+    @abstractmethod
+    def view(self, memory: Any, array: "Array", dtype: Any) -> Any:
+        """The array's layout, on bytes of `xp` that start at its first element."""
+
+    def typed(self, bits: Any, dtype: np.dtype) -> Any:
+        """An array of integers, seen as another type of the same size."""
+        return bits.view(dtype)
+
+    @abstractmethod
+    def room_for(self, arrays: Sequence["Array"], count: int) -> Any:
+        """Bytes to hold a copy of those overlapping arrays."""
+
+    @abstractmethod
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        """A tensor if `like` is one, and else an array of `xp`."""
+
+    def borrow(self, x: Any) -> Any:
+        """Inside `working_on`: `xp`'s view of an array that is here, or a copy of a small NumPy one."""
+        return self.asarray(x)
+
+    @abstractmethod
+    def asarray(self, x: Any, dtype: np.dtype | None = None) -> Any:
+        """Any array, from any device, as one of `xp`."""
+
+    @abstractmethod
+    def to_numpy(self, x: Any) -> np.ndarray:
+        """Of an array that is on this device."""
+
+    def constant(self, values: np.ndarray) -> Any:
+        """A copy that any later work may read."""
+        return values
+
+    @abstractmethod
+    def filled(
+        self, work: Callable[..., Any], inputs: Sequence[Any], shape: Any, dtype: Any
+    ) -> Any:
+        """The zeroed `out` that `work(*inputs, out)` fills here. NumPy's if all the inputs are."""
+
+
+loaded: list[Backend] = []
+
+
+@cache
+def backend_named(name: str) -> Backend:
+    loaded.append(backend := import_module(f"gpulab.backends.{name}.backend").BACKEND)
+    return backend
+
+
+@cache
+def device_named(backend: str, index: int) -> Device:
+    return backend_named(backend).device(index)
+
+
+def fatal_error() -> str | None:
+    return next(filter(None, (backend.fatal_error() for backend in loaded)), None)
+
+
+def lost_context(cause: str | None = None) -> DeviceError | None:
+    if (cause := cause or fatal_error()) is None:
+        return None
+    return DeviceError(
+        f"A kernel {cause}, and that ends the CUDA context: this process has lost its GPU arrays. "
+        "Restart Python. gl.check finds the line on the CPU, and %%tile --safe survives the fault."
+    )

@@ -1,0 +1,41 @@
+"""Decides where work goes."""
+
+import os
+from collections.abc import Iterable
+
+from gpulab.errors import DeviceError, LaunchError
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.backend import Device, backend_named, device_named
+
+
+def host() -> Device:
+    return device_named("cpu", 0)
+
+
+def why_no_gpu() -> str | None:
+    return backend_named("cuda").why_unusable()
+
+
+def why_cpu() -> str | None:
+    """Why work with no arrays goes to the CPU, or None if it goes to the GPU."""
+    choice = os.environ.get("GPULAB_DEVICE", "").strip().lower()
+    if choice not in ("", "cpu", "gpu"):
+        raise DeviceError(f"GPULAB_DEVICE is {choice!r}. Set it to cpu or gpu, or unset it.")
+    if choice == "cpu":
+        return "GPULAB_DEVICE is cpu"
+    if choice == "gpu" and why_no_gpu():
+        raise DeviceError(f"GPULAB_DEVICE is gpu, but {why_no_gpu()}.")
+    return why_no_gpu()
+
+
+def default_device() -> Device:
+    """That of `gl.xp`, where work with no arrays goes."""
+    return host() if why_cpu() else backend_named("cuda").device()
+
+
+def common_device(arrays: Iterable[Array]) -> Device:
+    places = {array.device: array.name for array in reversed(list(arrays))}
+    if len(places) > 1:
+        where = (f"`{name}` is on {device.place}" for device, name in places.items())
+        raise LaunchError(f"{' but '.join(where)}. Put the arrays on one device, with gl.asarray.")
+    return next(iter(places)) if places else default_device()

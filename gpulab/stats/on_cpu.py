@@ -1,0 +1,101 @@
+"""The loops of fits, compiled around the user's function for the CPU."""
+
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from gpulab.callbacks.python_code import PythonCode
+from gpulab.runtime.backend import Device
+from gpulab.stats import newton, objectives
+from gpulab.stats.newton import COUNT, advance, point
+from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reporting
+from gpulab.stats.proposals import CpuProposals
+from gpulab.stats.searches import Searches, Sums, total
+
+
+def proposals(code: PythonCode, key: np.uint64, dims: int, device: Device) -> CpuProposals:
+    return CpuProposals(code, key)
+
+
+def run_alone(code: PythonCode, searches: Searches, device: Device) -> None:
+    """Each search runs to its end in one compiled loop."""
+    s, m, base, free = searches.s, searches.m, searches.base, searches.free
+    most, loop = (
+        newton.most_points(len(free)),
+        reporting(code, once(code, ("descend",), partial(_descent, code))),
+    )
+    in_threads(lambda a, b: loop(s[a:b], m[a:b], base, free, np.empty(most)), len(s), 16)
+
+
+def _descent(code: PythonCode) -> Any:
+    f = objectives.on_cpu(code, VECTOR)
+
+    def descend(all_s: Any, all_m: Any, base: Any, free: Any, values: Any) -> None:
+        p, own = base.copy(), base.copy()
+        for search in range(len(all_s)):
+            s, m = all_s[search], all_m[search]
+            while s[COUNT]:
+                for number in range(int(s[COUNT])):
+                    point(s, m, number, own)
+                    for i in range(len(free)):
+                        p[free[i]] = own[i]
+                    values[number] = f(p)
+                advance(s, m, values)
+
+    return compiled(descend)
+
+
+def values_of(code: PythonCode, dims: int, device: Device) -> Sums:
+    """As `sums_over`, for a function that takes no data."""
+    f = reporting(code, code.dispatcher)
+    return lambda points: np.array([*map(f, np.ascontiguousarray(points))], float)
+
+
+@intrinsic
+def _borrowed(_: Any, array: Any, shape: Any) -> Any:
+    """The array, given its own shape with constants in it, and with no count of references.
+
+    The checks of constant indices then fold away, and the others' exits have nothing to release.
+    """
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        view.shape = context.cast(builder, values[1], shape, types.UniTuple(types.intp, array.ndim))
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array, shape), lower
+
+
+def sums_over(code: PythonCode, data: np.ndarray, dims: int, device: Device) -> Sums:
+    """Gives the sum of the function over the rows, at each of some points."""
+    row_shape = data.shape[1:]
+
+    def make() -> Any:
+        f = objectives.on_cpu(code, VECTOR, numba.typeof(data[0]))
+
+        def sums(all_points: Any, all_rows: Any) -> Any:
+            points = _borrowed(all_points, (len(all_points), dims))
+            rows = _borrowed(all_rows, all_rows.shape[:1] + row_shape)
+            totals = np.zeros(len(points))
+            for first in range(0, len(rows), 512):  # short sums round less, and stay in cache
+                for number in range(len(points)):
+                    p, part = points[number], 0.0
+                    for i in range(first, min(first + 512, len(rows))):
+                        part += f(p, rows[i])
+                    totals[number] += part
+            return totals
+
+        return compiled(sums)
+
+    loop = reporting(code, once(code, ("sums", numba.typeof(data), row_shape, dims), make))
+
+    def sums(points: np.ndarray) -> np.ndarray:
+        parts = in_threads(lambda a, b: loop(points, data[a:b]), len(data), 2**15)
+        return total(np.stack(parts, axis=1))
+
+    return sums

@@ -1,0 +1,150 @@
+"""What on_cpu.py offers, as kernels with the user's function inlined. The GPU must be current."""
+
+from collections.abc import Callable
+from functools import cache as memoize
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import carray, types
+
+from gpulab import cache
+from gpulab.backends.cuda import images, linking
+from gpulab.backends.cuda.gpus import Gpu
+from gpulab.callbacks import guarding, numba_cache
+from gpulab.callbacks.python_code import PythonCode, c_type
+from gpulab.stats import newton
+from gpulab.stats.grids import Mixture
+from gpulab.stats.newton import HESSIAN, NUMBERS, advance, point
+from gpulab.stats.objectives import once
+from gpulab.stats.searches import Searches, Sums, total
+
+_THREADS = 256  # as in fitting.cu and proposals.cu
+
+
+def image_around(
+    code: PythonCode,
+    file: str,
+    arch: str,
+    dims: int,
+    row: tuple[np.dtype, tuple[int, ...]] | None = None,
+    more: Callable[[str], list[bytes]] = lambda arch: [],
+) -> images.Image:
+    """A .cu file of this package, with the function inlined as `objective(point[, row])`.
+
+    `row` is the dtype and the shape of a row of data. `more` gives further LTO-IR.
+    """
+
+    def build() -> images.Image:
+        guarding.enable("numba.cuda")
+        pointers = [types.CPointer(types.float64)]
+        parameters, given, options = "p", f"carray(p, {dims})", [f"-DDIMS={dims}"]
+        if row is not None:
+            pointers.append(types.CPointer(element := numba.from_dtype(row[0])))
+            parameters += ", r"
+            given += f", carray(r, {row[1]})" if row[1] else ", r[0]"
+            options += [f"-DROW={c_type(element)}", f"-DWIDTH={int(np.prod(row[1]))}"]
+        adapter = code.adapted(parameters, f"f({given})", carray=numba.carray)
+        objects = [adapter.ltoir(types.float64(*pointers), "objective", arch), *more(arch)]
+        source = linking.packaged(__package__, file)
+        return linking.build(source, arch=arch, ltoir=objects, file=file, options=options)
+
+    return once(code, (file, arch, dims, row), build)
+
+
+def run_alone(code: PythonCode, searches: Searches, gpu: Gpu) -> None:
+    """Each search takes one thread."""
+    s, m, base, free = searches.s, searches.m, searches.base, searches.free
+    most, image = (
+        newton.most_points(len(free)),
+        image_around(code, "fitting.cu", gpu.arch, len(base), None, _ltoir),
+    )
+    arrays = [*map(gpu.xp.asarray, (s, m, base, free)), gpu.xp.empty((len(s), most))]
+    sizes = len(s), len(free), s.shape[1], m[0].size, most
+    image.run("descend", (-(-len(s) // 32),), 32, *arrays, *sizes)
+    s[:], m[:] = arrays[0].get(), arrays[1].get()
+
+
+def _c_point(s: Any, m: Any, dims: int, number: int, out: Any) -> None:
+    point(carray(s, NUMBERS), carray(m, (HESSIAN + 2 * dims, dims)), number, carray(out, dims))
+
+
+def _c_advance(s: Any, m: Any, dims: int, values: Any) -> None:
+    rows = carray(m, (HESSIAN + 2 * dims, dims))
+    advance(carray(s, NUMBERS), rows, carray(values, dims * (dims + 2) + 1))
+
+
+@memoize
+def _ltoir(arch: str) -> list[bytes]:
+    from gpulab.callbacks import device_code
+
+    array, index, objects = types.CPointer(types.float64), types.int64, []
+    texts = [numba_cache.sources(Path(file).parent) for file in (__file__, device_code.__file__)]
+    for function, signature in (
+        (_c_point, types.void(array, array, index, index, array)),
+        (_c_advance, types.void(array, array, index, array)),
+    ):
+        symbol = function.__name__.replace("_c", "newton")
+        key = cache.key(symbol, texts, arch, device_code.versions())
+        if (stored := cache.load(key)) is None:
+            cache.store(key, stored := PythonCode(function).ltoir(signature, symbol, arch))
+        objects.append(stored)
+    return objects
+
+
+def values_of(code: PythonCode, dims: int, gpu: Gpu) -> Sums:
+    """A sum over one row that the function ignores."""
+    summed = once(code, ("values",), partial(code.adapted, "p, row", "f(p)"))
+    return sums_over(summed, gpu.xp.zeros(1), dims, gpu)
+
+
+def sums_over(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Sums:
+    image = image_around(code, "fitting.cu", gpu.arch, dims, (data.dtype, data.shape[1:]))
+    # The same for any number of points, so that equal points give equal sums.
+    blocks = min(-(-len(data) // (8 * _THREADS)), 8 * gpu.sms)
+
+    def sums(points: np.ndarray) -> np.ndarray:
+        given, parts = gpu.xp.asarray(points), gpu.xp.empty((len(points), blocks))
+        image.run("sums", parts.shape, _THREADS, given, data, len(data), parts)
+        return total(parts.get())
+
+    return sums
+
+
+class GpuProposals:
+    """As `CpuProposals`."""
+
+    batch = 2**24
+
+    def __init__(self, code: PythonCode, key: np.uint64, dims: int, gpu: Gpu) -> None:
+        self.key, self._xp = key, gpu.xp
+        self._image = image_around(code, "proposals.cu", gpu.arch, dims)
+        self._sent: tuple[Mixture | None, tuple] = None, ()
+
+    def _run(self, name: str, grid: tuple[int, ...], mixture: Mixture, *arguments: Any) -> None:
+        if self._sent[0] is not mixture:
+            arrays = map(self._xp.asarray, (mixture.edges, mixture.chances))
+            self._sent = mixture, (self.key, *arrays, mixture.shape[0], mixture.shape[2])
+        if grid[0]:
+            self._image.run(name, grid, _THREADS, *self._sent[1], *arguments)
+
+    def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
+        values, extras = self._xp.empty(count), self._xp.empty(count) if extra else 0
+        self._run("weigh", (-(-count // _THREADS),), mixture, first, count, values, extra, extras)
+        return values, extras
+
+    def locate(self, mixture: Mixture, draws: Any) -> Any:
+        points, count = self._xp.empty((len(draws), mixture.shape[1])), len(draws)
+        self._run("locate", (-(-count // _THREADS),), mixture, draws, count, points)
+        return points
+
+    def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
+        totals, count = self._xp.zeros((*mixture.shape, 2), np.int64), len(shares)
+        grid = min(-(-count // (16 * _THREADS)), 256), mixture.shape[1], mixture.shape[0]
+        self._run("tally", grid, mixture, first, count, shares, totals)
+        return totals.get()
+
+
+proposals = GpuProposals
