@@ -19,7 +19,7 @@ DTYPES = (
     "float16", "bfloat16", "float32", "float64", *dlpack.NARROW_CODES, "float8_e5m3fnu",
 )  # fmt: skip
 
-_SUPPORTED = {named_dtype(name) for name in DTYPES}
+_name_of = lru_cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
 
 def library_of(value: Any) -> str:
@@ -148,8 +148,7 @@ def _checked(
     read_only: bool,
     owner: Any,
 ) -> Array:
-    if dtype not in _SUPPORTED:
-        require_dtype(name, dtype.name)
+    require_dtype(name, _name_of(dtype))
     size = dtype.itemsize
     if not dtype.isnative:
         raise LaunchError(
