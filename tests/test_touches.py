@@ -10,6 +10,7 @@ from programs import CALLS, EXAMPLES
 from support import define, matmul_call
 
 from gpulab.backends.cpu.machine import Machine
+from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Plain
 from gpulab.measure.copies import Copy
 from gpulab.runtime.grids import padded
@@ -19,7 +20,7 @@ from gpulab.tileir.touches import Touch, Unknown, touches
 
 def observed(call):
     """For each op and block, how often it touches each element of each array."""
-    parameters, seen = Copy(call, to_host=True).call.parameters(), defaultdict(Counter)
+    parameters, seen = Parameters.of(Copy(call, everything=True).call), defaultdict(Counter)
 
     class Observed(Plain):
         def transfer(self, op):
@@ -69,7 +70,7 @@ def predicted(touch, grid, tile, pointer):
 def verified(call):
     """What is known of each access in this launch, once it has been compared with a run."""
     program, grid, seen = call.program(), padded(call.grid), observed(call)
-    numbers = [x.item() for x in call.parameters().values()]
+    numbers = [x.item() for x in Parameters.of(call).values()]
     found = []
     for op, touch in touches(program).items():
         touch = touch.at(grid, numbers) if isinstance(touch, Touch) else touch
@@ -146,6 +147,9 @@ def test_a_scatter_of_neighbours_is_a_box(index, box, tile):
         ("ct.store(y.slice(1, b, 25), (1, b), ct.zeros((4, 8), ct.float32), order=(1, 0))", "exact"),
         ("ct.scatter(y, (r.reshape((2, 4)).permute((1, 0)), ct.extract(r, b % 4, 2)), 1.0)", "exact"),
         ("for k in range(ct.num_tiles(y, 1, (4, 8))):;  ct.scatter(x, k, 1.0)", "exact"),
+        ("x.tiled_view((4,), traversal_steps=(3,)).atomic_store_add((b,), ct.ones((4,), ct.float32))", "exact"),
+        ("ct.store_advanced_indexing(y, (3 * r + b, ct.Slice(n, 4)), ct.ones((8, 4), ct.float32))", "exact"),
+        ("ct.store_advanced_indexing(y, (ct.Slice(19, 4), 5 * r - b), ct.ones((4, 8), ct.float32))", "exact"),
         ("ct.scatter(x, b * 1000000007 % 64, 1.0)", "unknown"),
         ("ct.scatter(x, ct.int32(ct.int8(b * 100)), 1.0)", "unknown"),
         ("ct.scatter(x, b // (n - 4), 1.0)", "unknown"),
