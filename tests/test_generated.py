@@ -1,6 +1,7 @@
 """Generated kernels through a launch, each measurement and every tab.
 
-`GPULAB_SEEDS=1000 pytest -n auto tests/test_generated.py` runs more of them.
+`GPULAB_SEEDS=1000 pytest -n auto tests/test_generated.py` runs more of them. With
+`GPULAB_COMPILE_PRINTED=1`, every printed kernel is compiled and compared, not just the first few.
 """
 
 import os
@@ -8,6 +9,7 @@ import os
 import numpy as np
 import pytest
 from generated import generate
+from round_trip import assert_round_trip
 from support import define
 
 import gpulab as gl
@@ -20,6 +22,7 @@ from ipython_shell import open_tab
 from gpulab.notebook import attempts
 
 SEEDS = int(os.environ.get("GPULAB_SEEDS", "100"))
+COMPILED = SEEDS if os.environ.get("GPULAB_COMPILE_PRINTED") else 25
 
 
 @pytest.fixture
@@ -56,6 +59,7 @@ def test_a_generated_kernel(xp, shell, problems, seed):
     assert 0 < measured.bytes_moved <= 2 * sum(a.size * a.dtype.itemsize for a in call.arrays)
     assert measured.flops is not None
     assert gl.inspect(call).blocks_per_sm >= 1
+    assert_round_trip(call, compiled=seed < COMPILED)
     on_host = Copy(call, to_host=True).call
     on_host()
     [written] = (array for array in on_host.arrays if array.name == "out")

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["errors"], ["events"], ["results"], ["cache"], ["tileir"],
     ["frontend", "forking", "runtime", "backends"],
-    ["measure"], ["callbacks"], ["stats"], ["graphs"], ["linalg"], ["chunks"], ["examples"],
+    ["measure"], ["derive"], ["callbacks"], ["stats"], ["graphs"], ["linalg"], ["chunks"], ["examples"],
     ["notebook"], ["cli"],
 ]  # fmt: skip
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -1,0 +1,1 @@
+"""Kernels that are made from other kernels. Each is printed as cuTile source."""

@@ -1,0 +1,26 @@
+"""Prints a Program as cuTile source.
+
+A rule for each op (`rules`) writes one statement. Then `tidy` drops the dead ones and nests
+expressions, `naming` gives the variables their names, and `text` lays the module out.
+"""
+
+from gpulab.tileir.ir import Program
+from gpulab.tileir.printer import header, naming, text, tidy, views
+from gpulab.tileir.printer.rules import RULES
+from gpulab.tileir.printer.specs import ArraySpec, ConstantSpec, KernelSpec, ListSpec, ScalarSpec
+from gpulab.tileir.printer.writer import Writer
+
+__all__ = ["ArraySpec", "ConstantSpec", "KernelSpec", "ListSpec", "ScalarSpec", "print_kernel"]
+
+
+def print_kernel(program: Program, spec: KernelSpec) -> str:
+    """A module that defines the kernel, with the parameters of `spec` and cuTile's public API.
+
+    What `spec` fixes is asserted in the source, so other arguments fail to compile. An op that
+    cuTile can't spell raises a CompileError with its line.
+    """
+    writer = Writer(program, RULES)
+    head = header.write(writer, spec)
+    views.note_list_items(writer)
+    body = tidy.nested(tidy.without_dead_code(writer.block(program.body)))
+    return text.module(head, body, naming.Names(writer.variables, head, body))

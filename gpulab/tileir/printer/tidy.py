@@ -1,0 +1,150 @@
+"""Drops dead statements, and nests what is used once and has no name into its user."""
+
+import ast
+from collections import Counter
+
+from gpulab.tileir.printer.statements import (
+    Block,
+    Reach,
+    Statement,
+    Substitution,
+    key_of,
+    keys_in,
+    walk,
+)
+
+# In characters: a short expression is nested even into a statement that must be wrapped.
+_FULL, _SHORT, _OVERFULL = 90, 32, 160
+
+
+def without_dead_code(body: Block) -> Block:
+    live: set[str] = set()
+    needed: set[Statement] = set()
+    reads = {s: [keys_in([value]) for value in s.values] for s in walk(body)}
+
+    def mark(block: Block, in_needed_loop: bool, in_needed_function: bool = True) -> None:
+        for s in reversed(block):
+            for inner in s.blocks:
+                loop = s in needed if s.form in ("for", "while") else in_needed_loop
+                mark(inner, loop, s.form != "def" or s in needed)
+            if s.form == "copy":
+                pairs = zip(s.targets, reads[s], strict=True)
+                wanted = [keys for target, keys in pairs if target.key in live]
+            elif (
+                s.reach is Reach.WRITES
+                or (s.form == "return" and in_needed_function)
+                or (s.form in ("break", "continue") and in_needed_loop)
+                or (s.form in ("let", "def") and any(target.key in live for target in s.targets))
+                or any(not needed.isdisjoint(inner) for inner in s.blocks)
+            ):
+                wanted = [[], *reads[s]]
+            else:
+                wanted = []
+            if wanted:
+                needed.add(s)
+                live.update(*wanted)
+
+    def swept(block: Block) -> Block:
+        kept = [s for s in block if s in needed]
+        for s in kept:
+            if s.problem:
+                raise s.problem
+            s.blocks = [swept(inner) for inner in s.blocks]
+            if s.form == "copy":
+                s.values = [v for t, v in zip(s.targets, s.values, strict=True) if t.key in live]
+            if s.form == "copy" or (s.form == "let" and len(s.targets) == 1):
+                s.targets = [target for target in s.targets if target.key in live]
+        return [each for s in kept for each in _unwrapped(s)]
+
+    size = -1
+    while size < (size := len(live) + len(needed)):
+        mark(body, False)
+    return swept(body)
+
+
+def _unwrapped(s: Statement) -> Block:
+    """A helper with an early `return` is a loop, even if no such `return` is left."""
+
+    def jumps(block: Block) -> Block:
+        branches = (inner for each in block if each.form == "if" for inner in each.blocks)
+        own = [each for each in block if each.form in ("break", "continue")]
+        return own + [each for inner in branches for each in jumps(inner)]
+
+    once = s.form == "while" and s.blocks[0][-1].form == "break" and len(jumps(s.blocks[0])) == 1
+    return s.blocks[0][:-1] if once else [s]
+
+
+def nested(body: Block) -> Block:
+    return _Nesting(body).block(body, {})
+
+
+def _length(statement: Statement) -> int:
+    return sum(len(ast.unparse(value)) for value in statement.values)
+
+
+class _Nesting:
+    def __init__(self, body: Block) -> None:
+        self.uses = Counter(key for s in walk(body) for key in keys_in(s.values))
+        self.moved: set[Statement] = set()
+
+    def block(self, block: Block, hoisted: dict[str, Statement]) -> Block:
+        """`hoisted` may move down into this loop's body, since cuTile will hoist it again."""
+        movable: dict[str, Statement] = {}
+        for index, s in enumerate(block):
+            loops = s.form in ("for", "while")
+            if s.form == "if":
+                s.blocks = [self.block(inner, {}) for inner in s.blocks]
+            if not self._as_expression(s, hoisted | movable) and len(s.values) == 1:
+                self._nest_into(s, hoisted | movable)
+            if loops or s.form == "def":
+                pure = {k: v for k, v in (hoisted | movable).items() if v.reach is Reach.NOTHING}
+                s.blocks = [self.block(s.blocks[0], pure if loops else {})]
+            if s.reach is Reach.WRITES or (s.blocks and s.form != "def"):
+                movable.clear()
+            elif s.reach is Reach.READS:
+                movable = {k: v for k, v in movable.items() if v.reach is not Reach.WRITES}
+            # A function reads variables when it is called, so its call stays beside it.
+            if index and block[index - 1].form == "def":
+                self._as_lambda(block[index - 1], s)
+            elif s.form == "let":
+                movable |= {target.key: s for target in s.targets if not target.name}
+        return [s for s in block if s not in self.moved]
+
+    def _nest_into(self, s: Statement, movable: dict[str, Statement]) -> None:
+        for key in keys_in(s.values):
+            if (source := movable.get(key)) and self.uses[key] == 1:
+                piece = _length(source)
+                limit = _OVERFULL if piece <= _SHORT else _FULL
+                if _length(s) + piece <= limit or key_of(s.values[0]) == key:
+                    s.values = [Substitution({key: source.values[0]}).visit(s.values[0])]
+                    s.reach = max(s.reach, source.reach)
+                    self.moved.add(source)
+
+    def _as_lambda(self, function: Statement, user: Statement) -> None:
+        [first, *others] = function.blocks[0]
+        if not others and _length(first) <= 2 * _SHORT:
+            parameters = [ast.arg(variable.key) for variable in function.parameters]
+            value = ast.Lambda(ast.arguments([], parameters, None, [], [], None, []), *first.values)
+            user.values = [Substitution({function.targets[0].key: value}).visit(user.values[0])]
+            user.parameters = function.parameters
+            self.moved.add(function)
+
+    def _as_expression(self, s: Statement, movable: dict[str, Statement]) -> bool:
+        """Turns the branch that cuTile makes of `a and b` or `a or b` back into that."""
+        forms = [[(each.form, len(each.targets)) for each in inner] for inner in s.blocks]
+        if forms != [[("copy", 1)]] * 2:
+            return False
+        ([yes], [no]), test = s.blocks, key_of(s.values[0])
+        if test is None or test not in (key_of(yes.values[0]), key_of(no.values[0])):
+            return False
+        operator, rest = (ast.And(), yes) if key_of(no.values[0]) == test else (ast.Or(), no)
+        self.uses[test] -= 1
+        self._nest_into(s, movable)
+        operands: list[ast.expr] = []
+        for each in (s.values[0], rest.values[0]):
+            same = isinstance(each, ast.BoolOp) and type(each.op) is type(operator)
+            operands += each.values if same else [each]  # type: ignore[attr-defined]
+        s.form, s.targets, s.blocks = "let", rest.targets, []
+        s.values, s.reach = [ast.BoolOp(operator, operands)], max(s.reach, rest.reach)
+        s.targets[0].joins = False
+        return True

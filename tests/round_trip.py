@@ -1,0 +1,40 @@
+"""Holds the kernel that is printed from a call to the call's own."""
+
+import contextlib
+import io
+import re
+from collections import Counter
+
+import numpy as np
+
+import gpulab as gl
+from gpulab.derive.source import kernel_from, source_of
+from gpulab.measure.copies import Copy
+
+COUNTED = re.compile(r"(?<![.\w])(UTMA\w+|UBLK\w+|[A-Z]+MMA)\b")
+
+
+def printed(call, source=None):
+    return kernel_from(source or source_of(call))[call.grid].bind(*call.args.values())
+
+
+def outcome(call):
+    """What a launch on the CPU leaves in copies of the arrays, and what it prints."""
+    copy = Copy(call, everything=True, to_host=True).call
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        copy()
+    return {a.name: np.array(a.bits()).tobytes() for a in copy.arrays}, text.getvalue()
+
+
+def machine_code(call):
+    resources = gl.inspect(call, arch="sm_90")
+    return resources.registers, Counter(COUNTED.findall(resources.sass))
+
+
+def assert_round_trip(call, compiled=False):
+    source = source_of(call)
+    again = printed(call, source)
+    assert outcome(again) == outcome(call), source
+    if compiled:
+        assert machine_code(again) == machine_code(call), source
+    return source
