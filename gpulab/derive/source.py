@@ -13,7 +13,6 @@ from gpulab.errors import CompileError
 from gpulab.frontend import cutile
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Kernel
-from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Program
 from gpulab.tileir.printer import print_kernel
 from gpulab.tileir.printer.specs import (
@@ -48,9 +47,9 @@ def kernel_from(source: str) -> Kernel:
 
 def general_program(call: Call) -> tuple[Program, KernelSpec]:
     """The program that assumes nothing of layouts or overlaps but what the annotations ask for."""
-    if not isinstance(call, TileCall):
+    if call.tiled is None:
         raise CompileError("Only a call of a tile kernel can be printed as cuTile source.")
-    kernel, binding = call.kernel, copy.copy(call.binding)
+    kernel, binding = call.tiled.kernel, copy.copy(call.tiled.binding)
     pairs = list(map(_general, binding.constraints, kernel.annotations))
     binding.constraints, binding.key = [pair[0] for pair in pairs], ("general", binding.key)
     parameters = {name: pair[1] for name, pair in zip(kernel.parameters, pairs, strict=True)}

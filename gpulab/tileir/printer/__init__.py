@@ -8,7 +8,7 @@ from gpulab.tileir.ir import Program
 from gpulab.tileir.printer import header, naming, text, tidy, views
 from gpulab.tileir.printer.rules import RULES
 from gpulab.tileir.printer.specs import ArraySpec, ConstantSpec, KernelSpec, ListSpec, ScalarSpec
-from gpulab.tileir.printer.writer import Writer
+from gpulab.tileir.printer.writer import SourceWriter
 
 __all__ = ["ArraySpec", "ConstantSpec", "KernelSpec", "ListSpec", "ScalarSpec", "print_kernel"]
 
@@ -19,7 +19,7 @@ def print_kernel(program: Program, spec: KernelSpec) -> str:
     What `spec` fixes is asserted in the source, so other arguments fail to compile. An op that
     cuTile can't spell raises a CompileError with its line.
     """
-    writer = Writer(program, RULES)
+    writer = SourceWriter(program, RULES)
     head = header.write(writer, spec)
     views.note_list_items(writer)
     body = tidy.nested(tidy.without_dead_code(writer.block(program.body)))

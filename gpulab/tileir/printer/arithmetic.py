@@ -4,7 +4,7 @@ from typing import Any
 
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.printer import literals
-from gpulab.tileir.printer.writer import Rule, Writer, call, refusal
+from gpulab.tileir.printer.writer import Rule, SourceWriter, call, refusal
 
 _ROUNDINGS = {
     "even": "RN", "zero": "RZ", "down": "RM", "up": "RP", "away": "RA", "approx": "APPROX",
@@ -39,7 +39,7 @@ def _applied(function: str, symbol: str | None, operands: list[str], given: dict
 def function(name: str, symbol: str | None = None, default_rounding: str = "even") -> Rule:
     """`ct.name(...)`, or the operator where there is one and no option is set."""
 
-    def rule(w: Writer, op: Op) -> None:
+    def rule(w: SourceWriter, op: Op) -> None:
         dtype = w.dtype(*op.inputs, signed=_sign(op))
         text = _applied(name, symbol, w.operands(op.inputs, dtype), options(op, default_rounding))
         w.let(op.results[0], text, dtype)
@@ -50,7 +50,7 @@ def function(name: str, symbol: str | None = None, default_rounding: str = "even
 def float_sum(name: str, symbol: str) -> Rule:
     """cuTile would contract a product that feeds only this op, unless something comes between."""
 
-    def rule(w: Writer, op: Op) -> None:
+    def rule(w: SourceWriter, op: Op) -> None:
         dtype = w.dtype(*op.inputs)
         texts = w.operands(op.inputs, dtype)
         for place, value in enumerate(op.inputs):
@@ -63,7 +63,7 @@ def float_sum(name: str, symbol: str) -> Rule:
     return rule
 
 
-def fma(w: Writer, op: Op) -> None:
+def fma(w: SourceWriter, op: Op) -> None:
     """cuTile contracts it again. A difference reaches the IR with one operand negated."""
     (x, y, z), dtype, given = op.inputs, w.dtype(*op.inputs), options(op)
 
@@ -89,7 +89,7 @@ def fma(w: Writer, op: Op) -> None:
     w.let(op.results[0], text, dtype)
 
 
-def integer_division(w: Writer, op: Op) -> None:
+def integer_division(w: SourceWriter, op: Op) -> None:
     dtype = w.dtype(*op.inputs, signed=_sign(op))
     if op.attrs["signed"] and op.attrs["rounding"] == "zero":
         raise refusal(op, "cuTile has no signed division that rounds towards zero")
@@ -101,7 +101,7 @@ def integer_division(w: Writer, op: Op) -> None:
     )
 
 
-def remainder(w: Writer, op: Op) -> None:
+def remainder(w: SourceWriter, op: Op) -> None:
     """With a sign, it is printable only as a part of `%`, which `select` finds."""
     dtype = w.dtype(*op.inputs, signed=_sign(op))
     statement = w.let(op.results[0], "%".join(w.operands(op.inputs, dtype)), dtype)
@@ -123,7 +123,7 @@ _FLOAT_MODULO = (
 )
 
 
-def _modulo(w: Writer, result: Value) -> Op | None:
+def _modulo(w: SourceWriter, result: Value) -> Op | None:
     """The remainder that this result corrects to the divisor's sign, as cuTile does for `%`."""
     for pattern, name, is_negative in (
         (_INTEGER_MODULO, "remi", ("cmpi lt", "y", 0)),
@@ -140,7 +140,7 @@ def _modulo(w: Writer, result: Value) -> Op | None:
     return None
 
 
-def select(w: Writer, op: Op) -> None:
+def select(w: SourceWriter, op: Op) -> None:
     (condition, *values), [result] = op.inputs, op.results
     if modulo := _modulo(w, result):
         dtype = w.dtype(*modulo.inputs, signed=modulo.attrs.get("signed"))
@@ -152,7 +152,7 @@ def select(w: Writer, op: Op) -> None:
     w.let(result, call("ct.where", w.loose(condition, "bool_"), *texts), dtype)
 
 
-def exclusive_or(w: Writer, op: Op) -> None:
+def exclusive_or(w: SourceWriter, op: Op) -> None:
     (x, y), dtype = op.inputs, w.dtype(*op.inputs)
     if w.facts.number(y) == (True if dtype == "bool_" else -1):
         symbol = "not " if dtype == "bool_" and not x.type.shape else "~"
@@ -161,7 +161,7 @@ def exclusive_or(w: Writer, op: Op) -> None:
         w.let(op.results[0], "^".join(w.operands(op.inputs, dtype)), dtype)
 
 
-def comparison(w: Writer, op: Op) -> None:
+def comparison(w: SourceWriter, op: Op) -> None:
     (x, y), predicate = op.inputs, op.attrs["predicate"]
     if op.attrs.get("ordered") == (predicate == "ne"):
         raise refusal(op, "in cuTile, != is true of a NaN and the other comparisons are false")
@@ -171,14 +171,14 @@ def comparison(w: Writer, op: Op) -> None:
     w.let(op.results[0], text, "bool_")
 
 
-def integer_power(w: Writer, op: Op) -> None:
+def integer_power(w: SourceWriter, op: Op) -> None:
     x, n = op.inputs
     kind = w.dtype(n, signed=True)
     exponent = w.loose(n, kind) if kind == "int32" else w.tile(n, kind)
     w.let(op.results[0], f"{w.tile(x)} ** {exponent}", w.dtype(x))
 
 
-def _converted(w: Writer, op: Op, source: str | None, dtype: str, **given: Any) -> None:
+def _converted(w: SourceWriter, op: Op, source: str | None, dtype: str, **given: Any) -> None:
     w.let(
         op.results[0],
         call(f"{w.tile(op.operand('x'), source)}.astype", f"ct.{dtype}", **given),
@@ -186,17 +186,17 @@ def _converted(w: Writer, op: Op, source: str | None, dtype: str, **given: Any) 
     )
 
 
-def float_to_float(w: Writer, op: Op) -> None:
+def float_to_float(w: SourceWriter, op: Op) -> None:
     _converted(w, op, None, literals.dtype_name(op.type.element), **options(op))
 
 
-def float_to_integer(w: Writer, op: Op) -> None:
+def float_to_integer(w: SourceWriter, op: Op) -> None:
     if op.attrs["saturating"] or op.attrs["rounding"] != "zero":
         raise refusal(op, "cuTile only truncates a float to an integer")
     _converted(w, op, None, literals.dtype_name(op.type.element, op.attrs["signed"]))
 
 
-def from_integer(w: Writer, op: Op) -> None:
+def from_integer(w: SourceWriter, op: Op) -> None:
     if options(op):
         raise refusal(op, "cuTile only rounds an integer to the nearest float")
     if op.type.element == "i1":
@@ -204,7 +204,7 @@ def from_integer(w: Writer, op: Op) -> None:
     _converted(w, op, w.dtype(*op.inputs, signed=_sign(op)), w.dtype_wanted(op.results[0]))
 
 
-def bitcast(w: Writer, op: Op) -> None:
+def bitcast(w: SourceWriter, op: Op) -> None:
     [x], [result] = op.inputs, op.results
     dtype = w.dtype_wanted(result)
     w.let(result, f"ct.bitcast({w.tile(x)}, ct.{dtype})", dtype)

@@ -10,8 +10,8 @@ from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer import literals
 from gpulab.tileir.printer.arrays import extent_count, extent_text
 from gpulab.tileir.printer.jumps import Jumps, jumps_of
-from gpulab.tileir.printer.statements import Reach, Statement, Variable, parsed
-from gpulab.tileir.printer.writer import Writer, call, refusal
+from gpulab.tileir.printer.statements import Impact, Statement, Variable, parsed
+from gpulab.tileir.printer.writer import SourceWriter, call, refusal
 
 
 class _Slot(NamedTuple):
@@ -22,7 +22,7 @@ class _Slot(NamedTuple):
     dtype: str
 
 
-def _extent_of_array(w: Writer, value: Value) -> tuple[Value, int] | None:
+def _extent_of_array(w: SourceWriter, value: Value) -> tuple[Value, int] | None:
     """The array that joins beside this value and always has it as an extent, and which one."""
     if value.type.element in ("i32", "i64") and not value.type.shape:
         for pointer in w.facts.joined[value]:
@@ -33,7 +33,7 @@ def _extent_of_array(w: Writer, value: Value) -> tuple[Value, int] | None:
     return None
 
 
-def _dtype(w: Writer, value: Value) -> str:
+def _dtype(w: SourceWriter, value: Value) -> str:
     if value.type.element == "ptr":
         return "array"
     known = [each for each in w.facts.incoming[value] if each in w.spellings]
@@ -41,7 +41,9 @@ def _dtype(w: Writer, value: Value) -> str:
     return w.dtype(*variables) if variables else w.dtype_wanted(value)
 
 
-def _slots(w: Writer, op: Op, values: Sequence[Value], omitted: Container[Value]) -> list[_Slot]:
+def _slots(
+    w: SourceWriter, op: Op, values: Sequence[Value], omitted: Container[Value]
+) -> list[_Slot]:
     """Makes variables for values that join, but for `omitted` and the extents of arrays."""
     extents = {value: found for value in values if (found := _extent_of_array(w, value))}
     own = [value for value in values if value not in extents and value not in omitted]
@@ -64,7 +66,7 @@ def _slots(w: Writer, op: Op, values: Sequence[Value], omitted: Container[Value]
 
 
 def _hand_on(
-    w: Writer,
+    w: SourceWriter,
     slots: list[_Slot],
     values: Sequence[Value],
     jump: Literal["break", "continue"] | None = None,
@@ -90,16 +92,16 @@ def _hand_on(
     w.statements += [copy, Statement(jump)] if jump else [copy]
 
 
-def leave(w: Writer, op: Op) -> None:
+def leave(w: SourceWriter, op: Op) -> None:
     """The op that owns this exit has said what it does."""
     w.exits[op]()
 
 
-def finish(w: Writer, op: Op) -> None:
+def finish(w: SourceWriter, op: Op) -> None:
     w.statements.append(Statement("return"))
 
 
-def branch(w: Writer, op: Op) -> None:
+def branch(w: SourceWriter, op: Op) -> None:
     same = {r: paths[0] for r in op.results if len(set(paths := w.facts.incoming[r])) == 1}
     same = {result: value for result, value in same.items() if value in w.spellings}
     w.spellings |= {result: w.spellings[value] for result, value in same.items()}
@@ -110,7 +112,7 @@ def branch(w: Writer, op: Op) -> None:
     w.statements.append(Statement("if", [], [parsed(w.tile(op.inputs[0]))], blocks))
 
 
-def _exits(w: Writer, loop: Op, jumps: Jumps, turns: list[_Slot], ends: list[_Slot]) -> None:
+def _exits(w: SourceWriter, loop: Op, jumps: Jumps, turns: list[_Slot], ends: list[_Slot]) -> None:
     _hand_on(w, turns, initial(loop))
     for exit in exits_of(loop):
         if exit in jumps.returns:
@@ -121,7 +123,7 @@ def _exits(w: Writer, loop: Op, jumps: Jumps, turns: list[_Slot], ends: list[_Sl
             w.exits[exit] = partial(_hand_on, w, turns, exit.inputs, "continue")
 
 
-def counted_loop(w: Writer, op: Op) -> None:
+def counted_loop(w: SourceWriter, op: Op) -> None:
     if op.attrs["unsigned"]:
         raise refusal(op, "cuTile's ranges are signed")
     [region], jumps = op.regions, jumps_of(w.facts, op)
@@ -141,11 +143,11 @@ def counted_loop(w: Writer, op: Op) -> None:
             w.spellings[result] = w.spellings[value]
 
 
-def open_loop(w: Writer, op: Op) -> None:
+def open_loop(w: SourceWriter, op: Op) -> None:
     jumps = jumps_of(w.facts, op)
     turns = _slots(w, op, carried(op), jumps.flags)
     _exits(w, op, jumps, turns, _slots(w, op, op.results, jumps.flags))
-    loop = Statement("while", blocks=[w.block(op.regions[0])], reach=Reach.WRITES)
+    loop = Statement("while", blocks=[w.block(op.regions[0])], impact=Impact.WRITES)
     if all(exit.kind is Kind.BREAK for exit in exits_of(op)):
         loop.unchanged = [slot.variable for slot in turns]
     w.statements.append(loop)

@@ -9,7 +9,7 @@ from gpulab.tileir.printer import literals
 from gpulab.tileir.printer.arithmetic import options
 from gpulab.tileir.printer.literals import tuple_of
 from gpulab.tileir.printer.statements import Statement, parsed
-from gpulab.tileir.printer.writer import Writer, call, refusal
+from gpulab.tileir.printer.writer import SourceWriter, call, refusal
 
 _FUNCTIONS = {
     (Kind.REDUCE, "sum"): "sum", (Kind.REDUCE, "product"): "prod", (Kind.REDUCE, "max"): "max",
@@ -17,7 +17,7 @@ _FUNCTIONS = {
 }  # fmt: skip
 
 
-def fold(w: Writer, op: Op) -> None:
+def fold(w: SourceWriter, op: Op) -> None:
     if not _as_builtin(w, op) and not _as_argument_of_extreme(w, op):
         _with_function(w, op)
 
@@ -34,14 +34,14 @@ def _starts_from(op: Op, dtype: str, neutral: float) -> bool:
     )
 
 
-def _with_axis_kept(w: Writer, op: Op, result: Value) -> Value | None:
+def _with_axis_kept(w: SourceWriter, op: Op, result: Value) -> Value | None:
     axis, shape = op.attrs["axis"], op.inputs[0].type.shape
     kept = (*shape[:axis], 1, *shape[axis + 1 :])
     return w.absorb_reshape(result, kept) if op.kind is Kind.REDUCE else None
 
 
 def _let(
-    w: Writer, op: Op, result: Value, name: str, dtypes: tuple[str, str], **given: Any
+    w: SourceWriter, op: Op, result: Value, name: str, dtypes: tuple[str, str], **given: Any
 ) -> None:
     """One of cuTile's own folds, from the first of `dtypes` to the second."""
     axis, kept = op.attrs["axis"], _with_axis_kept(w, op, result)
@@ -50,7 +50,7 @@ def _let(
     w.let(kept or result, text, dtypes[1])
 
 
-def _as_builtin(w: Writer, op: Op) -> bool:
+def _as_builtin(w: SourceWriter, op: Op) -> bool:
     [region] = op.regions
     step, end = region.ops[0], region.ops[-1]
     if step.inputs != region.parameters or end.inputs != step.results or not step.info.fold:
@@ -75,7 +75,7 @@ def _first_wins(predicate: str, floats: bool, propagate_nan: bool) -> tuple:
     return "ori", wins, ("andi", ties, ("cmpi lt", "i", "j"))
 
 
-def _as_argument_of_extreme(w: Writer, op: Op) -> bool:
+def _as_argument_of_extreme(w: SourceWriter, op: Op) -> bool:
     if op.kind is Kind.SCAN or len(op.inputs) != 2 or w.facts.users[op.results[0]]:
         return False
     (x, places), [region], axis = op.inputs, op.regions, op.attrs["axis"]
@@ -110,7 +110,7 @@ def _as_argument_of_extreme(w: Writer, op: Op) -> bool:
     return False
 
 
-def _with_function(w: Writer, op: Op) -> None:
+def _with_function(w: SourceWriter, op: Op) -> None:
     [region], dtypes = op.regions, [w.dtype(value) for value in op.inputs]
     identities = list(map(literals.literal, op.attrs["identities"], dtypes))
     if None in identities:

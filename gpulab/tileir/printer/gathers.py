@@ -7,9 +7,9 @@ import numpy as np
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.printer.literals import tuple_of
 from gpulab.tileir.printer.specs import ArraySpec
-from gpulab.tileir.printer.statements import Reach
+from gpulab.tileir.printer.statements import Impact
 from gpulab.tileir.printer.views import hints, ordering, update_name
-from gpulab.tileir.printer.writer import Writer, call, refusal
+from gpulab.tileir.printer.writer import SourceWriter, call, refusal
 
 
 class _Addressing(NamedTuple):
@@ -22,7 +22,7 @@ class _Addressing(NamedTuple):
     mask: Value | None
 
 
-def _terms(w: Writer, value: Value, name: str, count: int) -> list[Value] | None:
+def _terms(w: SourceWriter, value: Value, name: str, count: int) -> list[Value] | None:
     """The operands of a chain such as `(a + b) + c`."""
     if count == 1:
         return [value]
@@ -31,7 +31,7 @@ def _terms(w: Writer, value: Value, name: str, count: int) -> list[Value] | None
     return [*rest, op.operand("y")] if op and rest else None
 
 
-def _indices(w: Writer, base: Value, offset: Value | None, rank: int) -> list[Value] | None:
+def _indices(w: SourceWriter, base: Value, offset: Value | None, rank: int) -> list[Value] | None:
     if offset is None or rank == 0:
         return [] if offset is None and rank == 0 else None
     indices = []
@@ -43,7 +43,7 @@ def _indices(w: Writer, base: Value, offset: Value | None, rank: int) -> list[Va
     return indices if indices and offset.type.element == "i64" else None
 
 
-def _is_bounds_check(w: Writer, mask: Value, base: Value, indices: list[Value]) -> bool:
+def _is_bounds_check(w: SourceWriter, mask: Value, base: Value, indices: list[Value]) -> bool:
     tests = _terms(w, mask, "andi", len(indices))
     for axis, test in enumerate(tests or ()):
         found = {"index": indices[axis]}
@@ -54,7 +54,7 @@ def _is_bounds_check(w: Writer, mask: Value, base: Value, indices: list[Value]) 
     return tests is not None
 
 
-def _addressing(w: Writer, op: Op) -> _Addressing:
+def _addressing(w: SourceWriter, op: Op) -> _Addressing:
     pointer, mask = op.operand("pointer"), next(iter(op.operands.get("mask", ())), None)
     base, offset = w.facts.unbroadcast(pointer), None
     if moved := w.facts.made(pointer, "offset"):
@@ -71,7 +71,7 @@ def _addressing(w: Writer, op: Op) -> _Addressing:
     return _Addressing(base, offset, indices, indices == [], mask)
 
 
-def _integers(w: Writer, values: list[Value]) -> list[str]:
+def _integers(w: SourceWriter, values: list[Value]) -> list[str]:
     """Indices or offsets, less the widening and the broadcasts that cuTile does by itself."""
     whole = np.broadcast_shapes(*map(w.loose_shape, values)) == values[0].type.shape
     texts = []
@@ -90,7 +90,7 @@ def _integers(w: Writer, values: list[Value]) -> list[str]:
     return texts
 
 
-def _access(w: Writer, op: Op, names: tuple[str, str], *operands: str, **given: Any) -> str:
+def _access(w: SourceWriter, op: Op, names: tuple[str, str], *operands: str, **given: Any) -> str:
     """`names` are those of the function that takes indices, and of the method of raw memory."""
     base, offset, indices, checked, mask = _addressing(w, op)
     array, spec = w.array(base)
@@ -107,14 +107,14 @@ def _access(w: Writer, op: Op, names: tuple[str, str], *operands: str, **given: 
     )
 
 
-def _value(w: Writer, value: Value, spec: ArraySpec) -> str:
+def _value(w: SourceWriter, value: Value, spec: ArraySpec) -> str:
     """An atomic broadcasts a literal before it looks at its dtype, so that must be right."""
     if w.op.attrs.get("mode") and spec.dtype not in ("int32", "float32"):
         return w.tile(w.facts.unbroadcast(value), spec.dtype)
     return w.loose(value, spec.dtype)
 
 
-def _spec(w: Writer, op: Op) -> ArraySpec:
+def _spec(w: SourceWriter, op: Op) -> ArraySpec:
     return w.array(_addressing(w, op).base)[1]
 
 
@@ -124,21 +124,21 @@ def _latency(op: Op) -> int | None:
     return hints(op)["latency"]
 
 
-def gather(w: Writer, op: Op) -> None:
+def gather(w: SourceWriter, op: Op) -> None:
     dtype = _spec(w, op).dtype
     paddings = (value for value in op.operands.get("padding", ()) if w.facts.bits(value) != 0)
     padding = next((w.loose(value, dtype) for value in paddings), None)
     text = _access(w, op, ("gather", "load"), padding_value=padding, latency=_latency(op))
-    w.let(op.results[0], text, dtype, "tile", Reach.READS)
+    w.let(op.results[0], text, dtype, "tile", Impact.READS)
 
 
-def scatter(w: Writer, op: Op) -> None:
+def scatter(w: SourceWriter, op: Op) -> None:
     w.do(_access(w, op, ("scatter", "store"), "value", latency=_latency(op)))
 
 
-def atomic(w: Writer, op: Op) -> None:
+def atomic(w: SourceWriter, op: Op) -> None:
     spec = _spec(w, op)
     name = f"atomic_{update_name(op, spec) if 'mode' in op.attrs else 'cas'}"
     operands = [each for each in ("expected", "value") if each in op.operands]
     text = _access(w, op, (name, name), *operands, **ordering(op, "acq_rel", "device"))
-    w.let(op.results[0], text, spec.dtype, "old", Reach.WRITES)
+    w.let(op.results[0], text, spec.dtype, "old", Impact.WRITES)

@@ -25,7 +25,7 @@ from gpulab.tileir.printer.specs import (
     leaves,
 )
 from gpulab.tileir.printer.statements import Block, Statement, Variable, parsed
-from gpulab.tileir.printer.writer import Writer, call
+from gpulab.tileir.printer.writer import SourceWriter, call
 
 _SUBJECTS_IN_A_ROW = 5
 
@@ -38,7 +38,7 @@ class Header:
     guards: Block = field(default_factory=list)
 
 
-def write(w: Writer, spec: KernelSpec) -> Header:
+def write(w: SourceWriter, spec: KernelSpec) -> Header:
     """Also tells `w` how to spell the program's parameters."""
     hints = {identifier(name): _hint(hint) for name, hint in spec.hints.items()}
     decorator = call("ct.kernel", **hints) if hints else "ct.kernel"
@@ -71,7 +71,7 @@ def _hint(hint: int | Mapping[str, int]) -> str:
     return str(int(hint))
 
 
-def _bind(w: Writer, spec: KernelSpec, found: list[tuple[str, Leaf]]) -> None:
+def _bind(w: SourceWriter, spec: KernelSpec, found: list[tuple[str, Leaf]]) -> None:
     wanted = [element for _, leaf in found for element in _elements(leaf)]
     given = [value.type.element for value in w.program.body.parameters]
     if wanted != given:

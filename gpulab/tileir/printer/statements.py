@@ -9,7 +9,7 @@ from typing import Literal
 from gpulab.errors import CompileError
 
 
-class Reach(IntEnum):
+class Impact(IntEnum):
     """What a statement does beyond its targets, which limits how far it may move."""
 
     NOTHING = 0
@@ -45,7 +45,7 @@ class Statement:
     targets: list[Variable] = field(default_factory=list)
     values: list[ast.expr] = field(default_factory=list)
     blocks: list[list["Statement"]] = field(default_factory=list)
-    reach: Reach = Reach.NOTHING
+    impact: Impact = Impact.NOTHING
     parameters: list[Variable] = field(default_factory=list)
     unchanged: list[Variable] = field(default_factory=list)
     problem: CompileError | None = None

@@ -23,7 +23,7 @@ _MODULES = {"math": "math", "typing": "typing", "ct": "cuda.tile"}
 def module(header: Header, body: Block, names: Names) -> str:
     imports = {name: _import(name, names.of[name]) for name in names.globals}
     own = imports.pop("ct")
-    layout = _Layout(names, body)
+    layout = _Typesetter(names, body)
     parameters = [
         names.of[variable.key] + (f": {layout.text(annotation)}" if annotation else "")
         for variable, annotation in header.annotations.items()
@@ -60,7 +60,7 @@ def _bracketed(indent: str, head: str, items: list[str], tail: str = "") -> list
     return [f"{indent}{head}(", *rows, f"{indent}){tail}"]
 
 
-class _Layout:
+class _Typesetter:
     def __init__(self, names: Names, body: Block) -> None:
         self.names = names.of
         self.read = {key for s in walk(body) for key in keys_in(s.values)}

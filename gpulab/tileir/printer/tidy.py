@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpulab.tileir.printer.statements import (
     Block,
-    Reach,
+    Impact,
     Statement,
     Substitution,
     key_of,
@@ -31,7 +31,7 @@ def without_dead_code(body: Block) -> Block:
                 pairs = zip(s.targets, reads[s], strict=True)
                 wanted = [keys for target, keys in pairs if target.key in live]
             elif (
-                s.reach is Reach.WRITES
+                s.impact is Impact.WRITES
                 or (s.form == "return" and in_needed_function)
                 or (s.form in ("break", "continue") and in_needed_loop)
                 or (s.form in ("let", "def") and any(target.key in live for target in s.targets))
@@ -97,12 +97,12 @@ class _Nesting:
             if not self._as_expression(s, hoisted | movable) and len(s.values) == 1:
                 self._nest_into(s, hoisted | movable)
             if loops or s.form == "def":
-                pure = {k: v for k, v in (hoisted | movable).items() if v.reach is Reach.NOTHING}
+                pure = {k: v for k, v in (hoisted | movable).items() if v.impact is Impact.NOTHING}
                 s.blocks = [self.block(s.blocks[0], pure if loops else {})]
-            if s.reach is Reach.WRITES or (s.blocks and s.form != "def"):
+            if s.impact is Impact.WRITES or (s.blocks and s.form != "def"):
                 movable.clear()
-            elif s.reach is Reach.READS:
-                movable = {k: v for k, v in movable.items() if v.reach is not Reach.WRITES}
+            elif s.impact is Impact.READS:
+                movable = {k: v for k, v in movable.items() if v.impact is not Impact.WRITES}
             # A function reads variables when it is called, so its call stays beside it.
             if index and block[index - 1].form == "def":
                 self._as_lambda(block[index - 1], s)
@@ -117,7 +117,7 @@ class _Nesting:
                 limit = _OVERFULL if piece <= _SHORT else _FULL
                 if _length(s) + piece <= limit or key_of(s.values[0]) == key:
                     s.values = [Substitution({key: source.values[0]}).visit(s.values[0])]
-                    s.reach = max(s.reach, source.reach)
+                    s.impact = max(s.impact, source.impact)
                     self.moved.add(source)
 
     def _as_lambda(self, function: Statement, user: Statement) -> None:
@@ -145,6 +145,6 @@ class _Nesting:
             same = isinstance(each, ast.BoolOp) and type(each.op) is type(operator)
             operands += each.values if same else [each]  # type: ignore[attr-defined]
         s.form, s.targets, s.blocks = "let", rest.targets, []
-        s.values, s.reach = [ast.BoolOp(operator, operands)], max(s.reach, rest.reach)
+        s.values, s.impact = [ast.BoolOp(operator, operands)], max(s.impact, rest.impact)
         s.targets[0].joins = False
         return True

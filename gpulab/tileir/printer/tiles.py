@@ -3,10 +3,10 @@
 from gpulab.tileir.ir import Op
 from gpulab.tileir.printer import literals
 from gpulab.tileir.printer.literals import tuple_of
-from gpulab.tileir.printer.writer import Rule, Writer, call
+from gpulab.tileir.printer.writer import Rule, SourceWriter, call
 
 
-def constant(w: Writer, op: Op) -> None:
+def constant(w: SourceWriter, op: Op) -> None:
     [result] = op.results
     dtype, bits = w.dtype_wanted(result), literals.elements(op.attrs["value"], op.type)
     text = literals.constant(bits, dtype, op.type.shape)
@@ -18,20 +18,20 @@ def constant(w: Writer, op: Op) -> None:
         w.spell(result, text, dtype)
 
 
-def iota(w: Writer, op: Op) -> None:
+def iota(w: SourceWriter, op: Op) -> None:
     dtype = w.dtype_wanted(op.results[0])
     w.let(op.results[0], f"ct.arange({op.type.size}, dtype=ct.{dtype})", dtype, "lanes")
 
 
 def of_grid(function: str) -> Rule:
-    def rule(w: Writer, op: Op) -> None:
+    def rule(w: SourceWriter, op: Op) -> None:
         for axis, result in enumerate(op.results):
             w.let_if_named(result, f"ct.{function}({axis})", "int32")
 
     return rule
 
 
-def reshape(w: Writer, op: Op) -> None:
+def reshape(w: SourceWriter, op: Op) -> None:
     if op.type.element == "ptr":  # the access that uses it looks through it
         return
     [x], new = op.inputs, op.type.shape
@@ -43,25 +43,25 @@ def reshape(w: Writer, op: Op) -> None:
     w.let(op.results[0], w.tile(x) + suffix, w.dtype(x))
 
 
-def broadcast(w: Writer, op: Op) -> None:
+def broadcast(w: SourceWriter, op: Op) -> None:
     if op.type.element != "ptr":
         source = w.facts.unbroadcast(op.results[0])
         w.let(op.results[0], f"ct.broadcast_to({w.tile(source)}, {op.type.shape})", w.dtype(source))
 
 
-def permute(w: Writer, op: Op) -> None:
+def permute(w: SourceWriter, op: Op) -> None:
     [x], axes = op.inputs, tuple(op.attrs["permutation"])
     suffix = ".transpose()" if axes == (1, 0) else f".permute({axes})"
     w.let(op.results[0], w.tile(x) + suffix, w.dtype(x))
 
 
-def cat(w: Writer, op: Op) -> None:
+def cat(w: SourceWriter, op: Op) -> None:
     dtype = w.dtype(*op.inputs)
     parts = tuple_of(w.tile(value, dtype) for value in op.inputs)
     w.let(op.results[0], call("ct.cat", parts, op.attrs["axis"]), dtype)
 
 
-def extract(w: Writer, op: Op) -> None:
+def extract(w: SourceWriter, op: Op) -> None:
     (x, *index), [result] = op.inputs, op.results
     if op.type.size == 1:
         result = w.absorb_reshape(result, ()) or result
@@ -69,24 +69,24 @@ def extract(w: Writer, op: Op) -> None:
     w.let(result, text, w.dtype(x))
 
 
-def insert(w: Writer, op: Op) -> None:
+def insert(w: SourceWriter, op: Op) -> None:
     part, x, *index = op.inputs
     dtype = w.dtype(x, part)
     text = call("ct.insert", w.tile(x, dtype), tuple_of(map(w.index, index)), w.tile(part, dtype))
     w.let(op.results[0], text, dtype)
 
 
-def pack(w: Writer, op: Op) -> None:
+def pack(w: SourceWriter, op: Op) -> None:
     w.let(op.results[0], f"ct.pack_to_bytes({w.tile(op.operand('x'))})", "uint8")
 
 
-def unpack(w: Writer, op: Op) -> None:
+def unpack(w: SourceWriter, op: Op) -> None:
     dtype = w.dtype_wanted(op.results[0])
     text = call("ct.unpack_from_bytes", w.tile(op.operand("x"), "uint8"), f"ct.{dtype}")
     w.let(op.results[0], text, dtype)
 
 
-def product(w: Writer, op: Op) -> None:
+def product(w: SourceWriter, op: Op) -> None:
     x, y, total = op.inputs
     signs = op.attrs.get("signed", True), op.attrs.get("signed_rhs", True), True
     texts = [w.tile(v, w.dtype(v, signed=s)) for v, s in zip((x, y, total), signs, strict=True)]
@@ -94,6 +94,6 @@ def product(w: Writer, op: Op) -> None:
     w.let(op.results[0], text, w.dtype(total, signed=True), "acc")
 
 
-def scaled_product(w: Writer, op: Op) -> None:
+def scaled_product(w: SourceWriter, op: Op) -> None:
     texts = (w.tile(op.operand(name)) for name in ("x", "x_scale", "y", "y_scale", "acc"))
     w.let(op.results[0], call("ct.mma_scaled", *texts), w.dtype(op.operand("acc")), "acc")

@@ -7,8 +7,8 @@ from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.arrays import extent_count, extent_text
 from gpulab.tileir.printer.literals import tuple_of
 from gpulab.tileir.printer.specs import ArraySpec, ListSpec
-from gpulab.tileir.printer.statements import Reach
-from gpulab.tileir.printer.writer import POINTERS_AS_DATA, Writer, call, refusal
+from gpulab.tileir.printer.statements import Impact
+from gpulab.tileir.printer.writer import POINTERS_AS_DATA, SourceWriter, call, refusal
 
 _PADDINGS = {"0.0": "ZERO", "-0.0": "NEG_ZERO", "nan": "NAN", "inf": "POS_INF", "-inf": "NEG_INF"}
 _SCOPES = {"block": "BLOCK", "device": "DEVICE", "system": "SYS"}
@@ -43,7 +43,7 @@ def update_name(op: Op, spec: ArraySpec) -> str:
     return _UPDATES.get(mode, mode)
 
 
-def offset(w: Writer, op: Op) -> None:
+def offset(w: SourceWriter, op: Op) -> None:
     """A slice. If it is the address of one element instead, this statement is dead."""
     if op.type.shape:
         return
@@ -70,12 +70,12 @@ def _rebuilt(array: str, shape: str, strides: str) -> str:
     return call("ct.Array.from_foreign", f"{array}.foreign_pointer", shape, strides)
 
 
-def pointer_from_integer(w: Writer, op: Op) -> None:
+def pointer_from_integer(w: SourceWriter, op: Op) -> None:
     if not w.arrays.is_undefined(op.results[0]):
         raise refusal(op, POINTERS_AS_DATA)
 
 
-def list_item(w: Writer, load: Op, spec: ListSpec) -> tuple[Value | None, list[Value | None]]:
+def list_item(w: SourceWriter, load: Op, spec: ListSpec) -> tuple[Value | None, list[Value | None]]:
     """The pointer and the extents that are taken from this row of a list's table."""
     words: list[Value | None] = [None] * (1 + extent_count(spec.item))
     for extract in w.facts.users[load.results[0]]:
@@ -91,7 +91,7 @@ def list_item(w: Writer, load: Op, spec: ListSpec) -> tuple[Value | None, list[V
     return words[0], words[1:]
 
 
-def note_list_items(w: Writer) -> None:
+def note_list_items(w: SourceWriter) -> None:
     """A loop may carry an item that is loaded further down, so they are all found first."""
     for op in w.facts.ops:
         spec = op.kind is Kind.LOAD and w.arrays.spec(op.operand("pointer"))
@@ -101,7 +101,7 @@ def note_list_items(w: Writer) -> None:
                 w.arrays.add(pointer, spec.item, extents)
 
 
-def _load_item(w: Writer, op: Op, spec: ListSpec) -> None:
+def _load_item(w: SourceWriter, op: Op, spec: ListSpec) -> None:
     pointer, extents = list_item(w, op, spec)
     item = f"{w.spellings[op.operand('pointer')].text}[{w.index(op.operand('index'))}]"
     if pointer:
@@ -112,7 +112,7 @@ def _load_item(w: Writer, op: Op, spec: ListSpec) -> None:
             w.spell(extent, extent_text(item, spec.item, slot), w.dtype(extent, signed=True))
 
 
-def _viewed(w: Writer, op: Op) -> tuple[str, ArraySpec]:
+def _viewed(w: SourceWriter, op: Op) -> tuple[str, ArraySpec]:
     """The array with the shape and strides that the op has."""
     pointer, shape, strides = op.operand("pointer"), op.operands["shape"], op.operands["strides"]
     array, spec = w.array(pointer)
@@ -139,7 +139,7 @@ def _tiled_view(op: Op, array: str, padding: str | None = None) -> str:
     return call(f"{array}.tiled_view", view.tile, padding_mode=padding, traversal_steps=steps)
 
 
-def _index(w: Writer, op: Op) -> str:
+def _index(w: SourceWriter, op: Op) -> str:
     view, texts = op.attrs["view"], []
     for axis, value in enumerate(op.operands["index"]):
         if view.sparse_axis is None:
@@ -151,7 +151,7 @@ def _index(w: Writer, op: Op) -> str:
     return tuple_of(texts)
 
 
-def _access(w: Writer, op: Op, verb: str, array: str, last: object) -> str:
+def _access(w: SourceWriter, op: Op, verb: str, array: str, last: object) -> str:
     """A load, whose last argument is the shape, or a store, whose last is the tile."""
     view, index = op.attrs["view"], _index(w, op)
     padding = None if view.padding is None else f"ct.PaddingMode.{_PADDINGS[repr(view.padding)]}"
@@ -171,18 +171,18 @@ def _access(w: Writer, op: Op, verb: str, array: str, last: object) -> str:
     return call(function, array, index, *value, padding_mode=padding, **hints(op))
 
 
-def load(w: Writer, op: Op) -> None:
+def load(w: SourceWriter, op: Op) -> None:
     if isinstance(table := w.spec(op.operand("pointer")), ListSpec):
         _load_item(w, op, table)
         return
     (array, spec), [result], view = _viewed(w, op), op.results, op.attrs["view"]
     if op.type.size == 1 and view.sparse_axis is None and view.steps == view.tile:
         result = w.absorb_reshape(result, ()) or result
-    reach = Reach.READS if op.attrs["order"] == "weak" else Reach.WRITES
-    w.let(result, _access(w, op, "load", array, result.type.shape), spec.dtype, "tile", reach)
+    impact = Impact.READS if op.attrs["order"] == "weak" else Impact.WRITES
+    w.let(result, _access(w, op, "load", array, result.type.shape), spec.dtype, "tile", impact)
 
 
-def store(w: Writer, op: Op) -> None:
+def store(w: SourceWriter, op: Op) -> None:
     (array, spec), value = _viewed(w, op), op.operand("value")
     if value.type.size == 1 and not w.loose_shape(value) and op.attrs["view"].sparse_axis is None:
         w.do(_access(w, op, "store", array, w.loose(value, spec.dtype)))
@@ -190,7 +190,7 @@ def store(w: Writer, op: Op) -> None:
         w.do(_access(w, op, "store", array, w.tile(value, spec.dtype)))
 
 
-def update(w: Writer, op: Op) -> None:
+def update(w: SourceWriter, op: Op) -> None:
     array, spec = _viewed(w, op)
     if ordering(op, "relaxed", "device") or op.attrs["mode"] == "xchg":
         raise refusal(op, "cuTile's updates of a tile are relaxed, device-wide and never exchanges")
@@ -198,7 +198,7 @@ def update(w: Writer, op: Op) -> None:
     w.do(call(method, _index(w, op), w.tile(op.operand("value"), spec.dtype)))
 
 
-def tile_counts(w: Writer, op: Op) -> None:
+def tile_counts(w: SourceWriter, op: Op) -> None:
     (array, _), view = _viewed(w, op), op.attrs["view"]
     for axis, result in enumerate(op.results):
         if view.steps == view.tile:

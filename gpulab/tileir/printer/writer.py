@@ -12,10 +12,10 @@ from gpulab.tileir.printer import literals
 from gpulab.tileir.printer.arrays import Arrays, Number, type_of
 from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.printer.specs import ArraySpec, ListSpec
-from gpulab.tileir.printer.statements import Block, Reach, Statement, Variable, parsed
+from gpulab.tileir.printer.statements import Block, Impact, Statement, Variable, parsed
 from gpulab.tileir.printer.user_names import UserNames
 
-Rule = Callable[["Writer", Op], None]
+Rule = Callable[["SourceWriter", Op], None]
 POINTERS_AS_DATA = "it treats pointers as data, or mixes arrays of different types"
 _SIGN_SEARCH_DEPTH = 3
 
@@ -37,7 +37,7 @@ def call(function: str, *arguments: object, **options: object) -> str:
     return f"{function}({', '.join([*map(str, arguments), *given])})"
 
 
-class Writer:
+class SourceWriter:
     def __init__(self, program: Program, rules: Mapping[str, Rule]) -> None:
         self.program, self.rules = program, rules
         self.facts = Facts(program)
@@ -77,10 +77,10 @@ class Writer:
         self.spellings[value] = Spelling(f"({text})", dtype)
 
     def let(
-        self, value: Value, text: str, dtype: str, stem: str = "t", reach: Reach = Reach.NOTHING
+        self, value: Value, text: str, dtype: str, stem: str = "t", impact: Impact = Impact.NOTHING
     ) -> Statement:
         variable = self.variable_for(value, dtype, self.user_names.of_result(value), stem)
-        self.statements.append(Statement("let", [variable], [parsed(text)], reach=reach))
+        self.statements.append(Statement("let", [variable], [parsed(text)], impact=impact))
         return self.statements[-1]
 
     def let_if_named(self, value: Value, text: str, dtype: str) -> None:
@@ -90,7 +90,7 @@ class Writer:
             self.spell(value, text, dtype)
 
     def do(self, text: str) -> None:
-        self.statements.append(Statement("let", [], [parsed(text)], reach=Reach.WRITES))
+        self.statements.append(Statement("let", [], [parsed(text)], impact=Impact.WRITES))
 
     def absorb_reshape(self, value: Value, shape: tuple[int, ...]) -> Value | None:
         """If the value is only ever given this shape, the caller is to print that result instead."""
