@@ -102,7 +102,7 @@ def _examine() -> Iterator[tuple[str, str, str]]:
             except Error:
                 yield "missing", name, toolchain.CURE
     if len(folders := headers.folders()) == len(headers.PACKAGES):
-        yield "ok", "C++ headers", ", ".join(folders)
+        yield "ok", "C++ headers", ", ".join(dict.fromkeys(folders))
     else:
         yield "absent", "C++ headers", toolchain.CURE
     if reason := devices.why_no_gpu():

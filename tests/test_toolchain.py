@@ -10,7 +10,7 @@ import gpulab as gl
 from gpulab import cache
 from gpulab.backends.cuda import headers, linking, toolchain
 from gpulab.examples import softmax
-from gpulab.stats import objectives
+from gpulab.stats import objectives, on_cuda
 
 pytestmark = pytest.mark.smoke
 LIBRARIES = """
@@ -91,7 +91,7 @@ def test_a_function_that_is_defined_twice(options):
 )
 def test_the_kernels_of_fits_integrals_and_samples(file, row):
     code = objectives.guarded((lambda p, x: p[0] * x) if row else (lambda p: p[0] ** 2))
-    assert objectives.on_gpu(code, file, "sm_90", 1, row).cubin.startswith(b"\x7fELF")
+    assert on_cuda.image_around(code, file, "sm_90", 1, row).cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,17 @@ def test_the_kernels_of_fits_integrals_and_samples(file, row):
 def test_another_version_of_any_part_misses_the_cache(part, monkeypatch):
     ltoir = [grow.python_code.ltoir(grow.signature, "grow", "sm_90")]
     source = f'#include <cuda_fp16.h>\nextern "C" __device__ double grow(double); {CALLER}'
-    linking.build(source, ltoir=ltoir)
+    ptx = [grow.python_code.ptx(grow.signature, "grow", "sm_90")]
+
+    def build():
+        linking.build(source, ltoir=ltoir)
+        linking.build(source, ptx=ptx, options=["-rdc=true"])
+
+    build()
     stored, stamp = [], cache.stamp
     monkeypatch.setattr(cache, "store", lambda key, data: stored.append(key))
-    linking.build(source, ltoir=ltoir)
+    build()
     assert not stored
     monkeypatch.setattr(cache, "stamp", lambda f: part in Path(f).name or stamp(f))
-    linking.build(source, ltoir=ltoir)
+    build()
     assert stored

@@ -13,6 +13,8 @@ import numpy as np
 from llvmlite import ir
 from numba import carray, farray, types
 
+from gpulab.backends.cuda import toolchain
+from gpulab.cache import stamp
 from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.errors import CompileError, Location
@@ -165,4 +167,4 @@ def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bo
 
 def versions() -> tuple:
     """Of all that shapes the compiled code, for a cache's key."""
-    return version("numba-cuda"), nvvm.NVVM().get_version(), nvvm.NVVM().get_ir_version()
+    return version("numba"), version("numba-cuda"), stamp(toolchain.library("nvvm"))

@@ -9,7 +9,8 @@ from cuda import pathfinder
 
 from gpulab import cache
 
-PACKAGES = ("cudart", "cccl")  # cooperative groups are in the first, libcu++ and CUB in the second
+# These have cooperative groups; libcu++ and CUB; and crt/, which mma.h includes.
+PACKAGES = ("cudart", "cccl", "nvcc")
 _ANGLED = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(\w[\w/-]*(?:\.\w+)?)>", re.M)
 _OUTSIDE_TEXT = re.compile(r"include|import|embed|__DATE__|__TIME")
 _OUTSIDE_FLAG = re.compile(r"(^|\s)(-I|@)|include|header|pch|options-file|optf|__DATE__|__TIME")

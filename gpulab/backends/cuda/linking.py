@@ -97,8 +97,8 @@ def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[st
     `options` go to nvlink with `lto`, and else to ptxas. Those two are as new as the NVVM that
     Numba's code comes from. nvJitLink, which PyTorch pins, may be too old to read that code.
     """
-    nvvm = toolchain.library("nvvm")
-    tools = [cache.stamp(each) for each in (nvvm, *map(toolchain.require, ("ptxas", "nvlink")))]
+    generator = toolchain.library("nvvm") if lto else toolchain.require("ptxas")
+    tools = cache.stamp(generator), cache.stamp(toolchain.require("nvlink"))
     key = cache.key("nvlink", tools, arch, lto, list(objects), list(options))
     if stored := cache.load(key):
         return stored
@@ -115,7 +115,7 @@ def link(objects: Sequence[bytes], arch: str, *, lto: bool, options: Sequence[st
         if lto:
             # nvlink looks for the library by this name, which the wheel doesn't have.
             (folder / "lib64").mkdir()
-            (folder / "lib64" / "libnvvm.so").symlink_to(nvvm)
+            (folder / "lib64" / "libnvvm.so").symlink_to(generator)
             flags = ["-lto", f"-nvvmpath={folder}", "-Xptxas=-lineinfo", *options]
         run("nvlink", *flags, *inputs, "-o", folder / "linked")
         cubin = (folder / "linked").read_bytes()

@@ -133,6 +133,14 @@ def compiler_version() -> str:
     return found[1] if found else report.strip()
 
 
+@memoize
+def _companions() -> list[tuple]:
+    """tileiras hands its work to these, which it finds by its own place. pip updates each alone."""
+    root = Path(require("tileiras")).resolve().parent.parent
+    files = (root / name for name in ("bin/ptxas", "lib/libnvvm.so.4", "nvvm/lib64/libnvvm.so"))
+    return [cache.stamp(file) for file in files if file.exists()]
+
+
 def compiler_pool() -> ThreadPoolExecutor:
     """A thread for each core, each to wait for a compiler process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -142,7 +150,7 @@ def compiler_pool() -> ThreadPoolExecutor:
 def assemble(bytecode: bytes, arch: str, level: int, timeout_s: float = _TIMEOUT_S) -> Binary:
     """Threads may call this at once: the work is done in a process of its own."""
     identity = identity_of(bytecode)
-    key = cache.key("cubin", compiler_version(), arch, level, identity.digest)
+    key = cache.key("cubin", compiler_version(), _companions(), arch, level, identity.digest)
     if (stored := cache.load(key)) is None:
         with tempfile.TemporaryDirectory() as folder:
             source, output, report = (Path(folder, name) for name in ("input", "cubin", "remarks"))
