@@ -11,7 +11,7 @@ _BETWEEN_LINES_S = 0.5
 
 
 @dataclass(frozen=True)
-class TasksDone:
+class TasksDone(events.Event):
     done: int
     total: int
 
@@ -20,11 +20,11 @@ class Progress:
     """Emits events, and keeps one line up to date on standard error."""
 
     def __init__(self, prints: bool) -> None:
-        self.prints, self.start = prints, time.monotonic()
+        self.prints, self.start, self.job = prints, time.monotonic(), events.new_job()
         self.printed: float | None = None
 
     def __call__(self, done: int, total: int) -> None:
-        events.emit(TasksDone(done, total))
+        events.emit(TasksDone(done, total, job=self.job))
         seconds = time.monotonic() - self.start
         due = self.printed is None or done == total or seconds - self.printed > _BETWEEN_LINES_S
         if self.prints and done and seconds >= QUIET_S and due:

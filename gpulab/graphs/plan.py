@@ -54,14 +54,14 @@ class Plan(Result, ABC):
             runs.finish(start(), keep=self._keep)
             return
         before = self.trace
-        runs.announce(self.dag, self.engine)
+        job = runs.announce(self.dag, self.engine)
         try:
-            runs.finish(start(), keep=self._keep, live=True)
+            runs.finish(start(), keep=self._keep, job=job)
         except BaseException as error:
             taken = None if self.trace is before else self.trace
-            events.emit(runs.RunEnded(taken, runs.explanation(error)))
+            events.emit(runs.RunEnded(taken, runs.explanation(error), job=job))
             raise
-        events.emit(runs.RunEnded(self.trace, None))
+        events.emit(runs.RunEnded(self.trace, None, job=job))
 
     def _keep(self, trace: Trace) -> None:
         self.trace = trace

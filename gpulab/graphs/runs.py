@@ -20,7 +20,7 @@ _SECONDS_TO_STOP = 30.0
 
 
 @dataclass(frozen=True, repr=False)
-class RunStarted(Result):
+class RunStarted(Result, events.Event):
     """Displayed, it is a view that follows the run."""
 
     dag: Dag
@@ -31,7 +31,7 @@ class RunStarted(Result):
 
 
 @dataclass(frozen=True)
-class RunProgress:
+class RunProgress(events.Event):
     """`trace` is the run so far."""
 
     trace: Trace
@@ -39,7 +39,7 @@ class RunProgress:
 
 
 @dataclass(frozen=True)
-class RunEnded:
+class RunEnded(events.Event):
     """`trace` is None if the run could not start, or the device was lost."""
 
     trace: Trace | None
@@ -116,24 +116,28 @@ def overflowed(dag: Dag, task: int, stack_bytes: int, cure: str) -> GraphError:
     )
 
 
-def announce(dag: Dag, engine: str) -> None:
-    """Comes before a live run. In a notebook, a view then follows it."""
-    started = RunStarted(dag, engine)
+def announce(dag: Dag, engine: str) -> int:
+    """Comes before a live run, and gives its job's id. In a notebook, a view then follows it."""
+    started = RunStarted(dag, engine, job=events.new_job())
     if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
         started._ipython_display_()
     events.emit(started)
+    return started.job
 
 
-def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, live: bool = False) -> None:
-    """Waits for the run, or stops it on an interrupt. `keep` gets its trace, however it ends."""
+def finish(run: Run, *, keep: Callable[[Trace], None] | None = None, job: int = 0) -> None:
+    """Waits for the run, or stops it on an interrupt. `keep` gets its trace, however it ends.
+
+    A live run has a `job`, from `announce`.
+    """
     began = time.perf_counter_ns()
     failed, problem = None, None
     try:
         pause = _SECONDS_BETWEEN_REPORTS / 4
         while not run.wait(pause):
             reported = time.perf_counter()
-            if live:
-                events.emit(RunProgress(run.trace(), run.elapsed_ns(began)))
+            if job:
+                events.emit(RunProgress(run.trace(), run.elapsed_ns(began), job=job))
             # A report takes the GIL from a run on the CPU, so a slow one comes less often.
             pause = max(_SECONDS_BETWEEN_REPORTS, 20 * (time.perf_counter() - reported))
         if failure := run.failure():

@@ -53,7 +53,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class TrialDone:
+class TrialDone(events.Event):
     """A contender's trial comes a second time, with a better figure."""
 
     index: int
@@ -89,9 +89,9 @@ class Search:
         self.has_slack = False
         self.ready: Worker | None = None
 
-    def run(self) -> tuple[list[Trial], bool]:
-        """The trials, and whether an interrupt cut them short."""
-        self.pool = compiler_pool()
+    def run(self, job: int) -> tuple[list[Trial], bool]:
+        """The trials, and whether an interrupt cut them short. `job` is for the events."""
+        self.job, self.pool = job, compiler_pool()
         with lease(self.call.device) as self.turn:
             try:
                 compares = not self.expected or self._skips()
@@ -117,7 +117,7 @@ class Search:
 
     def _record(self, index: int, status: str, median_us: float | None, message: str = "") -> None:
         self.trials[index] = Trial(self.configs[index], status, median_us, message)
-        events.emit(TrialDone(index, self.trials[index]))
+        events.emit(TrialDone(index, self.trials[index], job=self.job))
 
     def _untuned(self) -> Candidate:
         return Candidate.of(self.call, binary_of(self.call, self.arch.name) if self.timed else None)

@@ -1,8 +1,8 @@
 """`gl.tune`: the fastest configuration that gives the right answer."""
 
 import hashlib
+import inspect
 import json
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -66,14 +66,14 @@ class Tuning(Result):
 
 
 @dataclass(frozen=True)
-class TuningStarted:
+class TuningStarted(events.Event):
     kernel: str
     configs: list[Config]
     device: str
 
 
 @dataclass(frozen=True)
-class TuningDone:
+class TuningDone(events.Event):
     """`tuning` is None if the search raised an error."""
 
     tuning: Tuning | None
@@ -95,8 +95,8 @@ def tune(
     of the untuned time.
     """
     call = require_tiled(call, "tune")
-    caller = sys._getframe(1)
-    namespace = caller.f_globals | dict(caller.f_locals)
+    caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+    namespace = caller.f_globals | dict(caller.f_locals) if caller else {}
     return tune_as(call, call, namespace, space, expect, (rtol, atol), timeout_s)
 
 
@@ -116,7 +116,8 @@ def tune_as(
     Precision.require_valid(*tolerance)
     candidates = [_replaced(call, config) for config in configs]
     device = call.device.name
-    events.emit(TuningStarted(call.kernel.__name__, configs, device))
+    job = events.new_job()
+    events.emit(TuningStarted(call.kernel.__name__, configs, device, job=job))
     tuning, interrupted = None, False
     try:
         identity = _identity(call, candidates, expected)
@@ -127,7 +128,7 @@ def tune_as(
         if len(known) < len(configs):
             with intercepted(None):
                 search = Search(call, configs, candidates, expected, tolerance, timeout_s, known)
-                trials, interrupted = search.run()
+                trials, interrupted = search.run(job)
             if not interrupted and any(trial.status == "ok" for trial in trials):
                 kept = ((i, t) for i, t in enumerate(trials) if t.status in _LASTING)
                 rows = [(i, t.status, t.median_us, t.message) for i, t in kept]
@@ -139,7 +140,7 @@ def tune_as(
             tuning = replace(tuning, best=best, config=config, code=code_for(best, namespace))
         return tuning
     finally:
-        events.emit(TuningDone(tuning))
+        events.emit(TuningDone(tuning, job=job))
 
 
 def _replaced(call: TileCall, config: Config) -> TileCall | Error:

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import threading
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -48,8 +49,10 @@ class Magics:
         self.raw_cell, self.interrupted = info.raw_cell, False
         self.listening.callback(events.subscribe(self.on_event))
 
-    def on_event(self, event: object) -> None:
+    def on_event(self, event: events.Event) -> None:
         """An interrupted search returns what it has, so the next one must end the cell."""
+        if threading.current_thread() is not threading.main_thread():  # no interrupt reaches it
+            return
         if isinstance(event, TuningStarted) and self.interrupted:
             raise KeyboardInterrupt
         if isinstance(event, TuningDone) and event.tuning:

@@ -1,6 +1,5 @@
 """A graph in layers and, beside it, the timeline of a run: live, and then as a replay."""
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -178,11 +177,11 @@ def show_trace(trace: Trace) -> None:
 
 
 def follow_run(started: RunStarted) -> None:
-    view, thread = _run_view(started.dag, started.engine), threading.get_ident()
+    view = _run_view(started.dag, started.engine)
     frame = show_view(view, view.text)
 
-    def listen(event: object) -> None:
-        if threading.get_ident() != thread:
+    def listen(event: events.Event) -> None:
+        if event.job != started.job:
             return
         if isinstance(event, RunProgress):
             view.progress(event.trace, event.elapsed_ns)

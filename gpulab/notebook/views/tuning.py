@@ -2,16 +2,16 @@
 
 import time
 from html import escape
-from typing import Any
 
 import ipywidgets
 from IPython import get_ipython
 
+from gpulab import events
 from gpulab.measure.pasting import keywords
 from gpulab.measure.search import Trial, TrialDone
 from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted
 from gpulab.notebook import markup
-from gpulab.notebook.outputs import Frame, show_static, show_view
+from gpulab.notebook.outputs import show_static, show_view
 from gpulab.notebook.views.base import Charts, note
 from gpulab.notebook.views.timing import time_axis
 from gpulab.results import duration
@@ -45,8 +45,8 @@ class TuningView(ipywidgets.VBox):
         self.heading = note(f"Tuning {kernel}".strip())
         super().__init__([self.heading, self.progress, self.plot, self.table])
 
-    def _repr_keys(self) -> list[str]:
-        return []
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     def saved_form(self) -> str:
         table = f'<div style="max-height:220px;overflow:auto">{self.table.value}</div>'
@@ -95,33 +95,35 @@ class TuningView(ipywidgets.VBox):
             ]
 
 
-class _Follower:
-    """Shows each search that starts in a notebook."""
+_shown: set[tuple[int, int]] = set()  # each result's id, and the cell that saw its search
 
-    def __init__(self) -> None:
-        self.frame: Frame | None = None
-        self.saved = 0.0
-        self.shown: tuple[int, int] | None = None  # the last result, and the cell that showed it
 
-    def __call__(self, event: Any) -> None:
-        if isinstance(event, TuningStarted) and get_ipython():
-            self.frame = show_view(TuningView(len(event.configs), event.device, event.kernel))
-        elif self.frame and isinstance(event, TrialDone):
-            self.frame.view.add(event.index, event.trial)
+def follow_tuning(started: events.Event) -> None:
+    """A listener that gives each search in a notebook a view of its own."""
+    if not (isinstance(started, TuningStarted) and get_ipython()):
+        return
+    view = TuningView(len(started.configs), started.device, started.kernel)
+    frame, saved = show_view(view), 0.0
+
+    def listen(event: events.Event) -> None:
+        nonlocal saved
+        if event.job != started.job:
+            return
+        if isinstance(event, TrialDone):
+            view.add(event.index, event.trial)
             # If the kernel dies in the search, the trials so far are left.
-            if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES:
-                self.frame.save()
-                self.saved = time.monotonic()
-        elif self.frame and isinstance(event, TuningDone):
-            frame, self.frame = self.frame, None
-            frame.view.finish(event.tuning)
+            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                frame.save()
+                saved = time.monotonic()
+        elif isinstance(event, TuningDone):
+            unsubscribe()
+            view.finish(event.tuning)
             frame.save()
             if event.tuning:
                 _show_winner(event.tuning)
-                self.shown = id(event.tuning), get_ipython().execution_count
+                _shown.add((id(event.tuning), get_ipython().execution_count))
 
-
-follow_tuning = _Follower()
+    unsubscribe = events.subscribe(listen)
 
 
 def _show_winner(tuning: Tuning) -> None:
@@ -133,7 +135,7 @@ def _show_winner(tuning: Tuning) -> None:
 
 
 def show_tuning(tuning: Tuning) -> None:
-    if follow_tuning.shown != (id(tuning), get_ipython().execution_count):
+    if (id(tuning), get_ipython().execution_count) not in _shown:
         view = TuningView(len(tuning.trials), tuning.device)
         view.trials |= enumerate(tuning.trials)
         view.finish(tuning)
