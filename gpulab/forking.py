@@ -8,23 +8,17 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
 from importlib import import_module
-from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
 
-from gpulab.frontend import cutile
+from gpulab import cpython
 
-# In the order in which they nest. tests/test_fork.py checks that each is still there.
-COMPILER_LOCKS = (
-    cutile.COMPILER_LOCK,
-    ("numba.core.compiler_lock", "global_compiler_lock._lock"),
-    ("numba.cuda.core.compiler_lock", "_numba_cuda_compiler_lock._lock"),
-    ("numba.cuda.cudadrv.nvvm", "_nvvm_lock"),
-    ("llvmlite.binding.ffi", "lib._lock._lock"),
+# The compilers that have a lock, in the order in which those nest.
+_compilers: dict[str, Callable[[], Any] | None] = dict.fromkeys(
+    ("cuTile", "Numba", "numba-cuda", "NVVM", "LLVM")
 )
 _PATIENCE_S = 30.0  # for imports, one of which may itself be waiting for the fork
 
@@ -51,7 +45,7 @@ class Lock:
 
 @contextmanager
 def unforked() -> Iterator[None]:
-    """A fork waits for this block, which mustn't be inside one of `COMPILER_LOCKS`.
+    """A fork waits for this block, which mustn't be inside one of `compiler_locks`.
 
     It is for native code with locks of its own, and for pipes that a child would hold open.
     """
@@ -64,10 +58,15 @@ def unforked() -> Iterator[None]:
         _inside.remove(thread)
 
 
-def _importing() -> list[str]:
-    """The modules that other threads are in the middle of."""
-    locks = (ref() for ref in list(sys.modules["_frozen_importlib"]._module_locks.values()))
-    return [each.name for each in locks if each and each.owner not in (None, threading.get_ident())]
+def wait_for(compiler: str, find_lock: Callable[[], Any]) -> None:
+    """A fork takes this compiler's lock. `find_lock` gives it, or None while it isn't loaded."""
+    assert compiler in _compilers, "its place in the order isn't known"
+    _compilers[compiler] = find_lock
+
+
+def compiler_locks() -> dict[str, Any]:
+    """Those that are loaded, outermost first."""
+    return {name: lock for name, find in _compilers.items() if find and (lock := find())}
 
 
 def _before() -> None:
@@ -77,10 +76,11 @@ def _before() -> None:
         held.enter_context(_door)
         while any(thread != threading.get_ident() for thread in _inside.copy()):
             time.sleep(0.001)
-        for module, name in COMPILER_LOCKS:
-            with suppress(KeyError, AttributeError):  # it isn't loaded, or not yet
-                held.enter_context(attrgetter(name)(sys.modules[module]))
-        if not _importing() or time.monotonic() > deadline:
+        locks = compiler_locks()
+        for lock in locks.values():
+            held.enter_context(lock)
+        settled = not cpython.imports_in_other_threads() and compiler_locks() == locks
+        if settled or time.monotonic() > deadline:
             return
         held.close()  # the import may need a compiler
         time.sleep(0.005)
@@ -94,13 +94,10 @@ def _in_child() -> None:
     _after()
     for each in _locks:
         each._lock = threading.RLock()
-    # Before Python 3.12, a cached property computes under one lock for all instances.
     for name, module in list(sys.modules.items()):
-        if name.startswith("gpulab.") and sys.version_info < (3, 12):
+        if name.startswith("gpulab."):
             for kind in [each for each in vars(module).values() if isinstance(each, type)]:
-                for member in vars(kind).values():
-                    if isinstance(member, cached_property):
-                        member.lock = threading.RLock()  # type: ignore[attr-defined]
+                cpython.unlock_cached_properties(kind)
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 from importlib import import_module
-from operator import attrgetter
 
 import pytest
+from support import add_call
 
+import gpulab as gl
 from gpulab import forking
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
@@ -67,9 +68,11 @@ def test_a_child_does_not_hang(work, tmp_path):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(("module", "name"), forking.COMPILER_LOCKS)
-def test_the_compilers_still_have_these_locks(module, name):
+def test_a_fork_finds_each_compilers_lock_in_the_order_in_which_they_nest():
+    gl.inspect(add_call())
     import_module("gpulab.callbacks.device_code")
-    lock = attrgetter(name)(import_module(module))
-    assert lock.acquire(timeout=5)
-    lock.release()
+    locks = forking.compiler_locks()
+    assert list(locks) == ["cuTile", "Numba", "numba-cuda", "NVVM", "LLVM"]
+    for lock in locks.values():
+        assert lock.acquire(timeout=5)
+        lock.release()

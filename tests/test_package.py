@@ -17,8 +17,8 @@ from gpulab.notebook.tutorials import tutorials
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    ["errors"], ["events"], ["results"], ["cache"], ["tileir"],
-    ["frontend", "forking", "runtime", "backends"],
+    ["errors"], ["cpython"], ["forking"], ["events"], ["results"], ["cache"], ["tileir"],
+    ["frontend", "runtime", "backends"],
     ["measure"], ["derive"], ["callbacks"], ["stats"], ["graphs"], ["linalg"], ["chunks"], ["examples"],
     ["notebook"], ["cli"],
 ]  # fmt: skip

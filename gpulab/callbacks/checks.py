@@ -1,18 +1,16 @@
 """The checks that `guarding` puts into compiled code, so that it fails where Python would raise.
 
-Each is a Numba intrinsic, made once for each `package`: "numba" for the CPU, or "numba.cuda".
+Each is a Numba intrinsic, made once for each target.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from typing import Any
 
-from llvmlite import ir as llvm
 from numba import types
-from numba.core import cgutils
 
 from gpulab.callbacks import operands
+from gpulab.callbacks.numba_internals import NumbaTarget, items_of, returned, shape_of, size_of_flat
 
 _REASONS = {
     IndexError: "an index is out of range",
@@ -28,10 +26,8 @@ class Checks:
     nothing if `n` is None.
     """
 
-    def __init__(self, package: str) -> None:
-        self._package, self._on_cpu = package, package == "numba"
-        self._intrinsic = import_module(f"{package}.extending").intrinsic
-        self._lowering = import_module(f"{package}.core.errors").loc_info
+    def __init__(self, target: NumbaTarget) -> None:
+        self._target = target
 
         def index(_: Any, container: Any, index: Any) -> Any:
             return types.none(container, index), partial(generate, self._index)
@@ -39,38 +35,32 @@ class Checks:
         def bound(_: Any, flag: Any) -> Any:
             return types.none(types.boolean), partial(generate, self._bound)
 
-        self.index, self.bound = map(self._intrinsic, (index, bound))
+        self.index, self.bound = map(self._target.intrinsic, (index, bound))
         self.operand = {position: self._operand(position) for position in (0, 1, None)}
 
     def _fail_if(
         self, context: Any, builder: Any, wrong: Any, error: type[Exception], loc: Any = None
     ) -> None:
-        """With Numba's `loc` of a line, the exception holds a reason, a file and the line's number."""
+        """With a file and a line's number, the exception holds a reason and those."""
         with builder.if_then(wrong, likely=False):
-            if self._on_cpu:
-                details = loc and (_REASONS[error], loc.filename, loc.line)
-                context.call_conv.return_user_exc(builder, error, details)
-            else:
-                builder.ret(
-                    llvm.IntType(32)(-1)
-                )  # a status of failure, which each caller passes on
+            self._target.fail(context, builder, error, loc and (_REASONS[error], *loc))
 
     def _bound(self, context: Any, builder: Any, flag: tuple[Any, Any]) -> None:
         wrong = builder.not_(flag[1])
-        self._fail_if(context, builder, wrong, UnboundLocalError, self._lowering.get("loc"))
+        self._fail_if(context, builder, wrong, UnboundLocalError, self._target.line_being_lowered())
 
     def _operand(self, position: int | None) -> Any:
         def operand(_: Any, function: Any, given: Any) -> Any:
             kinds = list(given) if isinstance(given, types.BaseTuple) else []
             inputs = operands.count_inputs(function, kinds)
             kind = types.none if position is None else kinds[position]
-            may_copy = self._on_cpu and position in range(inputs) and operands.is_array(kind)
+            may_copy = self._target.on_cpu and position in range(inputs) and operands.is_array(kind)
             result = operands.type_of_copy(kind) if may_copy else kind
 
             def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-                items = cgutils.unpack_tuple(builder, values[1])
+                items = items_of(builder, values[1])
                 if inputs:
-                    loc, pairs = self._lowering.get("loc"), zip(kinds, items, strict=True)
+                    loc, pairs = self._target.line_being_lowered(), zip(kinds, items, strict=True)
                     parts = [_certain(context, builder, *pair) for pair in pairs]
                     wrong = operands.misfit(context, builder, parts[:inputs], parts[inputs:])
                     self._fail_if(context, builder, wrong, ValueError, loc)
@@ -78,23 +68,20 @@ class Checks:
                     return context.get_dummy_value()
                 if may_copy:
                     return operands.apart(context, builder, parts[position], parts[inputs:])
-                if context.enable_nrt:
-                    context.nrt.incref(builder, kind, items[position])
-                return items[position]
+                return returned(context, builder, kind, items[position])
 
             return result(function, given), lower
 
-        return self._intrinsic(operand)
+        return self._target.intrinsic(operand)
 
     def _index(
         self, context: Any, builder: Any, container: tuple[Any, Any], index: tuple[Any, Any]
     ) -> None:
         """Numba checks the index into a tuple, a list or a string by itself."""
-        loc = self._lowering.get("loc")
+        loc = self._target.line_being_lowered()
         kind, value = _certain(context, builder, *container)
         if isinstance(kind, types.NumpyFlatType):
-            array = context.make_helper(builder, kind, value).array
-            size = context.make_array(kind.array_type)(context, builder, array).nitems
+            size = size_of_flat(context, builder, kind, value)
             # Here Numba doesn't count a negative index from the end.
             place = context.cast(builder, index[1], index[0], types.intp)
             self._fail_if(
@@ -102,19 +89,17 @@ class Checks:
             )
         if not isinstance(kind, types.Buffer):
             return
-        shape = context.make_array(kind)(context, builder, value).shape
-        lengths = cgutils.unpack_tuple(builder, shape, kind.ndim)
+        lengths = shape_of(context, builder, kind, value)
         parts = [index]
         if isinstance(index[0], types.BaseTuple):
-            parts = list(zip(index[0], cgutils.unpack_tuple(builder, index[1]), strict=True))
+            parts = list(zip(index[0], items_of(builder, index[1]), strict=True))
         for (kind, value), own in _with_axes(parts, lengths):
             kind, value = _certain(context, builder, kind, value)
             if isinstance(kind, types.Integer):
                 wrong = _outside(context, builder, kind, value, own[0])
             elif _is_mask(kind):
-                shape = context.make_array(kind)(context, builder, value).shape
-                wrong = cgutils.false_bit
-                for pair in zip(cgutils.unpack_tuple(builder, shape), own, strict=False):
+                wrong = operands.FALSE
+                for pair in zip(shape_of(context, builder, kind, value), own, strict=False):
                     wrong = builder.or_(wrong, builder.icmp_signed("!=", *pair))
             elif isinstance(kind, types.Array | types.Sequence | types.BaseTuple):
                 test = _any_element_outside if isinstance(kind, types.Array) else _any_item_outside

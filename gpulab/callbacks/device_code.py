@@ -1,9 +1,12 @@
-"""Drives numba-cuda without a GPU. Every touch of its internals is here."""
+"""Drives numba-cuda without a GPU. Every use of its internals is here.
+
+tests/test_numba_internals.py holds each to its meaning.
+"""
 
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib.metadata import version
 from types import FunctionType, SimpleNamespace
@@ -13,24 +16,29 @@ import numpy as np
 from llvmlite import ir
 from numba import carray, farray, types
 
+from gpulab import forking
 from gpulab.backends.cuda import toolchain
 from gpulab.cache import stamp
 from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
+from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for
 from gpulab.errors import CompileError, Location
 
-# numba-cuda registers an overload for this name, which NumPy 2.5 has dropped.
-if not hasattr(np, "row_stack"):
-    vars(np)["row_stack"] = np.vstack
+# As it loads, numba-cuda reads this name, which NumPy 2.5 has dropped.
+with ExitStack() as _loading:
+    if not hasattr(np, "row_stack"):
+        vars(np)["row_stack"] = np.vstack
+        _loading.callback(vars(np).pop, "row_stack")
+    from numba import cuda
+    from numba.cuda import dispatcher, extending, ufuncs
+    from numba.cuda.core import analysis, compiler_lock, errors, rewrites
+    from numba.cuda.core import ir as numba_ir
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.descriptor import cuda_target
+    from numba.cuda.np import arrayobj, numpy_support, ufunc_db  # noqa: F401
 
-from numba import cuda
-from numba.cuda import cudaimpl, dispatcher, ufuncs
-from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.core.imputils import lower_builtin
-from numba.cuda.cpython.numbers import int_power_impl
-from numba.cuda.cudadrv import nvvm
-from numba.cuda.descriptor import cuda_target
-from numba.cuda.np import numpy_support, ufunc_db
+forking.wait_for("numba-cuda", lambda: compiler_lock._numba_cuda_compiler_lock._lock)
+forking.wait_for("NVVM", lambda: nvvm._nvvm_lock)
 
 _HOST_CALL = re.compile(r'^declare [^@\n]*@"?(numba_\w+)', re.M)
 TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
@@ -40,53 +48,59 @@ def _as_math(function: Any, context: Any, builder: Any, signature: Any, values: 
     return context.get_function(function, signature)(builder, values)
 
 
-def _round(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _round(original: Any, context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """numba-cuda's round(x, digits) goes through an int64, which a large x overflows."""
     has_no_more = lambda x, digits: abs(x) * 10.0**digits >= 2.0**53
     keep = context.compile_internal(builder, has_no_more, types.boolean(*signature.args), values)
-    rounded = cudaimpl.round_to_impl(context, builder, signature, values)
-    return builder.select(keep, values[0], rounded)
+    return builder.select(keep, values[0], original(builder, values))
+
+
+_ROUNDS = {(round, kind, types.int64): _round for kind in (types.float32, types.float64)}
+GPU = NumbaTarget(False, extending.intrinsic, numba_ir, analysis, errors, rewrites)
+GPU.mend(divisions.LOOPS, divisions.FUNCTIONS | _ROUNDS)
 
 
 @cache
-def _complete_maths() -> None:
+def _missing_ufuncs() -> dict[np.ufunc, dict]:
     """numba-cuda lacks most of NumPy's functions of scalars, np.exp and np.sqrt among them."""
-    known, twins = ufuncs.ufunc_db(), {np.power: math.pow}
+    missing, twins = {}, {np.power: math.pow}
     for name in ("exp", "exp2", "expm1", "log1p", "sqrt", "fabs", "fmod", "copysign", "trunc"):
         if hasattr(math, name):
             twins[getattr(np, name)] = getattr(math, name)
-    for ufunc in ufunc_db.get_ufuncs() - known.keys() - {np.rint}:  # NVVM has no rint
-        known[ufunc] = loops = dict(ufunc_db.get_ufunc_info(ufunc))
+    for ufunc in ufunc_db.get_ufuncs() - ufuncs.ufunc_db().keys() - {np.rint}:  # NVVM has no rint
+        missing[ufunc] = loops = dict(ufunc_db.get_ufunc_info(ufunc))
         for letter in "fd" if ufunc in twins else "":
             loops[f"{letter * ufunc.nin}->{letter}"] = partial(_as_math, twins[ufunc])
-    divisions.mend(known.__getitem__, lower_builtin, int_power_impl)
-    for kind in (types.float32, types.float64):
-        lower_builtin(round, kind, types.int64)(_round)
+    return missing
 
 
 def device_function(function: FunctionType) -> Any:
-    _complete_maths()
     return cuda.jit(device=True, forceinline=True)(function)
 
 
 @contextmanager
-def _assuming(capability: tuple[int, int]) -> Iterator[None]:
-    """numba-cuda asks the driver for a GPU whenever it compiles a helper, its own included."""
-    with global_compiler_lock:
-        ask = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+def _compiling(capability: tuple[int, int]) -> Iterator[None]:
+    """Meanwhile numba-cuda compiles for no one else, and has the ufuncs that it lacks.
+
+    It would also ask the driver for a GPU whenever it compiles a helper, its own included.
+    """
+    with compiler_lock.global_compiler_lock:
+        ask, known, missing = dispatcher.get_current_device, ufuncs.ufunc_db(), _missing_ufuncs()
         try:
+            dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+            known.update(missing)
             yield
         finally:
             dispatcher.get_current_device = ask
+            for ufunc in missing:
+                known.pop(ufunc, None)
 
 
 def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -> bytes | str:
     """LTO-IR or PTX of a C function that calls `function`, from `device_function`."""
     capability = divmod(int(arch.removeprefix("sm_")), 10)
-    with _assuming(capability):
-        typed = tuple(function.get_call_template(signature.args, {})[2])
-        inner = function.overloads[typed]
+    with _compiling(capability):
+        inner = compiled_for(function, signature.args)
         code = function.py_func.__code__
         definition = Location(code.co_filename, code.co_firstlineno)
         require_result(inner.signature.return_type, signature.return_type, definition)
@@ -106,11 +120,8 @@ def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -
 def try_alone(function: Any, argument_types: tuple, arch: str) -> None:
     """Raises if a plain function, with any types and any result, can't be had on the GPU."""
     capability = divmod(int(arch.removeprefix("sm_")), 10)
-    with _assuming(capability):
-        function = device_function(function)
-        library = function.overloads[
-            tuple(function.get_call_template(argument_types, {})[2])
-        ].library
+    with _compiling(capability):
+        library = compiled_for(device_function(function), argument_types).library
         library.get_asm_str(cc=capability)
         if found := _HOST_CALL.search("\n".join(library.llvm_strs)):
             raise CompileError(found[1])

@@ -15,23 +15,10 @@ import numpy as np
 from numba import types
 
 
-def mend(loops_of: Callable[[np.ufunc], dict], lower: Callable, power: Callable) -> None:
-    """For one of Numba's targets, given its table of ufuncs, `lower_builtin` and integer power."""
-    for ufunc in (np.fmod, np.remainder):
-        remainder = partial(_remainder, ufunc is np.remainder)
-        loops_of(ufunc).update({f"{kind}{kind}->{kind}": remainder for kind in "bhilq"})
-    loops_of(np.floor_divide).update({"ff->f": _quotient, "dd->d": _quotient})
-    powers = operator.pow, operator.ipow, pow
-    for each in product(powers, (types.float32, types.float64), (types.int32, types.int64)):
-        lower(*each)(partial(_power, power))
-
-
-def _power(power: Callable, context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    if context.error_model.raise_on_fp_zero_division:
-        return power(context, builder, signature, values)
+def _power(original: Callable, context: Any, builder: Any, signature: Any, values: Any) -> Any:
     x, n = values
     negative = builder.icmp_signed("<", n, n.type(0))
-    found = power(context, builder, signature, (x, builder.select(negative, builder.neg(n), n)))
+    found = original(builder, (x, builder.select(negative, builder.neg(n), n)))
     return builder.select(negative, builder.fdiv(found.type(1), found), found)
 
 
@@ -52,3 +39,19 @@ def _remainder(floored: bool, context: Any, builder: Any, signature: Any, values
     signs_differ = builder.icmp_signed("<", builder.xor(rest, y), zero)
     wrong_side = builder.and_(signs_differ, builder.icmp_signed("!=", rest, zero))
     return builder.select(wrong_side, builder.add(rest, y), rest)
+
+
+# For `NumbaTarget.mend`.
+LOOPS: dict[np.ufunc, dict[str, Callable]] = {
+    np.fmod: {f"{kind}{kind}->{kind}": partial(_remainder, False) for kind in "bhilq"},
+    np.remainder: {f"{kind}{kind}->{kind}": partial(_remainder, True) for kind in "bhilq"},
+    np.floor_divide: {"ff->f": _quotient, "dd->d": _quotient},
+}
+FUNCTIONS: dict[tuple, Callable] = dict.fromkeys(
+    product(
+        (operator.pow, operator.ipow, pow),
+        (types.float32, types.float64),
+        (types.int32, types.int64),
+    ),
+    _power,
+)

@@ -5,87 +5,54 @@ import inspect
 import operator
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from numba.core.ccallback import CFunc
-from numba.experimental.jitclass.base import JitClassType
-from numba.np.ufunc.dufunc import DUFunc
-from numba.np.ufunc.gufunc import GUFunc
-from numba.stencils.stencil import StencilFunc
 
 from gpulab.callbacks.checks import Checks
+from gpulab.callbacks.numba_internals import NumbaTarget, compiled_apart
 from gpulab.callbacks.operands import IN_PLACE
-from gpulab.callbacks.python_code import PythonCode
+from gpulab.callbacks.python_code import PythonCode, numba_target
 from gpulab.errors import CompileError, Location
 
 _MARK = "__gpulab_guarded__"
-_COMPILED_APART = {
-    DUFunc: "vectorize",
-    GUFunc: "guvectorize",
-    CFunc: "cfunc",
-    StencilFunc: "stencil",
-    JitClassType: "experimental.jitclass",
-}
 
 
 class GuardedCode(PythonCode):
-    """Compiles with checks, in any thread. For the GPU, call `enable("numba.cuda")` first."""
+    """Compiles with checks, in any thread. For the GPU, call `enable(gpu=True)` first."""
 
     def _decorated(self, decorate: Callable[[FunctionType], Any], twins: Any) -> Any:
         def marked(copy: FunctionType) -> Any:
             copy.__globals__[_MARK] = True  # the functions that are defined inside it share these
             return decorate(copy)
 
-        enable("numba")
+        enable(gpu=False)
         return super()._decorated(marked, twins)
 
 
 @cache
-def enable(package: str) -> None:
-    if package == "numba.cuda":
-        import_module("gpulab.callbacks.device_code")  # it prepares NumPy for numba-cuda's import
-    checks = Checks(package)
+def enable(*, gpu: bool) -> None:
+    target = numba_target(gpu=gpu)
+    checks = Checks(target)
 
-    def choose(function: Any) -> Guarded | None:
-        marked = _MARK in getattr(function.func_id.func, "__globals__", ())
-        return Guarded(function, package, checks) if marked else None
+    def choose(function: FunctionType, function_ir: Any) -> Any:
+        marked = _MARK in getattr(function, "__globals__", ())
+        return Guarded(function, function_ir, target, checks).rewrite if marked else None
 
-    register(package, choose)
-
-
-def register(package: str, choose: Callable[[Any], "Guarded | None"]) -> None:
-    """Numba's rewrites are global, so `choose` sees every function's IR, and picks its own."""
-    rewrites = import_module(f"{package}.core.rewrites")
-
-    @rewrites.register_rewrite("before-inference")
-    class Rewrite(rewrites.Rewrite):  # type: ignore[name-defined]
-        def __init__(self, state: Any) -> None:
-            super().__init__(state)
-            self.function: Any = choose(state.func_ir)
-            self.pending = set(state.func_ir.blocks.values() if self.function else ())
-
-        def match(self, _: Any, block: Any, *__: Any) -> bool:
-            self.block = block
-            return block in self.pending
-
-        def apply(self) -> Any:
-            self.pending.remove(self.block)
-            return self.function.rewrite(self.block)
+    target.rewrite(choose)
 
 
 class Guarded:
     """One function in Numba's IR, before its types are known."""
 
-    def __init__(self, function: Any, package: str, checks: Checks) -> None:
-        analysis, self.ir = (import_module(f"{package}.core.{n}") for n in ("analysis", "ir"))
-        self.function, self.checks, blocks = function, checks, function.blocks
-        self.flow, self.entry = analysis.compute_cfg_from_blocks(blocks), blocks[min(blocks)]
+    def __init__(
+        self, function: FunctionType, function_ir: Any, target: NumbaTarget, checks: Checks
+    ) -> None:
+        self.function, self.function_ir, self.checks = function, function_ir, checks
+        self.ir, self.entry = target.ir, function_ir.blocks[min(function_ir.blocks)]
         # Where Python raises for a variable that no path has set, Numba reads 0.
-        unset = _read_before_set(self.flow, analysis.compute_use_defs(blocks))
-        code = function.func_id.code
+        unset, code = target.read_before_set(function_ir), function.__code__
         # From Python 3.12, a comprehension saves its variable first, whether it is set or not.
         saved = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_FAST_AND_CLEAR"}
         self.flags = {
@@ -98,7 +65,7 @@ class Guarded:
         checks, statements = self.checks, block.body
         self.block, self.loc, block.body = block, block.loc, []
         if block is self.entry:
-            self._refuse_helpers(getattr(self.function.func_id.func, "__defaults__", None))
+            self._refuse_helpers(self.function.__defaults__)
             for flag in self.flags.values():
                 self._assign(self.ir.Const(False, self.loc), flag)
         self._begin_block()
@@ -131,13 +98,11 @@ class Guarded:
     def _refuse_helpers(self, value: Any) -> None:
         for item in value if isinstance(value, tuple) else ():
             self._refuse_helpers(item)
-        for kind, decorator in _COMPILED_APART.items():
-            if isinstance(value, kind):
-                name = (value.kernel_ir.func_id.func if kind is StencilFunc else value).__name__
-                raise self._refusal(
-                    f"`{name}` is under `numba.{decorator}`, where no index can be checked. "
-                    "Write it as a plain Python function."
-                )
+        if found := compiled_apart(value):
+            raise self._refusal(
+                f"`{found[0]}` is under `numba.{found[1]}`, where no index can be checked. "
+                "Write it as a plain Python function."
+            )
 
     def _guard_arrays(self, node: Any) -> None:
         """For an expression that may reach into an array with no subscript, as `a += b` does."""
@@ -237,7 +202,7 @@ class Guarded:
 
     def _definition(self, variable: Any) -> Any:
         try:
-            return self.function.get_definition(variable)
+            return self.function_ir.get_definition(variable)
         except KeyError:
             return None
 
@@ -251,16 +216,3 @@ class Guarded:
             owner = self._constant(definition.value)
             return getattr(owner, definition.attr, None) if isinstance(owner, ModuleType) else None
         return None
-
-
-def _read_before_set(flow: Any, variables: Any) -> set[str]:
-    """On any path from the function's start."""
-    needed = {label: set(names) for label, names in variables.usemap.items()}
-    pending = set(needed)
-    while pending:
-        label = pending.pop()
-        for before, _ in flow.predecessors(label):
-            if more := needed[label] - variables.defmap[before] - needed[before]:
-                needed[before] |= more
-                pending.add(before)
-    return needed[flow.entry_point()]

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import linecache
 import pickle
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from gpulab import cpython
 from gpulab.backends.cuda import images, linking
 from gpulab.backends.cuda.native_call import MachineCode
 from gpulab.callbacks import declarations, ptx, reach
@@ -45,7 +45,7 @@ class CudaModule:
         self.source, self.options = source, tuple(options)
         self.file = file or f"cuda-{hashlib.sha256(source.encode()).hexdigest()[:6]}.cu"
         if file is None:
-            linecache.cache[self.file] = (len(source), None, source.splitlines(True), self.file)
+            cpython.remember_source(self.file, source.splitlines(True))
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
         self._images: dict[tuple, images.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}

@@ -4,7 +4,6 @@ Numba's own cache lies beside the source, unpickles whatever it finds there, rai
 damaged or the disk is full, and misses a change to a helper in another file.
 """
 
-import pickle
 import sys
 from collections.abc import Callable
 from functools import cache as memoize
@@ -14,9 +13,9 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, compiler, serialize
 
 from gpulab import cache
+from gpulab.callbacks import numba_internals
 
 
 def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -24,33 +23,23 @@ def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(**options)(function)
-        dispatcher._cache = _Cache(function, options)
-        return dispatcher
-
-    return decorate
-
-
-class _Cache(caching.NullCache):
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         code = function.__code__
         settings = {k: sorted(v) if isinstance(v, set) else v for k, v in options.items()}
         place = function.__module__, function.__qualname__, code.co_firstlineno
-        self._identity = place, settings, sources(Path(code.co_filename).parent)
-
-    def _key(self, signature: Any, context: Any) -> str:
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-        machine = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
-        return cache.key("numba", self._identity, versions, machine, str(signature))
+        identity = place, settings, sources(Path(code.co_filename).parent), versions
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        stored = cache.load(self._key(signature, context), private=True)
-        return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+        def key(variant: tuple) -> str:
+            return cache.key("numba", identity, variant, numba.config.BOUNDSCHECK)
 
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if not result.library.has_dynamic_globals:  # those are addresses in this process
-            data = serialize.dumps(result._reduce())
-            cache.store(self._key(signature, result.target_context), data, private=True)
+        numba_internals.cache_with(
+            dispatcher,
+            lambda variant: cache.load(key(variant), private=True),
+            lambda variant, data: cache.store(key(variant), data, private=True),
+        )
+        return dispatcher
+
+    return decorate
 
 
 @memoize

@@ -8,12 +8,13 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from llvmlite import ir as llvm
 from numba import TypingError, types
-from numba.core import cgutils
-from numba.np.arrayobj import extents_may_overlap, get_array_memory_extents
-from numba.np.numpy_support import as_dtype
+
+from gpulab.callbacks import numba_internals
 
 Operand = tuple[Any, Any]
+FALSE, TRUE = map(llvm.IntType(1), (0, 1))
 
 IN_PLACE: dict[Any, np.ufunc] = {
     operator.iadd: np.add,
@@ -47,7 +48,7 @@ def type_of_copy(kind: Any) -> Any:
 
 def count_inputs(function: Any, given: list[Any]) -> int:
     """Of a call with these types, if it is a ufunc's and has arrays for `out`. Otherwise 0."""
-    ufunc = function.typing_key if isinstance(function, types.Function) else None
+    ufunc = numba_internals.function_of(function)
     if not isinstance(ufunc, np.ufunc) or not ufunc.nin < len(given) <= ufunc.nargs:
         return 0
     if not all(map(is_array, given[ufunc.nin :])):
@@ -60,7 +61,7 @@ def _require_casts(ufunc: np.ufunc, given: list[Any]) -> None:
     elements = [each.dtype if is_array(each) else each for each in given]
     if not all(isinstance(each, types.Number | types.Boolean) for each in elements):
         return
-    dtypes = map(as_dtype, elements)
+    dtypes = (np.dtype(str(each)) for each in elements)
     try:
         ufunc.resolve_dtypes((*dtypes, *[None] * (ufunc.nargs - len(given))))
     except TypeError:
@@ -72,19 +73,16 @@ def _require_casts(ufunc: np.ufunc, given: list[Any]) -> None:
 
 
 def _shape(context: Any, builder: Any, operand: Operand) -> list[Any]:
-    kind, value = operand
-    if not is_array(kind):
-        return []
-    return cgutils.unpack_tuple(builder, context.make_array(kind)(context, builder, value).shape)
+    return numba_internals.shape_of(context, builder, *operand) if is_array(operand[0]) else []
 
 
 def misfit(context: Any, builder: Any, inputs: list[Operand], outs: list[Operand]) -> Any:
     """Whether the outs differ in shape, or an input can't be broadcast to it."""
-    wanted, wrong = _shape(context, builder, outs[0]), cgutils.false_bit
+    wanted, wrong = _shape(context, builder, outs[0]), FALSE
     for number, operand in enumerate([*inputs, *outs[1:]]):
         shape, stretches = _shape(context, builder, operand), number < len(inputs)
         if len(shape) > len(wanted) or (len(shape) < len(wanted) and not stretches):
-            return cgutils.true_bit
+            return TRUE
         for own, other in zip(reversed(shape), reversed(wanted), strict=False):
             differs = builder.icmp_signed("!=", own, other)
             if stretches:
@@ -96,25 +94,10 @@ def misfit(context: Any, builder: Any, inputs: list[Operand], outs: list[Operand
 def apart(context: Any, builder: Any, operand: Operand, outs: list[Operand]) -> Any:
     """The input, or a copy if it could be written before it is read, as in `a[1:] += a[:-1]`."""
     kind, value = operand
-    needed = reduce(builder.or_, [_overlap(context, builder, operand, out) for out in outs])
+    overlaps = [numba_internals.overlap(context, builder, operand, out) for out in outs]
+    needed = reduce(builder.or_, overlaps)
     signature = type_of_copy(kind)(kind, types.boolean)
     return context.compile_internal(builder, _copied_if, signature, [value, needed])
-
-
-def _overlap(context: Any, builder: Any, *pair: Operand) -> Any:
-    """Two views of the same elements in the same order don't count."""
-    extents, layouts = [], []
-    for kind, value in pair:
-        array = context.make_array(kind)(context, builder, value)
-        shape, strides = (cgutils.unpack_tuple(builder, x) for x in (array.shape, array.strides))
-        found = get_array_memory_extents(context, builder, kind, array, shape, strides, array.data)
-        extents += found
-        layouts.append([*found, *shape, *strides])
-    overlap = extents_may_overlap(context, builder, *extents)
-    if len(layouts[0]) != len(layouts[1]):
-        return overlap
-    differences = [builder.icmp_signed("!=", a, b) for a, b in zip(*layouts, strict=True)]
-    return builder.and_(overlap, reduce(builder.or_, differences))
 
 
 def _copied_if(array: Any, needed: bool) -> Any:

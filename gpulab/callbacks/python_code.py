@@ -12,17 +12,15 @@ import dis
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib import import_module
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numba
 import numpy as np
-from numba.cpython.numbers import int_power_impl
-from numba.extending import lower_builtin
-from numba.np import ufunc_db
 
 from gpulab.backends.cuda import architectures
-from gpulab.callbacks import divisions
+from gpulab.callbacks import divisions, numba_internals
 from gpulab.callbacks.numba_errors import explained, require_result
 from gpulab.callbacks.numpy_calls import numpy_calls
 from gpulab.errors import CompileError, Location
@@ -46,7 +44,12 @@ _C_SCALARS = {
     "void*": "void*",
 }
 
-divisions.mend(ufunc_db.get_ufunc_info, lower_builtin, int_power_impl)
+numba_internals.CPU.mend(divisions.LOOPS, divisions.FUNCTIONS)
+
+
+def numba_target(*, gpu: bool) -> numba_internals.NumbaTarget:
+    """Only the GPU's loads numba-cuda."""
+    return import_module("gpulab.callbacks.device_code").GPU if gpu else numba_internals.CPU
 
 
 def c_type(numba_type: Any) -> str:
@@ -118,8 +121,8 @@ class PythonCode:
         """Compiles `dispatcher` for these Numba types, and gives the type that it returns."""
         self.require_arity(len(argument_types))
         with self.explaining():
-            typed = self.dispatcher.get_call_template(tuple(argument_types), {})[2]
-            found = self.dispatcher.overloads[tuple(typed)].signature.return_type
+            compiled = numba_internals.compiled_for(self.dispatcher, argument_types)
+        found = compiled.signature.return_type
         require_result(found, None, self.definition)
         return numba.types.unliteral(found)
 
@@ -186,7 +189,7 @@ class PythonCode:
             self.return_type(signature.args)
         except CompileError:
             return None
-        for call in numpy_calls(self.dispatcher, set()):
+        for call in numpy_calls(self.dispatcher):
             try:
                 with self.explaining():
                     device_code.try_alone(call.alone, call.types, arch)
@@ -207,6 +210,7 @@ class PythonCode:
             cells = tuple(CellType() for _ in old.__closure__ or ())
             copies[old] = FunctionType(old.__code__, {}, old.__name__, old.__defaults__, cells)
             copies[old].__module__, copies[old].__kwdefaults__ = old.__module__, old.__kwdefaults__
+            numba_internals.claim(copies[old])
         decorated = {**twins, **{old: decorate(new) for old, new in copies.items()}}
 
         def swapped(value: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from numba import types
 from numba.extending import is_jitted
 
+from gpulab.callbacks import numba_internals
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.frontend.freezing import Frozen
 
@@ -54,9 +55,8 @@ class _Unjitted(Frozen):
 
 def _with_declared_types(dispatcher: Any, function: FunctionType) -> FunctionType:
     """If `njit` was given one signature, its casts still apply."""
-    if dispatcher._can_compile or len(dispatcher.nopython_signatures) != 1:
+    if (signature := numba_internals.declared_signature(dispatcher)) is None:
         return function
-    [signature] = dispatcher.nopython_signatures
     namespace: dict[str, Any] = {"f": function, "__name__": function.__module__}
 
     def cast(expression: str, to: Any) -> str:

@@ -14,10 +14,10 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from zarr.buffer import default_buffer_prototype
-from zarr.core.sync import sync
 from zarr.storage import LocalStore, StorePath, WrapperStore
 
 from gpulab.chunks.gate import Gate
+from gpulab.chunks.zarr_internals import awaited
 from gpulab.errors import LaunchError
 
 MARKERS = ".gpulab-unfinished"
@@ -47,10 +47,10 @@ class Claim:
         with self._naming_failures():
             if self.folder and self.folder.is_file():
                 raise self._occupied()
-            sync(StorePath.open(self.place.store, self.place.path))
+            awaited(StorePath.open(self.place.store, self.place.path))
             self._require_no_rival()
             if self.new and (names := _listed(self.place)):
-                if MARKERS not in names or not sync(self._has_only_chunks()):
+                if MARKERS not in names or not awaited(self._has_only_chunks()):
                     raise self._occupied()
                 self._clear()  # what a killed process left
             if self.marked:
@@ -64,7 +64,7 @@ class Claim:
             if error and self.new:
                 self._clear()
             else:
-                sync((self.place / MARKERS).delete_dir())
+                awaited((self.place / MARKERS).delete_dir())
         if error and self.makes_folder and self.folder:
             with suppress(OSError):
                 self.folder.rmdir()
@@ -72,7 +72,7 @@ class Claim:
     def stop(self) -> None:
         """No task starts after this, and those inside `run` in this process have ended."""
         if self.marked:
-            sync((self.place / MARKERS / self.permit).delete())
+            awaited((self.place / MARKERS / self.permit).delete())
         self.gate.close()
 
     def run(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,7 @@ class Claim:
     def put(self, files: Mapping[str, bytes]) -> None:
         with self.writing() as place:
             for key, content in files.items():
-                sync((place / key).set(default_buffer_prototype().buffer.from_bytes(content)))
+                awaited((place / key).set(default_buffer_prototype().buffer.from_bytes(content)))
 
     def _mark(self) -> None:
         try:
@@ -111,11 +111,11 @@ class Claim:
             self._require_no_rival()  # one may have started at the same moment
         except BaseException:
             for name in (self.permit, self.marker):
-                sync((self.place / MARKERS / name).delete())
+                awaited((self.place / MARKERS / name).delete())
             raise
 
     def _sees(self, marker: str) -> bool:
-        return sync((self.place / MARKERS / marker).exists())
+        return awaited((self.place / MARKERS / marker).exists())
 
     def _require_no_rival(self) -> None:
         for name in _listed(self.place / MARKERS):
@@ -134,11 +134,11 @@ class Claim:
 
     def _clear(self) -> None:
         if self.folder is None:
-            sync(self.place.delete_dir())
+            awaited(self.place.delete_dir())
             return
         # The folder itself may be the user's. The markers go last, in case this is cut short.
         for name in sorted(_listed(self.place), key=lambda name: name == MARKERS):
-            sync((self.place / name).delete())
+            awaited((self.place / name).delete())
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -175,4 +175,4 @@ def _listed(place: StorePath) -> list[str]:
     async def collected(names: AsyncIterator[str]) -> list[str]:
         return [name async for name in names]
 
-    return sync(collected(place.store.list_dir(place.path)))
+    return awaited(collected(place.store.list_dir(place.path)))

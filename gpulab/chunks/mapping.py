@@ -15,6 +15,7 @@ from gpulab.chunks.capacity import require_room
 from gpulab.chunks.geometry import Axis, Geometry, axes_of
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
+from gpulab.graphs import dask_internals
 from gpulab.runtime import devices
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import library_of, require_dtype
@@ -73,7 +74,9 @@ def map_chunks(
         require_dtype("out", out_dtype.name)
 
         def job_for(geometry: Geometry) -> Job:
-            if not on_dask.client():  # a cluster's GPUs may differ from this one: its workers check
+            if (
+                not dask_internals.client()
+            ):  # a cluster's GPUs may differ from this one: its workers check
                 require_room(
                     geometry, [x.dtype for x in inputs], out_dtype, devices.default_device()
                 )

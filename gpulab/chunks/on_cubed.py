@@ -9,6 +9,7 @@ from typing import Any
 import cubed
 import numpy as np
 
+from gpulab.chunks import cubed_internals
 from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
@@ -114,12 +115,8 @@ class _WriteWatcher(cubed.Callback):
         self.claim, self.progress, self.done, self.total = claim, progress, 0, 0
 
     def on_compute_start(self, event: Any) -> None:
-        nodes = [node for _, node in event.dag.nodes(data=True) if "primitive_op" in node]
         # Cubed queues all of an operation's tasks at once, and lets them run on after an error.
-        for node in nodes:
-            task = partial(self.claim.run, node["pipeline"].function)
-            node["pipeline"] = replace(node["pipeline"], function=task)
-        self.total = sum(node["primitive_op"].num_tasks for node in nodes)
+        self.total = cubed_internals.run_tasks_through(self.claim.run, event)
         self.progress(0, self.total)
 
     def on_task_end(self, event: Any) -> None:

@@ -11,24 +11,16 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.array.overlap import overlap
-from dask.base import get_scheduler
-from dask.callbacks import Callback
-from dask.system import CPU_COUNT
 
 from gpulab.chunks.gate import GatedPool
 from gpulab.chunks.geometry import Axis, Geometry, fitted
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
+from gpulab.graphs import dask_internals
 from gpulab.runtime.describing import library_of
 from gpulab.runtime.masks import unmasked
 
 _POLL_S = 0.05
-
-
-def client() -> Any:
-    """The dask.distributed client that would run a computation now, if there is one."""
-    owner = getattr(get_scheduler(), "__self__", None)
-    return owner if library_of(owner) == "distributed" else None
 
 
 def lazy(array: Any, like: Any = None) -> da.Array:
@@ -41,7 +33,7 @@ def lazy(array: Any, like: Any = None) -> da.Array:
 
 def checked(array: da.Array, label: str) -> da.Array:
     """Only a chunk tells whether it is masked, and joining chunks may lose that."""
-    meta = da.utils.meta_from_array(array)
+    meta = dask_internals.empty_chunk(array)
     meta = meta.data if isinstance(meta, np.ma.MaskedArray) else meta
     return array.map_blocks(partial(unmasked, label=label), meta=meta)
 
@@ -55,7 +47,7 @@ def mapped(
         depth = {i: a.depth if a.depth[0] != a.depth[1] else a.depth[0] for i, a in enumerate(axes)}
         boundary = {i: axis.boundary for i, axis in enumerate(axes)}
         arrays = [overlap(array, depth, boundary, allow_rechunk=False) for array in arrays]
-    kinds = map(da.utils.meta_from_array, arrays)
+    kinds = map(dask_internals.empty_chunk, arrays)
     like = next((kind for kind in kinds if library_of(kind) == "cupy"), np.empty(0))
     # With `meta`, Dask doesn't try the kernel on empty arrays.
     meta = np.empty_like(like, job.dtype, shape=(0,) * len(geometry.out_chunks))
@@ -65,7 +57,7 @@ def mapped(
 
 def on_workers(task: Callable[[], int], like: da.Array) -> list[int]:
     """What `task` returns on each worker of a cluster, or else where a task of `like` would run."""
-    cluster = client()
+    cluster = dask_internals.client()
     answers = list(cluster.run(task).values()) if cluster else []
     return answers or [dask.delayed(task, name=f"reach-{uuid.uuid4().hex}")().compute()]
 
@@ -95,7 +87,7 @@ def store(
     ]
     total = sum(array.npartitions for array in writes)
     progress(0, total)
-    if cluster := client():
+    if cluster := dask_internals.client():
         _on_cluster(cluster, writes, lambda done: progress(done, total))
     else:
         _on_this_machine(writes, lambda done: progress(done, total))
@@ -104,17 +96,16 @@ def store(
 def _on_this_machine(writes: Sequence[da.Array], progress: Callable[[int], None]) -> None:
     names, finished = {array.name for array in writes}, set()
 
-    def after_task(key: Any, *_: Any) -> None:
+    def after_task(key: Any) -> None:
         if isinstance(key, tuple) and key[0] in names:
             finished.add(key)
             progress(len(finished))
 
     # After an error Dask leaves the tasks in its own pool running. This pool waits for them.
-    threaded = get_scheduler(collections=writes) is dask.threaded.get
-    threads = GatedPool(dask.config.get("num_workers", None) or CPU_COUNT)
-    pool = {"pool": threads} if threaded and not dask.config.get("pool", None) else {}
-    with threads, Callback(posttask=after_task):
-        da.compute(*writes, **pool)
+    count = dask_internals.own_threads(writes)
+    with GatedPool(count or 1) as threads:
+        pool = {"pool": threads} if count else {}
+        da.compute(*writes, callbacks=dask_internals.callbacks_with(after_task), **pool)
 
 
 def _on_cluster(cluster: Any, writes: Sequence[da.Array], progress: Callable[[int], None]) -> None:
@@ -133,18 +124,8 @@ def _on_cluster(cluster: Any, writes: Sequence[da.Array], progress: Callable[[in
             cluster.cancel(futures)
             # Cancelling returns at once, and a task that has begun runs to its end.
             keys = [future.key for future in futures]
-            while cluster.run_on_scheduler(_knows, keys):
+            while dask_internals.scheduler_knows(cluster, keys):
                 time.sleep(_POLL_S)
-            while any(cluster.run(_is_busy, span_id, on_error="ignore").values()):
+            while dask_internals.workers_are_busy(cluster, span_id):
                 time.sleep(_POLL_S)
         raise
-
-
-def _knows(keys: Sequence[Any], dask_scheduler: Any) -> bool:
-    return any(key in dask_scheduler.tasks for key in keys)
-
-
-def _is_busy(span_id: str, dask_worker: Any) -> bool:
-    idle = ("memory", "error", "released", "forgotten")
-    tasks = dask_worker.state.tasks.values()
-    return any(task.span_id == span_id and task.state not in idle for task in tasks)

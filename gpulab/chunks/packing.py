@@ -104,20 +104,15 @@ class Packing:
         return dtype.kind != "c" and (dtype.itemsize < max(4, self.dtype.itemsize) or wide_integer)
 
     def _encoded(self, values: np.ndarray, time: Mapping[str, Any]) -> np.ndarray:
-        import xarray as xr
+        from gpulab.chunks import xarray_internals
 
         encoding = {**self.cf, **time, "dtype": self.dtype}
         if "_FillValue" in encoding:  # xarray refuses two that differ
             encoding.pop("missing_value", None)
-        # As a coordinate, it draws no warning that NaN may be lost, which is checked anyway.
-        variable = xr.Variable("x", values, encoding=encoding)
-        encoded = xr.conventions.encode_cf_variable(variable, name="x")
-        if (
-            time
-            and len({a["units"].lower().split()[0].rstrip("s") for a in (encoded.attrs, time)}) > 1
-        ):
+        stored, attrs = xarray_internals.packed(values, encoding)
+        if time and len({a["units"].lower().split()[0].rstrip("s") for a in (attrs, time)}) > 1:
             raise ValueError(f"the times aren't whole {time['units']}.")
-        return encoded.values
+        return stored
 
     def _decoded(self, stored: np.ndarray, time: Mapping[str, Any]) -> np.ndarray:
         import xarray as xr
@@ -135,9 +130,9 @@ def _cf_attributes(array: Any) -> dict[str, Any]:
     if array.metadata.zarr_format == 2 and named and array.fill_value is not None:
         found["_FillValue"] = array.fill_value
     elif isinstance(found["_FillValue"], str):
-        from xarray.backends.zarr import FillValueCoder
+        from gpulab.chunks import xarray_internals
 
-        found["_FillValue"] = FillValueCoder.decode(found["_FillValue"], array.dtype)
+        found["_FillValue"] = xarray_internals.fill_value(found["_FillValue"], array.dtype)
     found = {key: np.ravel(value)[0].item() for key, value in found.items() if value is not None}
     # A fill value of NaN changes nothing.
     return {key: float(x) if key in _SCALING else x for key, x in found.items() if x == x}

@@ -1,6 +1,7 @@
 """Every use of a private name of cuTile's. tests/test_cutile_names.py holds each to its meaning."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -8,7 +9,12 @@ from typing import Any
 import cuda.tile as ct
 from cuda.tile.compilation import CallingConvention, KernelSignature
 
-COMPILER_LOCK = "cuda.tile._compile", "_compiler_lock"  # a module, and its name there
+from gpulab import forking
+
+# cuTile loads its compiler when it first needs it.
+forking.wait_for(
+    "cuTile", lambda: getattr(sys.modules.get("cuda.tile._compile"), "_compiler_lock", None)
+)
 
 
 def function_of(kernel: ct.kernel) -> FunctionType:

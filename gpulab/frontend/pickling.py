@@ -12,6 +12,8 @@ from typing import Any
 import cloudpickle
 import cuda.tile as ct
 
+from gpulab import cpython
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -27,7 +29,7 @@ class _Pickler(cloudpickle.Pickler):
 def _code(data: bytes, lines: list[str]) -> CodeType:
     code = marshal.loads(data)
     if lines and not os.path.exists(file := code.co_filename):
-        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+        cpython.remember_source(file, lines)
     return code
 
 

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import io
-import linecache
 import re
 import traceback
 import warnings
@@ -13,6 +12,7 @@ from typing import Any
 import cuda.tile as ct
 
 import gpulab as gl
+from gpulab import cpython
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.runtime import devices
 from gpulab.runtime.backend import lost_context
@@ -80,7 +80,7 @@ def register_source(shell: Any, header: str, body: str) -> tuple[str, str]:
     )
     file = shell.compile.cache(source, current_number(shell), raw_code=source)
     # IPython also ends a line at a form feed or U+2028, where Python doesn't.
-    linecache.cache[file] = len(source), None, io.StringIO(source).readlines(), file
+    cpython.remember_source(file, io.StringIO(source).readlines())
     return source, file
 
 

@@ -62,8 +62,8 @@ class Frame(Box):
         super().__init__([_Pulse(saved_class=self._saved_class, view_id=view.model_id), view])
         self.add_class("gpulab-frame")
 
-    def _repr_keys(self) -> list[str]:
-        return []
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     def save(self, text: str = "") -> None:
         """Brings the saved form up to date with the view."""

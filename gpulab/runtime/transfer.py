@@ -22,8 +22,8 @@ def to_numpy(x: Any) -> np.ndarray:
 
     It waits for the array's stream. Masked values are refused.
     """
-    if isinstance(getattr(x, "_meta", None), np.ma.MaskedArray):
-        x = x.compute()  # Dask's own conversion would drop the mask
+    if hasattr(type(x), "__dask_graph__"):
+        x = x.compute()  # Dask's own conversion would drop a mask
     masks.refuse_mask("The array", x)
     if isinstance(x, np.ndarray) or not is_array(x):
         return np.asarray(x)

@@ -5,9 +5,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
+from gpulab.callbacks.numba_internals import borrowed
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.runtime.backend import Device
 from gpulab.stats import newton, objectives
@@ -55,22 +54,6 @@ def values_of(code: PythonCode, dims: int, device: Device) -> Sums:
     return lambda points: np.array([*map(f, np.ascontiguousarray(points))], float)
 
 
-@intrinsic
-def _borrowed(_: Any, array: Any, shape: Any) -> Any:
-    """The array, given its own shape with constants in it, and with no count of references.
-
-    The checks of constant indices then fold away, and the others' exits have nothing to release.
-    """
-
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        view = context.make_array(array)(context, builder, values[0])
-        view.shape = context.cast(builder, values[1], shape, types.UniTuple(types.intp, array.ndim))
-        view.meminfo = view.meminfo.type(None)
-        return view._getvalue()
-
-    return array(array, shape), lower
-
-
 def sums_over(code: PythonCode, data: np.ndarray, dims: int, device: Device) -> Sums:
     """Gives the sum of the function over the rows, at each of some points."""
     row_shape = data.shape[1:]
@@ -79,8 +62,8 @@ def sums_over(code: PythonCode, data: np.ndarray, dims: int, device: Device) -> 
         f = objectives.on_cpu(code, VECTOR, numba.typeof(data[0]))
 
         def sums(all_points: Any, all_rows: Any) -> Any:
-            points = _borrowed(all_points, (len(all_points), dims))
-            rows = _borrowed(all_rows, all_rows.shape[:1] + row_shape)
+            points = borrowed(all_points, (len(all_points), dims))
+            rows = borrowed(all_rows, all_rows.shape[:1] + row_shape)
             totals = np.zeros(len(points))
             for first in range(0, len(rows), 512):  # short sums round less, and stay in cache
                 for number in range(len(points)):

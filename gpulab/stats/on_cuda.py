@@ -38,7 +38,7 @@ def image_around(
     """
 
     def build() -> images.Image:
-        guarding.enable("numba.cuda")
+        guarding.enable(gpu=True)
         pointers = [types.CPointer(types.float64)]
         parameters, given, options = "p", f"carray(p, {dims})", [f"-DDIMS={dims}"]
         if row is not None:

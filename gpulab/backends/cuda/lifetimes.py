@@ -3,7 +3,6 @@
 A thread lets them go. A callback of the garbage collector could, but would swallow a Ctrl-C.
 """
 
-import _thread
 import atexit
 import ctypes
 import threading
@@ -14,6 +13,7 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from gpulab import cpython
 from gpulab.backends.cuda import contexts, driver
 
 _SEMAPHORE_BYTES = 64
@@ -77,7 +77,7 @@ def _wake() -> None:
 
 @cache
 def _start_thread() -> None:
-    _thread.start_new_thread(_release_for_ever, ())
+    cpython.start_daemon(_release_for_ever)
 
 
 def _release_for_ever() -> None:

@@ -183,29 +183,18 @@ def at_least(a: Any, b: Any) -> Any:
     return _difference(a, b) >= 0
 
 
-def smaller(a: Any, b: Any) -> Any:
-    return b if b < a else a
-
-
-def larger(a: Any, b: Any) -> Any:
-    return b if b > a else a
-
-
 def smallest(items: Any) -> Any:
-    if len(items) == 0:
-        raise ValueError
+    """The items get one type first: the GPU's own takes a bool only beside one other bool."""
     best = items[0]
     for item in items:
-        best = smaller(best, item)
+        best = min(best, item)
     return best
 
 
 def largest(items: Any) -> Any:
-    if len(items) == 0:
-        raise ValueError
     best = items[0]
     for item in items:
-        best = larger(best, item)
+        best = max(best, item)
     return best
 
 
@@ -215,7 +204,8 @@ def logarithm(x: Any, base: Any) -> Any:
 
 def times_power_of_two(x: Any, exponent: Any) -> Any:
     """C takes the exponent's low 32 bits."""
-    narrow: Any = np.int32(larger(smaller(np.int64(exponent), 4096), -4096))
+    wide: Any = np.int64(exponent)
+    narrow: Any = np.int32(max(min(wide, 4096), -4096))
     return math.ldexp(real(x), narrow)
 
 
@@ -223,7 +213,7 @@ def hypotenuse(x: Any, y: Any) -> Any:
     """The GPU's is a last bit off, which beside the largest float is infinity."""
     a, b = abs(real(x)), abs(real(y))
     if b < a * 2.0**-27 or a < b * 2.0**-27:
-        return larger(a, b)
+        return max(a, b)
     return math.hypot(a, b)
 
 
@@ -259,7 +249,7 @@ _TO_INT = {_INT: whole}
 _POWERS = {"f" + _INT: float_power, "[ib][ib]": int_power}
 
 # By the function that each stands in for and the number of its arguments, then by a pattern of their
-# types: float, int, unsigned or bool; `t` for a tuple of those; `l` for a list or a row of floats.
+# types: float, int, unsigned or bool; `t` for a tuple of those.
 STAND_INS: dict[tuple[Any, int], dict[str, Callable[..., Any]]] = {
     (int, 1): {"f": truncate, **_TO_INT},
     (math.trunc, 1): {"f": truncate, **_TO_INT},
@@ -292,10 +282,8 @@ STAND_INS: dict[tuple[Any, int], dict[str, Callable[..., Any]]] = {
     (operator.le, 2): {_MIXED: at_most},
     (operator.gt, 2): {_MIXED: greater},
     (operator.ge, 2): {_MIXED: at_least},
-    (min, 1): {"[tl]": smallest},
-    (max, 1): {"[tl]": largest},
-    (min, 2): {_NUMBER * 2: smaller},
-    (max, 2): {_NUMBER * 2: larger},
+    (min, 1): {"t": smallest},
+    (max, 1): {"t": largest},
     (math.log, 2): {_NUMBER * 2: logarithm},
     (math.hypot, 2): {_NUMBER * 2: hypotenuse},
     (math.nextafter, 2): {"bb": neighbour},

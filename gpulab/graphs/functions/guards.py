@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir as llvm
 from numba import types
-from numba.core import cgutils
 
 from gpulab.callbacks.checks import Checks, generate
+from gpulab.callbacks.numba_internals import NumbaTarget
 
 # `int gpulab_stopped()`, which each engine defines.
 WATCHDOG = "gpulab_stopped"
 # The same for a recursive call, where a GPU's engine also looks at the stack.
 _DESCENT = "gpulab_may_not_descend"
-_TURNS_BETWEEN_QUESTIONS = {"numba": 2**17, "numba.cuda": 2**12}
 CPU_STACK_BYTES = 2**19  # the smallest stack that Python gives a thread is twice this
 
 _INT, _WORD = llvm.IntType(32), llvm.IntType(64)
@@ -43,8 +42,9 @@ class CpuStack:
 class Guards(Checks):
     """Adds `tick()` for each turn of a loop, and `descend()` for the start of a recursive function."""
 
-    def __init__(self, package: str) -> None:
-        super().__init__(package)
+    def __init__(self, target: NumbaTarget) -> None:
+        super().__init__(target)
+        self._turns_between_questions = 2**17 if target.on_cpu else 2**12
 
         def tick(_: Any) -> Any:
             return types.none(), partial(generate, self._tick)
@@ -52,10 +52,11 @@ class Guards(Checks):
         def descend(_: Any) -> Any:
             return types.none(), partial(generate, self._descend)
 
-        self.tick, self.descend = map(self._intrinsic, (tick, descend))
+        self.tick, self.descend = map(target.intrinsic, (tick, descend))
 
     def _ask(self, context: Any, builder: Any, symbol: str) -> None:
-        ask = cgutils.get_or_insert_function(builder.module, llvm.FunctionType(_INT, []), symbol)
+        module, form = builder.module, llvm.FunctionType(_INT, [])
+        ask = module.globals.get(symbol) or llvm.Function(module, form, symbol)
         stopped = builder.icmp_unsigned("!=", builder.call(ask, []), _INT(0))
         self._fail_if(context, builder, stopped, TimeoutError)
 
@@ -63,7 +64,7 @@ class Guards(Checks):
         """After a yes the count stays, so a task that catches the error is asked again at once."""
         turns = builder.load(counter)
         turns = builder.add(turns, turns.type(1))
-        rest = builder.and_(turns, turns.type(_TURNS_BETWEEN_QUESTIONS[self._package] - 1))
+        rest = builder.and_(turns, turns.type(self._turns_between_questions - 1))
         with builder.if_then(builder.icmp_unsigned("==", rest, turns.type(0)), likely=False):
             self._ask(context, builder, WATCHDOG)
         builder.store(turns, counter)
@@ -75,7 +76,7 @@ class Guards(Checks):
         self._count(context, builder, counter)
 
     def _descend(self, context: Any, builder: Any) -> None:
-        if not self._on_cpu:
+        if not self._target.on_cpu:
             self._ask(context, builder, _DESCENT)
             return
         look_up = llvm.FunctionType(_WORD.as_pointer(), [_WORD]).as_pointer()
@@ -83,7 +84,9 @@ class Guards(Checks):
         floor, calls, overflowed = (
             builder.gep(words, [_WORD(n)]) for n in (_FLOOR, _CALLS, _OVERFLOWED)
         )
-        here = builder.ptrtoint(cgutils.alloca_once(builder, _WORD), _WORD)
+        with builder.goto_entry_block():
+            local = builder.alloca(_WORD)
+        here = builder.ptrtoint(local, _WORD)
         with builder.if_then(builder.icmp_unsigned("==", builder.load(floor), _WORD(0))):
             builder.store(builder.sub(here, _WORD(CPU_STACK_BYTES)), floor)
         too_deep = builder.icmp_unsigned("<", here, builder.load(floor))

@@ -11,6 +11,7 @@ from typing import Any
 import numba
 from numba import types
 
+from gpulab.callbacks import numba_internals
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError
@@ -92,9 +93,7 @@ class TaskOp:
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
         self.recursive = self._task.recursive
         self.loops = self.recursive or any("JUMP_BACKWARD" in each.opname for each in code)
-        # Numba keeps a pickle of each exception that the optimised code can still raise.
-        compiled = self._call.dispatcher.overloads.values()
-        self.may_fail = self.loops or any("picklebuf" in c.library.get_llvm_str() for c in compiled)
+        self.may_fail = self.loops or numba_internals.may_raise(self._call.dispatcher)
         named = [each.argrepr.removeprefix("NULL + ") for each in code]
         named.append(getattr(function, "__name__", ""))
         slow = sum(name in _SLOW_NAMES or name in ("**", "%", "//") for name in named)

@@ -18,7 +18,8 @@ from typing import Any
 import numba
 from numba import types
 
-from gpulab.callbacks import guarding
+from gpulab.callbacks import guarding, numba_internals
+from gpulab.callbacks.python_code import numba_target
 from gpulab.graphs.functions import arithmetic
 from gpulab.graphs.functions.guards import Guards
 
@@ -40,7 +41,7 @@ _task: ContextVar[Task | None] = ContextVar("task", default=None)
 @contextmanager
 def rewritten(task: Task, *, gpu: bool) -> Iterator[None]:
     """Numba's rewrites are global, so this one acts only here, and only on the task's functions."""
-    _register("numba.cuda" if gpu else "numba")
+    _register(gpu)
     token = _task.set(task)
     try:
         yield
@@ -48,23 +49,21 @@ def rewritten(task: Task, *, gpu: bool) -> Iterator[None]:
         _task.reset(token)
 
 
-class _Target:
-    """numba-cuda has its own copy of each part of Numba."""
+class _Additions:
+    """What tasks are made to call, on one target."""
 
-    def __init__(self, package: str) -> None:
-        decorate: Callable[..., Any] = numba.njit(
-            error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-        )
-        if package == "numba.cuda":
+    def __init__(self, *, gpu: bool) -> None:
+        decorate = numba.njit(error_model="numpy", **numba_internals.NOT_FOR_PYTHON)
+        if gpu:
             decorate = import_module("gpulab.callbacks.device_code").device_function
-        self.package, self.guards = package, Guards(package)
+        self.target = numba_target(gpu=gpu)
+        self.guards = Guards(self.target)
         own = dict(vars(arithmetic))
         for name, function in own.items():
             if isinstance(function, FunctionType) and function.__globals__ is vars(arithmetic):
                 own[name] = decorate(FunctionType(function.__code__, own))
-        intrinsic = import_module(f"{package}.extending").intrinsic
         self.stand_ins = {
-            (id(original), count): intrinsic(
+            (id(original), count): self.target.intrinsic(
                 _chooser(original, count, {kinds: own[f.__name__] for kinds, f in options.items()})
             )
             for (original, count), options in arithmetic.STAND_INS.items()
@@ -72,45 +71,46 @@ class _Target:
 
 
 @cache
-def _register(package: str) -> None:
-    target = _Target(package)
+def _register(gpu: bool) -> None:
+    additions = _Additions(gpu=gpu)
 
-    def choose(function: Any) -> _TaskIr | None:
+    def choose(function: FunctionType, function_ir: Any) -> Any:
         task = _task.get()
-        if task and function.func_id.code in task.codes:
-            return _TaskIr(function, target, task)
+        if task and function.__code__ in task.codes:
+            return _TaskIr(function, function_ir, additions, task).rewrite
         return None
 
-    guarding.register(package, choose)
+    additions.target.rewrite(choose)
 
 
 class _TaskIr(guarding.Guarded):
-    def __init__(self, function: Any, target: _Target, task: Task) -> None:
-        super().__init__(function, target.package, target.guards)
-        self.target, blocks = target, function.blocks
-        self.headers = {blocks[label] for label in self.flow.loops()}
+    def __init__(
+        self, function: FunctionType, function_ir: Any, additions: _Additions, task: Task
+    ) -> None:
+        super().__init__(function, function_ir, additions.target, additions.guards)
+        self.additions, self.headers = additions, additions.target.loop_headers(function_ir)
         # Numba is in the middle of compiling a function only if it has led to this one.
-        assigned = (each for block in blocks.values() for each in block.find_insts(self.ir.Assign))
-        named = (self._value(each.value) for each in assigned)
-        callers = {f.py_func.__code__ for f in named if getattr(f, "is_compiling", False)}
+        blocks = function_ir.blocks.values()
+        named = (self._value(s.value) for b in blocks for s in b.find_insts(self.ir.Assign))
+        callers = {f.py_func.__code__ for f in named if numba_internals.is_being_compiled(f)}
         self.recursive = bool(callers)
         task.recursive |= self.recursive
-        task.mutually_recursive |= bool(callers - {function.func_id.code})
+        task.mutually_recursive |= bool(callers - {function.__code__})
 
     def _begin_block(self) -> None:
         if self.block is self.entry and self.recursive:
-            self._assign(self._call(self.target.guards.descend))
+            self._assign(self._call(self.additions.guards.descend))
         if self.block in self.headers:
-            self._assign(self._call(self.target.guards.tick))
+            self._assign(self._call(self.additions.guards.tick))
 
     def _replace(self, statement: Any, function: Any, args: list[Any]) -> None:
         value = statement.value
-        if (function is min or function is max) and len(args) > 2:
+        if (function is min or function is max) and len(args) > 1:
             args = [self._assign(self.ir.Expr.build_tuple(args, self.loc))]
         written = (function is operator.pow or function is operator.ipow) and value.op != "call"
         if written and value.static_rhs in range(_MAX_WRITTEN_POWER + 1):
             return
-        if stand_in := self.target.stand_ins.get((id(function), len(args))):
+        if stand_in := self.additions.stand_ins.get((id(function), len(args))):
             callee = value.op == "call" and value.func
             for load in self.block.body if callee and callee.is_temp else ():
                 if getattr(load, "target", None) == callee:  # Numba may not know its type
@@ -124,8 +124,6 @@ def _letter(kind: Any) -> str:
         return "i" if kind.signed else "u"
     if isinstance(kind, types.BaseTuple) and len(kind):
         return "t" if all(_letter(each) in "fiub" for each in kind) else "?"
-    if isinstance(kind, types.List) or (isinstance(kind, types.Array) and kind.ndim == 1):
-        return "l" if _letter(kind.dtype) == "f" else "?"
     return "f" if isinstance(kind, types.Float) else "b" if isinstance(kind, types.Boolean) else "?"
 
 

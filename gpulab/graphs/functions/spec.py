@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dask import _task_spec as nodes
-from dask.core import literal
-from dask.delayed import _swap
 from dask.utils import apply
 
 from gpulab.errors import GraphError
+from gpulab.graphs import dask_internals
 from gpulab.graphs.dag import Dag, brief
 
 MAX_TASKS = 2**22
@@ -136,31 +134,24 @@ class SpecReader:
         return self._node(item, depth)
 
     def _node(self, item: Any, depth: int) -> Any:
-        if isinstance(item, nodes.TaskRef):
-            return self._ref(item.key)
-        if not isinstance(item, nodes.GraphNode):
-            return item
-        if isinstance(item, nodes.Alias):
-            return self._ref(item.target)
-        if isinstance(item, nodes.DataNode):
-            return item.value
+        kind, held = dask_internals.opened(item)
+        if kind == "key":
+            return self._ref(held)
+        if kind == "data":
+            return held
         depth = self._deeper(depth)
-        if item.func is nodes._execute_subgraph:
-            return self._fused(*item.args)
-        args = [self._node(each, depth) for each in item.args]
-        if isinstance(item, nodes.Dict):
-            return dict(zip(args[::2], args[1::2], strict=True))
-        if isinstance(item, nodes.List | nodes.Tuple):
-            return item.klass(args)
-        if item.func is nodes._identity_cast and item.kwargs["typ"] in (list, tuple):
-            return item.kwargs["typ"](args)
-        keywords = {name: self._node(each, depth) for name, each in item.kwargs.items()}
-        return self._apply(item.func, args, keywords)
+        if kind == "fused":
+            return self._fused(*held)
+        maker, args = held[0], [self._node(each, depth) for each in held[1]]
+        if kind == "items":
+            return maker(zip(args[::2], args[1::2], strict=True) if maker is dict else args)
+        keywords = {name: self._node(each, depth) for name, each in held[2].items()}
+        return self._apply(maker, args, keywords)
 
-    def _fused(self, inner: Mapping, result: Hashable, names: tuple, *given: Any) -> Ref:
-        scope = {key: InnerKey(self._key, key) for key in (*inner, *names)}
+    def _fused(self, inner: Mapping, result: Hashable, given: Mapping) -> Ref:
+        scope = {key: InnerKey(self._key, key) for key in (*inner, *given)}
         self._parts |= {scope[key]: (node, scope) for key, node in inner.items()}
-        self._parts |= {scope[k]: (node, self._scope) for k, node in zip(names, given, strict=True)}
+        self._parts |= {scope[key]: (node, self._scope) for key, node in given.items()}
         self._refs.append(scope[result])
         return Ref(scope[result])
 
@@ -169,7 +160,7 @@ class SpecReader:
         if isinstance(function, partial):
             merged = function.keywords | (keywords or {})
             return self._apply(function.func, [*function.args, *args], merged)
-        if function is _swap and len(args) == 3:
+        if dask_internals.is_reflection(function) and len(args) == 3:
             return self._apply(args[0], [args[2], args[1]])
         if function is apply and len(args) in (2, 3):
             inner, listed, named = (*args, None)[:3]
@@ -179,8 +170,8 @@ class SpecReader:
             pairs = [pair for pair in args[0] if isinstance(pair, list | tuple) and len(pair) == 2]
             if len(pairs) == len(args[0]) and all(isinstance(name, str) for name, _ in pairs):
                 return dict(args[0])
-        if type(function) is literal:
-            return function.data
+        if dask_internals.is_quotation(function):
+            return function()
         self.functions[id(function)] = function
         if not keywords:
             return Apply(function, args)

@@ -23,8 +23,8 @@ class Tabs(ipywidgets.Tab):
         super().__init__(boxes, titles=list(pages), layout={"margin": "4px 0"})
         self.add_class("gpulab-tabs")
 
-    def _repr_keys(self) -> list[str]:
-        return ["titles"]
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(titles={self.titles!r})"
 
     def open_page(self) -> bool:
         """Makes the chosen page, and says whether it is new."""

@@ -4,8 +4,6 @@ A batch is a row of `batches`: the address of its op's loop, its first task, and
 `values` has a row for each slot, and a column for each element that is computed at once.
 """
 
-import ctypes
-from functools import partial
 from typing import Any
 
 import numba
@@ -14,16 +12,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gpulab.callbacks import numba_cache
+from gpulab import cpython
+from gpulab.callbacks import numba_cache, numba_internals
 
 # Entries of `control`.
 STOP, CALLS, FAILED_TASK, FAILED_LANE = range(4)
 
-# Python's own clock, which needs no GIL. One form returns the time, and the newer one stores it.
-_CLOCK = getattr(ctypes.pythonapi, "PyTime_PerfCounterRaw", None) or (
-    ctypes.pythonapi._PyTime_GetPerfCounter
-)
-CLOCK_ADDRESS = ctypes.cast(_CLOCK, ctypes.c_void_p).value
+CLOCK_ADDRESS = cpython.clock_address()  # it either returns the time or stores it
 
 
 def compiled(function: Any, **options: Any) -> Any:
@@ -31,7 +26,7 @@ def compiled(function: Any, **options: Any) -> Any:
 
 
 # With Numba's runtime, counting references to the arrays would cost more than a task does.
-_loop = partial(compiled, nogil=True, error_model="numpy", _nrt=False)
+_loop = numba_cache.njit(nogil=True, error_model="numpy", **numba_internals.UNCOUNTED)
 
 
 @intrinsic

@@ -1,0 +1,297 @@
+"""Every use of Numba's and llvmlite's internals. tests/test_numba_internals.py holds each to its meaning.
+
+Here a `context` and a `builder` are those that an intrinsic is lowered with, a `kind` is a type of
+Numba's, and a `value` is LLVM's.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite.binding import ffi
+from numba import types
+from numba.core import analysis, caching, compiler, compiler_lock, errors, ir, rewrites, serialize
+from numba.core.ccallback import CFunc
+from numba.experimental.jitclass.base import JitClassType
+from numba.extending import intrinsic
+from numba.np.arrayobj import extents_may_overlap, get_array_memory_extents
+from numba.np.ufunc.dufunc import DUFunc
+from numba.np.ufunc.gufunc import GUFunc
+from numba.stencils.stencil import StencilFunc
+
+from gpulab import forking
+
+forking.wait_for("Numba", lambda: compiler_lock.global_compiler_lock._lock)
+forking.wait_for("LLVM", lambda: ffi.lib._lock._lock)
+
+# Options of `numba.njit`.
+UNCOUNTED: dict[str, Any] = {"_nrt": False}  # it counts no references, so it can make no array
+NOT_FOR_PYTHON = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # only Numba code calls it
+
+_OURS = "__gpulab_compiles__"
+_COMPILED_APART = {
+    DUFunc: "vectorize",
+    GUFunc: "guvectorize",
+    CFunc: "cfunc",
+    StencilFunc: "stencil",
+    JitClassType: "experimental.jitclass",
+}
+
+
+def claim(function: FunctionType) -> None:
+    """`NumbaTarget.mend` applies to all that share this function's globals, which must be a copy."""
+    function.__globals__[_OURS] = True
+
+
+@dataclass(frozen=True)
+class NumbaTarget:
+    """The CPU or the GPU. numba-cuda has its own copy of each of these parts of Numba."""
+
+    on_cpu: bool
+    intrinsic: Callable[..., Any]
+    ir: Any
+    _analysis: Any
+    _errors: Any
+    _rewrites: Any
+
+    def rewrite(self, choose: Callable[[FunctionType, Any], Callable[[Any], Any] | None]) -> None:
+        """`choose` sees each function that the process compiles, and its IR, which has no types yet.
+
+        For one that it wants, it gives what turns each block of the IR into a new one.
+        """
+        self._before_typing(lambda state: choose(state.func_ir.func_id.func, state.func_ir))
+
+    def mend(self, loops: Mapping[np.ufunc, dict], functions: Mapping[tuple, Callable]) -> None:
+        """Changes what operations mean in the functions that were claimed, and in no others.
+
+        `loops` has lowerings by a ufunc's letters, as "dd->d". `functions` has them by a function and
+        its arguments' types, and those first take Numba's own, as `original(builder, values)`.
+        """
+        subroutines: dict = {}  # Numba's own are shared by all who use the same context
+
+        @cache
+        def mended(usual: type) -> type:
+            class MendedContext(usual):
+                def get_ufunc_info(self, ufunc: np.ufunc) -> dict:
+                    return super().get_ufunc_info(ufunc) | loops.get(ufunc, {})
+
+                def get_function(self, function: Any, signature: Any, **retry: Any) -> Any:
+                    original = super().get_function(function, signature, **retry)
+                    ours = functions.get(
+                        (getattr(function, "typing_key", function), *signature.args)
+                    )
+                    if retry or not ours:
+                        return original
+                    return lambda builder, values, loc=None: ours(
+                        original, self, builder, signature, values
+                    )
+
+            return MendedContext
+
+        def choose(state: Any) -> None:
+            # Each compilation has its own copy of the context, and lowers array expressions with it.
+            context = state.targetctx
+            claimed = _OURS in getattr(state.func_ir.func_id.func, "__globals__", ())
+            if claimed and context.cached_internal_func is not subroutines:
+                context.__class__, context.cached_internal_func = (
+                    mended(context.__class__),
+                    subroutines,
+                )
+
+        self._before_typing(choose)
+
+    def _before_typing(self, choose: Callable[[Any], Any]) -> None:
+        @self._rewrites.register_rewrite("before-inference")
+        class Rewrite(self._rewrites.Rewrite):  # type: ignore[name-defined]
+            def __init__(self, state: Any) -> None:
+                super().__init__(state)
+                self.rewrite = choose(state)
+                self.pending = set(state.func_ir.blocks.values() if self.rewrite else ())
+
+            def match(self, _: Any, block: Any, *__: Any) -> bool:
+                self.block = block
+                return block in self.pending
+
+            def apply(self) -> Any:
+                self.pending.remove(self.block)
+                return self.rewrite(self.block)
+
+    def loop_headers(self, function_ir: Any) -> set[Any]:
+        """The blocks that each turn of a loop begins with."""
+        blocks = function_ir.blocks
+        return {blocks[label] for label in self._analysis.compute_cfg_from_blocks(blocks).loops()}
+
+    def read_before_set(self, function_ir: Any) -> set[str]:
+        """The variables for which that is so on any path from the function's start."""
+        flow = self._analysis.compute_cfg_from_blocks(function_ir.blocks)
+        variables = self._analysis.compute_use_defs(function_ir.blocks)
+        needed = {label: set(names) for label, names in variables.usemap.items()}
+        pending = set(needed)
+        while pending:
+            label = pending.pop()
+            for before, _ in flow.predecessors(label):
+                if more := needed[label] - variables.defmap[before] - needed[before]:
+                    needed[before] |= more
+                    pending.add(before)
+        return needed[flow.entry_point()]
+
+    def line_being_lowered(self) -> tuple[str, int] | None:
+        """A file and a line's number. Compiling a subroutine changes it."""
+        loc = self._errors.loc_info.get("loc")
+        return loc and (loc.filename, loc.line)
+
+    def fail(self, context: Any, builder: Any, error: type[Exception], args: tuple | None) -> None:
+        """Leaves the function, and its callers. Only the CPU tells the error."""
+        if self.on_cpu:
+            context.call_conv.return_user_exc(builder, error, args)
+        else:
+            builder.ret(builder.function.return_value.type(-1))
+
+
+CPU = NumbaTarget(True, intrinsic, ir, analysis, errors, rewrites)
+
+
+def compiled_for(dispatcher: Any, kinds: Sequence[Any]) -> Any:
+    """Compiles as a call with these types would, defaults and *args included. It has a `signature`."""
+    return dispatcher.overloads[tuple(dispatcher.get_call_template(tuple(kinds), {})[2])]
+
+
+def may_raise(dispatcher: Any) -> bool:
+    """Numba keeps a pickle of each exception that the optimised code can still raise."""
+    return any("picklebuf" in code for code in dispatcher.inspect_llvm().values())
+
+
+def is_being_compiled(value: Any) -> bool:
+    return bool(getattr(value, "is_compiling", False))
+
+
+def declared_signature(dispatcher: Any) -> Any:
+    """The signature that `njit` was given, if that was exactly one."""
+    signatures = dispatcher.nopython_signatures
+    return signatures[0] if len(signatures) == 1 and not dispatcher._can_compile else None
+
+
+def compiled_apart(value: Any) -> tuple[str, str] | None:
+    """A function's name and that of its decorator, if no `NumbaTarget.rewrite` of a caller reaches it."""
+    for kind, decorator in _COMPILED_APART.items():
+        if isinstance(value, kind):
+            function = value.kernel_ir.func_id.func if kind is StencilFunc else value
+            return function.__name__, decorator
+    return None
+
+
+def cache_with(
+    dispatcher: Any, load: Callable[[tuple], bytes | None], store: Callable[[tuple, bytes], None]
+) -> None:
+    """Its code is kept by these two, under a key that tells the signature and the kind of CPU."""
+
+    def key(signature: Any, context: Any) -> tuple:
+        return context.codegen().magic_tuple(), str(signature)
+
+    class CodeCache(caching.NullCache):
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            context.refresh()
+            stored = load(key(signature, context))
+            return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+
+        def save_overload(self, signature: Any, result: Any) -> None:
+            if not result.library.has_dynamic_globals:  # those are addresses in this process
+                store(key(signature, result.target_context), serialize.dumps(result._reduce()))
+
+    dispatcher._cache = CodeCache()
+
+
+class TypedCall(NamedTuple):
+    """`callee` is a function, or the name of an array's method. That array is the last of `kinds`."""
+
+    callee: Any
+    kinds: tuple
+    keywords: tuple[str, ...]  # of the last arguments
+    file: str
+    line: int
+
+
+def typed_calls(dispatcher: Any, seen: set[Any]) -> Iterator[TypedCall]:
+    """Those in code that has been compiled for the CPU, and in its helpers, but for calls of those."""
+    seen.add(dispatcher)
+    for compiled in dispatcher.overloads.values():
+        if not hasattr(typed := compiled.type_annotation, "blocks"):  # it came from a cache
+            continue
+        blocks = typed.blocks.values()
+        values = {s.target.name: s.value for b in blocks for s in b.find_insts(ir.Assign)}
+        for call in (call for block in blocks for call in block.find_exprs("call")):
+            kind, origin = typed.typemap[call.func.name], values.get(call.func.name)
+            if isinstance(kind, types.Dispatcher):
+                if kind.dispatcher not in seen:
+                    yield from typed_calls(kind.dispatcher, seen)
+                continue
+            callee, given = function_of(kind), [*call.args, *(value for _, value in call.kws)]
+            if isinstance(getattr(kind, "this", None), types.Array) and hasattr(origin, "attr"):
+                callee, given = origin.attr, [*given, origin.value]  # type: ignore[union-attr]
+            kinds = tuple(types.unliteral(typed.typemap[each.name]) for each in given)
+            keywords = tuple(name for name, _ in call.kws)
+            yield TypedCall(callee, kinds, keywords, call.loc.filename, call.loc.line)
+
+
+def function_of(kind: Any) -> Any:
+    """The function that a type stands for, as np.add, or None."""
+    key = getattr(kind, "typing_key", None)
+    return key if callable(key) else None
+
+
+def items_of(builder: Any, value: Any) -> list[Any]:
+    """Of a tuple."""
+    return [builder.extract_value(value, n) for n in range(len(value.type.elements))]
+
+
+def shape_of(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
+    return items_of(builder, context.make_array(kind)(context, builder, value).shape)
+
+
+def size_of_flat(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """`value` is an array's `.flat`."""
+    array = context.make_helper(builder, kind, value).array
+    return context.make_array(kind.array_type)(context, builder, array).nitems
+
+
+def overlap(context: Any, builder: Any, *pair: tuple[Any, Any]) -> Any:
+    """Whether two arrays may share memory. Two views of the same elements in the same order don't."""
+    extents, layouts = [], []
+    for kind, value in pair:
+        array = context.make_array(kind)(context, builder, value)
+        shape, strides = items_of(builder, array.shape), items_of(builder, array.strides)
+        found = get_array_memory_extents(context, builder, kind, array, shape, strides, array.data)
+        extents += found
+        layouts.append([*found, *shape, *strides])
+    shared = extents_may_overlap(context, builder, *extents)
+    if len(layouts[0]) != len(layouts[1]):
+        return shared
+    differences = [builder.icmp_signed("!=", a, b) for a, b in zip(*layouts, strict=True)]
+    return builder.and_(shared, reduce(builder.or_, differences))
+
+
+def returned(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """An intrinsic's argument as its result, which needs a reference of its own."""
+    if context.enable_nrt:
+        context.nrt.incref(builder, kind, value)
+    return value
+
+
+@intrinsic
+def borrowed(_: Any, array: Any, shape: Any) -> Any:
+    """The array, given its own shape with constants in it, and with no count of references.
+
+    The checks of constant indices then fold away, and the others' exits have nothing to release.
+    """
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        view.shape = context.cast(builder, values[1], shape, types.UniTuple(types.intp, array.ndim))
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array, shape), lower
