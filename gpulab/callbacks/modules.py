@@ -49,7 +49,7 @@ class CudaModule:
         self._link: dict[str, CFunction] | bytes = _checked({} if link is None else link)
         self._images: dict[tuple, images.Image] = {}
         self._kernels: dict[str, CudaKernel] = {}
-        self._reaches: dict[str, tuple[ptx.Reach, set[ptx.Root]]] = {}
+        self._reaches: dict[str, tuple[ptx.PtxReach, set[ptx.Root]]] = {}
         self.arch = default_arch()
         self._compile()
         # The text alone would miss a change to a header, or to a linked function's globals.

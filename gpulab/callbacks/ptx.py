@@ -33,7 +33,7 @@ _THROUGH_HANDLES = re.compile(r"tex|tld4|suld|sust|sured|.*\.tensor\b")
 
 
 @dataclass(frozen=True)
-class Reach:
+class PtxReach:
     """The roots of the addresses that code reads, writes, and stores where they outlast it.
 
     `calls` are those to code that the PTX lacks: by name or through roots, with each argument's.
@@ -77,10 +77,10 @@ class Module:
         for name, function in self._functions.items():
             self._read(name, function)
 
-    def reach(self, kernel: str, pointers: Collection[int]) -> Reach:
+    def reach(self, kernel: str, pointers: Collection[int]) -> PtxReach:
         """Of a kernel and what it calls. `pointers` are the numbers of its pointer parameters."""
         if kernel not in self._functions:
-            return Reach(frozenset(), frozenset([UNKNOWN]), frozenset(), ())
+            return PtxReach(frozenset(), frozenset([UNKNOWN]), frozenset(), ())
         names = [kernel]
         for name in names:
             names += self._functions[name].callees.difference(names)
@@ -153,7 +153,9 @@ class Module:
             )
         return {a: f"{target} {b}" for a, b in zip(results, callee.results, strict=False)}
 
-    def _solve(self, names: Iterable[str], given: dict[str, Root], spills: bool = False) -> Reach:
+    def _solve(
+        self, names: Iterable[str], given: dict[str, Root], spills: bool = False
+    ) -> PtxReach:
         """With `spills`, an address that is put in local or shared memory counts as stored."""
         functions = [self._functions[name] for name in names]
         rules = [rule for function in functions for rule in function.rules]
@@ -178,7 +180,9 @@ class Module:
             for function in functions
             for target, indirect, arguments in function.calls
         )
-        return Reach(frozenset(used["reads"]), frozenset(used["writes"]), frozenset(stored), calls)
+        return PtxReach(
+            frozenset(used["reads"]), frozenset(used["writes"]), frozenset(stored), calls
+        )
 
 
 def _declared(parameters: str | None) -> list[str]:

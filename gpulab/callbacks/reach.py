@@ -20,7 +20,7 @@ class Reached:
 
 
 def effects(
-    reach: ptx.Reach,
+    reach: ptx.PtxReach,
     changing: set[ptx.Root],
     link: Mapping[str, CFunction],
     args: Mapping[str, Any],

@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import zarr
 
-from gpulab.chunks.layout import Layout
+from gpulab.chunks.layout import ChunkLayout
 from gpulab.chunks.packing import FILLS, Packing
 from gpulab.errors import LaunchError
 from gpulab.runtime.describing import library_of
@@ -51,7 +51,7 @@ def _array(
     source: Any, store: Any, chunks: Any, shards: Any, codecs: dict[str, Any], zarr_format: int
 ) -> list[Part]:
     axes = tuple(range(source.ndim))
-    options = Layout(chunks, shards, [axes]).of(axes, source) | codecs
+    options = ChunkLayout(chunks, shards, [axes]).of(axes, source) | codecs
     try:
         array = zarr.create_array(
             store, shape=source.shape, dtype=source.dtype, zarr_format=zarr_format, **options
@@ -70,7 +70,9 @@ def _dataset(
     except ValueError as error:
         raise _refused(error) from error
     dataset = source.copy()
-    layout = Layout(chunks, shards, [dataset[name].dims for name in (*dataset, *dataset.coords)])
+    layout = ChunkLayout(
+        chunks, shards, [dataset[name].dims for name in (*dataset, *dataset.coords)]
+    )
     numbers: dict[Hashable, Any] = {}
     for name, variable in dataset.variables.items():
         if not isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufc":

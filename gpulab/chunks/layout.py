@@ -12,7 +12,7 @@ from gpulab.errors import LaunchError
 Dims = tuple[Hashable, ...]
 
 
-class Layout:
+class ChunkLayout:
     """`arrays` has the dimensions of each array. One with no names has its axes' numbers."""
 
     def __init__(self, chunks: Any, shards: Any, arrays: Sequence[Dims]) -> None:

@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 import hashlib
-import linecache
 from typing import Any
 
 import cuda.tile as ct
 from cuda.tile import compilation
 
+from gpulab import cpython
 from gpulab.errors import CompileError
 from gpulab.frontend import cutile
 from gpulab.runtime.call import Call
@@ -36,7 +36,7 @@ def source_of(call: Call) -> str:
 def kernel_from(source: str) -> Kernel:
     """Runs printed source, and returns the kernel that it defines."""
     file = f"<printed {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # cuTile reads it
+    cpython.remember_source(file, source.splitlines(True))  # cuTile reads it
     namespace: dict[str, Any] = {"__name__": "printed"}
     exec(compile(source, file, "exec"), namespace)
     kernels = [value for value in namespace.values() if isinstance(value, ct.kernel)]

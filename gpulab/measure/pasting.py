@@ -42,10 +42,10 @@ def literal(value: Any, cutile_name: str) -> str | None:
 
 
 def code_for(call: TileCall, namespace: Mapping[str, Any]) -> str:
-    return _Writer(namespace).code(call)
+    return _CallWriter(namespace).code(call)
 
 
-class _Writer:
+class _CallWriter:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         # IPython's `_`, `_3` and `Out` hold results only until the next ones come.
         self.namespace = {

@@ -59,7 +59,7 @@ class Forms:
                     variant = variants[key] = self._checked(plain)
                 return variant, plain, arrays, words
         variant = self._checked(tuple(map(_plain, self._names, values)))
-        reader = _Writer().reader(self.parts(values))
+        reader = _FormWriter().reader(self.parts(values))
         key, plain, arrays, words = reader(*values)
         self._forms = [(reader, {key: variant}), *self._forms[: _MAX_FORMS - 1]]
         return variant, plain, arrays, words
@@ -72,7 +72,7 @@ class Forms:
         return Variant(bound.assumptions, bound.device)
 
 
-class _Writer:
+class _FormWriter:
     """No text of the user's enters the code: names and types are handed to it as objects."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpulab.backends.cpu.batch import FIRST_FREE_SLOT, GRID_SLOTS, INDEX_SLOTS, Batch
 from gpulab.backends.cpu.dtypes import decode_constant, unsigned
-from gpulab.backends.cpu.machine import Code, Step
+from gpulab.backends.cpu.machine import Lowered, Step
 from gpulab.tileir import Kind, Op, Program, Region, Value
 from gpulab.tileir.dataflow import Dataflow, break_flag, carried, initial
 from gpulab.tileir.effects import accesses
@@ -90,7 +90,7 @@ class Lowering(ABC):
     def is_fixed(self, op: Op) -> bool:
         return op.kind in (Kind.CONSTANT, Kind.GRID)
 
-    def code(self) -> Code:
+    def code(self) -> Lowered:
         self._region(self.program.body, {Kind.RETURN: Exit((), Label(_END))})
         ops = [op for op in self.flow.ops if self.keeps(op)]
         tiles = (value for op in ops for value in (*op.results, *op.inputs) if self.computes(value))
@@ -101,7 +101,7 @@ class Lowering(ABC):
         elif any(op.kind in Kind.LOOP and self.synchronizes(op) for op in ops):
             blocks = min(blocks, _MAX_BLOCKS_THAT_WAIT)
         parameters = [self.slot(value) for value in self.program.body.parameters]
-        return Code(self.steps, self.values, parameters, largest, blocks, self._loop_at)
+        return Lowered(self.steps, self.values, parameters, largest, blocks, self._loop_at)
 
     def synchronizes(self, op: Op) -> bool:
         """Whether the op may be waiting for another block."""

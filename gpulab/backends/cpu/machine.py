@@ -34,7 +34,7 @@ class Hang(LaunchError):
 
 
 @dataclass
-class Code:
+class Lowered:
     """A program, ready to run. `values` holds its constants, in their slots."""
 
     steps: list[Step]
@@ -46,7 +46,7 @@ class Code:
 
 
 class Machine:
-    def __init__(self, code: Code, grid: Grid, parameters: Parameters) -> None:
+    def __init__(self, code: Lowered, grid: Grid, parameters: Parameters) -> None:
         self.code, self.grid, self.parameters = code, grid, parameters
         self.ready: deque[Batch] = deque()
         self.version = 0  # goes up whenever memory may have changed

@@ -12,7 +12,7 @@ from gpulab.backends.cpu.batch import INDEX_SLOTS, Batch
 from gpulab.backends.cpu.buffers import Argument
 from gpulab.backends.cpu.dtypes import dtype_of, signed, unsigned
 from gpulab.backends.cpu.lowering import Lowering
-from gpulab.backends.cpu.machine import Code, Grid, Machine, Step
+from gpulab.backends.cpu.machine import Grid, Lowered, Machine, Step
 from gpulab.backends.cpu.ops import PURE
 from gpulab.backends.cpu.ops.folds import Tiles, builtin_fold, reduce_last_axis, scan_last_axis
 from gpulab.backends.cpu.ops.printing import format_tiles, muted
@@ -32,7 +32,7 @@ def run(program: Program, grid: Grid, arguments: Sequence[Argument]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _code(program: Program) -> Code:
+def _code(program: Program) -> Lowered:
     return Plain(program).code()
 
 

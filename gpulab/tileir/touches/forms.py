@@ -211,7 +211,7 @@ def _ordered(x: Form, y: Form) -> tuple[Form, Form] | tuple[None, None]:
     return (x, y) if high <= 0 else (y, x) if low >= 0 else (None, None)
 
 
-class _Function(NamedTuple):
+class _Operator(NamedTuple):
     value: Callable[..., Any]
     bounds: Callable[..., Bounds]
     simplified: Callable[..., Form | None] = lambda *_: None
@@ -220,31 +220,31 @@ class _Function(NamedTuple):
 
 # `div` and `mod` round down, as Python does, and `rem` takes its sign from `x`. A truth is 0 or 1.
 _FUNCTIONS = {
-    "div": _Function(
+    "div": _Operator(
         np.floor_divide,
         lambda x, y: _spanned(a // b for a in x for b in y),
         lambda x, y: _divided(x, y)[0],
         divides=True,
     ),
-    "mod": _Function(
+    "mod": _Operator(
         np.mod,
         lambda x, y: (0, y[1] - 1 if x[0] < 0 else min(x[1], y[1] - 1)),
         lambda x, y: _divided(x, y)[1],
         divides=True,
     ),
-    "rem": _Function(
+    "rem": _Operator(
         np.fmod,
         lambda x, y: (1 - y[1], y[1] - 1),
         lambda x, y: x % y if x.bounds[0] >= 0 else None,
         divides=True,
     ),
-    "min": _Function(
+    "min": _Operator(
         np.minimum, lambda x, y: (min(x[0], y[0]), min(x[1], y[1])), lambda x, y: _ordered(x, y)[0]
     ),
-    "max": _Function(
+    "max": _Operator(
         np.maximum, lambda x, y: (max(x[0], y[0]), max(x[1], y[1])), lambda x, y: _ordered(x, y)[1]
     ),
-    "negative": _Function(lambda x: (x < 0) * 1, lambda x: (int(x[1] < 0), int(x[0] < 0))),
-    "zero": _Function(lambda x: (x == 0) * 1, lambda x: (int(x == (0, 0)), int(x[0] <= 0 <= x[1]))),
-    "where": _Function(np.where, lambda condition, x, y: _spanned(x + y), _chosen),
+    "negative": _Operator(lambda x: (x < 0) * 1, lambda x: (int(x[1] < 0), int(x[0] < 0))),
+    "zero": _Operator(lambda x: (x == 0) * 1, lambda x: (int(x == (0, 0)), int(x[0] <= 0 <= x[1]))),
+    "where": _Operator(np.where, lambda condition, x, y: _spanned(x + y), _chosen),
 }
