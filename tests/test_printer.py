@@ -194,6 +194,20 @@ REWORDED = {
             t = p + 0.3
         ct.store(y, (ct.bid(0), 0), t)
     """,
+    "a product that comes by every path": """
+        def scaled(t):
+            if ct.static_eval(False):
+                return t
+            return t * 1.1
+        t = ct.load(x, (0, 0), (8, 8))
+        p = t * 0.7
+        q = p if n > 0 else p
+        ct.store(y, (ct.bid(0), 0), (scaled(t) + 0.3) * (q + 0.3) * (scaled(t) + t * t))
+    """,
+    "formats with several flags": """
+        big = ct.uint64(2**63) + n.astype(ct.uint64)
+        print(f"{{100%}} {ct.load(x, (0, 0), (1, 2)):+08.2f}'|{n:<+4}|{big:<#22}|{n:#06x}", n)
+    """,
     "a float64 that no literal gives": """
         t = ct.load(x, (0, 0), (8, 8)).astype(ct.float64) * (ct.float64(1) / 3) * 3
         ct.store(y, (ct.bid(0), 0), (t - t.astype(ct.float32) + 0.1 * t).astype(ct.float32))
@@ -395,6 +409,17 @@ def test_every_kind_of_parameter():
     }.items():  # fmt: skip
         with pytest.raises(gl.CompileError, match=f"(?s)Static assertion.*{name}"):
             again.replace(**{name: other})()
+
+
+def test_a_tuple_of_another_length_is_refused():
+    @gl.kernel
+    def kernel(arrays):
+        for each in ct.static_iter(arrays):
+            ct.store(each, (0,), 1.0)
+
+    call = printed(kernel[1].bind((normal(1), normal(1))))
+    with pytest.raises(gl.CompileError, match=r"len\(arrays\) == 2"):
+        call.replace(arrays=(normal(1), normal(1), normal(1)))()
 
 
 def built(make):

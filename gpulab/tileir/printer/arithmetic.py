@@ -54,8 +54,9 @@ def float_sum(name: str, symbol: str) -> Rule:
         dtype = w.dtype(*op.inputs)
         texts = w.operands(op.inputs, dtype)
         for place, value in enumerate(op.inputs):
-            if product := w.facts.made(value, "mulf"):
-                if len(w.facts.live_users(value)) > 1 or options(product) != options(op):
+            if product := w.facts.made(w.facts.source(value), "mulf"):
+                shared = value in product.results and w.facts.live_uses(value) > 1
+                if shared or options(product) != options(op):
                     break
                 texts[place] = f"ct.expand_dims({texts[place]}, 0).reshape({value.type.shape})"
         w.let(op.results[0], _applied(name, symbol, texts, options(op)), dtype)
@@ -76,7 +77,8 @@ def fma(w: SourceWriter, op: Op) -> None:
         return _applied(name, symbol, list(operands), given)
 
     product = applied("mul", "*", *w.operands((x, y), dtype))
-    may_lead = not w.facts.made(z, "mulf")  # of two products, cuTile contracts the left one
+    # Of two products, cuTile contracts the left one.
+    may_lead = not w.facts.made(w.facts.source(z), "mulf")
     if subtrahend := negated(z):
         text = applied("sub", "-", product, w.loose(subtrahend, dtype))
     elif may_lead and (factor := negated(x)):

@@ -3,9 +3,9 @@
 import re
 
 from gpulab.tileir.ir import Op
-from gpulab.tileir.printer.writer import Rule, SourceWriter, call, refusal
+from gpulab.tileir.printer.writer import Rule, SourceWriter, call
 
-_SEVERAL_FLAGS = re.compile(r"%[0 #+-]{2}")
+_FORMAT = re.compile(r"%(?:%|(?P<flags>[0 #+-]*)(?P<size>[\d.]*)(?P<long>[hl]*)(?P<type>[a-zA-Z]))")
 
 
 def assumption(w: SourceWriter, op: Op) -> None:
@@ -23,9 +23,20 @@ def assertion(w: SourceWriter, op: Op) -> None:
 
 
 def printing(w: SourceWriter, op: Op) -> None:
-    if _SEVERAL_FLAGS.search(op.attrs["text"].replace("%%", "")):
-        raise refusal(op, "ct.printf takes at most one flag in a format")
-    w.do(call("ct.printf", repr(op.attrs["text"]), *map(w.tile, op.inputs)))
+    text = op.attrs["text"]
+    if all(len(found["flags"] or "") <= 1 for found in _FORMAT.finditer(text)):
+        w.do(call("ct.printf", repr(text), *map(w.tile, op.inputs)))
+        return
+    # ct.printf takes one flag in a format, and an f-string several.
+    parts, values, end = [], iter(op.inputs), 0
+    for found in filter(lambda found: found["type"], _FORMAT.finditer(text)):
+        value, kind = next(values), found["type"]
+        tile = w.tile(value, w.dtype(value, signed=kind != "u"))
+        spec = found["flags"].replace("-", "<") + found["size"] + ("" if found["long"] else kind)
+        parts += [repr(text[end : found.start()].replace("%%", "%")), f"f'{{{tile}:{spec}}}'"]
+        end = found.end()
+    parts.append(repr(text[end:].replace("%%", "%")))
+    w.do(call("ct.print", *(part for part in parts if part != "''"), sep="''", end="''"))
 
 
 def statement(text: str) -> Rule:

@@ -5,12 +5,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from gpulab.tileir.counts import control_inputs
 from gpulab.tileir.dataflow import Dataflow, carried, exits_of, initial
 from gpulab.tileir.ir import Op, Program, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer import literals
-
-_ROOTS = Kind.EFFECT | Kind.CONTROL
 
 
 class Facts:
@@ -53,19 +52,27 @@ class Facts:
         users = self.users[value]
         return users[0] if len(users) == 1 and users[0].name == name else None
 
-    def live_users(self, value: Value) -> list[Op]:
-        """cuTile leaves no dead ops, but a rewrite may."""
-        users = self.users[value]
-        return [
-            op
-            for op in users
-            if not op.results or op.kind in _ROOTS or self._needed & {*op.results}
-        ]
+    def source(self, value: Value) -> Value:
+        """What a value is a copy of, if the same one comes by every path. The join may vanish."""
+        paths = set(self.incoming.get(value, ()))
+        return self.source(paths.pop()) if len(paths) == 1 else value
+
+    def live_uses(self, value: Value) -> int:
+        """Those that are left once dead code is dropped."""
+        users = (op for op in self.users[value] if op.kind not in Kind.CONTROL | Kind.EXIT)
+        computed = (op.kind in Kind.EFFECT or bool(self._needed & {*op.results}) for op in users)
+        handed_on = (
+            value in paths for join, paths in self.incoming.items() if join in self._needed
+        )
+        return sum(computed) + sum(handed_on)
 
     @cached_property
     def _needed(self) -> set[Value]:
-        roots = (op for op in self.ops if op.kind in _ROOTS)
-        return self._flow.ancestors(value for op in roots for value in op.inputs)
+        roots = [value for op in self.ops if op.kind in Kind.EFFECT for value in op.inputs]
+        roots += [
+            value for op in self.ops if op.kind in Kind.CONTROL for value in control_inputs(op)
+        ]
+        return self._flow.ancestors(roots)
 
     def precedes(self, value: Value, op: Op) -> bool:
         """For a value that is in scope somewhere after `op`, whether it is at `op` too."""

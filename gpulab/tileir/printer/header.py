@@ -125,7 +125,7 @@ def _annotation(name: str, spec: Spec) -> str | None:
             items = [_annotation(name, item) for item in spec]
             return f"tuple[{', '.join(item or 'object' for item in items)}]" if any(items) else None
     # One annotation covers a dataclass. cuTile takes fields that aren't numbers for constants.
-    fields = [leaf for _, leaf in leaves(name, spec)]
+    fields = [leaf for path, leaf in leaves(name, spec) if not path.startswith("len(")]
     if all(isinstance(leaf, ConstantSpec) for leaf in fields):
         return "ct.Constant"
     needed = {_annotation(name, leaf) for leaf in fields} - {"ct.Constant"}

@@ -52,8 +52,9 @@ class KernelSpec:
 
 
 def leaves(path: str, spec: Spec) -> Iterator[tuple[str, Leaf]]:
-    """Each part of a parameter, with the expression that reaches it."""
+    """Each part of a parameter, with its expression. A tuple's length is a constant too."""
     if isinstance(spec, tuple):
+        yield f"len({path})", ConstantSpec(len(spec))
         for index, item in enumerate(spec):
             yield from leaves(f"{path}[{index}]", item)
     elif isinstance(spec, Mapping):
