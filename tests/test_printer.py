@@ -400,7 +400,9 @@ def test_every_kind_of_parameter():
     scaled = Scaled(normal(4), 0.5, Mode.DOUBLE)
     given = normal(8), normal(16)[::2], (normal(4), 4), scaled, 2, True, 1e-5, -0.0, ct.float16
     call = takes_everything[1].bind(*given, True, None)
-    again = printed(call, assert_round_trip(call))
+    source = assert_round_trip(call)
+    assert "fixed.slice(0, 1, 5)" in source
+    again = printed(call, source)
     assert again.kernel.hints_for("sm_90") == {"occupancy": 2, "opt_level": 2}
     for name, other in {
         "fixed": normal(8), "pair": (normal(4), 2), "flag": 1, "EPS": 1e-6, "ZERO": 0.0,

@@ -84,7 +84,7 @@ def fma(w: SourceWriter, op: Op) -> None:
     elif may_lead and (factor := negated(x)):
         product = applied("mul", "*", *w.operands((factor, y), dtype))
         text = applied("sub", "-", w.loose(z, dtype), product)
-    elif may_lead and z in w.facts.incoming:  # a running total
+    elif may_lead and (z in w.facts.incoming or w.user_names.begins(z, op)):
         text = applied("add", "+", w.loose(z, dtype), product)
     else:
         text = applied("add", "+", product, w.loose(z, dtype))

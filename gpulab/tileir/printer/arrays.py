@@ -6,12 +6,13 @@ An array's extents are its shape and then its strides. A list's only extent is i
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpulab.tileir.ir import Op, Value
+from gpulab.tileir.ir import Op, TileType, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.printer.specs import ArraySpec, ListSpec
 
 Number = Value | int
+EXTENT_TYPES = TileType("i32"), TileType("i64")
 
 
 class Cut(NamedTuple):
@@ -81,13 +82,18 @@ class Arrays:
         return all(self.has(p, slot, n, assumed) for p, n in zip(sources, numbers, strict=True))
 
     def _axis_and_start(self, offset: Op) -> tuple[int, Number] | None:
-        base, spec = offset.operand("x"), self.spec(offset.operand("x"))
-        product = self.facts.made(offset.operand("y"), "muli")
-        if product and isinstance(spec, ArraySpec):
-            start, stride = product.inputs
-            axes = [a for a in range(spec.rank) if self.has(base, spec.rank + a, stride)]
-            if axes:  # several may have the same constant stride, if some have a length of 1
-                return min(axes, key=lambda a: spec.shape[a] == 1), self.facts.plain(start)
+        (base, distance), spec = offset.inputs, self.spec(offset.operand("x"))
+        if not isinstance(spec, ArraySpec):
+            return None
+        product, folded = self.facts.made(distance, "muli"), self.facts.number(distance)
+        # Several axes may have the same constant stride, if some have a length of 1.
+        for axis in sorted(range(spec.rank), key=lambda axis: spec.shape[axis] == 1):
+            if product and self.has(base, spec.rank + axis, product.operand("y")):
+                return axis, self.facts.plain(product.operand("x"))
+            stride = spec.strides[axis]
+            divides = stride and folded is not None and folded >= 0 and folded % stride == 0
+            if stride and divides and self.has(base, spec.rank + axis, stride):
+                return axis, folded // stride
         return None
 
     def cut(self, offset: Op) -> Cut | None:
@@ -99,6 +105,7 @@ class Arrays:
         guesses = [value for value in after if self.facts.made(value, "subi")]
         if isinstance(start, int):
             guesses += [value for value in after[:1] if self.facts.made(value, "constant")]
+        guesses = [value for value in guesses if value.type in EXTENT_TYPES]
         for length in map(self.facts.plain, [*self._viewed_lengths(offset, axis), *guesses]):
             if isinstance(length, int):
                 if length >= 0:

@@ -8,7 +8,7 @@ from gpulab.tileir.dataflow import carried, exits_of, initial
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer import literals
-from gpulab.tileir.printer.arrays import extent_count, extent_text
+from gpulab.tileir.printer.arrays import EXTENT_TYPES, extent_count, extent_text
 from gpulab.tileir.printer.jumps import Jumps, jumps_of
 from gpulab.tileir.printer.statements import Impact, Statement, Variable, parsed
 from gpulab.tileir.printer.writer import SourceWriter, call, refusal
@@ -24,7 +24,7 @@ class _Slot(NamedTuple):
 
 def _extent_of_array(w: SourceWriter, value: Value) -> tuple[Value, int] | None:
     """The array that joins beside this value and always has it as an extent, and which one."""
-    if value.type.element in ("i32", "i64") and not value.type.shape:
+    if value.type in EXTENT_TYPES:
         for pointer in w.facts.joined[value]:
             if pointer.type.element == "ptr":
                 for slot in range(extent_count(w.spec(pointer))):

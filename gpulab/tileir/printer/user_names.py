@@ -98,6 +98,13 @@ class UserNames:
             self.at(op.location, op.results.index(value)) if several else None
         )
 
+    def begins(self, value: Value, op: Op) -> bool:
+        """Whether the op's expression starts with that of this operand."""
+        producer = self.facts.producer.get(self.facts.unbroadcast(value))
+        if producer is None or producer.kind is Kind.CONSTANT:  # it has the place of its user
+            return False
+        return _place(producer.location) == _place(op.location)
+
     def of_join(self, value: Value, seen: frozenset[Value] = frozenset()) -> str | None:
         """The name of what flows in on the last path, unless that is copied as in `old = new`."""
         if value not in self.facts.incoming:
