@@ -11,11 +11,11 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+DYNAMO = "torch._dynamo"
 _modules = sys.modules
 _WHY = "a gpulab launch is made outside the graph"
 
 
-@cache
 def _private(name: str, public: Any) -> Any:
     try:
         return attrgetter(name)(_modules["torch"])
@@ -29,8 +29,10 @@ def current_stream(device: int) -> Callable[[], int]:
     return partial(getattr(_modules["torch"]._C, "_cuda_getCurrentRawStream", public), device)
 
 
-def count_writes(tensors: Sequence[Any]) -> None:
-    _modules["torch"].autograd.graph.increment_version(tensors)
+@cache
+def write_counter() -> Callable[[Sequence[Any]], None]:
+    """It counts a write in place to each of some tensors. The public way takes thrice as long."""
+    return _private("_C._increment_version", _modules["torch"].autograd.graph.increment_version)
 
 
 def base_of(tensor: Any) -> Any:
@@ -38,27 +40,35 @@ def base_of(tensor: Any) -> Any:
     return tensor if (base := getattr(tensor, "_base", None)) is None else base
 
 
-def _perhaps() -> bool:
-    return True
+def is_watched() -> bool:
+    """Whether `torch.compile` would trace a function that was called now. Dynamo must be loaded."""
+    return _modules["torch"].compiler.is_dynamo_compiling() or bool(_watcher()())
+
+
+@cache
+def _watcher() -> Callable[[], Any]:
+    return _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
+
+
+@cache
+def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _modules["torch"].compiler.disable(function)
+
+
+def breaks_graph(function: F) -> F:
+    """A compiled caller's graph ends at a call of it, and another begins after it."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_WHY)
+    return function
 
 
 def uncompiled(function: F) -> F:
     """Under `torch.compile` the function is a graph break, and nothing inside it is traced."""
-    disabled: list[Callable[..., Any]] = []
 
     @wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in _modules:
-            return function(*args, **kwargs)
-        compiler = _modules["torch"].compiler
-        if compiler.is_dynamo_compiling():
-            _modules["torch"]._dynamo.skip_frame(_WHY)
-        if not _private("_C._dynamo.eval_frame.get_eval_frame_callback", _perhaps)():
-            return function(*args, **kwargs)
-        if not disabled:
-            disabled.append(compiler.disable(function))
-        return disabled[0](*args, **kwargs)
+        if DYNAMO in _modules and is_watched():
+            _modules[DYNAMO].skip_frame()  # this one then runs as plain Python
+            return unwatched(function)(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    # The caller's graph then ends here, and resumes after the call.
-    vars(entry).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_WHY)
-    return cast(F, entry)
+    return cast(F, breaks_graph(entry))

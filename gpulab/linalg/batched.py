@@ -21,7 +21,7 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
     Without `check`, nothing waits for the GPU, and a matrix that fails holds NaN from its pivot on.
     """
     a = _operand("a", a)
-    device, shape, dtype = device_of(a), tuple(a.shape), _dtype_of("a", a)
+    device, (shape, dtype) = device_of(a), _layout("a", a)
     require_matrices("a", shape, dtype)
     if check:
         if is_recording.get():
@@ -42,8 +42,8 @@ def cholesky_solve(l: Any, b: Any) -> Any:
     """x with l @ l.T @ x = b. `b` is (..., n) or (..., n, k); batch axes of length 1 broadcast."""
     factors = _operand("l", l)
     sides = _operand("b", b, factors)
-    dtypes, device = (_dtype_of("l", factors), _dtype_of("b", sides)), device_of(factors)
-    left, right = tuple(factors.shape), tuple(sides.shape)
+    (left, right), dtypes = zip(_layout("l", factors), _layout("b", sides), strict=True)
+    device = device_of(factors)
     require_matrices("l", left, dtypes[0])
     if device is not (other := device_of(sides)):
         raise LaunchError(
@@ -103,15 +103,15 @@ def _operand(name: str, value: Any, beside: Any = None) -> Any:
     return resolved
 
 
-def _dtype_of(name: str, array: Any) -> np.dtype:
-    dtype = getattr(array, "dtype", None)
-    dtype = dtype if isinstance(dtype, np.dtype) else describe(name, array).dtype
-    _require_float(name, dtype)
-    return dtype
+def _layout(name: str, value: Any) -> tuple[tuple[int, ...], np.dtype]:
+    """NumPy's and CuPy's arrays may have strides that can't be described."""
+    array = value if library_of(value) in ("numpy", "cupy") else describe(name, value)
+    _require_float(name, array.dtype)
+    return array.shape, array.dtype
 
 
 def _from_numbers(name: str, value: Any, beside: Any) -> Any:
-    dtype = None if beside is None else _dtype_of("l", beside)
+    dtype = None if beside is None else _layout("l", beside)[1]
     try:
         host = to_numpy(value)
         if dtype is not None and host.dtype.kind in "biuf":

@@ -1,5 +1,6 @@
 """A launch that has not been made yet, and the one point that every launch passes."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from gpulab.errors import CompileError, LaunchError, Location
-from gpulab.frontend.pytorch import uncompiled
+from gpulab.frontend import pytorch
 from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device, Executable
@@ -117,8 +118,8 @@ class Call(ABC):
         """Makes the launch, past any interceptor."""
         executable = self.prepare()
         if 0 not in self.grid:
-            if executable.written:  # first, since a launch on the CPU may fail half way
-                tensors.note_writes([*map(self.owners.__getitem__, executable.written)])
+            for place in executable.written:  # first, since a launch on the CPU may fail half way
+                pytorch.write_counter()((self.owners[place],))
             executable.launch(self, stream, options)
 
     def submit(self, stream: Any = None, options: Mapping[str, Any] | None = None) -> None:
@@ -129,8 +130,11 @@ class Call(ABC):
             self.given_stream = stream
             handler(self, partial(self.start, stream, options))
 
-    @uncompiled
+    @pytorch.breaks_graph
     def __call__(self) -> None:
+        if pytorch.DYNAMO in sys.modules and pytorch.is_watched():  # as `uncompiled`, but quicker
+            sys.modules[pytorch.DYNAMO].skip_frame()
+            return pytorch.unwatched(Call.submit)(self)
         self.submit()
 
     def __repr__(self) -> str:

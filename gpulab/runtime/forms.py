@@ -1,18 +1,22 @@
 """Reads a launch's arguments quickly, with code that is written for their types.
 
-A form is the types, dtypes, ranks and nesting of the arguments. Its reader gives a key that tells
-apart all that `Binding` checks or assumes, and nothing else: no address, and no length. So a
-`Binding` is needed only for a key's first launch. tests/test_forms.py holds the two together.
+A form is the types, dtypes, devices, ranks, unit strides and nesting of the arguments. Its reader
+makes a key that tells apart the rest of what `Binding` checks or assumes, with no address or length
+in it. So a `Binding` is needed only for a key's first launch. tests/test_forms.py holds the two together.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations, pairwise
+from types import FunctionType
 from typing import Any
 
+import cuda.tile as ct
 import numpy as np
 
+from gpulab.errors import LaunchError
 from gpulab.frontend.constraints import ALIGNMENT, may_overlap_itself
 from gpulab.frontend.cutile import Annotation
 from gpulab.runtime import binding
@@ -21,7 +25,7 @@ from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, is_array, library_of
 from gpulab.runtime.devices import default_device
 
-_MAX_FORMS = 32
+_MAX_FORMS = 64
 _MAX_PAIRED = 6  # more arrays than this are sorted to find their overlaps
 _FLOAT_LIMIT = float(np.finfo(np.float32).max)
 _compiled = lru_cache(maxsize=256)(compile)
@@ -39,65 +43,80 @@ class Variant:
 class Forms:
     """Those that one kernel has been given, the latest first."""
 
-    def __init__(self, names: Sequence[str], annotations: Sequence[Annotation]) -> None:
-        self._names, self._annotations = names, annotations
-        self._forms: list[tuple[Callable[..., Any], dict[tuple, Variant]]] = []
+    def __init__(self, function: FunctionType, annotations: Sequence[Annotation]) -> None:
+        self._name, self._signature = function.__name__, inspect.signature(function)
+        self.names, self._annotations = tuple(self._signature.parameters), annotations
+        self._defaults = function.__defaults__
+        self._readers: list[Callable[..., Any]] = []
 
-    def read(self, values: tuple) -> tuple[Variant, tuple, tuple, tuple]:
+    def read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Variant, tuple, tuple, tuple]:
         """Also the plain values, the arrays among them, and the words that the kernel is passed.
 
         An array's words are its address, lengths and strides, and a list has a row for each array.
         """
-        for reader, variants in self._forms:
+        for reader in self._readers:
             try:
-                found = reader(*values)
-            except (ValueError, RuntimeError):  # another rank, or a tensor with no plain memory
+                if found := reader(*args, **kwargs):
+                    return found
+            except (TypeError, ValueError, RuntimeError):  # as for another rank
                 continue
-            if found:
-                key, plain, arrays, words = found
-                if (variant := variants.get(key)) is None:
-                    variant = variants[key] = self._checked(plain)
-                return variant, plain, arrays, words
-        variant = self._checked(tuple(map(_plain, self._names, values)))
-        reader = _FormWriter().reader(self.parts(values))
-        key, plain, arrays, words = reader(*values)
-        self._forms = [(reader, {key: variant}), *self._forms[: _MAX_FORMS - 1]]
-        return variant, plain, arrays, words
+        self._checked(tuple(map(_plain, self.names, values := self.ordered(args, kwargs))))
+        reader = _Writer().reader(self.parts(values), self._checked)
+        reader.__defaults__ = self._defaults
+        self._readers = [reader, *self._readers[: _MAX_FORMS - 1]]
+        return reader(*values)
+
+    def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise LaunchError(f"{self._name}({', '.join(self.names)}): {error}.") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
 
     def parts(self, values: tuple) -> list[binding.Part]:
-        return list(zip(self._names, self._annotations, values, strict=True))
+        return list(zip(self.names, self._annotations, values, strict=True))
 
     def _checked(self, values: tuple) -> Variant:
         bound = binding.Binding(self.parts(values))
         return Variant(bound.assumptions, bound.device)
 
 
-class _FormWriter:
+class _Writer:
     """No text of the user's enters the code: names and types are handed to it as objects."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.key: list[str] = []
         self.words: list[str] = []
-        self.arrays: list[str] = []
+        self.ends: dict[str, str] = {}  # of each array
+        self.narrow: list[str] = []  # the lengths and strides that must fit in 32 bits
         self.objects: dict[str, Any] = {}
 
-    def reader(self, parts: Sequence[binding.Part]) -> Callable[..., Any]:
+    def reader(self, parts: Sequence[binding.Part], check: Callable[[tuple], Variant]) -> Any:
         variables = [f"v{i}" for i in range(len(parts))]
         plain = [self.value(v, *part) for v, part in zip(variables, parts, strict=True)]
-        if not self.arrays:
+        arrays, variants = list(self.ends), self.given({})
+        self.lines += [f"{v}e = {end}" for v, end in self.ends.items() if len(arrays) > 1]
+        self.key.append(f"({' | '.join(self.narrow) or 0}) < {2**31}")
+        if not arrays:
             self.key.append(f"{self.given(default_device)}()")
-        elif len(self.arrays) > _MAX_PAIRED:
-            spans = _tuple([f"({v}p, {v}e)" for v in self.arrays])
-            self.key.append(f"{self.given(_sharing)}({spans})")
+        elif len(arrays) > _MAX_PAIRED:
+            self.key.append(f"{self.given(_sharing)}({_tuple([f'({v}p, {v}e)' for v in arrays])})")
         else:
-            self.key += [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(self.arrays, 2)]
-        self.lines.append(
-            f"return {_tuple([*map(_tuple, (self.key, plain, self.arrays, self.words))])}"
-        )
+            self.key += [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
+        self.lines += [
+            f"key = {_tuple(self.key)}; plain = {_tuple(plain)}",
+            f"variant = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
+            f"return variant, plain, {_tuple(arrays)}, {_tuple(self.words)}",
+        ]
         source = "\n    ".join([f"def read({', '.join(variables)}):", *self.lines])
         exec(_compiled(source, "<form>", "exec"), self.objects)
-        return self.objects.pop("read")
+        # With the kernel's own names for its parameters, Python binds the keywords.
+        code = (read := self.objects.pop("read")).__code__
+        others = (f".{name}" for name in code.co_varnames[len(parts) :])
+        read.__code__ = code.replace(co_varnames=(*(name for name, _, _ in parts), *others))
+        return read
 
     def given(self, value: Any) -> str:
         self.objects[name := f"c{len(self.objects)}"] = value
@@ -150,9 +169,13 @@ class _FormWriter:
         targets = f"{v}p, {_tuple(shape)}, {_tuple(strides)}"
         library = getattr(value, "laid_out_as", None) or library_of(value)
         if library == "torch":
-            self.lines.append(f"if {v}.dtype is not {self.given(value.dtype)}: return")
+            device = (
+                f"{'not ' * value.is_cuda}{v}.is_cuda or {v}.get_device() != {value.get_device()}"
+            )
+            self.lines.append(
+                f"if {v}.dtype is not {self.given(value.dtype)} or {device} or {v}.is_neg(): return"
+            )
             self.lines.append(f"{targets} = {v}.data_ptr(), {v}.shape, {v}.stride()")
-            self.key += [f"{v}.get_device()", f"{v}.is_cuda", f"{v}.is_neg()", f"not {v}p"]
         elif library == "cupy":
             self.lines.append(f"if {v}.dtype != {self.given(sample.dtype)}: return")
             self.lines.append(f"{targets} = ({v}d := {v}.data).ptr, {v}.shape, {v}.strides")
@@ -166,17 +189,20 @@ class _FormWriter:
             )
             self.lines.append(f"{targets} = {v}d.address, {v}d.shape, {v}d.strides")
             self.key += [f"{v}d.device", f"{v}d.read_only"]
-        pairs = list(zip(shape, strides, strict=True))
-        last = "".join(f" + ({n} - 1) * {s}" for n, s in pairs)
-        self.lines.append(f"{v}e = {' and '.join([*shape, f'{v}p + (1{last}) * {size}'])}")
-        self.key += [f"{v}p & {ALIGNMENT - 1}", f"({' | '.join(shape + strides) or 0}) < {2**31}"]
-        for n, s in pairs:  # each is 0, 1, a multiple or none of these
-            self.key += [
-                f"not {n} % {ALIGNMENT}",
-                f"{n} < 2",
-                f"not {s} % {ALIGNMENT // size}",
-                f"{s} < 2",
-            ]
+        # A length or a stride is 0, 1, a multiple, or none of these.
+        pairs, span = list(zip(shape, strides, strict=True)), ""
+        for (n, s), stride in zip(pairs, sample.strides, strict=True):
+            self.key.append(f"not {n} & {ALIGNMENT - 1} if {n} > 1 else {n} + 2")
+            self.lines.append(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
+            if stride != 1:
+                self.key.append(f"not {s} & {ALIGNMENT // size - 1} if {s} else 2")
+            span += f" + {n} - 1" if stride == 1 else f" + ({n} - 1) * {s}"
+            self.narrow += (
+                [] if annotation.array.index_dtype == ct.int64 else [n] + [s] * (stride != 1)
+            )
+        span = shape[0] if sample.strides == (1,) else f"(1{span})"
+        self.ends[v] = " and ".join([*shape, f"{v}p + {span} * {size}"])
+        self.key.append(f"{v}p & {ALIGNMENT - 1} if {v}p else None")
         self.key += [shape[i] for i in annotation.array.static_shape_dims]
         self.key += [strides[i] for i in annotation.array.static_stride_dims]
         if len(pairs) > 1:
@@ -186,7 +212,6 @@ class _FormWriter:
             )
             exact = f"{self.given(may_overlap_itself)}({_tuple(shape)}, {_tuple(strides)})"
             self.key.append(f"not ({' or '.join(nested)}) and {exact}")
-        self.arrays.append(v)
         return ", ".join([f"{v}p", *shape, *strides])
 
 

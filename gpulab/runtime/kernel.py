@@ -1,8 +1,8 @@
 """`gl.kernel`, `k[grid](...)` and `gl.launch`."""
 
 import functools
-import inspect
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.frontend import cutile, pickling
+from gpulab.frontend import cutile, pickling, pytorch
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
@@ -46,10 +46,9 @@ class Kernel(ct.kernel):
             raise CompileError(f"{function.__name__}: {error}") from None
         self.function, self.hints = function, cutile.hints_of(self)
         self.__name__, self.__doc__ = function.__name__, function.__doc__
-        self._signature = inspect.signature(function)
-        self.parameters = tuple(self._signature.parameters)
         self.annotations = cutile.annotations_of(self)
-        self.forms = Forms(self.parameters, self.annotations)
+        self.forms = Forms(function, self.annotations)
+        self.parameters = self.forms.names
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
@@ -89,24 +88,6 @@ class Kernel(ct.kernel):
             self._build = Build(self.function, self.hints)
         return self._build
 
-    def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        """The arguments in the order of the parameters."""
-        if len(args) + len(kwargs) == len(self.parameters):
-            try:
-                return (
-                    args
-                    if not kwargs
-                    else (*args, *map(kwargs.__getitem__, self.parameters[len(args) :]))
-                )
-            except KeyError:
-                pass
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise LaunchError(f"{self.__name__}({', '.join(self.parameters)}): {error}.") from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
-
 
 class Launcher:
     """A kernel with a grid."""
@@ -116,15 +97,17 @@ class Launcher:
     def __init__(self, kernel: Kernel, grid: GridLike) -> None:
         self.kernel, self.grid = kernel, grid
 
-    @uncompiled
+    @pytorch.breaks_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        kernel, kept = self.kernel, interceptor.get() is not None
-        TileCall(kernel, self.grid, kernel.ordered(args, kwargs), kept).submit()
+        if pytorch.DYNAMO in sys.modules and pytorch.is_watched():  # as `uncompiled`, but quicker
+            sys.modules[pytorch.DYNAMO].skip_frame()
+            return self.bind(*args, **kwargs)()
+        TileCall(self.kernel, self.grid, args, kwargs, interceptor.get() is not None).submit()
 
     @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:
         """The same launch, not yet made."""
-        return TileCall(self.kernel, self.grid, self.kernel.ordered(args, kwargs))
+        return TileCall(self.kernel, self.grid, args, kwargs)
 
 
 kernel = Kernel
@@ -160,7 +143,7 @@ def launch(
         )
     options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else None
     wrapped, kept = as_kernel(kernel), interceptor.get() is not None
-    TileCall(wrapped, grid, wrapped.ordered(tuple(kernel_args), {}), kept).submit(stream, options)
+    TileCall(wrapped, grid, tuple(kernel_args), kept=kept).submit(stream, options)
 
 
 def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:

@@ -18,7 +18,7 @@ def is_tensor(value: Any) -> bool:
 def note_writes(tensors: Sequence[Any]) -> None:
     """Counts a write in place to each. `call.written_tensors` finds those of a launch."""
     if tensors:
-        pytorch.count_writes(tensors)
+        pytorch.write_counter()(tensors)
 
 
 def distinct(tensors: Iterable[Any]) -> list[Any]:

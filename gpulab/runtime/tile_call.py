@@ -10,7 +10,7 @@ from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.binding import Binding, map_leaves
 from gpulab.runtime.call import Call, Code, Effects, require_call, written_tensors
-from gpulab.runtime.grids import GridLike, sizes_of
+from gpulab.runtime.grids import sizes_of
 from gpulab.tileir import Kind, Program
 from gpulab.tileir.effects import accesses
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpulab.runtime.kernel import Kernel
 
 HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
+_NONE: dict[str, Any] = {}
 
 
 class TileCall(Call):
@@ -27,10 +28,17 @@ class TileCall(Call):
     _binding: Binding | None = None
     _places: Sequence[tensors.Place] = ()
 
-    def __init__(self, kernel: "Kernel", grid: GridLike, values: tuple, kept: bool = True) -> None:
+    def __init__(
+        self,
+        kernel: "Kernel",
+        grid: Any,
+        args: tuple,
+        kwargs: dict[str, Any] = _NONE,
+        kept: bool = True,
+    ) -> None:
         self.kernel, self.given_grid = kernel, grid
-        self._variant, self.values, self.owners, self.words = kernel.forms.read(values)
-        self.device = self._variant.device
+        variant, self.values, self.owners, self.words = kernel.forms.read(args, kwargs)
+        self._variant, self.device = variant, variant.device
         if callable(grid):
             grid = grid(dict(zip(kernel.parameters, self.values)))  # noqa: B905
         self.grid = sizes_of(grid)

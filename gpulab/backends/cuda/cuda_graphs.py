@@ -9,7 +9,7 @@ from typing import Any
 
 from gpulab.backends.cuda import contexts, driver, lifetimes
 from gpulab.backends.cuda.driver import checked
-from gpulab.backends.cuda.functions import Node
+from gpulab.backends.cuda.functions import Node, set_shape
 
 
 class CudaGraph:
@@ -72,15 +72,10 @@ def _destroy(graph: Any, executables: list[Any], done: Any, held: Any) -> None:
 
 
 def _added(graph: Any, node: Node, after: list[Any]) -> Any:
-    cuda, packed = driver.api(), node.function.packed(node.grid, node.words)
-    given, config = cuda.CUDA_KERNEL_NODE_PARAMS(), packed.config
-    given.func, given.kernelParams = node.function.handle, packed.parameters
-    given.gridDimX, given.gridDimY, given.gridDimZ = (
-        config.gridDimX,
-        config.gridDimY,
-        config.gridDimZ,
-    )
-    given.blockDimX, given.blockDimY, given.blockDimZ, given.sharedMemBytes = node.function.shape
+    cuda, packed = driver.api(), node.function.packed(node.words)
+    given = cuda.CUDA_KERNEL_NODE_PARAMS()
+    given.func, given.kernelParams = node.function.handle, packed.address
+    set_shape(given, node.grid, node.function.shape)
     return checked(cuda.cuGraphAddKernelNode(graph, after, len(after), given))
 
 

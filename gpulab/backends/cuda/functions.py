@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,6 @@ import numpy as np
 from gpulab.backends.cuda import driver
 from gpulab.backends.cuda.driver import checked
 
-# `CUlaunchConfig`: the grid, the block, shared bytes, the stream, attributes and their count.
-_CONFIG = "<7I4xQQI4x"
 _PADDING = {1: (1, 1), 2: (1,), 3: ()}
 
 
@@ -32,14 +29,13 @@ def word_of(value: Any) -> Any:
 
 
 class Packed:
-    """A launch's configuration and parameters, in memory that the driver can read."""
+    """Parameters in memory that the driver can read. `address` is that of their addresses."""
 
     def __init__(self, offsets: Sequence[int]) -> None:
         self.memory = ctypes.create_string_buffer(offsets[-1] + 8)
         start = ctypes.addressof(self.memory)
         self._table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-        self.parameters = ctypes.addressof(self._table)
-        self.config = driver.api().CUlaunchConfig(start)
+        self.address = ctypes.addressof(self._table)
 
 
 class Function:
@@ -58,16 +54,16 @@ class Function:
         cooperative: bool = False,
         owner: Any = None,
     ) -> None:
-        self.handle, self.owner, self._launch = handle, owner, driver.api().cuLaunchKernelEx
+        self.handle, self.owner, cuda = handle, owner, driver.api()
+        self._launch = _launch_together if cooperative else cuda.cuLaunchKernel
         self.shape = *block, *_PADDING[len(block)], shared_bytes
-        self._attributes = (_attribute("COOPERATIVE").getPtr(), 1) if cooperative else (0, 0)
         sizes = (struct.calcsize(f"<{each}") for each in formats)
-        self._offsets = [*itertools.accumulate(sizes, initial=struct.calcsize(_CONFIG))]
-        self._pack = struct.Struct(_CONFIG + "".join(formats)).pack_into
+        self._offsets = [*itertools.accumulate(sizes, initial=0)]
+        self._pack = struct.Struct("".join(["<", *formats])).pack_into
         self._spare: list[Packed] = []  # one for each thread that has launched it at once
 
     def launch(
-        self, stream: int, grid: Sequence[int], words: Sequence[Any], early: bool = False
+        self, stream: int, grid: tuple[int, ...], words: Sequence[Any], early: bool = False
     ) -> None:
         """Its context must be current, or be the stream's.
 
@@ -77,46 +73,50 @@ class Function:
             packed = self._spare.pop()
         except IndexError:
             packed = Packed(self._offsets)
-        attributes = (_attribute(_EARLY).getPtr(), 1) if early else self._attributes
-        self._pack(
-            packed.memory, 0, *grid, *_PADDING[len(grid)], *self.shape, stream, *attributes, *words
+        self._pack(packed.memory, 0, *words)
+        x, y, z = grid + _PADDING[len(grid)]
+        width, height, depth, shared = self.shape
+        launch = _launch_early if early else self._launch
+        reply = launch(
+            self.handle, x, y, z, width, height, depth, shared, stream, packed.address, 0
         )
-        reply = self._launch(packed.config, self.handle, packed.parameters, 0)
         self._spare.append(packed)
         if reply[0]:
             checked(reply)
 
-    def packed(self, grid: Sequence[int], words: Sequence[Any]) -> Packed:
-        packed = Packed(self._offsets)
-        self._pack(packed.memory, 0, *grid, *_PADDING[len(grid)], *self.shape, 0, 0, 0, *words)
+    def packed(self, words: Sequence[Any]) -> Packed:
+        self._pack((packed := Packed(self._offsets)).memory, 0, *words)
         return packed
+
+
+def _launch_together(*given: Any) -> tuple:
+    return driver.api().cuLaunchCooperativeKernel(*given[:-1])
+
+
+def _launch_early(handle: Any, *given: Any) -> tuple:
+    cuda = driver.api()
+    config, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    set_shape(config, given[:3], given[3:7])
+    config.hStream, config.attrs, config.numAttrs = given[7], [early], 1
+    return cuda.cuLaunchKernelEx(config, handle, *given[8:])
+
+
+def set_shape(given: Any, grid: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """Of the driver's description of a launch or of a node. `shape` is a `Function`'s."""
+    given.gridDimX, given.gridDimY, given.gridDimZ = grid + _PADDING[len(grid)]
+    given.blockDimX, given.blockDimY, given.blockDimZ, given.sharedMemBytes = shape
 
 
 class Node(NamedTuple):
     """One launch of a function. `owner` holds memory that it uses."""
 
     function: Function
-    grid: Sequence[int]
+    grid: tuple[int, ...]
     words: Sequence[Any]
     owner: Any = None
     early: bool = False
-
-
-_EARLY = "PROGRAMMATIC_STREAM_SERIALIZATION"
-
-
-@cache
-def _attribute(name: str) -> Any:
-    """That flag of a launch, set."""
-    cuda = driver.api()
-    attribute = cuda.CUlaunchAttribute()
-    attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-    setattr(
-        attribute.value,
-        "programmaticStreamSerializationAllowed" if name == _EARLY else "cooperative",
-        1,
-    )
-    return attribute
 
 
 def attribute_of(handle: Any, name: str) -> int:

@@ -1,6 +1,6 @@
 """Machine code, and its kernels on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +39,7 @@ class Image:
                 driver.checked(cuda.cuFuncSetAttribute(function, limit, shared_bytes))
         return function
 
-    def run(self, name: str, grid: Sequence[int], threads: int, *arguments: Any) -> None:
+    def run(self, name: str, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
         """On CuPy's current GPU and stream. Python's integers are 64 bits wide."""
         cuda, words = driver.cupy().cuda, list(map(word_of, arguments))
         if (key := (name, threads, cuda.Device().id)) not in self._functions:

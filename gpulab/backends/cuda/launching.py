@@ -24,11 +24,10 @@ class GpuCode(Executable):
         """The same work for a graph. What CuPy does here must be done before the graph runs."""
 
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None:
-        current, early = (
-            self._shortcut(),
-            bool(options and options["programmatic_dependent_launch"]),
-        )
-        handle = current if stream is None else streams.handle_of(stream)
+        early = options is not None and options["programmatic_dependent_launch"]
+        handle = current = self._shortcut()
+        if stream is not None:
+            handle = streams.handle_of(stream)
         if current is not None and handle == current:
             self.queue(call, current, early)
         elif current is not None and handle is not None and not streams.is_capturing(handle):
