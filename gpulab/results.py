@@ -24,6 +24,7 @@ class Clock(NamedTuple):
     kind: str
     name: str
     where: str
+    title: str
     noise: float
     noise_us: float
 
@@ -31,8 +32,8 @@ class Clock(NamedTuple):
 def clock_of(device: str) -> Clock:
     """A result names its device "cpu", or by the GPU's name."""
     if device == "cpu":
-        return Clock("CPU", "CPU time", "of CPU time", 0.15, 0)
-    return Clock("GPU", device, f"on the {device}", 0.02, 0.5)
+        return Clock("CPU", "CPU", "of CPU time", "CPU time", 0.15, 0)
+    return Clock("GPU", device, f"on the {device}", f"Time on the {device}", 0.02, 0.5)
 
 
 def duration(microseconds: float) -> str:

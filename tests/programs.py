@@ -11,8 +11,8 @@ from support import define, normal
 import gpulab as gl
 from gpulab.backends import cpu
 from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
+from gpulab.frontend.grids import padded
 from gpulab.measure.copies import Copy
-from gpulab.runtime.grids import padded
 
 SEEDS = int(os.environ.get("GPULAB_SEEDS", "25"))
 

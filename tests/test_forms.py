@@ -139,7 +139,7 @@ def test_new_addresses_and_lengths_are_checked_only_once_for_each_kind(xp, libra
         held.append([wrap(xp.full(length, value, "f4")) for value in (1, length, 0)])
         kernel[ct.cdiv(length, 32)](*held[-1], 32)
         assert (gl.to_numpy(held[-1][2]) == 1 + length).all()
-    assert len(checks) == 2  # lengths that are multiples of 16, and the others
+    assert len(checks) == 3  # the form; then lengths that are multiples of 16, and the others
 
 
 @pytest.mark.filterwarnings("error:Dynamo")

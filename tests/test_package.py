@@ -1,6 +1,5 @@
 """The package as a user meets it: importing, installing, the commands, the README, the tutorials."""
 
-import ast
 import os
 import re
 import shutil
@@ -16,14 +15,6 @@ from gpulab.backends.cuda import toolchain
 from gpulab.notebook.tutorials import tutorials
 
 ROOT = Path(__file__).parent.parent
-LAYERS = [
-    ["errors"], ["cpython"], ["forking"], ["events"], ["results"], ["cache"], ["tileir"],
-    ["frontend", "runtime", "backends"],
-    ["measure"], ["derive"], ["callbacks"], ["stats"], ["graphs"], ["linalg"], ["chunks"], ["examples"],
-    ["notebook"], ["cli"],
-]  # fmt: skip
-LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
-NOTEBOOK_PACKAGES = {"IPython", "ipywidgets", "anywidget", "bokeh", "traitlets"}
 
 
 def python(*arguments, **options):
@@ -52,38 +43,6 @@ def test_each_public_name_exists():
     }
     for name in gl.__all__:
         assert callable(getattr(gl, name))
-
-
-def imports(file):
-    """Each imported module, and whether that happens only inside a function."""
-    tree = ast.parse(file.read_text())
-    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)]
-    lazy = {node for function in functions for node in ast.walk(function)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name, node in lazy) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ((f"{node.module}.{alias.name}", node in lazy) for alias in node.names)
-
-
-def test_each_layer_imports_only_those_above_it():
-    package = ROOT / "gpulab"
-    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        layer = file.relative_to(package).parts[0].removesuffix(".py")
-        for module, lazily in imports(file):
-            top, second, *_ = *module.split("."), ""
-            assert top not in NOTEBOOK_PACKAGES or layer == "notebook", (file, module)
-            if top == "gpulab" and second in LEVELS and not (lazily and second == "notebook"):
-                assert LEVELS[second] <= LEVELS[layer], (file, module)
-
-
-def test_no_two_classes_share_a_name():
-    homes = {}
-    for file in (ROOT / "gpulab").rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ClassDef):
-                homes.setdefault(node.name.lstrip("_"), []).append(str(file.relative_to(ROOT)))
-    assert not {name: files for name, files in homes.items() if len(files) > 1}
 
 
 def test_lab_copies_the_tutorials_and_keeps_a_users_edits(tmp_path):

@@ -12,8 +12,8 @@ from support import define, matmul_call
 from gpulab.backends.cpu.machine import Machine
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Plain
+from gpulab.frontend.grids import padded
 from gpulab.measure.copies import Copy
-from gpulab.runtime.grids import padded
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.touches import Touch, Unknown, touches
 

@@ -42,9 +42,9 @@ def cholesky_solve(l: Any, b: Any) -> Any:
     """x with l @ l.T @ x = b. `b` is (..., n) or (..., n, k); batch axes of length 1 broadcast."""
     factors = _operand("l", l)
     sides = _operand("b", b, factors)
-    (left, right), dtypes = zip(_layout("l", factors), _layout("b", sides), strict=True)
+    (left, dtype), (right, other_dtype) = _layout("l", factors), _layout("b", sides)
     device = device_of(factors)
-    require_matrices("l", left, dtypes[0])
+    require_matrices("l", left, dtype)
     if device is not (other := device_of(sides)):
         raise LaunchError(
             f"`l` is on {device.place} but `b` is on {other.place}. Move one with gl.asarray."
@@ -61,7 +61,7 @@ def cholesky_solve(l: Any, b: Any) -> Any:
         raise LaunchError(
             f"`l` has shape {left}, so `b` must be ({wanted}) or ({wanted}, k), not {right}."
         )
-    shape, dtype = (*batch, *right[axes:]), np.promote_types(*dtypes)
+    shape, dtype = (*batch, *right[axes:]), np.promote_types(dtype, other_dtype)
     with device.working_on([factors, sides]):
         x = device.empty(factors, shape, dtype)
         if 0 not in shape:

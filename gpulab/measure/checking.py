@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gpulab.backends.cpu import Argument, quietly
+from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import padded
 from gpulab.measure.closeness import Precision
 from gpulab.measure.copies import Copy
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.mismatch import Comparer
 from gpulab.results import Result, listed, percent
 from gpulab.runtime import devices
-from gpulab.runtime.arrays import Array
+from gpulab.runtime.arrays import Argument, Array
 from gpulab.runtime.call import Call
-from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall, require_tiled
 
 

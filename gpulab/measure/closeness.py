@@ -16,10 +16,10 @@ import numpy as np
 from gpulab.backends.cpu.noise import SIGMAS, Noise, measure_noise
 from gpulab.backends.cpu.rounding import FORMATS
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import padded
 from gpulab.measure.copies import host_arguments
 from gpulab.measure.expecting import Expected
 from gpulab.runtime.describing import device_of
-from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import to_numpy
 from gpulab.tileir import Kind, Op, Program
@@ -167,7 +167,7 @@ def wrong_elements(got: Any, expected: Any, tolerance: Tolerance) -> Any:
         for part in _slices(got.shape):
             x, y = got[part], expected[part]
             wrong[part] = differs = x != y
-            if (xp is not np or differs.any()) and (not exact or x.dtype.kind == "f"):
+            if (device_of(got).queues or differs.any()) and (not exact or x.dtype.kind == "f"):
                 x, y = (v if v.dtype.kind == "f" else v.astype("f8") for v in (x, y))
                 # A hair more, since the slack of an integer that may be off by one is itself rounded.
                 allowed = atol + rtol * abs(y) + (0 if slack is None else 1.001 * slack[part])

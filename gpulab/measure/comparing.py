@@ -7,7 +7,7 @@ from typing import Any
 
 from gpulab.errors import LaunchError
 from gpulab.measure.timing import Timing, bench
-from gpulab.results import Result, duration, table
+from gpulab.results import Result, clock_of, duration, table
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +20,7 @@ class Comparison(Result):
     @property
     def clock(self) -> str:
         used = {timing.device for row in self.timings.values() for timing in row.values()}
-        return " and ".join("CPU time" if d == "cpu" else f"Time on the {d}" for d in sorted(used))
+        return " and ".join(clock_of(device).title for device in sorted(used))
 
     def rows(self) -> list[list[str]]:
         """A header, then a row for each size, with each time as a multiple of the row's best."""

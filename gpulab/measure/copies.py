@@ -7,14 +7,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import (
-    Argument,
-    Buffer,
-    is_sparse,
-    overlapping_groups,
-)
+from gpulab.backends.cpu.buffers import is_sparse
 from gpulab.errors import DeviceError, LaunchError
-from gpulab.runtime.arrays import Array
+from gpulab.runtime.arrays import Argument, Array, overlapping_groups
 from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, device_of
@@ -79,7 +74,7 @@ def hollow(call: C) -> C:
     return call.on({array.name: replace(array, owner=None) for array in call.arrays})
 
 
-def regions(call: Call, containing: Iterable[Buffer] | None = None) -> list[MemorySpan]:
+def regions(call: Call, containing: Iterable[Array] | None = None) -> list[MemorySpan]:
     wanted = set(call.arrays if containing is None else containing)
     return [
         MemorySpan(group)
@@ -104,7 +99,7 @@ def _must_copy(region: MemorySpan, to: Device, written: set[Array]) -> bool:
     return region.arrays[0].device is not to or not written.isdisjoint(region.arrays)
 
 
-def host_arguments(call: TileCall, wanted: Iterable[Buffer]) -> list[Argument]:
+def host_arguments(call: TileCall, wanted: Iterable[Array]) -> list[Argument]:
     """The call's arguments, in which those arrays may be read on the host, and changed freely."""
     call.device.refuse_capture(_MEASURING)
     written, memory = call.effects().written, {}

@@ -137,7 +137,7 @@ class Search:
             return f"It spills {spilled:,} B for each thread."
         if not self.timed:
             call.prepare()
-        return Candidate.of(call, binary)
+        return Candidate.of(call, binary if self.timed else None)
 
     def _require_inside(self, call: TileCall) -> None:
         """Such a launch may well give the right answer today, and crash tomorrow."""

@@ -10,8 +10,8 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site
 from gpulab.backends.cpu.tracing import DataTrace, steering_arrays, trace
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import padded
 from gpulab.measure.copies import host_arguments
-from gpulab.runtime.grids import padded
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op
 

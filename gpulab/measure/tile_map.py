@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpulab.backends.cpu import Buffer, Grid
 from gpulab.backends.cpu.batch import Batch
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site, Tiles
 from gpulab.backends.cpu.tracing import trace, watch
 from gpulab.errors import Location
+from gpulab.frontend.grids import Grid, padded
 from gpulab.measure.copies import Copy
-from gpulab.runtime.grids import padded
+from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op
 from gpulab.tileir.effects import accesses
@@ -132,7 +132,7 @@ def visitors_of(call: TileCall, name: str, element: tuple[int, ...]) -> Visitors
 
 def _hits(site: Site, element: tuple[int, ...]) -> np.ndarray:
     """Which blocks of the batch touch the element."""
-    buffer: Buffer = site.buffer
+    buffer: Array = site.buffer
     if isinstance(site, Tiles):
         corner, hits = buffer.coordinates(site.offset), np.ones((1, 1, 1), bool)
         for axis, i, step, extent in zip(

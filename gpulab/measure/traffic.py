@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpulab.backends.cpu import Buffer
 from gpulab.backends.cpu.batch import Batch
 from gpulab.backends.cpu.footprint import Footprint
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site
 from gpulab.backends.cpu.tracing import DataTrace, steering_arrays, trace
+from gpulab.frontend.grids import padded
 from gpulab.measure.copies import host_arguments
-from gpulab.runtime.grids import padded
+from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op
 from gpulab.tileir.effects import accesses
@@ -37,7 +37,7 @@ class _Footprints(dict[tuple, Footprint]):
         self.accesses = accesses(call.program())
         self.layouts = {a.name: (a.address, a.shape, a.strides, a.dtype) for a in call.arrays}
 
-    def keys_of(self, op: Op, buffer: Buffer) -> Iterator[tuple]:
+    def keys_of(self, op: Op, buffer: Array) -> Iterator[tuple]:
         access = self.accesses[op]
         for direction, moves in enumerate((access.reads, access.writes)):
             if moves and buffer.name in self.layouts:

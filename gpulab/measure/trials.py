@@ -78,7 +78,7 @@ class _Bench:
 
     def prepared(self, candidate: Candidate) -> TileCall:
         call = candidate.hollow.on(self.arrays)
-        if candidate.binary and self.device.arch:
+        if candidate.binary:
             tiles.adopt(call, self.device.arch, candidate.binary)
         call.prepare()
         return call

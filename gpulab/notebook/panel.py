@@ -152,7 +152,7 @@ class Panel:
         origin = part("Finding the kernel's source", lambda c: c.code().origin, call)
 
         title = f"{self.name}[{', '.join(map(str, call.grid))}]"
-        where = clock_of(call.device.name).name.removesuffix(" time")
+        where = clock_of(call.device.name).name
         where += f", the first of {count:,} launches" if count > 1 else ""
         remarks = list(dict.fromkeys(filter(None, remarks)))
         text = "\n".join(

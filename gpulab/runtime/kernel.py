@@ -12,11 +12,11 @@ import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend import cutile, pickling, pytorch
+from gpulab.frontend.build import Build
+from gpulab.frontend.grids import GridLike
 from gpulab.frontend.pytorch import uncompiled
-from gpulab.runtime.build import Build
 from gpulab.runtime.call import interceptor
 from gpulab.runtime.forms import Forms
-from gpulab.runtime.grids import GridLike
 from gpulab.runtime.tile_call import HINTS, TileCall
 
 

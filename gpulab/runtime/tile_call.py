@@ -5,12 +5,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import sizes_of
 from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.binding import Binding, map_leaves
 from gpulab.runtime.call import Call, Code, Effects, require_call, written_tensors
-from gpulab.runtime.grids import sizes_of
 from gpulab.tileir import Kind, Program
 from gpulab.tileir.effects import accesses
 

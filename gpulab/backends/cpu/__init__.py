@@ -4,9 +4,8 @@ Many blocks run at once, as a `Batch`. A value is one array with three batch axe
 the tile's own. Any axis may have length 1, which means that the value is the same along it.
 """
 
-from gpulab.backends.cpu.buffers import Argument, Buffer
-from gpulab.backends.cpu.machine import Grid, Hang
+from gpulab.backends.cpu.machine import Hang
 from gpulab.backends.cpu.ops.printing import quietly
 from gpulab.backends.cpu.plain import run
 
-__all__ = ["Argument", "Buffer", "Grid", "Hang", "quietly", "run"]
+__all__ = ["Hang", "quietly", "run"]

@@ -10,12 +10,12 @@ import numpy as np
 from gpulab.backends.cpu.buffers import host_bytes, zeros_for
 from gpulab.backends.cpu.plain import run
 from gpulab.backends.cpu.rounding import round_to
+from gpulab.frontend.grids import padded
 from gpulab.runtime import devices, masks
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Backend, Device, Executable, Job
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, library_of
-from gpulab.runtime.grids import padded
 from gpulab.runtime.tensors import is_tensor
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import NARROW, to_numpy

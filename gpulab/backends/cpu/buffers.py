@@ -11,10 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpulab.runtime.arrays import Argument, Array, overlapping_groups
-
-Buffer = Array
-__all__ = ["Argument", "Buffer", "overlapping_groups"]
+from gpulab.runtime.arrays import Array
 
 _members_of: WeakKeyDictionary[Array, np.ndarray] = WeakKeyDictionary()
 

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, shaped, zeros_for
+from gpulab.backends.cpu.buffers import shaped, zeros_for
 from gpulab.backends.cpu.sites import Site, Tiles
+from gpulab.runtime.arrays import Array
 
 _MAX_SPAN = 2**29  # a map of the elements takes a byte for each
 
@@ -13,7 +14,7 @@ _MAX_SPAN = 2**29  # a map of the elements takes a byte for each
 class Footprint:
     """Tiles are marked on a small map of tiles, and painted element by element only if need be."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Array) -> None:
         self.buffer = buffer
         self.known = True
         self._tiles: dict[tuple, tuple[Tiles, np.ndarray]] = {}

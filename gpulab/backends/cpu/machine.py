@@ -15,9 +15,8 @@ import numpy as np
 from gpulab.backends.cpu.batch import GRID_SLOTS, INDEX_SLOTS, Batch
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import Grid
 from gpulab.tileir import Op
-
-Grid = tuple[int, int, int]
 
 # A step returns None to go on, or where to jump. `~position` gives up the turn as well.
 Step = Callable[[Batch], int | None]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Argument, Buffer, overlapping_groups
 from gpulab.backends.cpu.dtypes import dtype_of
+from gpulab.runtime.arrays import Argument, Array, overlapping_groups
 from gpulab.runtime.describing import describe
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Program
@@ -21,15 +21,15 @@ class Parameters:
 
     def __init__(self, program: Program, arguments: Sequence[Argument]) -> None:
         self.program = program
-        self.buffers: list[Buffer] = []
-        self.origin: dict[Buffer, int] = {}
-        self.tables: set[Buffer] = set()
+        self.buffers: list[Array] = []
+        self.origin: dict[Array, int] = {}
+        self.tables: set[Array] = set()
         self._numbers: list[int | float] = []
-        direct: dict[int, Buffer] = {}
-        listed: dict[int, Sequence[Buffer]] = {}
+        direct: dict[int, Array] = {}
+        listed: dict[int, Sequence[Array]] = {}
         for argument in arguments:
             position = len(self._numbers)
-            if isinstance(argument, Buffer):
+            if isinstance(argument, Array):
                 direct[position] = argument
                 self._numbers += self._words(argument)
             elif isinstance(argument, int | float):
@@ -40,9 +40,9 @@ class Parameters:
                 self.tables.add(buffer)
                 direct[position], listed[position] = buffer, argument
                 self._numbers += [self._words(buffer)[0], len(argument)]
-        self.targets: dict[Op, list[Buffer]] = {}
-        self.read: set[Buffer] = set()
-        self.written: set[Buffer] = set()
+        self.targets: dict[Op, list[Array]] = {}
+        self.read: set[Array] = set()
+        self.written: set[Array] = set()
         for op, access in accesses(program).items():
             targets = self.targets.setdefault(op, [])
             for position in access.parameters:
@@ -60,7 +60,7 @@ class Parameters:
     def of(cls, call: TileCall) -> "Parameters":
         return cls(call.program(), call.binding.arguments)
 
-    def _words(self, buffer: Buffer) -> list[int]:
+    def _words(self, buffer: Array) -> list[int]:
         self.origin[buffer] = (2 * len(self.buffers) + 1) << (_OFFSET_BITS - 1)
         self.buffers.append(buffer)
         return [self.origin[buffer], *buffer.shape, *buffer.strides]
@@ -69,7 +69,7 @@ class Parameters:
         pairs = zip(self._numbers, self.program.body.parameters, strict=True)
         return [np.full((1, 1, 1), n, dtype_of(value.type.element)) for n, value in pairs]
 
-    def target(self, op: Op, pointers: np.ndarray, mask: np.ndarray | None) -> Buffer:
+    def target(self, op: Op, pointers: np.ndarray, mask: np.ndarray | None) -> Array:
         """The array that the op touches. All the blocks of a batch point into the same one."""
         targets = self.targets[op]
         if len(targets) > 1:
@@ -81,14 +81,14 @@ class Parameters:
                 return self.buffers[number]
         return targets[0]
 
-    def steered(self) -> set[Buffer]:
+    def steered(self) -> set[Array]:
         """The arrays in which the data decides which elements are written."""
         dependence = DataDependence(self.program, self.is_lookup)
         return {b for op in self.writers if dependence.steers(op) for b in self.targets[op]}
 
-    def unordered(self) -> set[Buffer]:
+    def unordered(self) -> set[Array]:
         """The arrays whose contents may depend on the order in which atomics are made."""
-        known, found = accesses(self.program), set[Buffer]()
+        known, found = accesses(self.program), set[Array]()
         # Under a lock, even a plain load sees what earlier holders have left.
         locks = any(
             access.acquires and access.op.attrs.get("mode") != "add" for access in known.values()

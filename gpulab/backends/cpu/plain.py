@@ -9,10 +9,9 @@ import numpy as np
 
 from gpulab.backends.cpu import atomics
 from gpulab.backends.cpu.batch import INDEX_SLOTS, Batch
-from gpulab.backends.cpu.buffers import Argument
 from gpulab.backends.cpu.dtypes import dtype_of, signed, unsigned
 from gpulab.backends.cpu.lowering import Lowering
-from gpulab.backends.cpu.machine import Grid, Lowered, Machine, Step
+from gpulab.backends.cpu.machine import Lowered, Machine, Step
 from gpulab.backends.cpu.ops import PURE
 from gpulab.backends.cpu.ops.folds import Tiles, builtin_fold, reduce_last_axis, scan_last_axis
 from gpulab.backends.cpu.ops.printing import format_tiles, muted
@@ -22,6 +21,8 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sharing import deferrable_products, share_tiles, shared_indices
 from gpulab.backends.cpu.sites import Elements, Site, view_site
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import Grid
+from gpulab.runtime.arrays import Argument
 from gpulab.tileir import Kind, Op, Program
 
 Transfer = Callable[[Batch, Site], None]

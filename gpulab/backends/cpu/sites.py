@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, contains, holds, strided
+from gpulab.backends.cpu.buffers import contains, holds, strided
 from gpulab.backends.cpu.ops.table import batch_shape, per_tile
+from gpulab.runtime.arrays import Array
 from gpulab.tileir import ViewType
 
 
@@ -28,7 +29,7 @@ def _or_none(mask: np.ndarray | None) -> np.ndarray | None:
 class Elements:
     """Elements named one by one. `mask` is None where the op asks for all of them."""
 
-    def __init__(self, buffer: Buffer, offsets: np.ndarray, mask: np.ndarray | None) -> None:
+    def __init__(self, buffer: Array, offsets: np.ndarray, mask: np.ndarray | None) -> None:
         self.buffer = buffer
         self.offsets = offsets
         self.mask = _or_none(mask)
@@ -66,7 +67,7 @@ class Tiles:
 
     def __init__(
         self,
-        buffer: Buffer,
+        buffer: Array,
         view: ViewType,
         offset: int,
         sizes: Sequence[int],
@@ -168,7 +169,7 @@ Site = Elements | Tiles
 
 
 def view_elements(
-    buffer: Buffer,
+    buffer: Array,
     view: ViewType,
     offset: np.ndarray,
     sizes: Sequence[np.ndarray],
@@ -190,7 +191,7 @@ def view_elements(
 
 
 def view_site(
-    buffer: Buffer,
+    buffer: Array,
     view: ViewType,
     offset: np.ndarray,
     shape: Sequence[np.ndarray],

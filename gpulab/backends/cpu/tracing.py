@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Buffer, overlapping_groups
-from gpulab.backends.cpu.machine import Grid, Hang, Machine, Step
+from gpulab.backends.cpu.machine import Hang, Machine, Step
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Plain, Transfer
 from gpulab.backends.cpu.sites import Site
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import Grid
+from gpulab.runtime.arrays import Array, overlapping_groups
 from gpulab.tileir import Kind, Op, Value
 from gpulab.tileir.counts import DataDependence, address_inputs, control_inputs, flops
 from gpulab.tileir.dataflow import Dataflow
@@ -74,7 +75,7 @@ def _run(machine: Machine, block: Grid | None) -> None:
     machine.run(block and [machine.batch_of(*(range(i, i + 1) for i in block))])
 
 
-def steering_arrays(parameters: Parameters) -> set[Buffer]:
+def steering_arrays(parameters: Parameters) -> set[Array]:
     """The arrays that a `DataTrace` reads and may change. They must be copies, on the host."""
     _, made = _steering(parameters, Dataflow(parameters.program), frozenset())
     return {buffer for op in made for buffer in parameters.targets[op]}

@@ -3,11 +3,11 @@
 import statistics
 import sys
 from functools import cache, partial
-from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from gpulab.backends.cpu.backend import seconds
-from gpulab.backends.cuda import driver, results
+from gpulab.backends.cuda import driver, linking, results
+from gpulab.backends.cuda.images import Image
 from gpulab.errors import DeviceError
 from gpulab.runtime.backend import Job
 
@@ -39,12 +39,12 @@ def _stream(device: int) -> Any:
 
 
 @cache
-def _kernel(name: str) -> Any:
-    return driver.cupy().RawKernel((files(__package__) / "settle.cu").read_text(), name)
+def _image(arch: str) -> Image:
+    return linking.build(linking.packaged(__package__, "settle.cu"), arch=arch, file="settle.cu")
 
 
 def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
-    cupy = driver.cupy()
+    cupy, run = driver.cupy(), _image(gpu.arch).run
     try:
         zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")
     except MemoryError:
@@ -59,7 +59,7 @@ def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
         for start, end in events:
             if work is job:
                 reset()
-            _kernel("settle")((4 * gpu.sms,), (512,), arguments)
+            run("settle", (4 * gpu.sms,), 512, *arguments)
             start.record()
             work()
             end.record()
@@ -79,5 +79,5 @@ def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
     warm_up = count // 4
     samples = timed(job, warm_up + count, wait)[warm_up:]
     # The events and the start of a kernel take time of their own, which an empty kernel shows.
-    overhead = statistics.median(timed(partial(_kernel("empty"), (1,), (1,), ()), 7, 100e-6))
+    overhead = statistics.median(timed(partial(run, "empty", (1,), 1), 7, 100e-6))
     return [max(sample - overhead, _EVENT_RESOLUTION_US) for sample in samples]

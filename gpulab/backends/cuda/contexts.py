@@ -37,6 +37,11 @@ class current:
             driver.api().cuCtxPopCurrent()
 
 
+def stay_in(context: Any) -> None:
+    """For a thread of our own."""
+    driver.api().cuCtxSetCurrent(context)
+
+
 def synchronize(device: int) -> None:
     """Waits for all of a GPU's streams."""
     with current(device):

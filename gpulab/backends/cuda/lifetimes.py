@@ -85,7 +85,7 @@ def _release_for_ever() -> None:
         with suppress(Empty):
             idle_s = _POLL_OF_GRAPHS_S if _in_graphs else None
             if int(context := _news.get(timeout=0 if _in_flight else idle_s)):
-                driver.api().cuCtxSetCurrent(context)
+                contexts.stay_in(context)
         time.sleep(_POLL_S)
         release()
 

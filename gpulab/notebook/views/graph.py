@@ -112,7 +112,7 @@ class GraphView(View):
 
     def _report(self, trace: Trace, phase: str) -> None:
         assert self._times is not None
-        clock = clock_of(trace.device).name
+        clock = clock_of(trace.device).title
         self.status = {"phase": phase, "now": self._times.now, "done": trace.done, "clock": clock}
 
     def _draw(self) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import Buffer, shaped, zeros_for
+from gpulab.backends.cpu.buffers import shaped, zeros_for
 from gpulab.backends.cpu.checker.findings import first_lane
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.sites import Site
+from gpulab.runtime.arrays import Array
 from gpulab.tileir.effects import Access
 
 _EPOCH_BITS = 16
@@ -66,7 +67,7 @@ class Shadow:
     another block, since a block's own access would otherwise hide the others'.
     """
 
-    def __init__(self, group: list[Buffer], sorts: set[Sort], stamps: Stamps) -> None:
+    def __init__(self, group: list[Array], sorts: set[Sort], stamps: Stamps) -> None:
         self._group, self._start = group, group[0].address
         self._unit = math.gcd(
             *(n for b in group for n in (b.dtype.itemsize, b.address - self._start))
@@ -79,7 +80,7 @@ class Shadow:
     def watches(self, sort: Sort) -> bool:
         return sort in self._sorts
 
-    def _planes(self, sort: Sort, rank: int, buffer: Buffer) -> list[np.ndarray]:
+    def _planes(self, sort: Sort, rank: int, buffer: Array) -> list[np.ndarray]:
         """A table as arrays that stand for the buffer's span, one for each cell of an element."""
         if (sort, rank) not in self._tables:
             self._tables[sort, rank] = zeros_for(self._group, self._cells, self._stamps.dtype)
@@ -90,7 +91,7 @@ class Shadow:
         table = self._tables[sort, rank]
         return [table[first + cell :: width][: buffer.span] for cell in range(width)]
 
-    def written(self, buffer: Buffer) -> np.ndarray:
+    def written(self, buffer: Array) -> np.ndarray:
         """Whether a plain store has reached each element."""
         return shaped(buffer, self._planes(PLAIN_WRITE, 0, buffer)[0]) != 0
 

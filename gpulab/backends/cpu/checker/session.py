@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Argument, Buffer
 from gpulab.backends.cpu.checker.findings import Finding, subscript
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.checker.races import PLAIN_WRITE, sort_of
 from gpulab.backends.cpu.checker.steps import Checking, OutOfWork
 from gpulab.backends.cpu.checker.watch import Watch
 from gpulab.backends.cpu.footprint import Footprint
-from gpulab.backends.cpu.machine import Grid, Hang, Machine
+from gpulab.backends.cpu.machine import Hang, Machine
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site
 from gpulab.backends.cpu.tracing import trace
+from gpulab.frontend.grids import Grid
+from gpulab.runtime.arrays import Argument, Array
 from gpulab.tileir import Op, Program
 
 # No further batch starts after this many elements were computed, or stamped in the shadow.
@@ -39,7 +40,7 @@ class Checked:
     skipped: dict[str, np.ndarray]
     coverage: float
     ended: bool
-    final: Callable[[Buffer], np.ndarray | None]
+    final: Callable[[Array], np.ndarray | None]
 
 
 def check_launch(
@@ -99,7 +100,7 @@ class _CheckedRun:
         work = min(MAX_WORK, self.max_work / 4)
         return self.watch.work > work or self.watch.shadowed > MAX_SHADOWED
 
-    def _only_stored(self, buffer: Buffer) -> Op | None:
+    def _only_stored(self, buffer: Array) -> Op | None:
         """The first store to an array that is never read and never updated atomically."""
         watch, group = self.watch, self.watch.shadows.get(buffer)
         ops = [
@@ -114,7 +115,7 @@ class _CheckedRun:
         )
         return ops[0] if ops and plain else None
 
-    def final(self, buffer: Buffer) -> np.ndarray | None:
+    def final(self, buffer: Array) -> np.ndarray | None:
         if self.coverage == 1 or buffer not in self.watch.shadows:
             return None
         if self.in_order:  # later blocks might have changed anything
@@ -145,7 +146,7 @@ class _CheckedRun:
                     "unwritten", store.location, buffer.name, message, element, count=count
                 )
 
-    def _written(self, buffer: Buffer) -> np.ndarray | None:
+    def _written(self, buffer: Array) -> np.ndarray | None:
         """None if every element is known to be written, or if a sample can't tell."""
         if self.coverage == 1:
             return self.watch.shadows[buffer].written(buffer)

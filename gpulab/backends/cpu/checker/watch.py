@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Buffer, overlaps_itself
+from gpulab.backends.cpu.buffers import overlaps_itself
 from gpulab.backends.cpu.checker.findings import Finding, first_lane, line_of, subscript
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.checker.races import Race, Shadow, Stamps, sort_of
@@ -14,6 +14,7 @@ from gpulab.backends.cpu.dtypes import signed
 from gpulab.backends.cpu.ops.table import per_tile
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site, Tiles, both
+from gpulab.runtime.arrays import Array
 from gpulab.tileir import Kind, Op
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.effects import Access, accesses, may_be_hoisted
@@ -24,7 +25,7 @@ def _blocks(batch: Batch, rank: int) -> np.ndarray:
     return per_tile(batch.numbers(), rank)
 
 
-def _overlap(buffer: Buffer) -> str:
+def _overlap(buffer: Array) -> str:
     return (
         f"With the strides {buffer.strides}, elements of `{buffer.name}` share their memory: "
         "pass an array of its own, not a broadcast view"
@@ -54,7 +55,7 @@ class Watch:
         self.hoisted = {op for op in self.ops if may_be_hoisted(self.flow, op)}
         self._spins = bool(parameters.program.body.find(Kind.WHILE))
         self.work = self.shadowed = 0  # elements computed, and elements stamped
-        self.shadows: dict[Buffer, Shadow] = {}
+        self.shadows: dict[Array, Shadow] = {}
         stamps = Stamps(blocks, len(self.ops), ordering)
         for group in parameters.changing_groups:
             sorts = {
@@ -150,7 +151,7 @@ class Watch:
         return None
 
     def _outside(
-        self, op: Op, buffer: Buffer, index: tuple[int, ...], tile: tuple[int, ...]
+        self, op: Op, buffer: Array, index: tuple[int, ...], tile: tuple[int, ...]
     ) -> None:
         view, element = op.attrs["view"], None
         if tile:
@@ -209,7 +210,7 @@ class Watch:
                 self._race(op, batch, buffer, race)
         synchronize(access.acquires and access.releases, access.releases)
 
-    def _race(self, op: Op, batch: Batch, buffer: Buffer, race: Race) -> None:
+    def _race(self, op: Op, batch: Batch, buffer: Array, race: Race) -> None:
         other = self.ops[race.other_op - 1]
         ours, theirs = self.accesses[op], self.accesses[other]
         block, other_block = map(batch.machine.block, (race.block, race.other_block))

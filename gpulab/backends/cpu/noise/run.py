@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
-from gpulab.backends.cpu.buffers import Argument, Buffer, shaped, zeros_for
-from gpulab.backends.cpu.machine import Grid, Machine, Step
+from gpulab.backends.cpu.buffers import shaped, zeros_for
+from gpulab.backends.cpu.machine import Machine, Step
 from gpulab.backends.cpu.noise.rules import filled, half_ulp, literal, rounding, rule_for, wide
 from gpulab.backends.cpu.ops.table import Function
 from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired, work_of
@@ -17,6 +17,8 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.plain import Transfer
 from gpulab.backends.cpu.sites import Site
 from gpulab.errors import LaunchError
+from gpulab.frontend.grids import Grid
+from gpulab.runtime.arrays import Argument, Array
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import FLOAT_BITS
@@ -69,8 +71,8 @@ class _Noisy(Paired):
         self._deferred = set()
         self.work = 0
         self._counters: dict[Op, list[int]] = {}
-        self._squares: dict[Buffer, np.ndarray] = {}
-        self.memory: dict[Buffer, np.ndarray] = {
+        self._squares: dict[Array, np.ndarray] = {}
+        self.memory: dict[Array, np.ndarray] = {
             buffer: zeros_for([buffer], buffer.span, np.float64) for buffer in parameters.written
         }
         self._computed_on = {
@@ -139,7 +141,7 @@ class _Noisy(Paired):
 
         return noted
 
-    def _partial_sums(self, buffer: Buffer, offsets: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    def _partial_sums(self, buffer: Array, offsets: np.ndarray, terms: np.ndarray) -> np.ndarray:
         """How large atomic sums may be by now: in another order they take another random walk."""
         if buffer not in self._squares:
             self._squares[buffer] = zeros_for([buffer], buffer.span, np.float64)

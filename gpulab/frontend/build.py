@@ -3,17 +3,24 @@
 import re
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import cuda.tile as ct
 
 from gpulab import forking, tileir
 from gpulab.frontend.exporting import definition_of, export
 from gpulab.frontend.freezing import Frozen
-from gpulab.runtime.binding import Binding
 from gpulab.tileir.identity import Identity, identity_of
 
 T = TypeVar("T")
+
+
+class Arguments(Protocol):
+    """`key` stands for `constraints` in a dict. Only the `arch` of the device is read."""
+
+    key: tuple
+    constraints: list[Any]
+    device: Any
 
 
 class Build:
@@ -34,14 +41,14 @@ class Build:
                     self.made[key] = make()
         return self.made[key]
 
-    def bytecode(self, binding: Binding, arch: str | None = None) -> bytes:
+    def bytecode(self, binding: Arguments, arch: str | None = None) -> bytes:
         given = self._kernel, binding.constraints, self.symbol, arch
         return self.once(("bytecode", binding.key, arch), lambda: export(*given))
 
-    def identity(self, binding: Binding, arch: str) -> Identity:
+    def identity(self, binding: Arguments, arch: str) -> Identity:
         key = "identity", binding.key, arch
         return self.once(key, lambda: identity_of(self.bytecode(binding, arch)))
 
-    def program(self, binding: Binding) -> tileir.Program:
+    def program(self, binding: Arguments) -> tileir.Program:
         read = lambda: tileir.read_program(self.bytecode(binding, binding.device.arch))
         return self.once(("program", binding.key), read)

@@ -1,0 +1,35 @@
+"""What gpulab assumes of PyTorch's private names. tests/test_forms.py holds the graph break."""
+
+import pytest
+
+from gpulab.frontend import pytorch
+
+torch = pytest.importorskip("torch")
+
+
+def test_a_write_is_counted_for_a_tensor_and_its_views():
+    tensor = torch.zeros(4)
+    assert pytorch.write_counter() is torch._C._increment_version
+    pytorch.write_counter()((view := tensor[1:],))
+    assert tensor._version == 1
+    assert pytorch.base_of(view) is pytorch.base_of(tensor) is tensor
+
+
+def test_we_can_tell_when_a_call_would_be_traced():
+    seen, watcher = [], pytorch._watcher()
+
+    def asks():
+        torch._dynamo.skip_frame()
+        seen.append(bool(watcher()))
+
+    torch.compile(lambda x: (asks(), x + 1), backend="eager")(torch.zeros(1))
+    assert seen == [True] and not pytorch.is_watched()
+    assert pytorch.unwatched(pytorch.is_watched)() is False
+
+
+@pytest.mark.gpu
+def test_the_quick_way_to_the_current_stream():
+    current = pytorch.current_stream(0)
+    assert current.func is torch._C._cuda_getCurrentRawStream
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert current() == side.cuda_stream
