@@ -243,6 +243,16 @@ def test_a_users_helper_that_we_compile_first_stays_numbas():
     assert ours(1.0) == (9, numba.njit(helper.py_func)(1.0))
 
 
+def test_an_inner_function_is_mended_with_its_own():
+    def outer(x):
+        def inner(y):
+            return np.floor_divide(y, 0.1)
+
+        return sum([inner(x) for _ in range(2)])
+
+    assert PythonCode(outer).dispatcher(1.0) == 18
+
+
 def test_max_and_min_on_the_gpu_are_not_cudas_which_skip_a_nan():
     ptx = gl.cfunc("float64(float64, float64)")(lambda x, y: max(x, y) * min(x, y)).ptx
     assert re.findall(r"setp\.(\w+)\.f64|\b(?:max|min)\.f64", ptx) in (["gt", "lt"], ["lt", "gt"])

@@ -93,14 +93,13 @@ class NumbaTarget:
             return MendedContext
 
         def choose(state: Any) -> None:
-            # Each compilation has its own copy of the context, and lowers array expressions with it.
+            # A compilation lowers its array expressions with its own context, and its callees with
+            # theirs. A function that is only read, to be inlined, may have none.
             context = state.targetctx
             claimed = _OURS in getattr(state.func_ir.func_id.func, "__globals__", ())
-            if claimed and context.cached_internal_func is not subroutines:
-                context.__class__, context.cached_internal_func = (
-                    mended(context.__class__),
-                    subroutines,
-                )
+            if claimed and context and context.cached_internal_func is not subroutines:
+                state.targetctx = context.subtarget(cached_internal_func=subroutines)
+                state.targetctx.__class__ = mended(context.__class__)
 
         self._before_typing(choose)
 
