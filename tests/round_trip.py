@@ -28,7 +28,9 @@ def outcome(call):
 
 def machine_code(call):
     resources = gl.inspect(call, arch="sm_90")
-    return resources.registers, Counter(COUNTED.findall(resources.sass))
+    # Disassembling is slow, and the SASS has none of these unless the PTX does.
+    sass = resources.sass if re.search(r"mma|\.bulk", resources.ptx) else ""
+    return resources.registers, Counter(COUNTED.findall(sass))
 
 
 def assert_round_trip(call, compiled=False):

@@ -50,7 +50,7 @@ def test_a_recorded_kernel(name):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example(name):
-    source = assert_round_trip(EXAMPLES[name](), compiled=name in ("gemm", "softmax"))
+    source = assert_round_trip(EXAMPLES[name](), compiled=name in ("gemm", "layer_norm"))
     assert "raw_memory" not in source
     assert "foreign" not in source
 
@@ -245,6 +245,10 @@ REWORDED = {
         pair = ct.load(k, (ct.bid(0),), ()), ct.atomic_add(k, ct.bid(0), 5)
         ct.store(k, (ct.bid(0),), 99)
         ct.store(k, (ct.bid(0) + 2,), pair[1] * 100 + pair[0])
+    """,
+    "a load and an atomic in one expression": """
+        pair = ct.load(k, (ct.bid(0),), ()), ct.atomic_add(k, ct.bid(0), 5)
+        ct.store(k, (ct.bid(0) + 2,), pair[1] - pair[0])
     """,
     "an array from a pointer": """
         flat = ct.Array.from_foreign(x.foreign_pointer, (64,), (1,)).slice(0, n, 60)

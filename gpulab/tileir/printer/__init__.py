@@ -22,5 +22,5 @@ def print_kernel(program: Program, spec: KernelSpec) -> str:
     writer = SourceWriter(program, RULES)
     head = header.write(writer, spec)
     views.note_list_items(writer)
-    body = tidy.nested(tidy.without_dead_code(writer.block(program.body)))
+    body = tidy.nested(tidy.without_dead_code(writer.block(program.body)), writer.variables)
     return text.module(head, body, naming.Names(writer.variables, head, body))

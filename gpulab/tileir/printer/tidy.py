@@ -1,19 +1,22 @@
 """Drops dead statements, and nests what is used once and has no name into its user."""
 
 import ast
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import takewhile
 
 from gpulab.tileir.printer.statements import (
     Block,
     Impact,
     Statement,
     Substitution,
+    Variable,
     key_of,
     keys_in,
     walk,
 )
 
-# In characters: a short expression is nested even into a statement that must be wrapped.
+# In characters: a short expression is nested even into a call that must be wrapped.
 _FULL, _SHORT, _OVERFULL = 90, 32, 160
 
 
@@ -74,62 +77,78 @@ def _unwrapped(s: Statement) -> Block:
     return s.blocks[0][:-1] if once else [s]
 
 
-def nested(body: Block) -> Block:
-    return _Nesting(body).block(body, {})
-
-
-def _length(statement: Statement) -> int:
-    return sum(len(ast.unparse(value)) for value in statement.values)
+def nested(body: Block, variables: Mapping[str, Variable]) -> Block:
+    return _Nesting(body, variables).block(body, [])
 
 
 class _Nesting:
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Block, variables: Mapping[str, Variable]) -> None:
+        self.variables = variables
         self.uses = Counter(key for s in walk(body) for key in keys_in(s.values))
         self.moved: set[Statement] = set()
+        self.inside: dict[Statement, Impact] = defaultdict(lambda: Impact.NOTHING)
 
-    def block(self, block: Block, hoisted: dict[str, Statement]) -> Block:
+    def block(self, block: Block, hoisted: Block) -> Block:
         """`hoisted` may move down into this loop's body, since cuTile will hoist it again."""
-        movable: dict[str, Statement] = {}
+        pending: Block = []
         for index, s in enumerate(block):
-            loops = s.form in ("for", "while")
             if s.form == "if":
-                s.blocks = [self.block(inner, {}) for inner in s.blocks]
-            if not self._as_expression(s, hoisted | movable) and len(s.values) == 1:
-                self._nest_into(s, hoisted | movable)
-            if loops or s.form == "def":
-                pure = {k: v for k, v in (hoisted | movable).items() if v.impact is Impact.NOTHING}
-                s.blocks = [self.block(s.blocks[0], pure if loops else {})]
-            if s.impact is Impact.WRITES or (s.blocks and s.form != "def"):
-                movable.clear()
-            elif s.impact is Impact.READS:
-                movable = {k: v for k, v in movable.items() if v.impact is not Impact.WRITES}
+                s.blocks = [self.block(inner, []) for inner in s.blocks]
+            if not self._as_expression(s, pending, hoisted) and len(s.values) == 1:
+                self._nest_into(s, pending, hoisted)
+            if s.form in ("for", "while"):
+                pure = list(takewhile(lambda each: not each.impact, reversed(pending)))
+                s.blocks = [self.block(s.blocks[0], hoisted + pure)]
+            elif s.form == "def":
+                s.blocks = [self.block(s.blocks[0], [])]
             # A function reads variables when it is called, so its call stays beside it.
-            if index and block[index - 1].form == "def":
+            calls = index > 0 and block[index - 1].form == "def"
+            if calls:
                 self._as_lambda(block[index - 1], s)
-            elif s.form == "let":
-                movable |= {target.key: s for target in s.targets if not target.name}
+            if s.form == "let" and not calls and s.targets and not s.targets[0].name:
+                pending.append(s)
+            elif s.form not in ("copy", "def"):
+                pending.clear()
         return [s for s in block if s not in self.moved]
 
-    def _nest_into(self, s: Statement, movable: dict[str, Statement]) -> None:
-        for key in keys_in(s.values):
-            if (source := movable.get(key)) and self.uses[key] == 1:
-                piece = _length(source)
-                limit = _OVERFULL if piece <= _SHORT else _FULL
-                if _length(s) + piece <= limit or key_of(s.values[0]) == key:
-                    s.values = [Substitution({key: source.values[0]}).visit(s.values[0])]
-                    s.impact = max(s.impact, source.impact)
-                    self.moved.add(source)
+    def _length(self, s: Statement) -> int:
+        longer = (len(self.variables[key].name or key) - len(key) for key in keys_in(s.values))
+        return sum(len(ast.unparse(value)) for value in s.values) + sum(longer)
+
+    def _nest_into(self, s: Statement, pending: Block, hoisted: Block) -> None:
+        """Nothing moves past a statement that stays: the order of ops can decide the registers."""
+        while pending and self._take(s, pending[-1]):
+            pending.pop()
+        for source in hoisted:
+            self._take(s, source)
+
+    def _take(self, s: Statement, source: Statement) -> bool:
+        [value], key = s.values, source.targets[0].key
+        if self.uses[key] != 1 or key not in keys_in([value]):
+            return False
+        # Operands needn't be evaluated in the order in which they were made.
+        if {self.inside[s], source.impact} in ({Impact.READS, Impact.WRITES}, {Impact.WRITES}):
+            return False
+        piece = self._length(source)
+        wraps = piece <= _SHORT and isinstance(value, ast.Call)
+        if self._length(s) + piece > (_OVERFULL if wraps else _FULL) and key_of(value) != key:
+            return False
+        s.values = [Substitution({key: source.values[0]}).visit(value)]
+        self.inside[s] = max(self.inside[s], source.impact)
+        s.impact = max(s.impact, source.impact)
+        self.moved.add(source)
+        return True
 
     def _as_lambda(self, function: Statement, user: Statement) -> None:
         [first, *others] = function.blocks[0]
-        if not others and _length(first) <= 2 * _SHORT:
+        if not others and self._length(first) <= 2 * _SHORT:
             parameters = [ast.arg(variable.key) for variable in function.parameters]
             value = ast.Lambda(ast.arguments([], parameters, None, [], [], None, []), *first.values)
             user.values = [Substitution({function.targets[0].key: value}).visit(user.values[0])]
             user.parameters = function.parameters
             self.moved.add(function)
 
-    def _as_expression(self, s: Statement, movable: dict[str, Statement]) -> bool:
+    def _as_expression(self, s: Statement, pending: Block, hoisted: Block) -> bool:
         """Turns the branch that cuTile makes of `a and b` or `a or b` back into that."""
         forms = [[(each.form, len(each.targets)) for each in inner] for inner in s.blocks]
         if forms != [[("copy", 1)]] * 2:
@@ -139,7 +158,7 @@ class _Nesting:
             return False
         operator, rest = (ast.And(), yes) if key_of(no.values[0]) == test else (ast.Or(), no)
         self.uses[test] -= 1
-        self._nest_into(s, movable)
+        self._nest_into(s, pending, hoisted)
         operands: list[ast.expr] = []
         for each in (s.values[0], rest.values[0]):
             same = isinstance(each, ast.BoolOp) and type(each.op) is type(operator)
