@@ -15,6 +15,19 @@ def test_a_write_is_counted_for_a_tensor_and_its_views():
     assert pytorch.base_of(view) is pytorch.base_of(tensor) is tensor
 
 
+@pytest.mark.parametrize("public", [False, True])
+def test_a_tensors_kind_is_told_apart(public, monkeypatch):
+    assert torch._C._dynamo.guards.TensorGuards
+    if public:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    x = torch.zeros(4, 6)
+    is_like = pytorch.test_for_kind(x)
+    assert all(map(is_like, [x, x[1:], x[::2, :3], torch.zeros(1, 99)]))
+    assert not any(
+        map(is_like, [x.T, x[0], x[:, ::2], x.double(), x.to("meta"), torch._neg_view(x)])
+    )
+
+
 def test_we_can_tell_when_a_call_would_be_traced():
     seen, watcher = [], pytorch._watcher()
 

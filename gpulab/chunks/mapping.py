@@ -57,7 +57,7 @@ def map_chunks(
     if "cupy" in sys.modules or streams.uses_torch():
         devices.default_device().refuse_capture("gl.map_chunks")
     if isinstance(f, Launcher):
-        f.kernel.forms.ordered((*arrays, None), keywords)  # a missing argument is an error now
+        f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
 
     def mapper(
         given: Sequence[Any], names: Sequence[Hashable], variable: Hashable = None

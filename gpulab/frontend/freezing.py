@@ -53,7 +53,10 @@ class Frozen:
         for namespace, name, value in self._names:
             if namespace.get(name, _MISSING) is not value:
                 return True
-        return bool(self._cells) and any(_contents(cell) is not old for cell, old in self._cells)
+        for cell, old in self._cells:  # noqa: SIM110 (each launch runs this, and `any` is slower)
+            if _contents(cell) is not old:
+                return True
+        return False
 
     @property
     def functions(self) -> list[FunctionType]:

@@ -35,6 +35,17 @@ def write_counter() -> Callable[[Sequence[Any]], None]:
     return _private("_C._increment_version", _modules["torch"].autograd.graph.increment_version)
 
 
+def test_for_kind(sample: Any) -> Callable[[Any], bool]:
+    """Whether a value has the sample's class, dtype, device, rank and lazy flags, and its strides of 1."""
+    ones = [1 if stride == 1 else None for stride in sample.stride()]
+    if guards := _private("_C._dynamo.guards.TensorGuards", None):
+        free = [[None] * sample.ndim]
+        return guards(sample, dynamic_dims_sizes=free, dynamic_dims_strides=[ones]).check
+    kind = lambda t: (t.dtype, t.device, t.is_neg(), [1 if s == 1 else None for s in t.stride()])
+    cls, wanted = type(sample), kind(sample)
+    return lambda x: type(x) is cls and kind(x) == wanted
+
+
 def base_of(tensor: Any) -> Any:
     """The tensor that it is a view of, or itself."""
     return tensor if (base := getattr(tensor, "_base", None)) is None else base

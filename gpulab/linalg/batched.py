@@ -127,12 +127,12 @@ def _from_numbers(name: str, value: Any, beside: Any) -> Any:
 
 
 def _as_batch(name: str, value: Any, batch: tuple[int, ...], dtype: np.dtype) -> Any:
-    """The array itself wherever a kernel can walk it, and else a copy."""
+    """Its own description wherever a kernel can walk it, and else a copy."""
     with suppress(LaunchError):  # as for a negative stride
         if (array := describe(name, value)).dtype == dtype and batch_stride(
             array, batch
         ) is not None:
-            return value
+            return array
     _refuse_recorded_copy(name)
     xp, view = device_of(value).xp, device_of(value).borrow(value)
     return xp.broadcast_to(view, batch + view.shape[len(batch) :]).astype(dtype, order="C")

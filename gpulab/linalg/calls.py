@@ -46,29 +46,29 @@ class BatchCall(NativeCall):
 
     def __init__(self, *values: Any, check: bool = False) -> None:
         self._arrays = list(map(describe, self.kernel.parameters, values))
-        self._values, self.owners = values, [array.owner for array in self._arrays]
+        self.owners = [array if array.owner is None else array.owner for array in self._arrays]
         self.device, self.check = common_device(self._arrays), check
         first, result = self._arrays[0], self._arrays[-1]
         self.batch, self.n = result.shape[: len(first.shape) - 2], first.shape[-1]
         self.count = math.prod(self.batch)
-        self.sides = result.size // (self.count * self.n)
+        self.sides = math.prod(result.shape[len(self.batch) + 1 :])
         self.choice = self.choose()
         self.grid, self.block = self.choice.grid, (self.choice.threads,)
 
     @abstractmethod
     def choose(self) -> Choice: ...
 
-    def matrices(self) -> list[tuple[Any, ...]]:
+    def matrices(self) -> tuple[int, ...]:
         """For each input, its address, and its strides between matrices, rows and columns."""
         axes = len(self.batch)
-        return [
-            (array.address, batch_stride(array, self.batch), *array.strides[axes:], 0)[:4]
-            for array in self._arrays[:-1]
-        ]
+        words: tuple = ()
+        for array in self._arrays[:-1]:
+            words += (array.address, batch_stride(array, self.batch), *array.strides[axes:], 0)[:4]
+        return words
 
     @property
     def args(self) -> Mapping[str, Any]:
-        return MappingProxyType(dict(zip(self.kernel.parameters, self._values, strict=True)))
+        return MappingProxyType(dict(zip(self.kernel.parameters, self.owners, strict=True)))
 
     @property
     def arrays(self) -> list[Array]:
@@ -90,7 +90,7 @@ class BatchCall(NativeCall):
         return self.on(changes)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
-        return type(self), self._values
+        return type(self), tuple(self.owners)
 
     def effects(self) -> Effects:
         return Effects(set(self._arrays[:-1]), {self._arrays[-1]})

@@ -1,7 +1,7 @@
 """The choice of a CUDA kernel for a batch, and its launch."""
 
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ def _lanes(n: int) -> int:
     return max(1 << (n - 1).bit_length(), 2)
 
 
+@lru_cache
 def for_factors(count: int, n: int, dtype: np.dtype) -> Choice:
     if n <= MAX_LANES:
         blocks = -(-count * _lanes(n) // _SMALL_THREADS)
@@ -76,6 +77,7 @@ def for_factors(count: int, n: int, dtype: np.dtype) -> Choice:
     return Choice(Source("large.cu", "factor", dtype), (tiles,), _TILE_THREADS, 1 + count * side)
 
 
+@lru_cache
 def for_solves(count: int, n: int, sides: int, dtype: np.dtype) -> Choice:
     if n <= MAX_LANES:
         blocks = -(-count * _lanes(n) // _SMALL_THREADS)
@@ -97,8 +99,8 @@ class _Kernels(GpuCode):
 
     def nodes(self, call: "BatchCall", flag: int = 0) -> list[Node]:
         inputs, count = call.matrices(), call.choice.counters
-        last = call.sides if len(inputs) > 1 else flag
-        words = *sum(inputs, ()), call.arrays[-1].address, call.count, call.n, last
+        last = call.sides if len(call.arrays) > 2 else flag
+        words = *inputs, call.arrays[-1].address, call.count, call.n, last
         if not count:
             return [Node(self._work, call.grid, (*words, 0), call)]
         counters = call.device.xp.empty(count, "i4")

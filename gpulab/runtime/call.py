@@ -114,21 +114,25 @@ class Call(ABC):
     def prepare(self) -> Executable:
         """Compiles what the launch needs and checks its arguments, so that errors come now."""
 
-    def start(self, stream: Any = None, options: Mapping[str, Any] | None = None) -> None:
-        """Makes the launch, past any interceptor."""
+    def keep(self) -> None:
+        """Notes its arrays as they are now, since it may be made later."""
+        return
+
+    def submit(self, stream: Any = None, options: Any = None, past: bool = False) -> None:
+        """The point that every launch passes. With `past`, no interceptor sees it."""
+        if (handler := interceptor.get()) is not None and not past:
+            self.keep()
+            self.given_stream = stream
+            return handler(self, partial(self.submit, stream, options, True))
         executable = self.prepare()
         if 0 not in self.grid:
             for place in executable.written:  # first, since a launch on the CPU may fail half way
                 pytorch.write_counter()((self.owners[place],))
             executable.launch(self, stream, options)
 
-    def submit(self, stream: Any = None, options: Mapping[str, Any] | None = None) -> None:
-        """The point that every launch passes."""
-        if (handler := interceptor.get()) is None:
-            self.start(stream, options)
-        else:
-            self.given_stream = stream
-            handler(self, partial(self.start, stream, options))
+    def start(self) -> None:
+        """Makes the launch, past any interceptor."""
+        self.submit(past=True)
 
     @pytorch.breaks_graph
     def __call__(self) -> None:

@@ -44,13 +44,13 @@ def describe(name: str, value: Any) -> Array:
     """It refuses an array whose memory doesn't show its values. It orders no stream."""
     if isinstance(value, Array):
         return value
+    if library_of(value) == "cupy":
+        layout = value.data.ptr, value.shape, value.strides, value.dtype
+        return _checked(name, *layout, device_of(value), False, value)
     masks.refuse_mask(f"`{name}`", value)
     if isinstance(value, np.ndarray):
         layout = value.ctypes.data, value.shape, value.strides, value.dtype
         return _checked(name, *layout, host(), not value.flags.writeable, value)
-    if library_of(value) == "cupy":
-        layout = value.data.ptr, value.shape, value.strides, value.dtype
-        return _checked(name, *layout, device_of(value), False, value)
     try:
         if is_tensor(value):
             return _from_tensor(name, value)

@@ -1,7 +1,7 @@
 """Decides where work goes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from gpulab.errors import DeviceError, LaunchError
 from gpulab.runtime.arrays import Array
@@ -33,8 +33,8 @@ def default_device() -> Device:
     return host() if why_cpu() else backend_named("cuda").device()
 
 
-def common_device(arrays: Iterable[Array]) -> Device:
-    places = {array.device: array.name for array in reversed(list(arrays))}
+def common_device(arrays: Sequence[Array]) -> Device:
+    places = {array.device: array.name for array in reversed(arrays)}
     if len(places) > 1:
         where = (f"`{name}` is on {device.place}" for device, name in places.items())
         raise LaunchError(f"{' but '.join(where)}. Put the arrays on one device, with gl.asarray.")

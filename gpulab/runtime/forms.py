@@ -5,18 +5,16 @@ makes a key that tells apart the rest of what `Binding` checks or assumes, with 
 in it. So a `Binding` is needed only for a key's first launch. tests/test_forms.py holds the two together.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations, pairwise
-from types import FunctionType
 from typing import Any
 
 import cuda.tile as ct
 import numpy as np
 
-from gpulab.errors import LaunchError
+from gpulab.frontend import pytorch
 from gpulab.frontend.constraints import ALIGNMENT, may_overlap_itself
 from gpulab.frontend.cutile import Annotation
 from gpulab.runtime import binding
@@ -24,6 +22,7 @@ from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, is_array, library_of
 from gpulab.runtime.devices import default_device
+from gpulab.runtime.tensors import is_tensor
 
 _MAX_FORMS = 64
 _MAX_PAIRED = 6  # more arrays than this are sorted to find their overlaps
@@ -43,36 +42,25 @@ class Variant:
 class Forms:
     """Those that one kernel has been given, the latest first."""
 
-    def __init__(self, function: FunctionType, annotations: Sequence[Annotation]) -> None:
-        self._name, self._signature = function.__name__, inspect.signature(function)
-        self.names, self._annotations = tuple(self._signature.parameters), annotations
-        self._defaults = function.__defaults__
+    def __init__(self, names: Sequence[str], annotations: Sequence[Annotation]) -> None:
+        self.names, self._annotations = names, annotations
         self._readers: list[Callable[..., Any]] = []
 
-    def read(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Variant, tuple, tuple, tuple]:
-        """Also the plain values, the arrays among them, and the words that the kernel is passed.
+    def fill(self, call: Any, values: tuple) -> None:
+        """Sets the call's `variant` and `device`, its plain `values`, its `owners` and its `words`.
 
         An array's words are its address, lengths and strides, and a list has a row for each array.
         """
         for reader in self._readers:
             try:
-                if found := reader(*args, **kwargs):
-                    return found
+                if reader(call, values):
+                    return
             except (TypeError, ValueError, RuntimeError):  # as for another rank
                 continue
-        self._checked(tuple(map(_plain, self.names, values := self.ordered(args, kwargs))))
+        self._checked(tuple(map(_plain, self.names, values)))
         reader = _Writer().reader(self.parts(values), self._checked)
-        reader.__defaults__ = self._defaults
         self._readers = [reader, *self._readers[: _MAX_FORMS - 1]]
-        return reader(*values)
-
-    def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise LaunchError(f"{self._name}({', '.join(self.names)}): {error}.") from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        reader(call, values)
 
     def parts(self, values: tuple) -> list[binding.Part]:
         return list(zip(self.names, self._annotations, values, strict=True))
@@ -94,8 +82,7 @@ class _Writer:
         self.objects: dict[str, Any] = {}
 
     def reader(self, parts: Sequence[binding.Part], check: Callable[[tuple], Variant]) -> Any:
-        variables = [f"v{i}" for i in range(len(parts))]
-        plain = [self.value(v, *part) for v, part in zip(variables, parts, strict=True)]
+        plain = self.items("v", "values", parts)
         arrays, variants = list(self.ends), self.given({})
         self.lines += [f"{v}e = {end}" for v, end in self.ends.items() if len(arrays) > 1]
         self.key.append(f"({' | '.join(self.narrow) or 0}) < {2**31}")
@@ -106,17 +93,14 @@ class _Writer:
         else:
             self.key += [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
         self.lines += [
-            f"key = {_tuple(self.key)}; plain = {_tuple(plain)}",
-            f"variant = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
-            f"return variant, plain, {_tuple(arrays)}, {_tuple(self.words)}",
+            f"key = {_tuple(self.key)}; call.values = plain = {plain}",
+            f"found = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
+            "call.variant = found; call.device = found.device",
+            f"call.owners = {_tuple(arrays)}; call.words = {_tuple(self.words)}; return True",
         ]
-        source = "\n    ".join([f"def read({', '.join(variables)}):", *self.lines])
+        source = "\n    ".join(["def read(call, values):", *self.lines])
         exec(_compiled(source, "<form>", "exec"), self.objects)
-        # With the kernel's own names for its parameters, Python binds the keywords.
-        code = (read := self.objects.pop("read")).__code__
-        others = (f".{name}" for name in code.co_varnames[len(parts) :])
-        read.__code__ = code.replace(co_varnames=(*(name for name, _, _ in parts), *others))
-        return read
+        return self.objects.pop("read")
 
     def given(self, value: Any) -> str:
         self.objects[name := f"c{len(self.objects)}"] = value
@@ -124,7 +108,8 @@ class _Writer:
 
     def value(self, v: str, name: str, annotation: Annotation, value: Any) -> str:
         """Writes the lines for variable `v`, and returns an expression for its plain value."""
-        self.lines.append(f"if type({v}) is not {self.given(type(value))}: return")
+        if not is_tensor(value):  # whose own test covers that
+            self.lines.append(f"if type({v}) is not {self.given(type(value))}: return")
         if isinstance(value, list):
             outer, self.words = self.words, []
             items = self.items(v, v, [(f"{name}[{i}]", annotation, x) for i, x in enumerate(value)])
@@ -166,34 +151,32 @@ class _Writer:
         )
         size, axes = sample.dtype.itemsize, range(len(sample.shape))
         shape, strides = [f"{v}n{i}" for i in axes], [f"{v}s{i}" for i in axes]
-        targets = f"{v}p, {_tuple(shape)}, {_tuple(strides)}"
+        layout = f"{v}p = {{}}; {_tuple(shape)} = {{}}; {_tuple(strides)} = {{}}".format
         library = getattr(value, "laid_out_as", None) or library_of(value)
         if library == "torch":
-            device = (
-                f"{'not ' * value.is_cuda}{v}.is_cuda or {v}.get_device() != {value.get_device()}"
-            )
-            self.lines.append(
-                f"if {v}.dtype is not {self.given(value.dtype)} or {device} or {v}.is_neg(): return"
-            )
-            self.lines.append(f"{targets} = {v}.data_ptr(), {v}.shape, {v}.stride()")
+            self.lines.append(f"if not {self.given(pytorch.test_for_kind(value))}({v}): return")
+            quick = f"({v}.numel(),)", "(1,)"
+            lengths, steps = quick if sample.strides == (1,) else (f"{v}.shape", f"{v}.stride()")
+            self.lines.append(layout(f"{v}.data_ptr()", lengths, steps))
         elif library == "cupy":
             self.lines.append(f"if {v}.dtype != {self.given(sample.dtype)}: return")
-            self.lines.append(f"{targets} = ({v}d := {v}.data).ptr, {v}.shape, {v}.strides")
-            odd = f"({' | '.join(strides) or 0}) & {size - 1 - 2**63}"  # negative, or not whole
-            whole = _tuple([f"{s} // {size}" for s in strides])
-            self.lines.append(f"{_tuple(strides)} = {described}.strides if {odd} else {whole}")
+            self.lines.append(layout(f"({v}d := {v}.data).ptr", f"{v}.shape", f"{v}.strides"))
+            for s in strides:  # in bytes; one that is negative or not whole is left to `describe`
+                odd = f"{described}.strides[{strides.index(s)}]"
+                self.lines.append(f"{s} = {odd} if {s} < 0 or {s} & {size - 1} else {s} // {size}")
             self.key.append(f"{v}d.device_id")
         else:
             self.lines.append(
                 f"if ({v}d := {described}).dtype != {self.given(sample.dtype)}: return"
             )
-            self.lines.append(f"{targets} = {v}d.address, {v}d.shape, {v}d.strides")
+            self.lines.append(layout(f"{v}d.address", f"{v}d.shape", f"{v}d.strides"))
             self.key += [f"{v}d.device", f"{v}d.read_only"]
         # A length or a stride is 0, 1, a multiple, or none of these.
         pairs, span = list(zip(shape, strides, strict=True)), ""
         for (n, s), stride in zip(pairs, sample.strides, strict=True):
             self.key.append(f"not {n} & {ALIGNMENT - 1} if {n} > 1 else {n} + 2")
-            self.lines.append(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
+            if (library, stride) != ("torch", 1):
+                self.lines.append(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
             if stride != 1:
                 self.key.append(f"not {s} & {ALIGNMENT // size - 1} if {s} else 2")
             span += f" + {n} - 1" if stride == 1 else f" + ({n} - 1) * {s}"

@@ -1,6 +1,7 @@
 """`gl.kernel`, `k[grid](...)` and `gl.launch`."""
 
 import functools
+import inspect
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -11,11 +12,10 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.frontend import cutile, pickling, pytorch
+from gpulab.frontend import cutile, keywords, pickling, pytorch
 from gpulab.frontend.build import Build
 from gpulab.frontend.grids import GridLike
 from gpulab.frontend.pytorch import uncompiled
-from gpulab.runtime.call import interceptor
 from gpulab.runtime.forms import Forms
 from gpulab.runtime.tile_call import HINTS, TileCall
 
@@ -47,8 +47,9 @@ class Kernel(ct.kernel):
         self.function, self.hints = function, cutile.hints_of(self)
         self.__name__, self.__doc__ = function.__name__, function.__doc__
         self.annotations = cutile.annotations_of(self)
-        self.forms = Forms(function, self.annotations)
-        self.parameters = self.forms.names
+        self.parameters = tuple(inspect.signature(function).parameters)
+        self.forms = Forms(self.parameters, self.annotations)
+        self._order = keywords.orderer(function, self.parameters)
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
@@ -88,6 +89,13 @@ class Kernel(ct.kernel):
             self._build = Build(self.function, self.hints)
         return self._build
 
+    def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        """The arguments in the order of the parameters."""
+        try:
+            return self._order(*args, **kwargs)
+        except TypeError:
+            return keywords.ordered(self.function, args, kwargs)
+
 
 class Launcher:
     """A kernel with a grid."""
@@ -102,12 +110,13 @@ class Launcher:
         if pytorch.DYNAMO in sys.modules and pytorch.is_watched():  # as `uncompiled`, but quicker
             sys.modules[pytorch.DYNAMO].skip_frame()
             return self.bind(*args, **kwargs)()
-        TileCall(self.kernel, self.grid, args, kwargs, interceptor.get() is not None).submit()
+        kernel = self.kernel
+        TileCall(kernel, self.grid, kernel.ordered(args, kwargs), False).submit()
 
     @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:
         """The same launch, not yet made."""
-        return TileCall(self.kernel, self.grid, args, kwargs)
+        return TileCall(self.kernel, self.grid, self.kernel.ordered(args, kwargs))
 
 
 kernel = Kernel
@@ -142,8 +151,8 @@ def launch(
             f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}."
         )
     options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else None
-    wrapped, kept = as_kernel(kernel), interceptor.get() is not None
-    TileCall(wrapped, grid, tuple(kernel_args), kept=kept).submit(stream, options)
+    wrapped = as_kernel(kernel)
+    TileCall(wrapped, grid, wrapped.ordered(tuple(kernel_args), {}), False).submit(stream, options)
 
 
 def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:

@@ -11,8 +11,7 @@ Place = tuple[Any, int, str]  # a tensor, the address that it had, and its name
 
 
 def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, getattr(torch, "Tensor", ()))
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def note_writes(tensors: Sequence[Any]) -> None:
@@ -28,7 +27,7 @@ def distinct(tensors: Iterable[Any]) -> list[Any]:
 
 def places_of(arrays: Iterable[Any]) -> list[Place]:
     """Of the tensors among a call's arrays, each once."""
-    found = (each for each in arrays if each.size and is_tensor(each.owner))
+    found = (each for each in arrays if is_tensor(each.owner) and each.size)
     return list({id(a.owner): (a.owner, a.address, a.name) for a in found}.values())
 
 

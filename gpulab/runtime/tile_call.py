@@ -11,6 +11,7 @@ from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.binding import Binding, map_leaves
 from gpulab.runtime.call import Call, Code, Effects, require_call, written_tensors
+from gpulab.runtime.forms import Variant
 from gpulab.tileir import Kind, Program
 from gpulab.tileir.effects import accesses
 
@@ -18,37 +19,34 @@ if TYPE_CHECKING:
     from gpulab.runtime.kernel import Kernel
 
 HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
-_NONE: dict[str, Any] = {}
 
 
 class TileCall(Call):
     """`words` is what the kernel is passed. A call that isn't `kept` describes its arrays on demand."""
 
     kernel: "Kernel"
+    variant: Variant
+    values: tuple
+    words: tuple
     _binding: Binding | None = None
     _places: Sequence[tensors.Place] = ()
 
-    def __init__(
-        self,
-        kernel: "Kernel",
-        grid: Any,
-        args: tuple,
-        kwargs: dict[str, Any] = _NONE,
-        kept: bool = True,
-    ) -> None:
+    def __init__(self, kernel: "Kernel", grid: Any, values: tuple, kept: bool = True) -> None:
         self.kernel, self.given_grid = kernel, grid
-        variant, self.values, self.owners, self.words = kernel.forms.read(args, kwargs)
-        self._variant, self.device = variant, variant.device
+        kernel.forms.fill(self, values)
         if callable(grid):
             grid = grid(dict(zip(kernel.parameters, self.values)))  # noqa: B905
         self.grid = sizes_of(grid)
         if kept:
-            self._places = tensors.places_of(self.arrays)
+            self.keep()
+
+    def keep(self) -> None:
+        self._places = tensors.places_of(self.arrays)
 
     @property
     def binding(self) -> Binding:
         if self._binding is None:
-            self._binding = Binding(self.kernel.forms.parts(self.values), self._variant.assumptions)
+            self._binding = Binding(self.kernel.forms.parts(self.values), self.variant.assumptions)
         return self._binding
 
     @property
@@ -114,7 +112,7 @@ class TileCall(Call):
     def prepare(self) -> Executable:
         if self._places:
             tensors.require_unmoved(self._places)
-        build, executable = self._variant.ready
+        build, executable = self.variant.ready
         if build is None or build.stale():
             build, executable = self.kernel.build(), self.device.compile(self)
             locked = [array for array in self.arrays if array.read_only]
@@ -123,7 +121,7 @@ class TileCall(Call):
                     f"The kernel writes `{locked[0].name}`, which is read-only. Pass a copy."
                 )
             executable.written = written_tensors(self)
-            self._variant.ready = build, executable
+            self.variant.ready = build, executable
         return executable
 
 

@@ -72,7 +72,8 @@ def _destroy(graph: Any, executables: list[Any], done: Any, held: Any) -> None:
 
 
 def _added(graph: Any, node: Node, after: list[Any]) -> Any:
-    cuda, packed = driver.api(), node.function.packed(node.words)
+    cuda, packed = driver.api(), node.function.packed()
+    packed.fill(*node.words)
     given = cuda.CUDA_KERNEL_NODE_PARAMS()
     given.func, given.kernelParams = node.function.handle, packed.address
     set_shape(given, node.grid, node.function.shape)

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,12 @@ def word_of(value: Any) -> Any:
 class Packed:
     """Parameters in memory that the driver can read. `address` is that of their addresses."""
 
-    def __init__(self, offsets: Sequence[int]) -> None:
-        self.memory = ctypes.create_string_buffer(offsets[-1] + 8)
-        start = ctypes.addressof(self.memory)
+    def __init__(self, layout: struct.Struct, offsets: Sequence[int]) -> None:
+        memory = ctypes.create_string_buffer(layout.size + 8)
+        start = ctypes.addressof(memory)
         self._table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.address = ctypes.addressof(self._table)
+        self.fill = partial(layout.pack_into, memoryview(memory), 0)
 
 
 class Function:
@@ -58,8 +60,8 @@ class Function:
         self._launch = _launch_together if cooperative else cuda.cuLaunchKernel
         self.shape = *block, *_PADDING[len(block)], shared_bytes
         sizes = (struct.calcsize(f"<{each}") for each in formats)
-        self._offsets = [*itertools.accumulate(sizes, initial=0)]
-        self._pack = struct.Struct("".join(["<", *formats])).pack_into
+        offsets = [*itertools.accumulate(sizes, initial=0)]
+        self.packed = partial(Packed, struct.Struct("".join(["<", *formats])), offsets)
         self._spare: list[Packed] = []  # one for each thread that has launched it at once
 
     def launch(
@@ -72,8 +74,8 @@ class Function:
         try:
             packed = self._spare.pop()
         except IndexError:
-            packed = Packed(self._offsets)
-        self._pack(packed.memory, 0, *words)
+            packed = self.packed()
+        packed.fill(*words)
         x, y, z = grid + _PADDING[len(grid)]
         width, height, depth, shared = self.shape
         launch = _launch_early if early else self._launch
@@ -83,10 +85,6 @@ class Function:
         self._spare.append(packed)
         if reply[0]:
             checked(reply)
-
-    def packed(self, words: Sequence[Any]) -> Packed:
-        self._pack((packed := Packed(self._offsets)).memory, 0, *words)
-        return packed
 
 
 def _launch_together(*given: Any) -> tuple:

@@ -72,8 +72,7 @@ class TileCode(GpuCode):
     def queue(self, call: TileCall, stream: int, early: bool = False) -> None:
         early = early and self._may_start_early
         if not self._takes_list:
-            self._function.launch(stream, call.grid, call.words, early)
-            return
+            return self._function.launch(stream, call.grid, call.words, early)
         if streams.is_capturing(stream):
             raise LaunchError(
                 "A CUDA graph can't capture a launch that takes a list of arrays. Pass a tuple, or "
