@@ -56,6 +56,9 @@ def launch():
         report.figure(name, ours / theirs, f"{ours:.2f} us against {theirs:.2f}", at_most=target)
 
     for library, (memory, stream) in libraries.items():
+        bound = (
+            1.25 if library == "CuPy" else None
+        )  # a tensor is also checked, and its write counted
 
         def vectors(step, growth, memory=memory):
             for n in itertools.count():
@@ -71,7 +74,7 @@ def launch():
         ours = lambda a, b, out: add[4](a, b, out, T=256)
         same = next(vectors(0, 0))
         call = add[4].bind(*same, T=256)
-        compare(f"{library}, call()", theirs, lambda *_, c=call: c(), itertools.repeat(same), 1.25)
+        compare(f"{library}, call()", theirs, lambda *_, c=call: c(), itertools.repeat(same), bound)
         compare(f"{library}, the same arrays", theirs, ours, itertools.repeat(same), 2)
         compare(f"{library}, new addresses", theirs, ours, vectors(4, 0), 2)
         compare(f"{library}, new addresses and lengths", theirs, ours, vectors(4, 1), 2)
@@ -82,6 +85,13 @@ def launch():
             matrices(),
             2,
         )
+    compare(
+        "PyTorch, ct.launch also finding its stream",
+        lambda a, b, out: ct.launch(torch.cuda.current_stream(), (4,), plain_add, (a, b, out, 256)),
+        ours,
+        vectors(4, 1),
+        None,
+    )
 
 
 def profiled_us(call, name):

@@ -49,7 +49,7 @@ class Kernel(ct.kernel):
         self.annotations = cutile.annotations_of(self)
         self.parameters = tuple(inspect.signature(function).parameters)
         self.forms = Forms(self.parameters, self.annotations)
-        self._order = keywords.orderer(function, self.parameters)
+        self.order = keywords.orderer(function, self.parameters)
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
@@ -92,7 +92,7 @@ class Kernel(ct.kernel):
     def ordered(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """The arguments in the order of the parameters."""
         try:
-            return self._order(*args, **kwargs)
+            return self.order(*args, **kwargs)
         except TypeError:
             return keywords.ordered(self.function, args, kwargs)
 
@@ -111,7 +111,11 @@ class Launcher:
             sys.modules[pytorch.DYNAMO].skip_frame()
             return self.bind(*args, **kwargs)()
         kernel = self.kernel
-        TileCall(kernel, self.grid, kernel.ordered(args, kwargs), False).submit()
+        try:
+            values = kernel.order(*args, **kwargs)
+        except TypeError:
+            values = keywords.ordered(kernel.function, args, kwargs)
+        TileCall(kernel, self.grid, values, False).submit()
 
     @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:

@@ -1,13 +1,13 @@
 """What is particular to PyTorch's tensors: their versions, their gradients, and that they can move."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
 
-Place = tuple[Any, int, str]  # a tensor, the address that it had, and its name
+Place = tuple[Any, Callable[[], int], int, str]  # a tensor, its address now and then, and its name
 
 
 def is_tensor(value: Any) -> bool:
@@ -28,12 +28,14 @@ def distinct(tensors: Iterable[Any]) -> list[Any]:
 def places_of(arrays: Iterable[Any]) -> list[Place]:
     """Of the tensors among a call's arrays, each once."""
     found = (each for each in arrays if is_tensor(each.owner) and each.size)
-    return list({id(a.owner): (a.owner, a.address, a.name) for a in found}.values())
+    return list(
+        {id(a.owner): (a.owner, a.owner.data_ptr, a.address, a.name) for a in found}.values()
+    )
 
 
 def require_unmoved(places: Sequence[Place]) -> None:
-    for tensor, address, name in places:
-        if tensor.data_ptr() != address:
+    for _, address_now, address, name in places:
+        if address_now() != address:
             raise LaunchError(
                 f"The tensor `{name}` has been given other memory since it was bound, as by "
                 "resize_, .data = or module.to. Bind or record the launch again."

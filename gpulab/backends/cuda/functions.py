@@ -11,6 +11,7 @@ import numpy as np
 
 from gpulab.backends.cuda import driver
 from gpulab.backends.cuda.driver import checked
+from gpulab.errors import DeviceError
 
 _PADDING = {1: (1, 1), 2: (1,), 3: ()}
 
@@ -27,6 +28,10 @@ def word_of(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.tobytes()
     return value if isinstance(value, int) else value.data.ptr
+
+
+class OtherContext(DeviceError):
+    """The stream, or for a default one the thread, has a context that isn't the function's."""
 
 
 class Packed:
@@ -84,6 +89,8 @@ class Function:
         )
         self._spare.append(packed)
         if reply[0]:
+            if reply[0].name in ("CUDA_ERROR_INVALID_HANDLE", "CUDA_ERROR_INVALID_CONTEXT"):
+                raise OtherContext(f"The stream isn't one of the arrays' GPU ({reply[0].name}).")
             checked(reply)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpulab.backends.cuda import contexts, lifetimes, streams
-from gpulab.backends.cuda.functions import Node
+from gpulab.backends.cuda.functions import Node, OtherContext
 from gpulab.runtime.backend import Executable
 
 
@@ -13,7 +13,7 @@ class GpuCode(Executable):
     """For calls whose arrays are from the libraries of `owners`. It holds none of them."""
 
     def __init__(self, owners: Sequence[Any], device: int) -> None:
-        self.device, self._shortcut = device, streams.Order(owners, device).shortcut()
+        self.device, self._current = device, streams.Order(owners, device).only_stream()
 
     @abstractmethod
     def queue(self, call: Any, stream: int, early: bool = False) -> None:
@@ -25,15 +25,18 @@ class GpuCode(Executable):
 
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None:
         early = options is not None and options["programmatic_dependent_launch"]
-        handle = current = self._shortcut()
-        if stream is not None:
-            handle = streams.handle_of(stream)
-        if current is not None and handle == current:
-            self.queue(call, current, early)
-        elif current is not None and handle is not None and not streams.is_capturing(handle):
-            with contexts.current(self.device):
-                self.queue(call, handle, early)
-                lifetimes.keep(handle, call.owners)
-        else:
-            with streams.Order(call.owners, self.device).entered(stream, keep=[self]) as handle:
-                self.queue(call, handle, early)
+        if self._current is not None:  # there is no other stream to order
+            current = self._current()
+            handle = current if stream is None else streams.handle_of(stream)
+            if not handle or (handle > streams.PER_THREAD and not streams.is_capturing(handle)):
+                try:
+                    self.queue(call, handle, early)
+                except OtherContext:  # asking first would cost each launch more
+                    pass
+                else:
+                    if handle != current:
+                        with contexts.current(self.device):
+                            lifetimes.keep(handle, call.owners)
+                    return
+        with streams.Order(call.owners, self.device).entered(stream, keep=[self]) as handle:
+            self.queue(call, handle, early)

@@ -21,7 +21,7 @@ from gpulab.runtime.describing import library_of
 Stream = Callable[[], int]
 
 _LEGACY = 1  # the default stream, in DLPack and the CUDA array interface; the driver also takes 0
-_PER_THREAD = 2
+PER_THREAD = 2
 
 
 class Order:
@@ -38,20 +38,28 @@ class Order:
             name: current_stream(name, device) for name in (first, *libraries) if name
         }
 
+    def only_stream(self) -> Stream | None:
+        """The function that gives their library's current stream, if they are all from one."""
+        return (
+            None
+            if len(self.libraries) != 1 or self._foreign
+            else next(iter(self.libraries.values()))
+        )
+
     def shortcut(self) -> Callable[[], int | None]:
         """A quick function, which holds no array, for work like this that is made many times.
 
         It gives the stream if the work may simply be queued there now, and else None.
         """
-        if len(self.libraries) != 1 or self._foreign:
+        if (current := self.only_stream()) is None:
             return lambda: None
-        cuda, [current] = driver.api(), self.libraries.values()
+        cuda = driver.api()
         capture_of, context_now = cuda.cuStreamIsCapturing, cuda.cuCtxGetCurrent
         context = cuda.CUcontext(contexts.primary(self.device))
 
         def stream() -> int | None:
             # A stream belongs to a context, but the default ones follow the thread's.
-            if (handle := current()) > _PER_THREAD:
+            if (handle := current()) > PER_THREAD:
                 return None if capture_of(handle)[1] else handle
             return handle if not handle and context_now()[1] == context else None
 

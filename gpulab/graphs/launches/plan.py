@@ -29,7 +29,7 @@ class LaunchPlan(Plan):
                 ) from None
         self._places = tensors.places_of(array for call in self.calls for array in call.arrays)
         # If a tensor is given other memory, a second one keeps the old for the work in flight.
-        self._aliases = [tensor.detach() for tensor, _, _ in self._places]
+        self._aliases = [tensor.detach() for tensor, *_ in self._places]
         self.dag = recording.launch_dag(self.calls, keys)
         self._engine = _engine_for(device)(self.calls, self.dag, device, self._aliases)
         self.engine, self.reason = self._engine.name, self._engine.reason
