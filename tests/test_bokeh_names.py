@@ -11,6 +11,8 @@ from jupyter_lab import TIMEOUT_MS, open_browser
 from gpulab.notebook.bokeh_source import bokeh_source
 from gpulab.notebook.views.base import Charts, asset
 
+pytestmark = pytest.mark.smoke
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -14,6 +14,8 @@ from dask.callbacks import Callback
 from gpulab.graphs import dask_internals
 from gpulab.graphs.dask_internals import opened
 
+pytestmark = pytest.mark.smoke
+
 
 def test_each_kind_of_node_opens():
     x = nodes.TaskRef("x")

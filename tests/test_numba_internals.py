@@ -17,6 +17,8 @@ from gpulab.callbacks import device_code
 from gpulab.callbacks import numba_internals as internals
 from gpulab.callbacks.python_code import PythonCode, numba_target
 
+pytestmark = pytest.mark.smoke
+
 UNARY = types.float64(types.float64)
 
 

@@ -6,6 +6,8 @@ from importlib import import_module
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.smoke
+
 
 def fence(library):
     return pytest.importorskip(library), import_module(f"gpulab.chunks.{library}_internals")
