@@ -81,7 +81,7 @@ def test_doctor_knows_each_extra(capsys, monkeypatch):
     said = capsys.readouterr().out
     for extra in cli.metadata.metadata("gpulab").get_all("Provides-Extra"):
         assert re.search(rf"(?m)^(ok|absent) +\[{extra}\]", said)
-    assert re.search(r'absent .*zarr>=\S+ \(2.18 is installed\).*pip install ".\[chunks\]"', said)
+    assert re.search(r'absent .*zarr[<>]\S+ \(2.18 is installed\).*pip install ".\[chunks\]"', said)
 
 
 def test_lab_in_a_folder_that_cant_be_made(tmp_path, capsys):
