@@ -21,12 +21,16 @@ def test_each_kind_of_node_opens():
     x = nodes.TaskRef("x")
     assert opened(x) == opened(nodes.Alias("y", "x")) == ("key", "x")
     assert opened(nodes.DataNode("y", 3)) == opened(3) == ("data", 3)
-    assert opened(nodes.Task("y", round, x, ndigits=2)) == ("call", (round, (x,), {"ndigits": 2}))
-    assert opened(nodes.List(x, 1)) == ("items", (list, (x, 1)))
-    assert opened(nodes.Tuple(x, 1)) == ("items", (tuple, (x, 1)))
-    assert opened(nodes.Dict({"a": x})) == ("items", (dict, ("a", x)))
-    kind, (maker, items) = opened(nodes.convert_legacy_task("y", ["x", 1], {"x"}))
-    assert (kind, maker, list(map(opened, items))) == ("items", list, [("key", "x"), ("data", 1)])
+    for node, wanted in [
+        (nodes.Task("y", round, 1, x, ndigits=2), ("call", round, {"ndigits": 2})),
+        (nodes.List(1, x), ("items", list)),
+        (nodes.Tuple(1, x), ("items", tuple)),
+        (nodes.Dict({1: x}), ("items", dict)),
+        (nodes.convert_legacy_task("y", [1, "x"], {"x"}), ("items", list)),
+    ]:
+        kind, (maker, parts, *keywords) = opened(node)
+        assert (kind, maker, *keywords) == wanted
+        assert list(map(opened, parts)) == [("data", 1), ("key", "x")]
 
 
 def test_a_fused_task_gives_its_parts():

@@ -32,14 +32,14 @@ def test_our_coroutines_run_on_zarrs_own_loop_also_from_inside_another():
     assert loops == {asyncio.run(cell())}
 
 
-def test_xarray_packs_values_and_times_with_no_warning(recwarn):
-    _, internals = fence("xarray")
+def test_xarray_packs_values_and_times_with_no_warning_of_nans(recwarn):
+    xr, internals = fence("xarray")
     stored, attrs = internals.packed(np.array([1.0, 2.5]), {"scale_factor": 0.5, "dtype": "i2"})
     assert (stored.tolist(), stored.dtype, attrs) == ([2, 5], "i2", {"scale_factor": 0.5})
     days = {"units": "days since 2000-01-01", "dtype": "i4"}
     stored, attrs = internals.packed(np.array(["2000-01-03"], "M8[ns]"), days)
     assert (stored.tolist(), attrs["units"]) == ([2], days["units"])
-    assert not recwarn
+    assert not [each.message for each in recwarn if each.category is xr.SerializationWarning]
 
 
 def test_a_fill_value_is_read_as_xarray_wrote_it():

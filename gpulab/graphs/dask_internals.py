@@ -16,6 +16,8 @@ from dask.system import CPU_COUNT
 
 from gpulab.runtime.describing import library_of
 
+_CONTAINERS = nodes.List, nodes.Tuple, nodes.Dict
+
 
 def opened(item: Any) -> tuple[str, Any]:
     """What a part of a graph in the form of `dask.Task` is, and what it holds.
@@ -37,7 +39,7 @@ def opened(item: Any) -> tuple[str, Any]:
     if item.func is nodes._execute_subgraph:
         inner, result, names, *given = item.args
         return "fused", (inner, result, dict(zip(names, given, strict=True)))
-    if isinstance(item, nodes.List | nodes.Tuple | nodes.Dict):
+    if type(item) in _CONTAINERS:
         return "items", (item.klass, item.args)
     if item.func is nodes._identity_cast and item.kwargs["typ"] in (list, tuple):
         return "items", (item.kwargs["typ"], item.args)
