@@ -1,7 +1,7 @@
 """Every use of a private name of PyTorch's. tests/test_pytorch_names.py holds each to its meaning.
 
-PyTorch is no requirement of ours, so it can't be given a ceiling. Each name has a public, slower
-stand-in, for a version that lacks it.
+PyTorch is no requirement of ours, so it can't be given a ceiling. The names that every launch needs
+have a public, slower stand-in, for a version that lacks them.
 """
 
 import sys
