@@ -139,8 +139,15 @@ class Gpu(Device):
         return staging.filled(work, inputs, shape, dtype, self.index)
 
 
-@cache
+_gpus: dict[int, Gpu] = {}
+
+
 def gpu(index: int) -> Gpu:
+    """The same object each time, also for threads that ask at once."""
+    return _gpus.get(index) or _gpus.setdefault(index, _described(index))
+
+
+def _described(index: int) -> Gpu:
     device, cuda = driver.handle_of(index), driver.api()
 
     def ask(name: str) -> int:
