@@ -114,3 +114,15 @@ def test_another_version_of_any_part_misses_the_cache(part, monkeypatch):
     monkeypatch.setattr(cache, "stamp", lambda f: part in Path(f).name or stamp(f))
     build()
     assert stored
+
+
+def test_flags_for_the_machine_code_hold_when_a_function_is_inlined():
+    source = "__global__ void k(float* x) { x[0] = plus(x[1] * x[2] + x[3]) / x[4]; }"
+    plus = gl.cfunc("float32(float32)")(lambda x: x + 1)
+
+    def inspected(*options):
+        module = gl.CudaModule(source, link={"plus": plus}, options=options)
+        return gl.inspect(module["k"][1, 1].bind(np.zeros(5, "f4")))
+
+    assert "FFMA" in inspected("--prec-div=false").sass
+    assert "FFMA" not in inspected("--prec-div=false", "--fmad=false", "-maxrregcount=32").sass

@@ -1,6 +1,7 @@
 """CUDA C++ and LTO-IR into a cubin, with no GPU."""
 
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,10 +48,24 @@ def build(
     `ltoir`, the code can call through pointers from other modules, and `ptx` is linked in.
     """
     unit = translate(source, arch, file, names, [*options, *(["-dlto", "-rdc=true"] * bool(ltoir))])
-    cubin = link([unit.code, *ltoir], arch, lto=True) if ltoir else unit.code
+    late = _for_the_link(options)
+    cubin = link([unit.code, *ltoir], arch, lto=True, options=late) if ltoir else unit.code
     if not ltoir and "-rdc=true" in options:
         cubin = link([cubin, *(text.encode() + b"\0" for text in ptx)], arch, lto=False)
     return Image(cubin, arch, unit.symbols, unit.log)
+
+
+def _for_the_link(options: Sequence[str]) -> list[str]:
+    """With LTO the link makes the machine code, so it needs the flags that NVRTC would use for that."""
+    found = re.findall(
+        r"(?<!\S)--?(fmad|ftz|prec-div|prec-sqrt|maxrregcount)[= ]+(\w+)", " ".join(options)
+    )
+    return [
+        f"-{name}={value}"
+        if name == "maxrregcount"
+        else f"-Xnvvm=-{name.replace('fmad', 'fma')}={int(value == 'true')}"
+        for name, value in dict(found).items()
+    ]
 
 
 @forking.unforked()
