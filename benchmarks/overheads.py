@@ -94,6 +94,24 @@ def launch():
     )
 
 
+def others():
+    """Host time in us of other launches, on PyTorch's tensors"""
+    import torch
+
+    from gpulab import linalg
+
+    source = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
+    native, matrices = gl.CudaModule(source)["add"], torch.eye(8, device="cuda").repeat(64, 1, 1)
+    jobs = {
+        "a CudaModule's kernel": lambda *arrays: native[1, 1](*arrays),
+        "linalg.cholesky, unchecked": lambda *_: linalg.cholesky(matrices, check=False),
+        "torch.linalg.cholesky_ex": lambda *_: torch.linalg.cholesky_ex(matrices),
+    }
+    arrays = itertools.repeat(list(torch.ones(3, 4, device="cuda")))
+    for name, taken in zip(jobs, host_us(list(jobs.values()), arrays), strict=True):
+        report.figure(name, taken)
+
+
 def profiled_us(call, name):
     """The kernel's own duration as CUPTI records it, after a read that empties the L2 cache."""
     import torch
@@ -133,4 +151,4 @@ def importing():
 
 
 if __name__ == "__main__":
-    report.main(launch, accuracy, importing)
+    report.main(launch, others, accuracy, importing)

@@ -2,7 +2,10 @@
 
 import dataclasses
 import enum
+import itertools
 import operator
+import sys
+import threading
 from typing import Annotated
 
 import cuda.tile as ct
@@ -172,3 +175,53 @@ def test_a_launch_under_torch_compile_is_a_graph_break(xp, way):
     with pytest.raises(Exception, match="gpulab") as refusal:
         torch.compile(model, backend="eager", fullgraph=True)(x)
     assert not isinstance(refusal.value, AssertionError)
+
+
+def test_a_launch_compiles_while_another_thread_imports():
+    torch, done = pytest.importorskip("torch"), threading.Event()
+
+    def model(x):
+        add[1](x, x, out := torch.empty_like(x), 32)
+        return out + 1
+
+    def import_for_ever():
+        for number in itertools.takewhile(lambda _: not done.wait(1e-4), itertools.count()):
+            sys.modules[f"imported_{number}"] = sys
+
+    torch.compile(model, backend="eager")(torch.ones(32))  # PyTorch's own imports come first
+    (thread := threading.Thread(target=import_for_ever)).start()
+    try:
+        for _ in range(3):
+            torch.compiler.reset()
+            assert torch.compile(model, backend="eager")(torch.ones(32))[0] == 3
+    finally:
+        done.set()
+        thread.join()
+        for name in [name for name in sys.modules if name.startswith("imported_")]:
+            del sys.modules[name]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracer_that_would_leave_the_launch_out_is_refused(xp):
+    torch = pytest.importorskip("torch")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def model(x):
+        add[1](x, x, out := torch.empty_like(x), 32)
+        return out
+
+    model(x := torch.from_dlpack(xp.ones(32, "f4")))
+    with pytest.raises(gl.LaunchError, match="make_fx would leave"):
+        make_fx(model)(x)
+    with pytest.raises(gl.LaunchError, match=r"jit\.trace would leave"):
+        torch.jit.trace(model, x)
+
+
+def test_a_jax_array_with_no_memory_is_refused():
+    jax = pytest.importorskip("jax")
+    x, out = jax.numpy.ones(32), np.zeros(32, "f4")
+    with pytest.raises(gl.LaunchError, match="is being traced"):
+        jax.jit(lambda x: add[1](x, x, out, 32))(x)
+    x.delete()
+    with pytest.raises(gl.LaunchError, match="has been deleted"):
+        add[1](x, x, out, 32)

@@ -321,3 +321,15 @@ def test_a_cell_gets_a_panel_for_it_and_still_hears_of_a_failure(xp, shell, flag
     assert "cholesky[1] on the" in shown.text and "registers" in shown.text
     failed = shell.run(f"%%tile {flag}\nlinalg.cholesky(-gl.xp.eye(8))")
     assert isinstance(failed.error, np.linalg.LinAlgError)
+
+
+def test_tuning_a_cell_passes_over_it(xp, shell):
+    cell = """%%tile --tune space
+@ct.kernel
+def double(x, T: ct.Constant[int]):
+    ct.store(x, (0,), 2 * ct.load(x, (0,), (T,)))
+from gpulab import linalg
+space = {"T": [8]}
+linalg.cholesky(gl.xp.eye(8))
+double[1](gl.xp.ones(8, "f4"), 8)"""
+    assert "T=8" in shell.ok(cell).text

@@ -29,7 +29,9 @@ def test_a_tensors_kind_is_told_apart(public, monkeypatch):
 
 
 def test_we_can_tell_when_a_call_would_be_traced():
-    seen, watcher = [], pytorch._watcher()
+    torch.compiler.reset()
+    assert pytorch.dynamo_is_loaded()
+    seen, watcher = [], pytorch._watcher
 
     def asks():
         torch._dynamo.skip_frame()

@@ -24,7 +24,7 @@ from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
-from gpulab.runtime.call import Code, Effects
+from gpulab.runtime.call import Code, Effects, written_tensors
 
 if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
@@ -50,6 +50,10 @@ class CudaKernel:
         self.module, self.__name__, self.symbol = module, name, symbol
         self.declared, self.instantiated = tuple(parameters), instantiated
         self.parameters = tuple(parameter.name for parameter in parameters)
+        self.loaded: dict[tuple, _Loaded] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loaded": {}}
 
     def __getitem__(self, shape: Any) -> "CudaLauncher":
         if not isinstance(shape, tuple) or len(shape) not in (2, 3):
@@ -200,6 +204,16 @@ class CudaCall(NativeCall):
         return bool(re.search(r"\bprintf\b", without_comments(self.kernel.module.source)))
 
     def load(self, gpu: Gpu) -> Executable:
+        """Calls that pass only numbers and arrays share what an earlier one loaded."""
+        pairs = zip(self.kernel.declared, self.values, strict=True)
+        addresses = sum(each.pointer and value is not None for each, value in pairs)
+        if addresses > len(self._arrays) or "-rdc=true" in self.kernel.module.options:
+            return self._load(gpu)
+        key = gpu, self.block, self.shared_bytes, *map(type, self.values)
+        self.words = list(map(word_of, self._checked))
+        return self.kernel.loaded.get(key) or self.kernel.loaded.setdefault(key, self._load(gpu))
+
+    def _load(self, gpu: Gpu) -> "_Loaded":
         kernel, device = self.kernel, gpu.index
         image = kernel.module.image_of(kernel, gpu.arch)
         with gpu.current(), contexts.relaxed():
@@ -213,24 +227,25 @@ class CudaCall(NativeCall):
             if self.shared_bytes:
                 require_shared(self.shared_bytes + ask("SHARED_SIZE_BYTES"), gpu.arch)
                 image.function(kernel.symbol, device, self.shared_bytes)
-            words = [word_of(_addressed(value, gpu)) for value in self._checked]
+            self.words = [word_of(_addressed(value, gpu)) for value in self._checked]
             takes_function = any(each.kind == "function" for each in kernel.declared)
             if takes_function or "-rdc=true" in kernel.module.options:
                 pointers.make_room(device, ask("LOCAL_SIZE_BYTES"))
-        shape = [*map(format_of, words)], self.block, self.shared_bytes
-        return _Loaded(self, Function(handle, *shape, owner=kernel), words)
+        shape = [*map(format_of, self.words)], self.block, self.shared_bytes
+        return _Loaded(self, Function(handle, *shape, owner=kernel))
 
 
 class _Loaded(GpuCode):
-    def __init__(self, call: CudaCall, function: Function, words: list[Any]) -> None:
+    def __init__(self, call: CudaCall, function: Function) -> None:
         super().__init__(call.owners, call.device.index)
-        self._function, self._words = function, words
+        self._function = function
+        self.will_write(written_tensors(call))
 
     def queue(self, call: CudaCall, stream: int, early: bool = False) -> None:
-        self._function.launch(stream, call.grid, self._words)
+        self._function.launch(stream, call.grid, call.words)
 
     def nodes(self, call: CudaCall) -> list[Node]:
-        return [Node(self._function, call.grid, self._words, call)]
+        return [Node(self._function, call.grid, call.words, call)]
 
 
 def _addressed(value: Any, gpu: Gpu) -> Any:

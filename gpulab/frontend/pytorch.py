@@ -11,7 +11,9 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-DYNAMO = "torch._dynamo"
+dynamo: Any = None  # these three are set once it is loaded
+_compiler: Any = None
+_watcher: Callable[[], Any] = lambda: True
 _modules = sys.modules
 _WHY = "a gpulab launch is made outside the graph"
 
@@ -51,14 +53,29 @@ def base_of(tensor: Any) -> Any:
     return tensor if (base := getattr(tensor, "_base", None)) is None else base
 
 
+def dynamo_is_loaded() -> bool:
+    global dynamo, _compiler, _watcher
+    if dynamo is None and "torch._dynamo" in _modules:
+        _watcher = _private("_C._dynamo.eval_frame.get_eval_frame_callback", _watcher)
+        _compiler, dynamo = _modules["torch"].compiler, _modules["torch._dynamo"]
+    return dynamo is not None
+
+
+# Dynamo then calls it as it is. Tracing it would walk sys.modules, which any import can change.
+vars(dynamo_is_loaded).update(_dynamo_marked_constant=True)
+
+
 def is_watched() -> bool:
-    """Whether `torch.compile` would trace a function that was called now. Dynamo must be loaded."""
-    return _modules["torch"].compiler.is_dynamo_compiling() or bool(_watcher()())
+    """Whether `torch.compile` would trace a function that was called now. Ask `dynamo_is_loaded` first."""
+    return _compiler.is_dynamo_compiling() or bool(_watcher())
 
 
-@cache
-def _watcher() -> Callable[[], Any]:
-    return _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
+def tracer() -> str | None:
+    """The one that is now noting PyTorch's own operators, and would miss any other work."""
+    proxies = _modules.get("torch.fx.experimental.proxy_tensor")
+    if getattr(proxies, "get_proxy_mode", bool)():
+        return "make_fx"
+    return "torch.jit.trace" if _modules["torch"].jit.is_tracing() else None
 
 
 @cache
@@ -77,8 +94,8 @@ def uncompiled(function: F) -> F:
 
     @wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if DYNAMO in _modules and is_watched():
-            _modules[DYNAMO].skip_frame()  # this one then runs as plain Python
+        if dynamo_is_loaded() and is_watched():
+            dynamo.skip_frame()  # this one then runs as plain Python
             return unwatched(function)(*args, **kwargs)
         return function(*args, **kwargs)
 

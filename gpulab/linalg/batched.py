@@ -1,6 +1,6 @@
 """`cholesky` and `cholesky_solve` for arrays of any library, on their own device."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.launches.recording import is_recording
 from gpulab.linalg.calls import Factoring, Solving, batch_stride
 from gpulab.runtime import masks, tensors
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, device_of, is_array, library_of
 from gpulab.runtime.transfer import asarray, to_numpy
 
@@ -20,20 +22,21 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
 
     Without `check`, nothing waits for the GPU, and a matrix that fails holds NaN from its pivot on.
     """
-    a = _operand("a", a)
-    device, (shape, dtype) = device_of(a), _layout("a", a)
+    shape, dtype, array = _layout("a", a := _operand("a", a))
+    device = device_of(a)
     require_matrices("a", shape, dtype)
     if check:
         if is_recording.get():
             raise GraphError("A recorded launch has no result to check yet. Pass check=False.")
         device.refuse_capture("linalg.cholesky's check", "Pass check=False.")
-    with device.working_on([a]):
+    with _working_on(device, [a]):
         l = device.empty(a, shape, dtype)
         if 0 not in shape:
-            call = Factoring(_as_batch("a", a, shape[:-2], dtype), l, check=check)
+            call = Factoring(_as_batch("a", a, array, shape[:-2], dtype), l, check=check)
             call()
             if check and call.failed is not False:
-                _require_factored(call)
+                with device.working_on(call.owners):
+                    _require_factored(call)
     return l
 
 
@@ -42,7 +45,7 @@ def cholesky_solve(l: Any, b: Any) -> Any:
     """x with l @ l.T @ x = b. `b` is (..., n) or (..., n, k); batch axes of length 1 broadcast."""
     factors = _operand("l", l)
     sides = _operand("b", b, factors)
-    (left, dtype), (right, other_dtype) = _layout("l", factors), _layout("b", sides)
+    (left, dtype, first), (right, other_dtype, second) = _layout("l", factors), _layout("b", sides)
     device = device_of(factors)
     require_matrices("l", left, dtype)
     if device is not (other := device_of(sides)):
@@ -62,10 +65,11 @@ def cholesky_solve(l: Any, b: Any) -> Any:
             f"`l` has shape {left}, so `b` must be ({wanted}) or ({wanted}, k), not {right}."
         )
     shape, dtype = (*batch, *right[axes:]), np.promote_types(dtype, other_dtype)
-    with device.working_on([factors, sides]):
+    with _working_on(device, [factors, sides]):
         x = device.empty(factors, shape, dtype)
         if 0 not in shape:
-            Solving(_as_batch("l", factors, batch, dtype), _as_batch("b", sides, batch, dtype), x)()
+            factors = _as_batch("l", factors, first, batch, dtype)
+            Solving(factors, _as_batch("b", sides, second, batch, dtype), x)()
     return x
 
 
@@ -103,11 +107,21 @@ def _operand(name: str, value: Any, beside: Any = None) -> Any:
     return resolved
 
 
-def _layout(name: str, value: Any) -> tuple[tuple[int, ...], np.dtype]:
-    """NumPy's and CuPy's arrays may have strides that can't be described."""
-    array = value if library_of(value) in ("numpy", "cupy") else describe(name, value)
+def _layout(name: str, value: Any) -> tuple[tuple[int, ...], np.dtype, Array | None]:
+    """Also its description. NumPy's and CuPy's arrays may have none, as for a negative stride."""
+    try:
+        array = described = describe(name, value)
+    except LaunchError:
+        if library_of(value) not in ("numpy", "cupy"):
+            raise
+        array, described = value, None
     _require_float(name, array.dtype)
-    return array.shape, array.dtype
+    return array.shape, array.dtype, described
+
+
+def _working_on(device: Device, arrays: list[Any]) -> AbstractContextManager[Any]:
+    """PyTorch orders its own work, and the launch follows it."""
+    return nullcontext() if all(map(tensors.is_tensor, arrays)) else device.working_on(arrays)
 
 
 def _from_numbers(name: str, value: Any, beside: Any) -> Any:
@@ -126,16 +140,18 @@ def _from_numbers(name: str, value: Any, beside: Any) -> Any:
     return device_of(beside).asarray(host)
 
 
-def _as_batch(name: str, value: Any, batch: tuple[int, ...], dtype: np.dtype) -> Any:
+def _as_batch(
+    name: str, value: Any, array: Array | None, batch: tuple[int, ...], dtype: np.dtype
+) -> Any:
     """Its own description wherever a kernel can walk it, and else a copy."""
-    with suppress(LaunchError):  # as for a negative stride
-        if (array := describe(name, value)).dtype == dtype and batch_stride(
-            array, batch
-        ) is not None:
-            return array
+    if array and array.dtype == dtype and batch_stride(array, batch) is not None:
+        return array
     _refuse_recorded_copy(name)
-    xp, view = device_of(value).xp, device_of(value).borrow(value)
-    return xp.broadcast_to(view, batch + view.shape[len(batch) :]).astype(dtype, order="C")
+    with (device := device_of(value)).working_on([value]):
+        view = device.borrow(value)
+        spread = device.xp.broadcast_to(view, batch + view.shape[len(batch) :])
+        device.borrow(copy := device.empty(value, spread.shape, dtype))[...] = spread
+    return copy
 
 
 def _refuse_recorded_copy(name: str) -> None:

@@ -106,7 +106,7 @@ class BatchCall(NativeCall):
         return on_cuda.loaded(self)
 
     def load_on_host(self) -> Executable:
-        return _on_cpu().Loops()
+        return _on_cpu().Loops(self)
 
 
 class Factoring(BatchCall):

@@ -1,5 +1,6 @@
 """Batches of (count, n, n) NumPy arrays, in loops that Numba compiles."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from gpulab.callbacks import numba_cache
 from gpulab.linalg.calls import BatchCall
 from gpulab.runtime.backend import Executable
+from gpulab.runtime.call import written_tensors
 from gpulab.stats.objectives import in_threads
 
 # Sums may be reordered, so that they fill vectors. NaN keeps its meaning.
@@ -54,7 +56,18 @@ def _solve(factors: Any, sides: Any) -> None:
                     x[k] -= l[i, k] * known
 
 
+@cache
+def _compile(dtype: np.dtype, solves: bool) -> None:
+    """Before the launch, which may be timed."""
+    one = np.ones((1, 1, 1), dtype)
+    _solve(one, one) if solves else _factor(one)
+
+
 class Loops(Executable):
+    def __init__(self, call: BatchCall) -> None:
+        self.will_write(written_tensors(call))
+        _compile(call.arrays[0].dtype, len(call.arrays) > 2)
+
     def launch(self, call: BatchCall, stream: Any, options: Any) -> None:
         axes, views = len(call.batch), []
         for array in call.arrays:

@@ -12,6 +12,7 @@ from gpulab.backends.cuda.launching import GpuCode
 from gpulab.backends.cuda.native_call import MachineCode
 from gpulab.backends.cuda.sharing import pinned_words
 from gpulab.errors import Location
+from gpulab.runtime.call import written_tensors
 
 if TYPE_CHECKING:
     from gpulab.linalg.calls import BatchCall
@@ -89,6 +90,7 @@ def for_solves(count: int, n: int, sides: int, dtype: np.dtype) -> Choice:
 class _Kernels(GpuCode):
     def __init__(self, call: "BatchCall") -> None:
         super().__init__(call.owners, call.device.index)
+        self.will_write(written_tensors(call))
         choice, (file, name, dtype, lanes) = call.choice, call.choice.source
         code = image(file, dtype, lanes, call.device.arch)
         formats = ["4q"] * (len(call.arrays) - 1) + ["q"] * 5

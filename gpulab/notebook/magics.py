@@ -161,6 +161,7 @@ class Magics:
 
 
 def _tune(panels: list[Panel], launches: Launches, space: Any, namespace: dict[str, Any]) -> None:
+    panels = [panel for panel in panels if panel.launch.call.tiled] or panels
     for done, panel in enumerate(panels, 1):
         if panel.tune(launches.originals[panel.launch], space, namespace).interrupted:
             if rest := [each.name for each in panels[done:]]:

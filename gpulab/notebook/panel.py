@@ -78,7 +78,7 @@ class Panel:
         if self.launch.no_data:
             raise Error(f"There is nothing to tune on. {self.launch.no_data}")
         if not (tiled := self.launch.call.tiled):
-            raise Error("--tune takes a tile kernel, and this is CUDA C++.")
+            raise Error(f"--tune takes a tile kernel, and {self.name} is written in CUDA C++.")
         return tune_as(tiled, original, namespace, space)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulab.errors import DeviceError
+from gpulab.frontend import pytorch
 
 if TYPE_CHECKING:
     from gpulab.runtime.arrays import Array
@@ -56,6 +57,11 @@ class Executable(ABC):
     """A kernel that is ready on one device, for any call whose arguments have the same form."""
 
     written: Sequence[int] = ()  # the places, among a call's arrays, of tensors that it may write
+    count_writes: Callable[[Sequence[Any]], None]
+
+    def will_write(self, places: Sequence[int]) -> None:
+        if places:
+            self.count_writes, self.written = pytorch.write_counter(), places
 
     @abstractmethod
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None: ...

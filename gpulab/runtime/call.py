@@ -1,6 +1,5 @@
 """A launch that has not been made yet, and the one point that every launch passes."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -127,7 +126,7 @@ class Call(ABC):
         executable = self.prepare()
         if 0 not in self.grid:
             for place in executable.written:  # first, since a launch on the CPU may fail half way
-                pytorch.write_counter()((self.owners[place],))
+                executable.count_writes((self.owners[place],))
             executable.launch(self, stream, options)
 
     def start(self) -> None:
@@ -136,8 +135,8 @@ class Call(ABC):
 
     @pytorch.breaks_graph
     def __call__(self) -> None:
-        if pytorch.DYNAMO in sys.modules and pytorch.is_watched():  # as `uncompiled`, but quicker
-            sys.modules[pytorch.DYNAMO].skip_frame()
+        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # as `uncompiled`, but quicker
+            pytorch.dynamo.skip_frame()
             return pytorch.unwatched(Call.submit)(self)
         self.submit()
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import LaunchError
+from gpulab.frontend import pytorch
 from gpulab.runtime import dlpack, masks
 from gpulab.runtime.arrays import Array, named_dtype
 from gpulab.runtime.backend import Device, backend_named, device_named
@@ -19,6 +20,7 @@ DTYPES = (
     "float16", "bfloat16", "float32", "float64", *dlpack.NARROW_CODES, "float8_e5m3fnu",
 )  # fmt: skip
 
+_text_of = lru_cache(lambda value: str(value).removeprefix("torch."))
 _name_of = lru_cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
 
@@ -62,10 +64,14 @@ def describe(name: str, value: Any) -> Array:
 def _from_tensor(name: str, tensor: Any) -> Array:
     """Through DLPack, PyTorch would drop a lazy negation, and refuse all GPUs but the current."""
     masks.refuse_lazy_flags(f"`{name}`", tensor)
+    if tracer := pytorch.tracer():
+        raise LaunchError(
+            f"{tracer} would leave this work out. Wrap it in a torch.library.custom_op."
+        )
     if not (tensor.is_cuda or tensor.is_cpu):
         raise LaunchError(f"`{name}` is on a device that is neither the CPU nor an NVIDIA GPU.")
-    require_dtype(name, dtype_name := str(tensor.dtype).removeprefix("torch."))
-    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+    require_dtype(name, dtype_name := _text_of(tensor.dtype))
+    if _text_of(tensor.layout) != "strided" or tensor.is_nested:
         raise BufferError("it is sparse or nested. Make it dense.")
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise BufferError("it has none of its own.")
@@ -75,6 +81,10 @@ def _from_tensor(name: str, tensor: Any) -> Array:
 
 
 def _from_dlpack(name: str, value: Any) -> Array:
+    if library_of(value) == "jax" and (
+        not hasattr(value, "__dlpack_device__") or value.is_deleted()
+    ):
+        raise BufferError("it has been deleted, or is being traced, as by jax.jit.")
     if (kind := value.__dlpack_device__()[0]) not in dlpack.BACKENDS:
         raise LaunchError(f"`{name}` is on a device that is neither the CPU nor an NVIDIA GPU.")
     # -1 means "don't wait", which JAX takes for a stream. Its arrays are immutable, and don't say so.

@@ -37,5 +37,9 @@ def common_device(arrays: Sequence[Array]) -> Device:
     places = {array.device: array.name for array in reversed(arrays)}
     if len(places) > 1:
         where = (f"`{name}` is on {device.place}" for device, name in places.items())
-        raise LaunchError(f"{' but '.join(where)}. Put the arrays on one device, with gl.asarray.")
+        number = next((a.name for a in arrays if not a.shape and not a.device.queues), None)
+        cure = f" If `{number}` is a number, pass {number}.item()." if number else ""
+        raise LaunchError(
+            f"{' but '.join(where)}. Put the arrays on one device, with gl.asarray.{cure}"
+        )
     return next(iter(places)) if places else default_device()

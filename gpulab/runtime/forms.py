@@ -44,22 +44,17 @@ class Forms:
 
     def __init__(self, names: Sequence[str], annotations: Sequence[Annotation]) -> None:
         self.names, self._annotations = names, annotations
-        self._readers: list[Callable[..., Any]] = []
+        # Each takes a call and its values. If they have its form, it fills the call and says so.
+        self.readers: list[Callable[[Any, tuple], bool | None]] = []
 
-    def fill(self, call: Any, values: tuple) -> None:
+    def add(self, call: Any, values: tuple) -> None:
         """Sets the call's `variant` and `device`, its plain `values`, its `owners` and its `words`.
 
         An array's words are its address, lengths and strides, and a list has a row for each array.
         """
-        for reader in self._readers:
-            try:
-                if reader(call, values):
-                    return
-            except (TypeError, ValueError, RuntimeError):  # as for another rank
-                continue
         self._checked(tuple(map(_plain, self.names, values)))
         reader = _Writer().reader(self.parts(values), self._checked)
-        self._readers = [reader, *self._readers[: _MAX_FORMS - 1]]
+        self.readers = [reader, *self.readers[: _MAX_FORMS - 1]]
         reader(call, values)
 
     def parts(self, values: tuple) -> list[binding.Part]:
@@ -92,13 +87,16 @@ class _Writer:
             self.key.append(f"{self.given(_sharing)}({_tuple([f'({v}p, {v}e)' for v in arrays])})")
         else:
             self.key += [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
-        self.lines += [
+        lines = [
+            "try:",
+            *(f"    {line}" for line in self.lines),
+            "except (TypeError, ValueError, RuntimeError): return",  # as for another rank
             f"key = {_tuple(self.key)}; call.values = plain = {plain}",
             f"found = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
             "call.variant = found; call.device = found.device",
             f"call.owners = {_tuple(arrays)}; call.words = {_tuple(self.words)}; return True",
         ]
-        source = "\n    ".join(["def read(call, values):", *self.lines])
+        source = "\n    ".join(["def read(call, values):", *lines])
         exec(_compiled(source, "<form>", "exec"), self.objects)
         return self.objects.pop("read")
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -107,8 +106,8 @@ class Launcher:
 
     @pytorch.breaks_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if pytorch.DYNAMO in sys.modules and pytorch.is_watched():  # as `uncompiled`, but quicker
-            sys.modules[pytorch.DYNAMO].skip_frame()
+        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # as `uncompiled`, but quicker
+            pytorch.dynamo.skip_frame()
             return self.bind(*args, **kwargs)()
         kernel = self.kernel
         try:

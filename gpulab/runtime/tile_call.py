@@ -33,7 +33,11 @@ class TileCall(Call):
 
     def __init__(self, kernel: "Kernel", grid: Any, values: tuple, kept: bool = True) -> None:
         self.kernel, self.given_grid = kernel, grid
-        kernel.forms.fill(self, values)
+        for reader in kernel.forms.readers:
+            if reader(self, values):
+                break
+        else:
+            kernel.forms.add(self, values)
         if callable(grid):
             grid = grid(dict(zip(kernel.parameters, self.values)))  # noqa: B905
         self.grid = sizes_of(grid)
@@ -120,7 +124,7 @@ class TileCall(Call):
                 raise LaunchError(
                     f"The kernel writes `{locked[0].name}`, which is read-only. Pass a copy."
                 )
-            executable.written = written_tensors(self)
+            executable.will_write(written_tensors(self))
             self.variant.ready = build, executable
         return executable
 

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from gpulab.backends.cuda import architectures
@@ -11,7 +10,7 @@ from gpulab.backends.cuda.gpus import Gpu
 from gpulab.errors import DeviceError, LaunchError, Location
 from gpulab.runtime import devices, tensors
 from gpulab.runtime.backend import Executable
-from gpulab.runtime.call import Call, written_tensors
+from gpulab.runtime.call import Call
 
 
 @dataclass(frozen=True)
@@ -29,17 +28,15 @@ class NativeCall(Call):
     block: tuple[int, ...]
     shared_bytes: int
     _executable: Executable | None = None
-
-    @cached_property
-    def _places(self) -> list[tensors.Place]:
-        return tensors.places_of(self.arrays)
+    _places: list[tensors.Place] | None = None
 
     def prepare(self) -> Executable:
+        if self._places is None:
+            self._places = tensors.places_of(self.arrays)
         tensors.require_unmoved(self._places)
         if self._executable is None:
             device = self.device
-            made = self.load(device) if isinstance(device, Gpu) else self.load_on_host()
-            made.written, self._executable = written_tensors(self), made
+            self._executable = self.load(device) if isinstance(device, Gpu) else self.load_on_host()
         return self._executable
 
     @abstractmethod

@@ -81,7 +81,7 @@ def empty(like: Any, shape: tuple[int, ...], dtype: Any, device: int) -> Any:
         return cupy.empty(shape, dtype)
     torch, stream = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
     tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
-    # PyTorch looks after its tensors only in its own streams and graphs.
-    if streams.current_stream("torch", device)() != stream:
+    # PyTorch looks after its tensors only in its own graphs.
+    if streams.is_capturing(stream) and streams.current_stream("torch", device)() != stream:
         lifetimes.keep(stream, tensor)
     return tensor

@@ -75,8 +75,8 @@ class TileCode(GpuCode):
             return self._function.launch(stream, call.grid, call.words, early)
         if streams.is_capturing(stream):
             raise LaunchError(
-                "A CUDA graph can't capture a launch that takes a list of arrays. Pass a tuple, or "
-                "record the launch with gl.Graph.record and capture its plan."
+                "A CUDA graph can't capture a launch that takes a list of arrays. Pass a tuple, which "
+                "takes only constant indices, or record the launch with gl.Graph.record and capture its plan."
             )
         cuda, tables = driver.api(), []
 

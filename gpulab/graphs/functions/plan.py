@@ -9,6 +9,7 @@ import numpy as np
 
 from gpulab import forking
 from gpulab.errors import DeviceError, GraphError, LaunchError
+from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import columns, lowering, values
 from gpulab.graphs.functions.choosing import Engines
@@ -62,6 +63,7 @@ class FunctionPlan(Plan):
             self._traced(lambda: self._engine.start_traced(words), live)
             return self._decoder.scalars(self._engine.traced_outputs())
 
+    @uncompiled
     def map(self, inputs: Mapping[Hashable, Any]) -> Any:
         words, arrays = self._defaults.copy(), {}
         for key, given in _mapping(inputs, "map's inputs").items():

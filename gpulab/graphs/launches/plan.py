@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gpulab.errors import DeviceError, Error, GraphError
+from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.launches import recording
 from gpulab.graphs.plan import Plan
 from gpulab.runtime import devices, tensors
@@ -34,6 +35,7 @@ class LaunchPlan(Plan):
         self._engine = _engine_for(device)(self.calls, self.dag, device, self._aliases)
         self.engine, self.reason = self._engine.name, self._engine.reason
 
+    @uncompiled
     def run(
         self,
         inputs: Mapping[Hashable, Any] | None = None,
