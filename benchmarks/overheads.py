@@ -56,9 +56,8 @@ def launch():
         report.figure(name, ours / theirs, f"{ours:.2f} us against {theirs:.2f}", at_most=target)
 
     for library, (memory, stream) in libraries.items():
-        bound = (
-            1.25 if library == "CuPy" else None
-        )  # a tensor is also checked, and its write counted
+        # A tensor is also tested for lazy flags and moves, and its write is counted.
+        bound, again = (1.25, 1.5) if library == "CuPy" else (None, None)
 
         def vectors(step, growth, memory=memory):
             for n in itertools.count():
@@ -75,7 +74,7 @@ def launch():
         same = next(vectors(0, 0))
         call = add[4].bind(*same, T=256)
         compare(f"{library}, call()", theirs, lambda *_, c=call: c(), itertools.repeat(same), bound)
-        compare(f"{library}, the same arrays", theirs, ours, itertools.repeat(same), 2)
+        compare(f"{library}, the same arrays", theirs, ours, itertools.repeat(same), again)
         compare(f"{library}, new addresses", theirs, ours, vectors(4, 0), 2)
         compare(f"{library}, new addresses and lengths", theirs, ours, vectors(4, 1), 2)
         compare(

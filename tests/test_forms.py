@@ -71,6 +71,7 @@ def test_a_cached_launch_assumes_what_a_checked_one_would(xp, library, rank):
     random, view = np.random.default_rng(rank), maker(library, xp)
     for _ in range(500):
         assert_as_if_checked_afresh(one, some_view(random, view, rank))
+    assert_as_if_checked_afresh(two, *[some_view(random, view, rank)] * 2)
     for _ in range(200):
         assert_as_if_checked_afresh(two, *(some_view(random, view, min(rank, 1)) for _ in "xy"))
 
@@ -202,12 +203,14 @@ def test_a_launch_compiles_while_another_thread_imports():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_tracer_that_would_leave_the_launch_out_is_refused(xp):
+@pytest.mark.parametrize("way", ["index", "launch"])
+def test_a_tracer_that_would_leave_the_launch_out_is_refused(xp, way):
     torch = pytest.importorskip("torch")
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def model(x):
-        add[1](x, x, out := torch.empty_like(x), 32)
+        out = torch.empty_like(x)
+        add[1](x, x, out, 32) if way == "index" else gl.launch(None, 1, add, (x, x, out, 32))
         return out
 
     model(x := torch.from_dlpack(xp.ones(32, "f4")))

@@ -21,7 +21,8 @@ def test_a_tensors_kind_is_told_apart(public, monkeypatch):
     if public:
         monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     x = torch.zeros(4, 6)
-    is_like = pytorch.test_for_kind(x)
+    both, (is_like, _) = pytorch.tests_for_kinds([x, x[0]])
+    assert both(x[1:], x[1]) and not both(x, x) and not is_like(3)
     assert all(map(is_like, [x, x[1:], x[::2, :3], torch.zeros(1, 99)]))
     assert not any(
         map(is_like, [x.T, x[0], x[:, ::2], x.double(), x.to("meta"), torch._neg_view(x)])

@@ -238,11 +238,8 @@ class CudaCall(NativeCall):
 class _Loaded(GpuCode):
     def __init__(self, call: CudaCall, function: Function) -> None:
         super().__init__(call.owners, call.device.index)
-        self._function = function
+        self._function, self.queue = function, function.launch
         self.will_write(written_tensors(call))
-
-    def queue(self, call: CudaCall, stream: int, early: bool = False) -> None:
-        self._function.launch(stream, call.grid, call.words)
 
     def nodes(self, call: CudaCall) -> list[Node]:
         return [Node(self._function, call.grid, call.words, call)]

@@ -10,7 +10,7 @@ from cuda.tile import compilation
 
 from gpulab import cpython
 from gpulab.errors import CompileError
-from gpulab.frontend import cutile
+from gpulab.frontend import cutile, hinting
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Kernel
 from gpulab.tileir import Program
@@ -53,10 +53,7 @@ def general_program(call: Call) -> tuple[Program, KernelSpec]:
     pairs = list(map(_general, binding.constraints, kernel.annotations))
     binding.constraints, binding.key = [pair[0] for pair in pairs], ("general", binding.key)
     parameters = {name: pair[1] for name, pair in zip(kernel.parameters, pairs, strict=True)}
-    hints = {
-        name: cutile.by_target_keywords(hint) if isinstance(hint, ct.ByTarget) else hint
-        for name, hint in kernel.hints.items()
-    }
+    hints = hinting.plain(kernel.hints)
     name = kernel.__name__ if kernel.__name__.isidentifier() else "kernel"
     return kernel.build().program(binding), KernelSpec(name, parameters, hints)
 

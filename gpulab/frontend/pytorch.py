@@ -11,9 +11,9 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-dynamo: Any = None  # these three are set once it is loaded
+dynamo: Any = None  # these four are set once it is loaded
 _compiler: Any = None
-_watcher: Callable[[], Any] = lambda: True
+_watcher = _modes = cast(Callable[[], Any], lambda: True)
 _modules = sys.modules
 _WHY = "a gpulab launch is made outside the graph"
 
@@ -37,15 +37,24 @@ def write_counter() -> Callable[[Sequence[Any]], None]:
     return _private("_C._increment_version", _modules["torch"].autograd.graph.increment_version)
 
 
-def test_for_kind(sample: Any) -> Callable[[Any], bool]:
-    """Whether a value has the sample's class, dtype, device, rank and lazy flags, and its strides of 1."""
-    ones = [1 if stride == 1 else None for stride in sample.stride()]
+def tests_for_kinds(
+    samples: Sequence[Any],
+) -> tuple[Callable[..., bool], list[Callable[..., bool]]]:
+    """Whether values have the samples' classes, dtypes, devices, ranks, lazy flags and strides of 1.
+
+    The first takes them all and is quicker, but may refuse a tensor that comes twice. Then comes one for each.
+    """
+    return _test_for(*samples), list(map(_test_for, samples))
+
+
+def _test_for(*samples: Any) -> Callable[..., bool]:
+    ones = lambda tensor: [1 if stride == 1 else None for stride in tensor.stride()]
     if guards := _private("_C._dynamo.guards.TensorGuards", None):
-        free = [[None] * sample.ndim]
-        return guards(sample, dynamic_dims_sizes=free, dynamic_dims_strides=[ones]).check
-    kind = lambda t: (t.dtype, t.device, t.is_neg(), [1 if s == 1 else None for s in t.stride()])
-    cls, wanted = type(sample), kind(sample)
-    return lambda x: type(x) is cls and kind(x) == wanted
+        free, strides = [[None] * each.ndim for each in samples], list(map(ones, samples))
+        return guards(*samples, dynamic_dims_sizes=free, dynamic_dims_strides=strides).check
+    kind = lambda t: (t.dtype, t.device, t.is_neg(), ones(t))
+    types, kinds = list(map(type, samples)), list(map(kind, samples))
+    return lambda *values: list(map(type, values)) == types and list(map(kind, values)) == kinds
 
 
 def base_of(tensor: Any) -> Any:
@@ -54,9 +63,10 @@ def base_of(tensor: Any) -> Any:
 
 
 def dynamo_is_loaded() -> bool:
-    global dynamo, _compiler, _watcher
+    global dynamo, _compiler, _watcher, _modes
     if dynamo is None and "torch._dynamo" in _modules:
         _watcher = _private("_C._dynamo.eval_frame.get_eval_frame_callback", _watcher)
+        _modes = _private("_C._len_torch_dispatch_stack", _modes)
         _compiler, dynamo = _modules["torch"].compiler, _modules["torch._dynamo"]
     return dynamo is not None
 
@@ -66,8 +76,8 @@ vars(dynamo_is_loaded).update(_dynamo_marked_constant=True)
 
 
 def is_watched() -> bool:
-    """Whether `torch.compile` would trace a function that was called now. Ask `dynamo_is_loaded` first."""
-    return _compiler.is_dynamo_compiling() or bool(_watcher())
+    """Whether `torch.compile` or `make_fx` may be tracing this. Ask `dynamo_is_loaded` first."""
+    return _compiler.is_dynamo_compiling() or bool(_watcher() or _modes())
 
 
 def tracer() -> str | None:

@@ -90,6 +90,7 @@ def for_solves(count: int, n: int, sides: int, dtype: np.dtype) -> Choice:
 class _Kernels(GpuCode):
     def __init__(self, call: "BatchCall") -> None:
         super().__init__(call.owners, call.device.index)
+        self.queue = self._queue
         self.will_write(written_tensors(call))
         choice, (file, name, dtype, lanes) = call.choice, call.choice.source
         code = image(file, dtype, lanes, call.device.arch)
@@ -111,7 +112,7 @@ class _Kernels(GpuCode):
             Node(self._work, call.grid, (*words, counters.data.ptr), call),
         ]
 
-    def queue(self, call: "BatchCall", stream: int, early: bool = False) -> None:
+    def _queue(self, call: "BatchCall", stream: int, early: bool = False) -> None:
         flag = _flag() if call.check else None
         address = 0 if flag is None else flag.ctypes.data
         if not call.choice.counters:
@@ -122,7 +123,7 @@ class _Kernels(GpuCode):
                 if streams.is_capturing(stream):
                     lifetimes.keep(stream, nodes[0].owner)
         for node in nodes:
-            node.function.launch(stream, node.grid, node.words)
+            node.launch(stream)
         if flag is not None:
             streams.finish(stream)
             call.failed = bool(flag[0])

@@ -13,9 +13,10 @@ import cuda.tile as ct
 
 import gpulab
 from gpulab.frontend import cutile
+from gpulab.frontend.hinting import HINTS
 from gpulab.runtime.describing import describe, is_array, library_of
 from gpulab.runtime.kernel import Kernel
-from gpulab.runtime.tile_call import HINTS, TileCall
+from gpulab.runtime.tile_call import TileCall
 
 _UNKNOWN = "..."  # no variable can be mistaken for it, and a launch refuses it
 _MAX_ITEMS = 256  # looked at in one of the user's lists, dicts or modules

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpulab.errors import LaunchError
+from gpulab.frontend.hinting import HINTS
 from gpulab.runtime.binding import plain_scalar
 from gpulab.runtime.describing import is_array
-from gpulab.runtime.tile_call import HINTS, TileCall
+from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
 
 Config = dict[str, Any]

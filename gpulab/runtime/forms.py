@@ -70,6 +70,8 @@ class _Writer:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.reads: list[str] = []  # the lines that read arrays, whose types are then known
+        self.tensors: dict[str, Any] = {}
         self.key: list[str] = []
         self.words: list[str] = []
         self.ends: dict[str, str] = {}  # of each array
@@ -79,6 +81,12 @@ class _Writer:
     def reader(self, parts: Sequence[binding.Part], check: Callable[[tuple], Variant]) -> Any:
         plain = self.items("v", "values", parts)
         arrays, variants = list(self.ends), self.given({})
+        if self.tensors:
+            test, tests = pytorch.tests_for_kinds([*self.tensors.values()])
+            together = self.given(test) + _tuple([*self.tensors])
+            alone = " and ".join(map("{}({})".format, map(self.given, tests), self.tensors))
+            self.lines.append(f"if not ({together} or {alone}): return")
+        self.lines += self.reads
         self.lines += [f"{v}e = {end}" for v, end in self.ends.items() if len(arrays) > 1]
         self.key.append(f"({' | '.join(self.narrow) or 0}) < {2**31}")
         if not arrays:
@@ -86,12 +94,19 @@ class _Writer:
         elif len(arrays) > _MAX_PAIRED:
             self.key.append(f"{self.given(_sharing)}({_tuple([f'({v}p, {v}e)' for v in arrays])})")
         else:
-            self.key += [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
+            pairs = [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
+            self.key.append(f"({' or '.join(pairs) or 0}) and {_tuple(pairs)}")
+        # Addresses are told apart only if one is null or unaligned.
+        starts = [f"{v}p" for v in arrays] or ["0"]
+        odd = f"({' | '.join(starts)}) & {ALIGNMENT - 1} or not ({' and '.join(starts)})"
+        each = _tuple([f"{p} & {ALIGNMENT - 1} if {p} else None" for p in starts])
+        self.key.append(f"{each} if {odd} else 0")
         lines = [
             "try:",
             *(f"    {line}" for line in self.lines),
+            f"    key = {_tuple(self.key)}",
             "except (TypeError, ValueError, RuntimeError): return",  # as for another rank
-            f"key = {_tuple(self.key)}; call.values = plain = {plain}",
+            f"call.values = plain = {plain}",
             f"found = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
             "call.variant = found; call.device = found.device",
             f"call.owners = {_tuple(arrays)}; call.words = {_tuple(self.words)}; return True",
@@ -143,47 +158,42 @@ class _Writer:
 
     def array(self, v: str, name: str, annotation: Annotation, value: Any) -> str:
         """Returns its words. Variables end in p for the address, e for the end, n and s for axes."""
-        sample, described = (
-            describe(name, value),
-            f"{self.given(describe)}({self.given(name)}, {v})",
-        )
-        size, axes = sample.dtype.itemsize, range(len(sample.shape))
-        shape, strides = [f"{v}n{i}" for i in axes], [f"{v}s{i}" for i in axes]
+        sample = describe(name, value)
+        described = f"{self.given(describe)}({self.given(name)}, {v})"
+        size, dtype = sample.dtype.itemsize, self.given(sample.dtype)
+        vector = sample.strides == (1,)  # its size is quicker to read than its shape
+        shape, strides = ([f"{v}{x}{i}" for i in range(len(sample.shape))] for x in "ns")
         layout = f"{v}p = {{}}; {_tuple(shape)} = {{}}; {_tuple(strides)} = {{}}".format
-        library = getattr(value, "laid_out_as", None) or library_of(value)
+        library, add = getattr(value, "laid_out_as", None) or library_of(value), self.reads.append
         if library == "torch":
-            self.lines.append(f"if not {self.given(pytorch.test_for_kind(value))}({v}): return")
-            quick = f"({v}.numel(),)", "(1,)"
-            lengths, steps = quick if sample.strides == (1,) else (f"{v}.shape", f"{v}.stride()")
-            self.lines.append(layout(f"{v}.data_ptr()", lengths, steps))
+            self.tensors[v] = value
+            axes = (f"({v}.numel(),)", "(1,)") if vector else (f"{v}.shape", f"{v}.stride()")
+            add(layout(f"{v}.data_ptr()", *axes))
         elif library == "cupy":
-            self.lines.append(f"if {v}.dtype != {self.given(sample.dtype)}: return")
-            self.lines.append(layout(f"({v}d := {v}.data).ptr", f"{v}.shape", f"{v}.strides"))
-            for s in strides:  # in bytes; one that is negative or not whole is left to `describe`
-                odd = f"{described}.strides[{strides.index(s)}]"
-                self.lines.append(f"{s} = {odd} if {s} < 0 or {s} & {size - 1} else {s} // {size}")
+            add(f"if {v}.dtype is not {dtype} and {v}.dtype != {dtype}: return")
+            lengths = f"({v}.size,)" if vector else f"{v}.shape"
+            add(layout(f"({v}d := {v}.data).ptr", lengths, f"{v}.strides"))
+            for i, s in enumerate(strides):  # in bytes; an odd one is left to `describe`
+                odd = f"{described}.strides[{i}] if {s} < 0 or {s} & {size - 1}"
+                add(f"{s} = 1 if {s} == {size} else {odd} else {s} // {size}")
             self.key.append(f"{v}d.device_id")
         else:
-            self.lines.append(
-                f"if ({v}d := {described}).dtype != {self.given(sample.dtype)}: return"
-            )
-            self.lines.append(layout(f"{v}d.address", f"{v}d.shape", f"{v}d.strides"))
+            add(f"if ({v}d := {described}).dtype != {dtype}: return")
+            add(layout(f"{v}d.address", f"{v}d.shape", f"{v}d.strides"))
             self.key += [f"{v}d.device", f"{v}d.read_only"]
         # A length or a stride is 0, 1, a multiple, or none of these.
         pairs, span = list(zip(shape, strides, strict=True)), ""
         for (n, s), stride in zip(pairs, sample.strides, strict=True):
             self.key.append(f"not {n} & {ALIGNMENT - 1} if {n} > 1 else {n} + 2")
             if (library, stride) != ("torch", 1):
-                self.lines.append(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
+                add(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
             if stride != 1:
                 self.key.append(f"not {s} & {ALIGNMENT // size - 1} if {s} else 2")
             span += f" + {n} - 1" if stride == 1 else f" + ({n} - 1) * {s}"
-            self.narrow += (
-                [] if annotation.array.index_dtype == ct.int64 else [n] + [s] * (stride != 1)
-            )
-        span = shape[0] if sample.strides == (1,) else f"(1{span})"
+            if annotation.array.index_dtype != ct.int64:
+                self.narrow += [n] if stride == 1 else [n, s]
+        span = shape[0] if vector else f"(1{span})"
         self.ends[v] = " and ".join([*shape, f"{v}p + {span} * {size}"])
-        self.key.append(f"{v}p & {ALIGNMENT - 1} if {v}p else None")
         self.key += [shape[i] for i in annotation.array.static_shape_dims]
         self.key += [strides[i] for i in annotation.array.static_stride_dims]
         if len(pairs) > 1:

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 import cuda.tile as ct
 
 from gpulab.errors import CompileError, LaunchError
-from gpulab.frontend import cutile, keywords, pickling, pytorch
+from gpulab.frontend import cutile, hinting, keywords, pickling, pytorch
 from gpulab.frontend.build import Build
 from gpulab.frontend.grids import GridLike
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime.forms import Forms
-from gpulab.runtime.tile_call import HINTS, TileCall
+from gpulab.runtime.tile_call import TileCall
 
 
 class Kernel(ct.kernel):
@@ -34,11 +34,7 @@ class Kernel(ct.kernel):
             raise CompileError(
                 f"A kernel is made from a function, not a {type(function).__name__}."
             )
-        for name, value in hints.items():
-            if name not in HINTS:
-                raise CompileError(f"Unknown hint `{name}`. The hints are {', '.join(HINTS)}.")
-            if not isinstance(value, int | ct.ByTarget | None):
-                raise CompileError(f"The hint `{name}` must be an int, not {value!r}.")
+        hinting.require_valid(hints)
         try:
             super().__init__(function, **hints)
         except (TypeError, ValueError, NameError) as error:
@@ -62,11 +58,7 @@ class Kernel(ct.kernel):
         return f"<Kernel {self.__name__}({', '.join(self.parameters)}){hints}>"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
-        hints = {
-            name: cutile.by_target_keywords(value) if isinstance(value, ct.ByTarget) else value
-            for name, value in self.hints.items()
-        }
-        return _unpickled, (pickling.dumps(self.build().frozen.function), hints)
+        return _unpickled, (pickling.dumps(self.build().frozen.function), hinting.plain(self.hints))
 
     def replace_hints(self, **hints: Any) -> "Kernel":
         return Kernel(self, **hints)
@@ -154,10 +146,9 @@ def launch(
             f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}."
         )
     options = {"programmatic_dependent_launch": True} if programmatic_dependent_launch else None
-    wrapped = as_kernel(kernel)
-    TileCall(wrapped, grid, wrapped.ordered(tuple(kernel_args), {}), False).submit(stream, options)
+    wrapped, kept = as_kernel(kernel), pytorch.dynamo_is_loaded() and pytorch.is_watched()
+    TileCall(wrapped, grid, wrapped.ordered(tuple(kernel_args), {}), kept).submit(stream, options)
 
 
 def _unpickled(function: bytes, hints: dict[str, Any]) -> Kernel:
-    hints = {k: ct.ByTarget(**v) if isinstance(v, dict) else v for k, v in hints.items()}
-    return Kernel(pickle.loads(function), **hints)
+    return Kernel(pickle.loads(function), **hinting.from_plain(hints))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpulab.errors import LaunchError
 from gpulab.frontend.grids import sizes_of
+from gpulab.frontend.hinting import HINTS
 from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
@@ -17,8 +18,6 @@ from gpulab.tileir.effects import accesses
 
 if TYPE_CHECKING:
     from gpulab.runtime.kernel import Kernel
-
-HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 
 
 class TileCall(Call):

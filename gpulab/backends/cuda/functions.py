@@ -69,10 +69,8 @@ class Function:
         self.packed = partial(Packed, struct.Struct("".join(["<", *formats])), offsets)
         self._spare: list[Packed] = []  # one for each thread that has launched it at once
 
-    def launch(
-        self, stream: int, grid: tuple[int, ...], words: Sequence[Any], early: bool = False
-    ) -> None:
-        """Its context must be current, or be the stream's.
+    def launch(self, work: Any, stream: int, early: bool = False) -> None:
+        """`work` has a `grid` and `words`. The function's context must be current, or be the stream's.
 
         An `early` launch may start while the one before it still runs, and must wait by itself.
         """
@@ -80,8 +78,8 @@ class Function:
             packed = self._spare.pop()
         except IndexError:
             packed = self.packed()
-        packed.fill(*words)
-        x, y, z = grid + _PADDING[len(grid)]
+        packed.fill(*work.words)
+        x, y, z = (grid := work.grid) + _PADDING[len(grid)]
         width, height, depth, shared = self.shape
         launch = _launch_early if early else self._launch
         reply = launch(
@@ -122,6 +120,9 @@ class Node(NamedTuple):
     words: Sequence[Any]
     owner: Any = None
     early: bool = False
+
+    def launch(self, stream: int) -> None:
+        self.function.launch(self, stream)
 
 
 def attribute_of(handle: Any, name: str) -> int:

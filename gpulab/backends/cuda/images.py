@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab.backends.cuda import contexts, driver
-from gpulab.backends.cuda.functions import Function, format_of, word_of
+from gpulab.backends.cuda.functions import Function, Node, format_of, word_of
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Image:
         if (key := (name, threads, cuda.Device().id)) not in self._functions:
             handle = self.function(name, key[2])
             self._functions[key] = Function(handle, list(map(format_of, words)), (threads,))
-        self._functions[key].launch(cuda.get_current_stream().ptr, grid, words)
+        Node(self._functions[key], grid, words).launch(cuda.get_current_stream().ptr)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return Image, (self.cubin, self.arch, self.symbols, self.log)

@@ -1,7 +1,7 @@
 """Makes a call's launch by the rule for streams."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpulab.backends.cuda import contexts, lifetimes, streams
@@ -12,19 +12,19 @@ from gpulab.runtime.backend import Executable
 class GpuCode(Executable):
     """For calls whose arrays are from the libraries of `owners`. It holds none of them."""
 
+    # Takes a call, a stream and `early`. Its caller sees to the context, to order and to lifetimes.
+    queue: Callable[..., None]
+    may_start_early = False
+
     def __init__(self, owners: Sequence[Any], device: int) -> None:
         self.device, self._current = device, streams.Order(owners, device).only_stream()
-
-    @abstractmethod
-    def queue(self, call: Any, stream: int, early: bool = False) -> None:
-        """The caller sees to the context, to order and to lifetimes."""
 
     @abstractmethod
     def nodes(self, call: Any) -> list[Node]:
         """The same work for a graph. What CuPy does here must be done before the graph runs."""
 
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None:
-        early = options is not None and options["programmatic_dependent_launch"]
+        early = options and self.may_start_early and options["programmatic_dependent_launch"]
         if self._current is not None:  # there is no other stream to order
             current = self._current()
             handle = current if stream is None else streams.handle_of(stream)

@@ -64,15 +64,13 @@ class TileCode(GpuCode):
         image = image_of(binary_of(call, arch).cubin)
         with contexts.current(self.device), contexts.relaxed():
             handle = image.function(call.kernel.build().symbol, self.device)
-        self._takes_list = any(isinstance(word, tuple) for word in words)
-        self._may_start_early = int(arch.removeprefix("sm_")) >= 90
+        self.may_start_early = int(arch.removeprefix("sm_")) >= 90
         # The driver takes a tile kernel's threads from its code.
         self._function = Function(handle, [*map(format_of, _with_tables(words, lambda _: 0))])
+        takes_list = any(isinstance(word, tuple) for word in words)
+        self.queue = self._queue_with_lists if takes_list else self._function.launch
 
-    def queue(self, call: TileCall, stream: int, early: bool = False) -> None:
-        early = early and self._may_start_early
-        if not self._takes_list:
-            return self._function.launch(stream, call.grid, call.words, early)
+    def _queue_with_lists(self, call: TileCall, stream: int, early: bool = False) -> None:
         if streams.is_capturing(stream):
             raise LaunchError(
                 "A CUDA graph can't capture a launch that takes a list of arrays. Pass a tuple, which "
@@ -88,7 +86,9 @@ class TileCode(GpuCode):
             return int(tables[-1])
 
         with contexts.current(self.device):
-            self._function.launch(stream, call.grid, _with_tables(call.words, send), early)
+            self._function.launch(
+                Node(self._function, call.grid, _with_tables(call.words, send)), stream, early
+            )
             for table in tables:
                 checked(cuda.cuMemFreeAsync(table, stream))
 

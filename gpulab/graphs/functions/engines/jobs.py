@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.backends.cuda import functions, streams
-from gpulab.backends.cuda.functions import Function
+from gpulab.backends.cuda.functions import Function, Node
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.sharing import peek, pinned_words, side_stream
 from gpulab.errors import Error
@@ -79,7 +79,7 @@ class GpuJob:
 
     def launch(self, kernel: Function, blocks: int, *more: bytes) -> int:
         """On CuPy's current stream, which it returns. `more` are further structs that it takes."""
-        kernel.launch(stream := self._stream(), (blocks,), (self._words.tobytes(), *more))
+        Node(kernel, (blocks,), (self._words.tobytes(), *more)).launch(stream := self._stream())
         return stream
 
     def complete(self, stream: int, *, long: bool) -> None:
