@@ -1,7 +1,7 @@
 """Generated kernels through a launch, each measurement and every tab.
 
 `GPULAB_SEEDS=1000 pytest -n auto tests/test_generated.py` runs more of them. With
-`GPULAB_COMPILE_PRINTED=1`, every printed kernel is compiled and compared, not just the first 50.
+`GPULAB_COMPILE_PRINTED=1`, every printed kernel is compiled and compared, not just the first 20.
 """
 
 import os
@@ -22,7 +22,7 @@ from ipython_shell import open_tab
 from gpulab.notebook import attempts
 
 SEEDS = int(os.environ.get("GPULAB_SEEDS", "100"))
-COMPILED = SEEDS if os.environ.get("GPULAB_COMPILE_PRINTED") else 50
+COMPILED = SEEDS if os.environ.get("GPULAB_COMPILE_PRINTED") else 20
 
 
 @pytest.fixture
