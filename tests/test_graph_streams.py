@@ -235,13 +235,13 @@ def test_compiling_survives_another_threads_synchronise():
 
 CELL = """
     @gl.kernel
-    def scale(x): ct.store(x, (0,), ct.load(x, (0,), (16,)) * 2)
+    def scale(x): ct.store(x, (0,), ct.load(x, (0,), (16,)) * {factor})
     def task(x): return x * {factor}
     x = gl.xp.ones(16, "f4")
     with gl.Graph.record() as graph: scale[1](x)
     graph.compile().run(trace=True)
     plan = gl.Graph({{"x": 1.0, "y": (task, "x")}}).compile("y", inputs=["x"], engine="persistent")
-    assert plan.run() == {factor} and plan.map({{"x": x}})[0] == 2 * {factor}
+    assert plan.run() == {factor} and plan.map({{"x": x}})[0] == {factor} ** 2
 """
 
 
