@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpulab.measure.checking import check
     from gpulab.measure.comparing import compare
     from gpulab.measure.resources import inspect
+    from gpulab.measure.sweeping import sweep
     from gpulab.measure.timing import bench
     from gpulab.measure.tuning import tune
     from gpulab.runtime.call import Call
@@ -39,6 +40,7 @@ _HOMES = {
     "bench": "measure.timing",
     "compare": "measure.comparing",
     "check": "measure.checking",
+    "sweep": "measure.sweeping",
     "tune": "measure.tuning",
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
@@ -78,6 +80,7 @@ __all__ = [
     "map_chunks",
     "minimize",
     "sample",
+    "sweep",
     "to_numpy",
     "to_zarr",
     "tune",

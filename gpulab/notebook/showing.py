@@ -12,6 +12,7 @@ from gpulab.graphs.trace import Trace
 from gpulab.measure.checking import Report
 from gpulab.measure.comparing import Comparison
 from gpulab.measure.resources import Resources
+from gpulab.measure.sweeping import Sweep
 from gpulab.measure.timing import Timing
 from gpulab.measure.tuning import Tuning
 from gpulab.notebook import markup
@@ -23,6 +24,7 @@ from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.comparison import comparison_view
 from gpulab.notebook.views.graph import follow_run, show_graph, show_plan, show_trace
 from gpulab.notebook.views.occupancy import occupancy_view
+from gpulab.notebook.views.sweep import sweep_html
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tuning import show_tuning
@@ -58,6 +60,12 @@ def _(found: Resources) -> None:
 @show.register
 def _(report: Report) -> None:
     show_static(str(report), findings_html(report), report_record(report))
+
+
+@show.register
+def _(sweep: Sweep) -> None:
+    report = sweep.failure.report if sweep.failure else None
+    show_static(str(sweep), sweep_html(sweep), None if report is None else report_record(report))
 
 
 @show.register

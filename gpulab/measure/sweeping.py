@@ -1,0 +1,263 @@
+"""`gl.sweep`: whether a kernel is right at every size."""
+
+import inspect
+import math
+import textwrap
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gpulab.errors import CompileError, DeviceError, Error, LaunchError, Location
+from gpulab.measure.checking import Report, check
+from gpulab.measure.size_edges import Domains, Edges, Sizes, Tiling, at_least
+from gpulab.measure.size_plans import MAX_ELEMENTS, domains_of, planned, shrunk
+from gpulab.results import Result, listed
+from gpulab.runtime.call import Call, intercepted
+from gpulab.runtime.tile_call import TileCall, require_tiled
+
+_REPR_LENGTH = 240  # pytest cuts the middle out of a longer one
+
+
+def spelled(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
+@dataclass(frozen=True)
+class SizeTrial:
+    """The `report` of `gl.check` at these sizes, or the `error` that kept it from giving one."""
+
+    sizes: Sizes
+    report: Report | None = None
+    error: Exception | None = None
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.report)
+
+    @property
+    def problems(self) -> list[str]:
+        if self.report is not None:
+            return list(map(str, self.report.findings))
+        if isinstance(self.error, Error):
+            where = f" ({self.error.location})" if self.error.location else ""
+            return [f"{type(self.error).__name__}{where}: {self.error.message}"]
+        assert self.error is not None
+        frames = traceback.extract_tb(self.error.__traceback__)
+        own = frames[min(1, len(frames) - 1)]  # the first is ours
+        said = "".join(traceback.format_exception_only(self.error)).strip()
+        return [f"`make` raised ({Location(own.filename, own.lineno or 0)}): {said}"]
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Result):
+    """True if no size failed, so `assert gl.sweep(...)` works.
+
+    `trials` are all that ran, and `failure` is the smallest that failed. `tiles` has the lengths
+    of the tiles that each size meets. `notes` say what wasn't tried or compared.
+    """
+
+    trials: tuple[SizeTrial, ...]
+    failure: SizeTrial | None
+    tiles: Mapping[str, tuple[int, ...]]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def smallest_failure(self) -> Sizes | None:
+        return dict(self.failure.sizes) if self.failure else None
+
+    @property
+    def verdict(self) -> str:
+        if self.failure is None:
+            spans = (sorted(trial.sizes[name] for trial in self.trials) for name in self.tiles)
+            ends = (" to ".join(map(str, sorted({each[0], each[-1]}))) for each in spans)
+            count = f"{len(self.trials)} size{'s' * (len(self.trials) != 1)}"
+            return f"No findings at {count}: {', '.join(map('{}={}'.format, self.tiles, ends))}"
+        failed = self.failure.sizes
+        changes = [
+            {name: n for name, n in trial.sizes.items() if n != failed[name]}
+            for trial in self.trials
+            if trial.ok
+        ]
+        distance = lambda change: (len(change), sum(abs(n - failed[k]) for k, n in change.items()))
+        nearest = min(changes, key=distance, default=None)
+        beside = f"passes at {spelled(nearest)}" if nearest else "no size that was tried passes"
+        return f"Fails at {spelled(failed)} ({beside})"
+
+    def __str__(self) -> str:
+        problems = self.failure.problems if self.failure else ()
+        return "\n".join([self.verdict, *(f"- {each}" for each in problems), *self.notes])
+
+    def __repr__(self) -> str:
+        """One line, which pytest shows whole."""
+        rest = self.failure.problems[:1] if self.failure else self.notes
+        return textwrap.shorten(
+            " ".join([f"{self.verdict}.", *rest]), _REPR_LENGTH, placeholder=" …"
+        )
+
+
+def sweep(
+    make: Callable[..., Call],
+    sizes: Mapping[str, Any],
+    *,
+    expect: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ignore: Iterable[str] = (),
+    trials: int = 100,
+    seconds: float = 60,
+    seed: int = 0,
+) -> Sweep:
+    """Runs `gl.check` at the edges of the kernel's tiles and at other sizes, and shrinks a failure.
+
+    `make` takes the sizes by keyword, and gives a Call. `sizes` maps each name to a pair (lowest,
+    highest), a range, a list or one integer. `expect`, `rtol`, `atol` and `ignore` are those of
+    `gl.check`. It tries at most `trials` sizes, some of them chosen by `seed`, and starts none
+    after `seconds`. Shrinking may take as much again. The result is true if no size failed, and
+    has `ok` and `smallest_failure`, a dict of sizes or None.
+
+        assert gl.sweep(make, sizes={"m": (1, 300), "k": range(32, 5000, 32)}, expect=reference)
+    """
+    domains = domains_of(sizes)
+    _require_valid(make, domains, expect, trials, seconds)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    run = _Sweeper(make, partial(check, expect=expect, rtol=rtol, atol=atol, ignore=ignore))
+    run.allow(trials, seconds)
+    edges = Edges(domains, run.look)
+    plan, large = planned(edges, trials, seed)
+    failed, notes = next(filter(run.fails, plan), None), []
+    if failed is not None:
+        run.allow(trials, seconds)
+        failed = shrunk(edges, failed, run.fails)
+        if run.spent:
+            notes.append("A smaller size may fail too: raise `trials` or `seconds` to go on.")
+        run.find_a_pass(edges, failed)
+    elif run.spent:
+        left = len(plan) - len(run.done)
+        notes.append(f"After {seconds:g} s, the {left} largest were left out. Raise `seconds`.")
+    if large and failed is None:
+        notes.append(
+            f"Sizes whose arrays hold over {MAX_ELEMENTS:,} elements were left out, as "
+            f"{spelled(min(large, key=edges.elements))} does."
+        )
+    failure = None if failed is None else run.done[tuple(failed.values())]
+    tiles = {name: tuple(lengths) for name, lengths in edges.tiles.items()}
+    done = tuple(run.done.values())
+    return Sweep(done, failure, tiles, (*notes, *_notes(done, failure, expect is not None)))
+
+
+def _require_valid(make: Any, domains: Domains, expect: Any, trials: Any, seconds: Any) -> None:
+    if isinstance(make, Call) or not callable(make):
+        raise LaunchError(
+            f"gl.sweep takes a function of {listed(list(domains))} that gives a Call, not a "
+            f"{'Call' if isinstance(make, Call) else type(make).__name__}."
+        )
+    try:
+        inspect.signature(make).bind(**domains)
+    except TypeError as error:
+        raise LaunchError(
+            f"`make` must take {listed(list(domains))} by keyword: {error}."
+        ) from None
+    if expect is not None and not callable(expect):
+        raise LaunchError(
+            "`expect` must follow the sizes, so it is a function, as in "
+            'lambda args: {"out": 2 * args["x"]}.'
+        )
+    if not isinstance(trials, int) or not 1 <= trials <= 1000:
+        raise LaunchError(f"`trials` must be an integer from 1 to 1,000, not {trials!r}.")
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise LaunchError(f"`seconds` must be a number above 0, not {seconds!r}.")
+
+
+def _notes(done: tuple[SizeTrial, ...], failure: SizeTrial | None, compared: bool) -> list[str]:
+    if failure is not None:
+        cure = "If the kernel is only for some sizes, give those as a range or a list."
+        return [cure] if failure.error and any(trial.ok for trial in done) else []
+    reports = [trial.report for trial in done if trial.report is not None]
+    notes = [note for note in reports[0].notes if all(note in each.notes for each in reports)]
+    if not compared:
+        notes = [note.replace("gl.check", "gl.sweep") for note in notes]
+    if sampled := sum(report.coverage < 1 for report in reports):
+        notes.append(f"At {sampled} of the sizes, only a sample of the blocks was watched.")
+    return notes
+
+
+class _Sweeper:
+    def __init__(self, make: Callable[..., Call], checker: Callable[[Call], Report]) -> None:
+        self._make, self._check = make, checker
+        self.done: dict[tuple[int, ...], SizeTrial] = {}
+
+    def allow(self, count: int, seconds: float) -> None:
+        """`spent` says whether a size has been turned away since."""
+        self._most, self._deadline = len(self.done) + count, time.monotonic() + seconds
+        self.spent = False
+
+    def _call(self, sizes: Sizes) -> TileCall | Exception:
+        try:
+            with intercepted(None):
+                call = self._make(**sizes)
+        except (DeviceError, MemoryError):
+            raise
+        except Exception as error:
+            return error
+        if not isinstance(call, Call):
+            raise LaunchError(
+                f"`make` gave {'None' if call is None else f'a {type(call).__name__}'}, not a "
+                "Call. End it with: return kernel[grid].bind(...)"
+            )
+        return require_tiled(call, "sweep")
+
+    def look(self, sizes: Sizes) -> Tiling | None:
+        with suppress(CompileError):
+            call = self._call(sizes) if time.monotonic() < self._deadline else None
+            return Tiling.of(call) if isinstance(call, TileCall) else None
+        return None
+
+    def fails(self, sizes: Sizes) -> bool:
+        """False also for sizes that there is no work left for. The first always runs."""
+        if (key := tuple(sizes.values())) not in self.done:
+            if self.done and (len(self.done) >= self._most or time.monotonic() > self._deadline):
+                self.spent = True
+                return False
+            try:
+                self.done[key] = self._trial(sizes)
+            except Exception as error:
+                error.add_note(f"gl.sweep was at {spelled(sizes)}.")
+                raise
+        return not self.done[key].ok
+
+    def _trial(self, sizes: Sizes) -> SizeTrial:
+        if isinstance(call := self._call(sizes), Exception):
+            return _raised(sizes, call)
+        try:
+            return SizeTrial(sizes, self._check(call))
+        except (CompileError, LaunchError) as error:
+            if error.location is None and isinstance(error, LaunchError):
+                raise  # of an option or of `expect`, and not of the kernel
+            return _raised(sizes, error)
+
+    def find_a_pass(self, edges: Edges, failed: Sizes) -> None:
+        """Makes sizes whole tiles, one and then all, to show which of them is at fault."""
+        whole = {
+            name: at_least(edges.domains[name], max(math.ceil(failed[name] / n), 1) * n)
+            for name, tiles in edges.tiles.items()
+            for n in tiles[-1:]
+        }
+        if not any(trial.ok for trial in self.done.values()):
+            tries = [*(failed | {name: n} for name, n in whole.items()), failed | whole]
+            all(self.fails(sizes) for sizes in tries if edges.elements(sizes) <= MAX_ELEMENTS)
+
+
+def _raised(sizes: Sizes, error: Exception) -> SizeTrial:
+    traceback.clear_frames(error.__traceback__)  # they hold the arrays
+    return SizeTrial(sizes, error=error)
