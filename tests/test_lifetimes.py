@@ -49,12 +49,43 @@ def is_released(reference):
 
 @pytest.mark.gpu
 def test_equal_code_is_loaded_once():
-    def handle():
-        kernel = define(ADDS.format("STEP"), STEP=3)["k"]
-        call = kernel[1].bind(*gl.xp.zeros((2, 256), "f4"))
+    def bound():
+        return define(ADDS.format("STEP"), STEP=3)["k"][1].bind(*gl.xp.zeros((2, 256), "f4"))
+
+    def handle(call):
         return int(call.prepare().nodes(call)[0].function.handle)
 
-    assert handle() == handle()
+    first = handle(call := bound())
+    assert handle(bound()) == first
+    call()
+    del call
+    gc.collect()
+    assert handle(bound()) == first
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("way", ["launched", "recorded"])
+def test_code_that_a_plan_shares_lasts_as_long_as_a_capture_of_it(library, way):
+    def plan_of(kernel):
+        with gl.Graph.record() as graph:
+            kernel(x, out)
+        return graph.compile()
+
+    step = 20 + len(library) + 10 * (way == "recorded")  # code that no other test has launched
+    library = LIBRARIES[library]()
+    x, out = (library.array(np.full(256, value, "f4")) for value in (1, 0))
+    plan = plan_of(kernel := KERNELS["tile"](step))
+    image = weakref.ref(plan.calls[0].prepare().nodes(plan.calls[0])[0].function.owner)
+    contexts.synchronize(0)
+    replay = library.capture(plan.run if way == "recorded" else kernel.bind(x, out))[1]
+    del plan, kernel
+    churn()
+    plan_of(KERNELS["tile"](19))  # this unloads what was dropped
+    replay()
+    assert (library.host(out) == 1 + step).all()
+    del replay
+    assert is_released(image) if way == "recorded" else image()
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, unloading
+from gpulab.backends.cuda import contexts, loading
 from gpulab.backends.cuda.functions import Function, Node, attribute_of, format_of, word_of
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.launching import GpuCode
@@ -217,7 +217,7 @@ class CudaCall(NativeCall):
         kernel, device = self.kernel, gpu.index
         image = kernel.module.image_of(kernel, gpu.arch)
         with gpu.current(), contexts.relaxed():
-            unloading.load(image, device)
+            loading.unload_when_dropped(image, device)
             ask = partial(attribute_of, handle := image.function(kernel.symbol, device))
             if (threads := math.prod(self.block)) > (most := ask("MAX_THREADS_PER_BLOCK")):
                 raise LaunchError(

@@ -12,7 +12,7 @@ from gpulab.backends.cuda.functions import Function, Node, format_of, word_of
 class Image:
     """Machine code for one architecture.
 
-    Once loaded it stays loaded: a CUDA graph or a function pointer may outlive this object.
+    It stays loaded unless `loading` says otherwise: a graph or a function pointer may outlive it.
     """
 
     cubin: bytes

@@ -1,27 +1,61 @@
-"""The machine code of plans, which stays on a GPU for as long as its `Image` lives.
+"""Machine code that leaves the GPU some time after its `Image` is dropped.
 
-Whatever launches a kernel from it must hold the image until that work is done.
+An unload waits for the GPU. So the garbage collector, which runs anywhere, only notes the module.
 """
 
+import gc
+import io
 import weakref
 from typing import Any
 
-from gpulab.backends.cuda import contexts, driver, images, streams
+from elftools.elf.elffile import ELFFile
 
-_images: weakref.WeakValueDictionary[tuple, images.Image] = weakref.WeakValueDictionary()
-_dropped: list[tuple[int, Any]] = []  # modules, each with its GPU
+from gpulab.backends.cuda import contexts, driver, streams
+from gpulab.backends.cuda.images import Image
+
+_LARGE_BYTES = 2**16
+
+_shared: weakref.WeakValueDictionary[tuple, Image] = weakref.WeakValueDictionary()
+_seen: weakref.WeakKeyDictionary[Image, set[int]] = weakref.WeakKeyDictionary()
+_dropped: list[tuple[int, Any, bool]] = []  # a GPU, a module, and whether work may still use it
 
 
-def loaded(cubin: bytes, device: int) -> images.Image:
-    """Plans with equal code share one image."""
-    if (image := _images.get((cubin, device))) is None:
-        # An unload waits for the GPU, so the garbage collector, which runs anywhere, mustn't do it.
-        while _dropped and not streams.captures(device):
-            place, module = _dropped.pop()
-            with contexts.current(place), contexts.relaxed():
-                driver.api().cuModuleUnload(module)
-        image = images.Image(cubin)
+def loaded(cubin: bytes, device: int, *, may_wait: bool = True) -> Image:
+    """Equal code shares one image. Whatever launches from it must hold it until that work is done."""
+    if (image := _shared.get((cubin, device))) is None:
+        if may_wait:
+            unload_dropped(device)
+        image = Image(cubin)
         with contexts.relaxed():
-            weakref.finalize(image, _dropped.append, (device, image.module(device)))
-        _images[cubin, device] = image
+            weakref.finalize(image, _dropped.append, (device, image.module(device), False))
+        _shared[cubin, device] = image
     return image
+
+
+def unload_when_dropped(image: Image, device: int) -> None:
+    """Only if its `__device__` variables are large: other modules aren't worth the wait.
+
+    Work in flight needn't hold the image, but a graph that captures one of its kernels must.
+    """
+    if device in _seen.setdefault(image, set()):
+        return
+    if _variable_bytes(image.cubin) >= _LARGE_BYTES:
+        gc.collect()  # a module and its kernels refer to each other
+        unload_dropped(device)
+        weakref.finalize(image, _dropped.append, (device, image.module(device), True))
+    _seen[image].add(device)
+
+
+def unload_dropped(device: int) -> None:
+    """Unless that would spoil a capture on this GPU."""
+    while _dropped and not streams.captures(device):
+        place, module, in_use = _dropped.pop()
+        with contexts.current(place), contexts.relaxed():
+            if in_use:
+                contexts.synchronize(place)
+            driver.api().cuModuleUnload(module)
+
+
+def _variable_bytes(cubin: bytes) -> int:
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    return sum(section["sh_size"] for section in sections if section.name.startswith(".nv.global"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import contexts, driver, streams, toolchain
+from gpulab.backends.cuda import contexts, driver, loading, streams, toolchain
 from gpulab.backends.cuda.driver import checked
 from gpulab.backends.cuda.functions import Function, Node, format_of
 from gpulab.backends.cuda.images import Image
@@ -17,9 +17,9 @@ from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir.container import in_cutile
 from gpulab.tileir.reader import Impossible
 
-# Work in flight, or a graph that captured it, may use a kernel after it is dropped. So its code stays
-# loaded, and equal code is loaded once.
-image_of = cache(Image)
+# A plan holds its code for as long as its work lasts. A plain launch has no time for that, and its
+# work, or a graph that captured it, may outlast the kernel. So such code stays loaded.
+_launched: set[Image] = set()
 
 
 def binary_of(call: TileCall, arch: str, **limits: float) -> toolchain.Binary:
@@ -61,14 +61,19 @@ class TileCode(GpuCode):
     def __init__(self, call: TileCall) -> None:
         super().__init__(call.owners, call.device.index)
         arch, words = call.device.arch, call.words
-        image = image_of(binary_of(call, arch).cubin)
+        image = loading.loaded(binary_of(call, arch).cubin, self.device, may_wait=False)
         with contexts.current(self.device), contexts.relaxed():
             handle = image.function(call.kernel.build().symbol, self.device)
         self.may_start_early = int(arch.removeprefix("sm_")) >= 90
         # The driver takes a tile kernel's threads from its code.
-        self._function = Function(handle, [*map(format_of, _with_tables(words, lambda _: 0))])
-        takes_list = any(isinstance(word, tuple) for word in words)
+        formats = [*map(format_of, _with_tables(words, lambda _: 0))]
+        self._function, self.queue = Function(handle, formats, owner=image), self._queue_first
+
+    def _queue_first(self, call: TileCall, stream: int, early: bool = False) -> None:
+        _launched.add(self._function.owner)
+        takes_list = any(isinstance(word, tuple) for word in call.words)
         self.queue = self._queue_with_lists if takes_list else self._function.launch
+        self.queue(call, stream, early)
 
     def _queue_with_lists(self, call: TileCall, stream: int, early: bool = False) -> None:
         if streams.is_capturing(stream):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import streams
+from gpulab.backends.cuda import loading, streams
 from gpulab.backends.cuda.cuda_graphs import CudaGraph
 from gpulab.backends.cuda.functions import Node
 from gpulab.backends.cuda.sharing import setting_up
@@ -31,6 +31,7 @@ class CudaLaunches:
         written = (call.owners[i] for call, code in pairs if code for i in code.written)
         self.written = tensors.distinct(written)
         waits = [part.tolist() for part in np.split(dag.sources, dag.starts[1:])[:-1]]
+        loading.unload_dropped(gpu.index)
         with setting_up(gpu.index):
             steps: list[list[Node]] = [code.nodes(call) if code else [] for call, code in pairs]
             self.executable = CudaGraph(steps, waits, held)
