@@ -57,7 +57,7 @@ def launch():
 
     for library, (memory, stream) in libraries.items():
         # A tensor is also tested for lazy flags and moves, and its write is counted.
-        bound, again = (1.25, 1.5) if library == "CuPy" else (None, None)
+        bound, again = (1.25, 1.5) if library == "CuPy" else (None, 2)
 
         def vectors(step, growth, memory=memory):
             for n in itertools.count():
@@ -94,21 +94,28 @@ def launch():
 
 
 def others():
-    """Host time in us of other launches, on PyTorch's tensors"""
+    """Host time in us of other launches"""
     import torch
 
     from gpulab import linalg
 
     source = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
-    native, matrices = gl.CudaModule(source)["add"], torch.eye(8, device="cuda").repeat(64, 1, 1)
-    jobs = {
-        "a CudaModule's kernel": lambda *arrays: native[1, 1](*arrays),
-        "linalg.cholesky, unchecked": lambda *_: linalg.cholesky(matrices, check=False),
-        "torch.linalg.cholesky_ex": lambda *_: torch.linalg.cholesky_ex(matrices),
+    native = gl.CudaModule(source)["add"]
+    libraries = {
+        "CuPy": (gl.xp.asarray, gl.xp.linalg.cholesky, 29),
+        "PyTorch": (torch.from_dlpack, torch.linalg.cholesky_ex, None),
     }
-    arrays = itertools.repeat(list(torch.ones(3, 4, device="cuda")))
-    for name, taken in zip(jobs, host_us(list(jobs.values()), arrays), strict=True):
-        report.figure(name, taken)
+    for library, (wrap, peer, target) in libraries.items():
+        matrices = wrap(gl.xp.tile(gl.xp.eye(8, dtype="f4"), (64, 1, 1)))
+        jobs = {
+            "a CudaModule's kernel": lambda _, *arrays: native[1, 1](*arrays),
+            "linalg.cholesky, unchecked": lambda a, *_: linalg.cholesky(a, check=False),
+            "linalg.cholesky, which waits": lambda a, *_: linalg.cholesky(a),
+            f"its own {peer.__name__}": lambda a, *_, peer=peer: peer(a),
+        }
+        arrays = itertools.repeat([matrices, *wrap(gl.xp.ones((3, 4), "f4"))])
+        for name, taken in zip(jobs, host_us(list(jobs.values()), arrays), strict=True):
+            report.figure(f"{library}, {name}", taken, at_most=target if "unch" in name else None)
 
 
 def profiled_us(call, name):

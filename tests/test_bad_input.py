@@ -30,6 +30,8 @@ ARGUMENTS = {
     "negative size": lambda a, out: add[-1](a, a, out, 8),
     r"\(16777216,\) is too large": lambda a, out: add[2**24](a, a, out, 8),
     r"\(1, 65536\) is too large": lambda a, out: add[1, 65536](a, a, out, 8),
+    r"\(1, -1\) has a negative size": lambda a, out: add[1, -1](a, a, out, 8),
+    r"The grid is \(1, 1.0\)": lambda a, out: add[1, 1.0](a, a, out, 8),
     "one to three integers": lambda a, out: add[1, 1, 1, 1](a, a, out, 8),
     "The grid is 1.5": lambda a, out: add[1.5](a, a, out, 8),
     "The grid is None": lambda a, out: add[lambda args: None](a, a, out, 8),

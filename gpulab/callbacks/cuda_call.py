@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -22,7 +21,6 @@ from gpulab.callbacks.parameters import Parameter
 from gpulab.errors import LaunchError, Location
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime import devices
-from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.call import Code, Effects, written_tensors
 
@@ -119,12 +117,11 @@ class CudaCall(NativeCall):
         if not isinstance(shared, int | np.integer) or shared < 0:
             raise LaunchError(f"The shared bytes are {shared!r}. Give a whole number.")
         self.shared_bytes = int(shared)
-        self._arrays: list[Array] = []
+        self._arrays = []
         self._checked = list(map(self._check, kernel.declared, self.values))
-        self.device, self.owners = (
-            devices.common_device(self._arrays),
-            [a.owner for a in self._arrays],
-        )
+        self.device = devices.common_device(self._arrays)
+        self.owners = [array.owner for array in self._arrays]
+        self.keep()
 
     def _check(self, parameter: Parameter, value: Any) -> Any:
         """A NumPy scalar, an address, or a `gl.cfunc` whose address is yet to be taken."""
@@ -141,14 +138,6 @@ class CudaCall(NativeCall):
             raise parameter.refusal(f"a {type(value).__name__}", "Pass a gl.cfunc or an address.")
         self._arrays.append(parameter.array(value, strided=self.kernel.strided))
         return self._arrays[-1].address
-
-    @property
-    def args(self) -> Mapping[str, Any]:
-        return MappingProxyType(dict(zip(self.kernel.parameters, self.values, strict=True)))
-
-    @property
-    def arrays(self) -> list[Array]:
-        return self._arrays
 
     def replace(self, **changes: Any) -> Self:
         """Takes arguments, and also `grid`, `block` and `shared_bytes`."""
@@ -239,7 +228,7 @@ class _Loaded(GpuCode):
     def __init__(self, call: CudaCall, function: Function) -> None:
         super().__init__(call.owners, call.device.index)
         self._function, self.queue = function, function.launch
-        self.will_write(written_tensors(call))
+        self.written = written_tensors(call)
 
     def nodes(self, call: CudaCall) -> list[Node]:
         return [Node(self._function, call.grid, call.words, call)]

@@ -9,13 +9,21 @@ from gpulab.errors import LaunchError
 Grid = tuple[int, int, int]
 GridLike = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
 
-_LIMITS = (2**24 - 1, 65535, 65535)
+MAX_BLOCKS = 2**24 - 1  # along the first axis
+_LIMITS = (MAX_BLOCKS, 65535, 65535)
+PADDING: tuple[Any, ...] = (1, 1, 1), (1, 1), (1,), ()  # for each number of axes
 
 
 def sizes_of(grid: Any) -> tuple[int, ...]:
     """One to three sizes, from an int or a sequence. As in cuTile, no axes mean one block."""
-    if type(grid) is int and 0 <= grid <= _LIMITS[0]:
-        return (grid,)
+    if type(grid) is tuple and 0 < len(grid) <= 3:
+        most = MAX_BLOCKS
+        for size in grid:
+            if type(size) is not int or not 0 <= size <= most:
+                break
+            most = _LIMITS[1]
+        else:
+            return grid
     try:
         axes = grid if isinstance(grid, tuple | list) else (grid,)
         sizes = tuple(map(operator.index, axes)) or (1,)
@@ -33,5 +41,4 @@ def sizes_of(grid: Any) -> tuple[int, ...]:
 
 
 def padded(sizes: tuple[int, ...]) -> Grid:
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x, y, z
+    return sizes + PADDING[len(sizes)]

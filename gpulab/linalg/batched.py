@@ -15,6 +15,8 @@ from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, device_of, is_array, library_of
 from gpulab.runtime.transfer import asarray, to_numpy
 
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+
 
 @uncompiled
 def cholesky(a: Any, *, check: bool = True) -> Any:
@@ -23,7 +25,7 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
     Without `check`, nothing waits for the GPU, and a matrix that fails holds NaN from its pivot on.
     """
     shape, dtype, array = _layout("a", a := _operand("a", a))
-    device = device_of(a)
+    device = array.device if array else device_of(a)
     require_matrices("a", shape, dtype)
     if check:
         if is_recording.get():
@@ -33,7 +35,7 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
         l = device.empty(a, shape, dtype)
         if 0 not in shape:
             call = Factoring(_as_batch("a", a, array, shape[:-2], dtype), l, check=check)
-            call()
+            call.submit()
             if check and call.failed is not False:
                 with device.working_on(call.owners):
                     _require_factored(call)
@@ -69,7 +71,7 @@ def cholesky_solve(l: Any, b: Any) -> Any:
         x = device.empty(factors, shape, dtype)
         if 0 not in shape:
             factors = _as_batch("l", factors, first, batch, dtype)
-            Solving(factors, _as_batch("b", sides, second, batch, dtype), x)()
+            Solving(factors, _as_batch("b", sides, second, batch, dtype), x).submit()
     return x
 
 
@@ -88,7 +90,7 @@ def require_matrices(name: str, shape: tuple[int, ...], dtype: np.dtype) -> None
 
 
 def _require_float(name: str, dtype: np.dtype) -> None:
-    if dtype != np.float32 and dtype != np.float64:
+    if dtype not in _FLOATS:
         raise LaunchError(f"`{name}` has dtype {dtype}. Convert it to float32 or float64.")
 
 
@@ -144,7 +146,11 @@ def _as_batch(
     name: str, value: Any, array: Array | None, batch: tuple[int, ...], dtype: np.dtype
 ) -> Any:
     """Its own description wherever a kernel can walk it, and else a copy."""
-    if array and array.dtype == dtype and batch_stride(array, batch) is not None:
+    if (
+        array
+        and array.dtype == dtype
+        and batch_stride(array.shape, array.strides, batch) is not None
+    ):
         return array
     _refuse_recorded_copy(name)
     with (device := device_of(value)).working_on([value]):

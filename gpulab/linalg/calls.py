@@ -1,33 +1,35 @@
 """The launches of `cholesky` and `cholesky_solve`, as calls."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
-from types import MappingProxyType, SimpleNamespace
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, Self
+
+import numpy as np
 
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.native_call import MachineCode, NativeCall
 from gpulab.errors import LaunchError
 from gpulab.linalg import on_cuda
-from gpulab.linalg.on_cuda import Choice
-from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.call import Code, Effects
 from gpulab.runtime.describing import describe
 from gpulab.runtime.devices import common_device
 
 _on_cpu = cache(lambda: import_module("gpulab.linalg.on_cpu"))  # it loads Numba
+_layout = attrgetter("shape", "strides")
 
 
-def batch_stride(array: Array, batch: tuple[int, ...]) -> int | None:
+@lru_cache
+def batch_stride(shape: tuple, strides: tuple, batch: tuple[int, ...]) -> int | None:
     """From one matrix to the next, once its first axes are broadcast. None if that isn't one step."""
     step, count = 0, 1
     for axis in reversed(range(len(batch))):
         if batch[axis] > 1:
-            stride = array.strides[axis] if array.shape[axis] > 1 else 0
+            stride = strides[axis] if shape[axis] > 1 else 0
             step = stride if count == 1 else step
             if stride != step * count:
                 return None
@@ -35,9 +37,23 @@ def batch_stride(array: Array, batch: tuple[int, ...]) -> int | None:
     return step
 
 
+@lru_cache
+def _sized(dtype: np.dtype, *layouts: tuple) -> tuple:
+    """What follows from the shapes and strides of a call's arrays."""
+    *inputs, (result, _) = layouts
+    *_, n = first = inputs[0][0]
+    batch = result[: (axes := len(first) - 2)]
+    count, sides = math.prod(batch), math.prod(result[axes + 1 :])
+    steps = [(batch_stride(*each, batch), *each[1][axes:], 0)[:3] for each in inputs]
+    if len(inputs) == 1:
+        return batch, count, n, sides, steps, on_cuda.for_factors(count, n, dtype)
+    return batch, count, n, sides, steps, on_cuda.for_solves(count, n, sides, dtype)
+
+
 class BatchCall(NativeCall):
     """The last array is the result, and is contiguous. Each of the others has a `batch_stride`.
 
+    `steps` has each input's strides between matrices, rows and columns. The arrays share a device.
     With `check`, a launch waits, and sets `failed` if it is made in this process.
     """
 
@@ -45,37 +61,18 @@ class BatchCall(NativeCall):
     failed: bool | None = None
 
     def __init__(self, *values: Any, check: bool = False) -> None:
-        self._arrays = list(map(describe, self.kernel.parameters, values))
-        self.owners = [array if array.owner is None else array.owner for array in self._arrays]
-        self.device, self.check = common_device(self._arrays), check
-        first, result = self._arrays[0], self._arrays[-1]
-        self.batch, self.n = result.shape[: len(first.shape) - 2], first.shape[-1]
-        self.count = math.prod(self.batch)
-        self.sides = math.prod(result.shape[len(self.batch) + 1 :])
-        self.choice = self.choose()
+        arrays = self._arrays = list(map(describe, self.kernel.parameters, values))
+        self.owners = self.values = tuple([a if a.owner is None else a.owner for a in arrays])
+        self.device, self.check = arrays[0].device, check
+        sized = _sized(arrays[0].dtype, *map(_layout, arrays))
+        self.batch, self.count, self.n, self.sides, self.steps, self.choice = sized
         self.grid, self.block = self.choice.grid, (self.choice.threads,)
 
-    @abstractmethod
-    def choose(self) -> Choice: ...
-
-    def matrices(self) -> tuple[int, ...]:
-        """For each input, its address, and its strides between matrices, rows and columns."""
-        axes = len(self.batch)
-        words: tuple = ()
-        for array in self._arrays[:-1]:
-            words += (array.address, batch_stride(array, self.batch), *array.strides[axes:], 0)[:4]
-        return words
-
-    @property
-    def args(self) -> Mapping[str, Any]:
-        return MappingProxyType(dict(zip(self.kernel.parameters, self.owners, strict=True)))
-
-    @property
-    def arrays(self) -> list[Array]:
-        return self._arrays
-
     def on(self, arrays: Mapping[str, Any]) -> Self:
-        return type(self)(*(arrays.get(name, value) for name, value in self.args.items()))
+        call = type(self)(*(arrays.get(name, value) for name, value in self.args.items()))
+        common_device(call.arrays)
+        call.keep()
+        return call
 
     def replace(self, **changes: Any) -> Self:
         """Takes arrays that are laid out as those that they replace."""
@@ -90,7 +87,7 @@ class BatchCall(NativeCall):
         return self.on(changes)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
-        return type(self), tuple(self.owners)
+        return type(self), self.values
 
     def effects(self) -> Effects:
         return Effects(set(self._arrays[:-1]), {self._arrays[-1]})
@@ -112,12 +109,6 @@ class BatchCall(NativeCall):
 class Factoring(BatchCall):
     kernel = SimpleNamespace(__name__="cholesky", parameters=("a", "l"))
 
-    def choose(self) -> Choice:
-        return on_cuda.for_factors(self.count, self.n, self._arrays[0].dtype)
-
 
 class Solving(BatchCall):
     kernel = SimpleNamespace(__name__="cholesky_solve", parameters=("l", "b", "x"))
-
-    def choose(self) -> Choice:
-        return on_cuda.for_solves(self.count, self.n, self.sides, self._arrays[0].dtype)

@@ -65,7 +65,7 @@ def _compile(dtype: np.dtype, solves: bool) -> None:
 
 class Loops(Executable):
     def __init__(self, call: BatchCall) -> None:
-        self.will_write(written_tensors(call))
+        self.written = written_tensors(call)
         _compile(call.arrays[0].dtype, len(call.arrays) > 2)
 
     def launch(self, call: BatchCall, stream: Any, options: Any) -> None:

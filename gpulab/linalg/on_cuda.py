@@ -1,7 +1,7 @@
 """The choice of a CUDA kernel for a batch, and its launch."""
 
 import threading
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -66,7 +66,6 @@ def _lanes(n: int) -> int:
     return max(1 << (n - 1).bit_length(), 2)
 
 
-@lru_cache
 def for_factors(count: int, n: int, dtype: np.dtype) -> Choice:
     if n <= MAX_LANES:
         blocks = -(-count * _lanes(n) // _SMALL_THREADS)
@@ -78,7 +77,6 @@ def for_factors(count: int, n: int, dtype: np.dtype) -> Choice:
     return Choice(Source("large.cu", "factor", dtype), (tiles,), _TILE_THREADS, 1 + count * side)
 
 
-@lru_cache
 def for_solves(count: int, n: int, sides: int, dtype: np.dtype) -> Choice:
     if n <= MAX_LANES:
         blocks = -(-count * _lanes(n) // _SMALL_THREADS)
@@ -91,7 +89,7 @@ class _Kernels(GpuCode):
     def __init__(self, call: "BatchCall") -> None:
         super().__init__(call.owners, call.device.index)
         self.queue = self._queue
-        self.will_write(written_tensors(call))
+        self.written = written_tensors(call)
         choice, (file, name, dtype, lanes) = call.choice, call.choice.source
         code = image(file, dtype, lanes, call.device.arch)
         formats = ["4q"] * (len(call.arrays) - 1) + ["q"] * 5
@@ -101,10 +99,12 @@ class _Kernels(GpuCode):
                 self._clear = Function(code.function("clear", self.device), "qq", (_TILE_THREADS,))
 
     def nodes(self, call: "BatchCall", flag: int = 0) -> list[Node]:
-        inputs, count = call.matrices(), call.choice.counters
-        last = call.sides if len(call.arrays) > 2 else flag
-        words = *inputs, call.arrays[-1].address, call.count, call.n, last
-        if not count:
+        arrays = call.arrays
+        words: list[int] = []
+        for array, steps in zip(arrays, call.steps, strict=False):
+            words += array.address, *steps
+        words += arrays[-1].address, call.count, call.n, call.sides if len(arrays) > 2 else flag
+        if not (count := call.choice.counters):
             return [Node(self._work, call.grid, (*words, 0), call)]
         counters = call.device.xp.empty(count, "i4")
         return [
@@ -113,8 +113,7 @@ class _Kernels(GpuCode):
         ]
 
     def _queue(self, call: "BatchCall", stream: int, early: bool = False) -> None:
-        flag = _flag() if call.check else None
-        address = 0 if flag is None else flag.ctypes.data
+        flag, address = _flag() if call.check else (None, 0)
         if not call.choice.counters:
             nodes = self.nodes(call, address)
         else:
@@ -123,7 +122,7 @@ class _Kernels(GpuCode):
                 if streams.is_capturing(stream):
                     lifetimes.keep(stream, nodes[0].owner)
         for node in nodes:
-            node.launch(stream)
+            node.function.launch(node, stream)
         if flag is not None:
             streams.finish(stream)
             call.failed = bool(flag[0])
@@ -134,14 +133,12 @@ _loaded: dict[tuple, _Kernels] = {}
 
 def loaded(call: "BatchCall") -> _Kernels:
     key = call.choice.source, call.block, call.device, *map(type, call.owners)
-    if key not in _loaded:
-        _loaded[key] = _Kernels(call)
-    return _loaded[key]
+    return _loaded.get(key) or _loaded.setdefault(key, _Kernels(call))
 
 
-def _flag() -> Any:
-    """This thread's word of pinned memory, which a kernel sets. Reading it needs no copy."""
+def _flag() -> tuple[Any, int]:
+    """This thread's word of pinned memory, which a kernel sets, and its address."""
     if not hasattr(_own, "flag"):
-        _own.flag = pinned_words(1)
-    _own.flag[0] = 0
+        _own.flag = (word := pinned_words(1)), word.ctypes.data
+    _own.flag[0][0] = 0
     return _own.flag

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulab.errors import DeviceError
-from gpulab.frontend import pytorch
 
 if TYPE_CHECKING:
     from gpulab.runtime.arrays import Array
@@ -57,11 +56,6 @@ class Executable(ABC):
     """A kernel that is ready on one device, for any call whose arguments have the same form."""
 
     written: Sequence[int] = ()  # the places, among a call's arrays, of tensors that it may write
-    count_writes: Callable[[Sequence[Any]], None]
-
-    def will_write(self, places: Sequence[int]) -> None:
-        if places:
-            self.count_writes, self.written = pytorch.write_counter(), places
 
     @abstractmethod
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from gpulab.errors import CompileError, LaunchError, Location
@@ -65,13 +65,15 @@ class Call(ABC):
     kernel: Any
     grid: tuple[int, ...]
     device: Device
+    values: tuple  # for each of the kernel's `parameters`
     owners: Sequence[Any]  # the user's object for each of `arrays`
     given_stream: Any = None  # that of the `gl.launch` which an interceptor is handling
+    _places: Sequence[tensors.Place] = ()
 
     @property
-    @abstractmethod
     def args(self) -> Mapping[str, Any]:
         """The arguments, by name."""
+        return MappingProxyType(dict(zip(self.kernel.parameters, self.values, strict=True)))
 
     @property
     @abstractmethod
@@ -115,7 +117,7 @@ class Call(ABC):
 
     def keep(self) -> None:
         """Notes its arrays as they are now, since it may be made later."""
-        return
+        self._places = tensors.places_of(self.arrays)
 
     def submit(self, stream: Any = None, options: Any = None, past: bool = False) -> None:
         """The point that every launch passes. With `past`, no interceptor sees it."""
@@ -126,7 +128,7 @@ class Call(ABC):
         executable = self.prepare()
         if 0 not in self.grid:
             for place in executable.written:  # first, since a launch on the CPU may fail half way
-                executable.count_writes((self.owners[place],))
+                pytorch.write_counter()((self.owners[place],))
             executable.launch(self, stream, options)
 
     def start(self) -> None:

@@ -47,8 +47,8 @@ def describe(name: str, value: Any) -> Array:
     if isinstance(value, Array):
         return value
     if library_of(value) == "cupy":
-        layout = value.data.ptr, value.shape, value.strides, value.dtype
-        return _checked(name, *layout, device_of(value), False, value)
+        layout = (data := value.data).ptr, value.shape, value.strides, value.dtype
+        return _checked(name, *layout, device_named("cuda", data.device_id), False, value)
     masks.refuse_mask(f"`{name}`", value)
     if isinstance(value, np.ndarray):
         layout = value.ctypes.data, value.shape, value.strides, value.dtype
@@ -158,6 +158,13 @@ def _checked(
     read_only: bool,
     owner: Any,
 ) -> Array:
+    given = None if byte_strides is None else tuple(byte_strides)
+    strides = _strides(name, shape, given, dtype, address % 16)
+    return Array(name, address, shape, strides, dtype, device, read_only, owner)
+
+
+@lru_cache(maxsize=256)
+def _strides(name: str, shape: tuple, byte_strides: Any, dtype: np.dtype, offset: int) -> tuple:
     require_dtype(name, _name_of(dtype))
     size = dtype.itemsize
     if not dtype.isnative:
@@ -172,10 +179,10 @@ def _checked(
         moves = length > 1 and 0 not in shape
         if moves and stride < 0:
             raise LaunchError(f"`{name}` has a negative stride, which cuTile refuses. Pass a copy.")
-        if (moves and stride % size) or address % size:
+        if (moves and stride % size) or offset % size:
             raise LaunchError(
                 f"`{name}` has a stride or an address that isn't a multiple of its {size}-byte "
                 "elements. Pass a copy."
             )
         strides.append(max(stride, 0) // size)
-    return Array(name, address, shape, tuple(strides), dtype, device, read_only, owner)
+    return tuple(strides)

@@ -88,19 +88,18 @@ class _Writer:
             self.lines.append(f"if not ({together} or {alone}): return")
         self.lines += self.reads
         self.lines += [f"{v}e = {end}" for v, end in self.ends.items() if len(arrays) > 1]
-        self.key.append(f"({' | '.join(self.narrow) or 0}) < {2**31}")
         if not arrays:
             self.key.append(f"{self.given(default_device)}()")
-        elif len(arrays) > _MAX_PAIRED:
-            self.key.append(f"{self.given(_sharing)}({_tuple([f'({v}p, {v}e)' for v in arrays])})")
+        if len(arrays) > _MAX_PAIRED:
+            pairs = [f"{self.given(_sharing)}({_tuple([f'({v}p, {v}e)' for v in arrays])})"]
         else:
             pairs = [f"{v}p < {w}e and {w}p < {v}e" for v, w in combinations(arrays, 2)]
-            self.key.append(f"({' or '.join(pairs) or 0}) and {_tuple(pairs)}")
-        # Addresses are told apart only if one is null or unaligned.
+        # The key has these details only if an array is huge, overlaps, is unaligned or is null.
         starts = [f"{v}p" for v in arrays] or ["0"]
-        odd = f"({' | '.join(starts)}) & {ALIGNMENT - 1} or not ({' and '.join(starts)})"
-        each = _tuple([f"{p} & {ALIGNMENT - 1} if {p} else None" for p in starts])
-        self.key.append(f"{each} if {odd} else 0")
+        rare = [f"({' | '.join(self.narrow) or 0}) >= {2**31}", *pairs]
+        odd = [f"({' | '.join(starts)}) & {ALIGNMENT - 1}", *(f"not {p}" for p in starts)]
+        each = [f"{p} & {ALIGNMENT - 1} if {p} else None" for p in starts]
+        self.key.append(f"{_tuple(rare + each)} if {' or '.join(rare + odd)} else 0")
         lines = [
             "try:",
             *(f"    {line}" for line in self.lines),
@@ -163,42 +162,46 @@ class _Writer:
         size, dtype = sample.dtype.itemsize, self.given(sample.dtype)
         vector = sample.strides == (1,)  # its size is quicker to read than its shape
         shape, strides = ([f"{v}{x}{i}" for i in range(len(sample.shape))] for x in "ns")
-        layout = f"{v}p = {{}}; {_tuple(shape)} = {{}}; {_tuple(strides)} = {{}}".format
         library, add = getattr(value, "laid_out_as", None) or library_of(value), self.reads.append
+        lengths, steps = _tuple(shape), _tuple(strides)
         if library == "torch":
             self.tensors[v] = value
-            axes = (f"({v}.numel(),)", "(1,)") if vector else (f"{v}.shape", f"{v}.stride()")
-            add(layout(f"{v}.data_ptr()", *axes))
+            axes = f"{lengths} = {v}.shape; {steps} = {v}.stride()"
+            add(f"{v}p = {v}.data_ptr(); " + (f"{v}n0 = {v}.numel()" if vector else axes))
         elif library == "cupy":
             add(f"if {v}.dtype is not {dtype} and {v}.dtype != {dtype}: return")
-            lengths = f"({v}.size,)" if vector else f"{v}.shape"
-            add(layout(f"({v}d := {v}.data).ptr", lengths, f"{v}.strides"))
+            add(f"{v}p = ({v}d := {v}.data).ptr; {steps} = {v}.strides")
+            add(f"{v}n0 = {v}.size" if vector else f"{lengths} = {v}.shape")
             for i, s in enumerate(strides):  # in bytes; an odd one is left to `describe`
                 odd = f"{described}.strides[{i}] if {s} < 0 or {s} & {size - 1}"
                 add(f"{s} = 1 if {s} == {size} else {odd} else {s} // {size}")
             self.key.append(f"{v}d.device_id")
         else:
             add(f"if ({v}d := {described}).dtype != {dtype}: return")
-            add(layout(f"{v}d.address", f"{v}d.shape", f"{v}d.strides"))
+            add(f"{v}p = {v}d.address; {lengths} = {v}d.shape; {steps} = {v}d.strides")
             self.key += [f"{v}d.device", f"{v}d.read_only"]
         # A length or a stride is 0, 1, a multiple, or none of these.
-        pairs, span = list(zip(shape, strides, strict=True)), ""
-        for (n, s), stride in zip(pairs, sample.strides, strict=True):
+        for n, s, stride in zip(shape, strides, sample.strides, strict=True):
             self.key.append(f"not {n} & {ALIGNMENT - 1} if {n} > 1 else {n} + 2")
             if (library, stride) != ("torch", 1):
                 add(f"if {s} {'!=' if stride == 1 else '=='} 1: return")
             if stride != 1:
                 self.key.append(f"not {s} & {ALIGNMENT // size - 1} if {s} else 2")
-            span += f" + {n} - 1" if stride == 1 else f" + ({n} - 1) * {s}"
             if annotation.array.index_dtype != ct.int64:
                 self.narrow += [n] if stride == 1 else [n, s]
-        span = shape[0] if vector else f"(1{span})"
-        self.ends[v] = " and ".join([*shape, f"{v}p + {span} * {size}"])
+        strides = ["1" if unit == 1 else s for s, unit in zip(strides, sample.strides, strict=True)]
+        pairs = list(zip(shape, strides, strict=True))
+        terms = [n if s == "1" else f"({n} - 1) * {s}" for n, s in pairs]
+        span = " + ".join([*terms, str(1 - strides.count("1"))]).removesuffix(" + 0")
+        self.ends[v] = " and ".join([*shape, f"{v}p + ({span}) * {size}"])
         self.key += [shape[i] for i in annotation.array.static_shape_dims]
         self.key += [strides[i] for i in annotation.array.static_stride_dims]
         if len(pairs) > 1:
             nested = (
-                " and ".join(f"{outer} >= {n} * {s}" for (_, outer), (n, s) in pairwise(order))
+                " and ".join(
+                    f"{outer} >= {n} * {s}".removesuffix(" * 1")
+                    for (_, outer), (n, s) in pairwise(order)
+                )
                 for order in (pairs, pairs[::-1])
             )
             exact = f"{self.given(may_overlap_itself)}({_tuple(shape)}, {_tuple(strides)})"

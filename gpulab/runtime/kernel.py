@@ -48,7 +48,9 @@ class Kernel(ct.kernel):
         self._build: Build | None = None
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
-        return Launcher(self, grid)
+        launcher = Launcher()  # an __init__ would double the cost
+        launcher.kernel, launcher.grid = self, grid
+        return launcher
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise LaunchError(f"A kernel needs a grid: write {self.__name__}[grid](...).")
@@ -92,9 +94,8 @@ class Launcher:
     """A kernel with a grid."""
 
     __slots__ = ("grid", "kernel")
-
-    def __init__(self, kernel: Kernel, grid: GridLike) -> None:
-        self.kernel, self.grid = kernel, grid
+    kernel: Kernel
+    grid: GridLike
 
     @pytorch.breaks_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:

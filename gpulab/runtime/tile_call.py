@@ -1,20 +1,20 @@
 """A call of a tile kernel, on any backend."""
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from gpulab.errors import LaunchError
-from gpulab.frontend.grids import sizes_of
+from gpulab.frontend.grids import MAX_BLOCKS, sizes_of
 from gpulab.frontend.hinting import HINTS
 from gpulab.runtime import tensors
-from gpulab.runtime.arrays import Array
+from gpulab.runtime.arrays import Argument, Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.binding import Binding, map_leaves
 from gpulab.runtime.call import Call, Code, Effects, require_call, written_tensors
 from gpulab.runtime.forms import Variant
-from gpulab.tileir import Kind, Program
-from gpulab.tileir.effects import accesses
+from gpulab.tileir import Kind, Op, Program
+from gpulab.tileir.effects import accesses, read_and_written
 
 if TYPE_CHECKING:
     from gpulab.runtime.kernel import Kernel
@@ -25,10 +25,8 @@ class TileCall(Call):
 
     kernel: "Kernel"
     variant: Variant
-    values: tuple
     words: tuple
     _binding: Binding | None = None
-    _places: Sequence[tensors.Place] = ()
 
     def __init__(self, kernel: "Kernel", grid: Any, values: tuple, kept: bool = True) -> None:
         self.kernel, self.given_grid = kernel, grid
@@ -39,22 +37,15 @@ class TileCall(Call):
             kernel.forms.add(self, values)
         if callable(grid):
             grid = grid(dict(zip(kernel.parameters, self.values)))  # noqa: B905
-        self.grid = sizes_of(grid)
+        self.grid = (grid,) if type(grid) is int and 0 <= grid <= MAX_BLOCKS else sizes_of(grid)
         if kept:
             self.keep()
-
-    def keep(self) -> None:
-        self._places = tensors.places_of(self.arrays)
 
     @property
     def binding(self) -> Binding:
         if self._binding is None:
             self._binding = Binding(self.kernel.forms.parts(self.values), self.variant.assumptions)
         return self._binding
-
-    @property
-    def args(self) -> Mapping[str, Any]:
-        return MappingProxyType(dict(zip(self.kernel.parameters, self.values, strict=True)))
 
     @property
     def arrays(self) -> list[Array]:
@@ -100,17 +91,8 @@ class TileCall(Call):
         return bool(self.program().body.find(Kind.PRINT))
 
     def effects(self) -> Effects:
-        at: list[Any] = []  # the argument behind each of the program's parameters
-        for each in self.binding.arguments:
-            words = 1 + 2 * len(each.shape) if isinstance(each, Array) else 1 + (type(each) is list)
-            at += [each] * words
-        found = Effects(set(), set())
-        for access in accesses(self.program()).values():
-            for each in map(at.__getitem__, access.parameters):
-                arrays = [each] if isinstance(each, Array) else each * access.in_list
-                found.read.update(arrays if access.reads else ())
-                found.written.update(arrays if access.writes else ())
-        return found
+        program = self.program()
+        return Effects(*read_and_written(program, targets_of(program, self.binding.arguments)))
 
     def prepare(self) -> Executable:
         if self._places:
@@ -123,9 +105,28 @@ class TileCall(Call):
                 raise LaunchError(
                     f"The kernel writes `{locked[0].name}`, which is read-only. Pass a copy."
                 )
-            executable.will_write(written_tensors(self))
+            executable.written = written_tensors(self)
             self.variant.ready = build, executable
         return executable
+
+
+def targets_of(
+    program: Program, arguments: Sequence[Argument], tables: Iterable[Array] = ()
+) -> dict[Op, list[Array]]:
+    """The arrays that each memory op may touch, among them any `tables` that hold the lists."""
+    at: list[Any] = []  # for each parameter: what it points at, and the arrays in that
+    tables = iter(tables)
+    for each in arguments:
+        if isinstance(each, Array):
+            at += [([each], [each])] * (1 + 2 * len(each.shape))
+        else:
+            at += (
+                [([], [])] if isinstance(each, int | float) else [([*islice(tables, 1)], each)] * 2
+            )
+    return {
+        op: [array for place in access.parameters for array in at[place][access.in_list]]
+        for op, access in accesses(program).items()
+    }
 
 
 def require_tiled(call: Any, function: str) -> TileCall:

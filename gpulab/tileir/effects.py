@@ -1,7 +1,9 @@
 """Which of a kernel's parameters each op reads and writes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulab.tileir.dataflow import Dataflow
@@ -61,6 +63,15 @@ def accesses(program: Program) -> dict[Op, Access]:
         memory_ops = (op for op in flow.ops if op.kind in Kind.MEMORY)
         _known[program] = {op: _access(program, flow, op) for op in memory_ops}
     return _known[program]
+
+
+def read_and_written(program: Program, targets: Mapping[Op, Sequence[Any]]) -> tuple[set, set]:
+    """Of the things that each memory op may touch."""
+    known = accesses(program).values()
+    return (
+        {each for access in known if access.reads for each in targets[access.op]},
+        {each for access in known if access.writes for each in targets[access.op]},
+    )
 
 
 def may_be_hoisted(flow: Dataflow, load: Op) -> bool:

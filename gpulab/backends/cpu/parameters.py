@@ -7,10 +7,10 @@ import numpy as np
 from gpulab.backends.cpu.dtypes import dtype_of
 from gpulab.runtime.arrays import Argument, Array, overlapping_groups
 from gpulab.runtime.describing import describe
-from gpulab.runtime.tile_call import TileCall
+from gpulab.runtime.tile_call import TileCall, targets_of
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence
-from gpulab.tileir.effects import accesses
+from gpulab.tileir.effects import accesses, read_and_written
 
 # A pointer holds its buffer's number above this many bits, and an offset in elements below.
 _OFFSET_BITS = 48
@@ -23,33 +23,19 @@ class Parameters:
         self.program = program
         self.buffers: list[Array] = []
         self.origin: dict[Array, int] = {}
-        self.tables: set[Array] = set()
         self._numbers: list[int | float] = []
-        direct: dict[int, Array] = {}
-        listed: dict[int, Sequence[Array]] = {}
+        tables: list[Array] = []
         for argument in arguments:
-            position = len(self._numbers)
             if isinstance(argument, Array):
-                direct[position] = argument
                 self._numbers += self._words(argument)
             elif isinstance(argument, int | float):
                 self._numbers.append(argument)
             else:
-                table = np.array([self._words(item) for item in argument], np.int64)
-                buffer = describe("", table)
-                self.tables.add(buffer)
-                direct[position], listed[position] = buffer, argument
-                self._numbers += [self._words(buffer)[0], len(argument)]
-        self.targets: dict[Op, list[Array]] = {}
-        self.read: set[Array] = set()
-        self.written: set[Array] = set()
-        for op, access in accesses(program).items():
-            targets = self.targets.setdefault(op, [])
-            for position in access.parameters:
-                in_list = access.in_list and position in listed
-                targets += listed[position] if in_list else [direct[position]]
-            self.read.update(targets if access.reads else ())
-            self.written.update(targets if access.writes else ())
+                table = describe("", np.array([self._words(item) for item in argument], np.int64))
+                tables.append(table)
+                self._numbers += [self._words(table)[0], len(argument)]
+        self.tables, self.targets = set(tables), targets_of(program, arguments, tables)
+        self.read, self.written = read_and_written(program, self.targets)
         self.writers = [op for op, access in accesses(program).items() if access.writes]
         # The groups of overlapping arrays that the kernel changes.
         groups = overlapping_groups(self.buffers)

@@ -13,6 +13,10 @@ def primary(device: int) -> int:
     return int(driver.checked(driver.api().cuDevicePrimaryCtxRetain(driver.handle_of(device))))
 
 
+def is_current(device: int) -> bool:
+    return int(driver.api().cuCtxGetCurrent()[1]) == primary(device)
+
+
 class current:
     """In this block, the driver and CuPy work on that GPU."""
 

@@ -44,8 +44,8 @@ class CudaGraph:
         made.append(self._handle)
 
     def launch(self, stream: int) -> None:
-        checked(self._cuda.cuGraphLaunch(self._handle, stream))
-        self._cuda.cuEventRecord(self._done, stream)
+        checked(self._cuda.cuGraphLaunch(self._handle, stream or None))
+        self._cuda.cuEventRecord(self._done, stream or None)
 
     def add_to_capture(self, stream: int) -> None:
         """CUDA can't capture the launch of a graph, but takes a copy of it as one node."""

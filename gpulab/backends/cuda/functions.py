@@ -12,8 +12,7 @@ import numpy as np
 from gpulab.backends.cuda import driver
 from gpulab.backends.cuda.driver import checked
 from gpulab.errors import DeviceError
-
-_PADDING = {1: (1, 1), 2: (1,), 3: ()}
+from gpulab.frontend.grids import PADDING, padded
 
 
 def format_of(word: Any) -> str:
@@ -43,6 +42,7 @@ class Packed:
         self._table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.address = ctypes.addressof(self._table)
         self.fill = partial(layout.pack_into, memoryview(memory), 0)
+        self.words: Any = None  # of the last launch, which a bound call needn't pack again
 
 
 class Function:
@@ -63,28 +63,30 @@ class Function:
     ) -> None:
         self.handle, self.owner, cuda = handle, owner, driver.api()
         self._launch = _launch_together if cooperative else cuda.cuLaunchKernel
-        self.shape = *block, *_PADDING[len(block)], shared_bytes
+        self.shape = *padded(tuple(block)), shared_bytes
         sizes = (struct.calcsize(f"<{each}") for each in formats)
         offsets = [*itertools.accumulate(sizes, initial=0)]
         self.packed = partial(Packed, struct.Struct("".join(["<", *formats])), offsets)
         self._spare: list[Packed] = []  # one for each thread that has launched it at once
 
     def launch(self, work: Any, stream: int, early: bool = False) -> None:
-        """`work` has a `grid` and `words`. The function's context must be current, or be the stream's.
+        """`work` has a `grid`, and `words` that never change.
 
-        An `early` launch may start while the one before it still runs, and must wait by itself.
+        The function's context must be current, or be the stream's. An `early` launch may start
+        while the one before it still runs, and must wait by itself.
         """
         try:
             packed = self._spare.pop()
         except IndexError:
             packed = self.packed()
-        packed.fill(*work.words)
-        x, y, z = (grid := work.grid) + _PADDING[len(grid)]
+        if (words := work.words) is not packed.words:
+            packed.fill(*words)
+            packed.words = words
+        x, y, z = (grid := work.grid) + PADDING[len(grid)]
         width, height, depth, shared = self.shape
         launch = _launch_early if early else self._launch
-        reply = launch(
-            self.handle, x, y, z, width, height, depth, shared, stream, packed.address, 0
-        )
+        on = stream or None  # the bindings make an object of any number
+        reply = launch(self.handle, x, y, z, width, height, depth, shared, on, packed.address, 0)
         self._spare.append(packed)
         if reply[0]:
             if reply[0].name in ("CUDA_ERROR_INVALID_HANDLE", "CUDA_ERROR_INVALID_CONTEXT"):
@@ -102,13 +104,13 @@ def _launch_early(handle: Any, *given: Any) -> tuple:
     early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     set_shape(config, given[:3], given[3:7])
-    config.hStream, config.attrs, config.numAttrs = given[7], [early], 1
+    config.hStream, config.attrs, config.numAttrs = given[7] or 0, [early], 1
     return cuda.cuLaunchKernelEx(config, handle, *given[8:])
 
 
 def set_shape(given: Any, grid: tuple[int, ...], shape: tuple[int, ...]) -> None:
     """Of the driver's description of a launch or of a node. `shape` is a `Function`'s."""
-    given.gridDimX, given.gridDimY, given.gridDimZ = grid + _PADDING[len(grid)]
+    given.gridDimX, given.gridDimY, given.gridDimZ = padded(grid)
     given.blockDimX, given.blockDimY, given.blockDimZ, given.sharedMemBytes = shape
 
 

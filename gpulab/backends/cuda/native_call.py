@@ -9,6 +9,7 @@ from gpulab.backends.cuda import architectures
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.errors import DeviceError, LaunchError, Location
 from gpulab.runtime import devices, tensors
+from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.call import Call
 
@@ -27,13 +28,16 @@ class NativeCall(Call):
 
     block: tuple[int, ...]
     shared_bytes: int
+    _arrays: list[Array]
     _executable: Executable | None = None
-    _places: list[tensors.Place] | None = None
+
+    @property
+    def arrays(self) -> list[Array]:
+        return self._arrays
 
     def prepare(self) -> Executable:
-        if self._places is None:
-            self._places = tensors.places_of(self.arrays)
-        tensors.require_unmoved(self._places)
+        if self._places:
+            tensors.require_unmoved(self._places)
         if self._executable is None:
             device = self.device
             self._executable = self.load(device) if isinstance(device, Gpu) else self.load_on_host()

@@ -5,7 +5,8 @@ A result is a tensor from PyTorch's allocator if the first array is a tensor, an
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,22 +16,26 @@ from gpulab.runtime.describing import describe, library_of
 from gpulab.runtime.tensors import is_tensor
 
 
-@contextmanager
-def working_on(arrays: Sequence[Any], device: int, library: str | None = None) -> Iterator[int]:
+def working_on(
+    arrays: Sequence[Any], device: int, library: str | None = None
+) -> AbstractContextManager[int]:
     """`streams.Order.entered`, with that stream as CuPy's current one. It gives the handle.
 
     `library` is that of the results, if not the first array's. A graph that captures the block
     holds all that CuPy allocates in it.
     """
-    library = library or ("torch" if arrays and is_tensor(arrays[0]) else "cupy")
     lifetimes.release()  # the block may then reuse that memory
-    if library == "cupy" and all(library_of(array) == "cupy" for array in arrays):
+    if {library or "cupy", *map(library_of, arrays)} == {"cupy"} and contexts.is_current(device):
         stream = driver.cupy().cuda.get_current_stream(device).ptr
         if not streams.is_capturing(stream):  # the usual case, with nothing to order or to keep
-            with contexts.current(device):
-                yield stream
-            return
-    with streams.Order(arrays, device, library).entered() as stream:
+            return nullcontext(stream)
+    library = library or ("torch" if arrays and is_tensor(arrays[0]) else "cupy")
+    return _ordered(streams.Order(arrays, device, library))
+
+
+@contextmanager
+def _ordered(order: streams.Order) -> Iterator[int]:
+    with order.entered() as stream:
         if streams.is_capturing(stream):
             with cupy_stream(stream), _held_by_graph(stream):
                 yield stream
@@ -74,13 +79,18 @@ def as_cupy(name: str, array: Any) -> Any:
     return described.bits().view(described.dtype)
 
 
+@cache
+def _torchs(dtype: Any) -> Any:
+    return getattr(sys.modules["torch"], np.dtype(dtype).name)
+
+
 def empty(like: Any, shape: tuple[int, ...], dtype: Any, device: int) -> Any:
     """A new array of the library of `like`, to be made inside `working_on`."""
     cupy = driver.cupy()
     if not is_tensor(like):
-        return cupy.empty(shape, dtype)
+        return cupy.ndarray(shape, dtype)
     torch, stream = sys.modules["torch"], cupy.cuda.get_current_stream().ptr
-    tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+    tensor = torch.empty(shape, dtype=_torchs(dtype), device=device)
     # PyTorch looks after its tensors only in its own graphs.
     if streams.is_capturing(stream) and streams.current_stream("torch", device)() != stream:
         lifetimes.keep(stream, tensor)

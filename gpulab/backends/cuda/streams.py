@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from gpulab.backends.cuda import contexts, driver, lifetimes
@@ -178,6 +178,7 @@ def uses_torch() -> bool:
     return cuda is not None and cuda.is_initialized()
 
 
+@cache
 def current_stream(library: str, device: int) -> Stream:
     """A function that gives the handle of CuPy's or PyTorch's current stream."""
     if library == "cupy":
@@ -236,7 +237,7 @@ def is_capturing(stream: int) -> bool:
 def captures(device: int) -> list[int]:
     """Those of CuPy's and PyTorch's current streams that are being captured."""
     libraries = ["cupy"] * ("cupy" in sys.modules) + ["torch"] * uses_torch()
-    return list(filter(is_capturing, (current_stream(name, device)() for name in libraries)))
+    return [now for name in libraries if is_capturing(now := current_stream(name, device)())]
 
 
 def refuse_capture(what: str, device: int, cure: str = "") -> None:

@@ -45,7 +45,8 @@ class LaunchPlan(Plan):
     ) -> None:
         if inputs:
             raise GraphError(recording.NO_INPUTS)
-        tensors.require_unmoved(self._places)
+        if self._places:
+            tensors.require_unmoved(self._places)
         if recording.is_recording.get():
             for call in self.calls:
                 call()
