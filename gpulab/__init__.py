@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
     from gpulab.chunks.mapping import map_chunks
     from gpulab.chunks.writing import to_zarr
+    from gpulab.derive.exporting.export import export
     from gpulab.graphs.graph import Graph
     from gpulab.graphs.plan import Plan
     from gpulab.graphs.scheduler import get
@@ -42,6 +43,7 @@ _HOMES = {
     "check": "measure.checking",
     "sweep": "measure.sweeping",
     "tune": "measure.tuning",
+    "export": "derive.exporting.export",
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
     "minimize": "stats.fitting",
@@ -72,6 +74,7 @@ __all__ = [
     "cfunc",
     "check",
     "compare",
+    "export",
     "get",
     "inspect",
     "integrate",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, Protocol, TypeVar
 
 import cuda.tile as ct
@@ -43,7 +43,14 @@ class Build:
 
     def bytecode(self, binding: Arguments, arch: str | None = None) -> bytes:
         given = self._kernel, binding.constraints, self.symbol, arch
-        return self.once(("bytecode", binding.key, arch), lambda: export(*given))
+        code = self.once(("bytecode", binding.key, arch), lambda: export(*given))
+        self.made["last",] = binding.key, binding.constraints
+        return code
+
+    def last_compiled(self) -> Arguments | None:
+        """What was assumed of the latest arguments that compiled. It has no device."""
+        key, constraints = self.made.get(("last",), (None, None))
+        return None if key is None else SimpleNamespace(key=key, constraints=constraints)
 
     def identity(self, binding: Arguments, arch: str) -> Identity:
         key = "identity", binding.key, arch

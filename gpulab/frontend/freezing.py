@@ -22,7 +22,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _LIBRARIES = ("cuda", "gpulab", "numpy", "numba", "cupy", "torch", "math")
 
 
-def _in_library(module: str | None, file: str | None) -> bool:
+def in_library(module: str | None, file: str | None) -> bool:
     if (module or "").startswith("gpulab.examples."):  # they are there to be read and changed
         return False
     return (module or "").partition(".")[0] in _LIBRARIES or not file or file.startswith(_INSTALLED)
@@ -115,12 +115,12 @@ class Frozen:
         """`path` holds the modules that led here, and `attributes` the names that may follow."""
         if isinstance(value, FunctionType):
             inner = cutile.unwrapped(value)
-            library = _in_library(inner.__globals__.get("__name__"), inner.__code__.co_filename)
+            library = in_library(inner.__globals__.get("__name__"), inner.__code__.co_filename)
             return value if library else self._function(inner)
         if type(value) is tuple:
             return tuple(self._value(item, attributes, path) for item in value)
         if isinstance(value, ModuleType) and value not in path:
-            if _in_library(value.__name__, vars(value).get("__file__")):
+            if in_library(value.__name__, vars(value).get("__file__")):
                 return value
             # Under another name, so that a pickle holds these values and not just the name.
             module = ModuleType(f"{value.__name__} (frozen)")
@@ -138,7 +138,7 @@ class Frozen:
             home = (owner if isinstance(owner, type) else kind).__module__
             imported = home != "__main__" and home in sys.modules  # not a cell's, or `exec`'s
             file = getattr(sys.modules[home], "__file__", None) if imported else home
-            fields = {} if _in_library(home, file) else getattr(owner, "__dict__", {})
+            fields = {} if in_library(home, file) else getattr(owner, "__dict__", {})
             for name in filter(fields.__contains__, attributes):
                 self._names.append((fields, name, fields[name]))
                 if not any(fields[name] is each for each in (*path, value)):

@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
             touch, view = touched[op], op.attrs.get("view")
             box = touch.box() if isinstance(touch, Touch) else None
             for name, axis in (p for p in lengths if any(a.name == p[0] for a in arrays)):
+                along: Sequence[int]
                 if view and axis in view.order:
                     along = [each[view.order.index(axis)] for each in (view.tile, view.steps)]
                 else:
@@ -65,7 +66,7 @@ class Edges:
         for name, domain in domains.items():
             steps = self._steps(name, look)
             self.tiles[name] = sorted({tile for tile, _, _ in steps})
-            wanted = [domain[0], domain[-1], *_marks(steps, domain)]
+            wanted: list[Fraction | int] = [domain[0], domain[-1], *_marks(steps, domain)]
             self.values[name] = list(dict.fromkeys(n for x in wanted for n in around(domain, x)))
 
     def _steps(self, name: str, look: Callable[[Sizes], Tiling | None]) -> list[tuple]:
@@ -104,7 +105,7 @@ class Edges:
         return round(sum(counts.values()))
 
 
-def _marks(steps: Sequence[tuple], domain: Sequence[int]) -> Iterator[Fraction]:
+def _marks(steps: Sequence[tuple], domain: Sequence[int]) -> Iterator[Fraction | int]:
     """The most telling first. The compiler makes other code for 1, and for multiples of 16."""
     steps = [*steps, (ALIGNMENT, 0, Fraction(ALIGNMENT))]
     ends = []

@@ -95,6 +95,7 @@ class Container:
             self._sections[header & 0x7F] = cursor.take(length)
         self.strings = [entry.decode() for entry in self._section(_STRINGS).table("I")]
         self.strings_in_code: list[str] = []  # as opposed to the names of files and scopes
+        self._string_places: dict[bytes, list[int]] = {}  # where their numbers start and end
         self.constants = self._section(_CONSTANTS).table("Q")
         self.types: list[Any] = []
         for entry in self._section(_TYPES).table("I"):
@@ -109,8 +110,22 @@ class Container:
     def code_sections(self) -> list[bytes]:
         return [self._sections[number] for number in (_FUNCTIONS, _CONSTANTS, _TYPES)]
 
+    def code_between_strings(self) -> list[bytes]:
+        """The code sections, less the numbers of the strings read so far: files' names shift those."""
+        functions, *tables = self.code_sections()
+        pieces = []
+        for data, places in (self._string_places or {functions: []}).items():
+            # The body is read apart from the head, where its length stands before it.
+            bodies = (len(body) for body in self._string_places if len(body) < len(data))
+            end = len(data) - sum(n + -(-n.bit_length() // 7) for n in bodies)
+            cuts = [0, *places, end]
+            pieces += [data[a:b] for a, b in zip(cuts[::2], cuts[1::2], strict=True)]
+        return pieces + tables
+
     def string(self, cursor: Cursor) -> str:
+        start = cursor.position
         self.strings_in_code.append(self.strings[cursor.varint()])
+        self._string_places.setdefault(cursor.data, []).extend((start, cursor.position))
         return self.strings_in_code[-1]
 
     def _type(self, cursor: Cursor) -> TileType | ViewType | list[TileType]:

@@ -1,6 +1,7 @@
 """What decides a kernel's machine code, apart from where its source stands."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpulab.errors import CompileError, Location
@@ -32,3 +33,15 @@ def identity_of(bytecode: bytes) -> Identity:
     ]
     parts = container.code_sections(), container.strings_in_code, pattern
     return Identity(hashlib.sha256(repr(parts).encode()).hexdigest(), tuple(numbers))
+
+
+def same_code(first: bytes, second: bytes) -> bool:
+    """Whether they are one program, whatever their files and lines, and any assertion's."""
+
+    def code(bytecode: bytes) -> tuple:
+        container = Container(bytecode)
+        with suppress(CompileError):
+            read_container(container)  # which finds the strings that the code uses
+        return container.code_between_strings(), container.strings_in_code
+
+    return code(first) == code(second)

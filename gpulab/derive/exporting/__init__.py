@@ -1,0 +1,1 @@
+"""`gl.export`: a kernel's own source, with all that it uses, as a module that needs no gpulab."""

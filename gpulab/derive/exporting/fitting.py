@@ -1,0 +1,141 @@
+"""Which other shapes a call's grid and constants fit, found from what its accesses touch.
+
+A length is free if, when it grows, the kernel still reaches as near to the end of each axis, and
+goes no further past one. Any other length, and any in doubt, must stay as it is.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from gpulab.derive.exporting.walks import Length, Walks
+from gpulab.derive.source import general_program
+from gpulab.errors import CompileError, Error
+from gpulab.runtime.binding import is_run_time_number, map_leaves
+from gpulab.runtime.tile_call import TileCall
+from gpulab.tileir.effects import accesses
+
+# Far past any tile or grid, and a multiple of each.
+_GROWTH = 2**32
+
+
+@dataclass
+class FreeLengths:
+    """These may change together, by multiples of `step`. Each has its value in the call."""
+
+    lengths: dict[Length, int]
+    step: int = 1
+
+
+def free_lengths(call: TileCall, grid: Any, numbers: Iterable[int]) -> list[FreeLengths]:
+    """`grid` is sizes or a function. `numbers` are the integers among the kernel's globals."""
+    try:
+        return list(_Fitter(call, grid).free(numbers))
+    except CompileError:  # our reader can't follow the kernel
+        return []
+
+
+class _Fitter:
+    def __init__(self, call: TileCall, grid: Any) -> None:
+        self.call, self.grid, self.walks = call, grid, Walks(call)
+        self.lengths, self.integers = self.walks.lengths, self.walks.integers
+        self.before = self.walks.margins(self.lengths | self.integers, call.grid)
+
+    def free(self, numbers: Iterable[int]) -> Iterator[FreeLengths]:
+        baked = self._baked(numbers)
+        groups = [
+            group
+            for group in self.walks.groups()
+            if self.walks.fixed.isdisjoint(group) and baked.isdisjoint(group.values())
+        ]
+        free = [group for group in groups if self._fits(group, _GROWTH)]
+        # Equal lengths may be one size that the accesses don't show as one, or be given as a number.
+        numbers_given = [{name: value} for name, value in self.integers.items()]
+        for group in groups:
+            if any(group.keys() & each.keys() for each in free):
+                continue
+            others = [each for each in groups + numbers_given if each is not group]
+            equal = [each for each in others if {*each.values()} & {*group.values()}]
+            for partners in (*([each] for each in equal), *[equal] * (len(equal) > 1)):
+                joined = reduce(operator.or_, partners, group)
+                met = [each for each in free if each.keys() & joined.keys()]
+                if self._fits(joined := reduce(operator.or_, met, joined), _GROWTH):
+                    free = [*(each for each in free if each not in met), joined]
+                    break
+        return (FreeLengths(group, step) for group in free if (step := self._step(group)))
+
+    def _step(self, group: Mapping[Length, int]) -> int:
+        """A grid or a loop that rounds down fits only multiples. Next to one, it misses the most.
+
+        It is 0 if no power of two explains what fits.
+        """
+        worst = {side - length for length in group.values() for side in (-1, 1)}
+        if all(self._fits(group, _GROWTH + gain) for gain in worst):
+            return 1
+        powers = (2**bits for bits in range(24, -1, -1))
+        return 2 * next((gain for gain in powers if not self._fits(group, _GROWTH + gain)), 0)
+
+    def _baked(self, numbers: Iterable[int]) -> set[int]:
+        """The constants that may stand for a length: those that equal one, and size no tile."""
+        call, lengths = self.call, set(self.lengths.values())
+        tiles = lambda program: [access.tile for access in accesses(program).values()]
+        baked = set(numbers) - {n for tile in tiles(self.walks.program) for n in tile}
+        for (name, value), kind in zip(call.args.items(), call.kernel.annotations, strict=True):
+            leaves: list[Any] = []
+            map_leaves(lambda _, leaf: leaves.append(leaf), name, value)  # noqa: B023
+            found = lengths & {
+                x for x in leaves if type(x) is int and not is_run_time_number(kind, x)
+            }
+            if found:
+                doubled = map_leaves(lambda _, x: 2 * x if type(x) is int else x, name, value)
+                try:
+                    other = general_program(call.replace(**{name: doubled}))[0]
+                    baked |= found if tiles(other) == tiles(self.walks.program) else set()
+                except Error:
+                    baked |= found
+        return baked
+
+    def _fits(self, group: Mapping[Length, int], gain: int) -> bool:
+        lengths = self.lengths | self.integers | {n: x + gain for n, x in group.items()}
+        try:
+            grid = self.grid(self._args(lengths)) if callable(self.grid) else self.grid
+            sizes = tuple(map(operator.index, grid if isinstance(grid, tuple | list) else [grid]))
+        except Exception:  # the user's function, on what are no real arrays
+            return False
+        after = self.walks.margins(lengths, sizes)
+        return all(after[key] <= max(margin, 0) for key, margin in self.before.items())
+
+    def _args(self, lengths: Mapping[Length, int]) -> dict[str, Any]:
+        arrays = {array.name: array for array in self.call.arrays}
+
+        def resized(name: str, value: Any) -> Any:
+            if name not in arrays:
+                return lengths.get(Length(name), value)
+            return _Resized(value, [lengths[Length(name, i)] for i in range(len(value.shape))])
+
+        return {name: map_leaves(resized, name, x) for name, x in self.call.args.items()}
+
+
+class _Resized:
+    """Passes for the array, with another shape."""
+
+    def __init__(self, array: Any, shape: list[int]) -> None:
+        self._array, self.shape, count = array, tuple(shape), math.prod(shape)
+        by_axis: Callable[..., Any] = lambda axis=None: self.shape if axis is None else shape[axis]
+        self.size = by_axis if callable(getattr(array, "size", None)) else count
+        self.numel = self.nelement = lambda: count
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dtype", "ndim", "dim", "device", "itemsize", "element_size", "is_cuda"):
+            raise AttributeError(name)
+        return getattr(self._array, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._array)

@@ -1,0 +1,135 @@
+"""How far a call's accesses go along each axis, at its own lengths or at others."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpulab.derive.source import general_program
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.binding import is_run_time_number
+from gpulab.runtime.tile_call import TileCall
+from gpulab.tileir.effects import accesses
+from gpulab.tileir.touches import Atom, Form, Touch, TouchedAxis, touches
+from gpulab.tileir.touches.forms import constant, symbol
+
+_HALO_TILES = 2  # that may begin past the end, as a stencil's do
+
+
+class Length(NamedTuple):
+    """Of an array along an axis. With no axis, it is a run-time integer."""
+
+    name: str
+    axis: int | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.axis is None else f"{self.name}.shape[{self.axis}]"
+
+
+class _AxisWalk(NamedTuple):
+    """One access along one axis. `size` is that of the slice which it is in, made from `sizing`."""
+
+    length: Length
+    writes: bool
+    position: Form
+    start: Form
+    size: Form | None
+    sizing: set[Length]
+    is_bare: bool
+
+
+class Walks:
+    """`fixed` are the lengths of the arrays that have an access with no formula."""
+
+    def __init__(self, call: TileCall) -> None:
+        self.call = call
+        self.program = general_program(call)[0]
+        self.lengths = {Length(a.name, i): n for a in call.arrays for i, n in enumerate(a.shape)}
+        self.words: list[Any] = []  # for each of the program's parameters, a length or a number
+        self.integers: dict[Length, int] = {}
+        owners = self._lay_out()
+        self.fixed: set[Length] = set()
+        self.walks: list[_AxisWalk] = []
+        for op, touch in touches(self.program).items():
+            access = accesses(self.program)[op]
+            names = [name for place in access.parameters for name in owners.get(place, [])]
+            axes = [each for each in self.lengths if each.name in names]
+            if isinstance(touch, Touch) and len(touch.axes) == len(axes) and not access.in_list:
+                pairs = zip(axes, touch.axes, strict=True)
+                self.walks += [self._walk(n, axis, touch, access.writes) for n, axis in pairs]
+            else:
+                self.fixed.update(axes)
+
+    def _walk(self, length: Length, axis: TouchedAxis, touch: Touch, writes: bool) -> _AxisWalk:
+        start = axis.position.replaced(lambda atom: constant(0) if atom.name == "lane" else None)
+        atoms = list(axis.size.atoms()) if axis.size else []
+        sizing = {self.words[a.number] for a in atoms if a.name == "parameter"}
+        if (
+            not sizing
+            or not sizing <= self.lengths.keys()
+            or {a.name for a in atoms} != {"parameter"}
+        ):
+            sizing = set()
+        # Only then are the bounds exact, and no guard keeps the access in.
+        plain = all(a.name in ("block", "counter") for atoms, _ in start.terms for a in atoms)
+        is_bare = plain and touch.exact and not touch.when
+        return _AxisWalk(
+            length, writes, axis.position, start, axis.size if sizing else None, sizing, is_bare
+        )
+
+    def _lay_out(self) -> dict[int, list[str]]:
+        """Fills `words`, and gives the names of the arrays behind each pointer."""
+        pairs = zip(self.call.args.items(), self.call.kernel.annotations, strict=True)
+        scalars = [(n, x) for (n, x), kind in pairs if is_run_time_number(kind, x)]
+        if len(scalars) != len(self.call.binding.scalars):
+            scalars = []  # some are inside tuples
+        owners = {}
+        for each in self.call.binding.arguments:
+            if isinstance(each, Array):
+                owners[len(self.words)] = [each.name]
+                self.words += [0, *(Length(each.name, i) for i in range(len(each.shape)))]
+                self.words += each.strides
+            elif isinstance(each, list):
+                owners[len(self.words)] = [item.name for item in each]
+                self.words += [0, len(each)]
+            elif scalars and type((scalar := scalars.pop(0))[1]) is int:
+                self.integers[Length(scalar[0])] = scalar[1]
+                self.words.append(Length(scalar[0]))
+            else:
+                self.words.append(each)
+        return owners
+
+    def groups(self) -> list[dict[Length, int]]:
+        """Axes that the kernel walks in step belong together."""
+        groups = {each: {each} for each in self.lengths}
+        first: dict[Form, Length] = {}
+        for walk in self.walks:
+            moving = Form(tuple(term for term in walk.start.terms if term[0]))
+            leader = first.setdefault(moving, walk.length) if moving.terms else walk.length
+            joined = set().union(*(groups[each] for each in (walk.length, leader, *walk.sizing)))
+            groups.update(dict.fromkeys(joined, joined))
+        distinct = {frozenset(group): None for group in groups.values()}
+        return [{n: x for n, x in self.lengths.items() if n in group} for group in distinct]
+
+    def margins(self, lengths: Mapping[Length, int], grid: tuple[int, ...]) -> dict[Any, int]:
+        """How far short of each axis's end the reads and the writes stop, and how far past it."""
+        grid = (*grid, 1, 1, 1)
+
+        def known(atom: Atom) -> Form | None:
+            if atom.name == "parameter":
+                word = self.words[atom.number]
+                return constant(int(lengths.get(word, word)))
+            if atom.name == "block":
+                return symbol("block", atom.number, 0, max(grid[atom.number] - 1, 0))
+            return constant(grid[atom.number]) if atom.name == "blocks" else None
+
+        margins: dict[Any, int] = {}
+        for place, walk in enumerate(self.walks):
+            last = (walk.size.replaced(known).bounds[1] if walk.size else lengths[walk.length]) - 1
+            lag = min(dict(walk.start.terms).get((), 0), 0)  # as for a left neighbour
+            short = last - walk.position.replaced(known).bounds[1] + lag
+            key = walk.length, walk.writes
+            margins[key] = min(short, margins.get(key, short))
+            if walk.is_bare:
+                tile = (walk.position - walk.start).bounds[1] + 1
+                past = walk.start.replaced(known).bounds[1] - last
+                margins[place] = past // tile - _HALO_TILES
+        return margins
