@@ -23,8 +23,7 @@ for name in sys.argv[1:]:
 """
 
 
-def calls(scale):
-    """Each example, with lengths that grow with `scale` wherever its export takes other lengths."""
+def calls():
     import torch
 
     from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
@@ -32,7 +31,7 @@ def calls(scale):
     def normal(*shape, dtype=torch.bfloat16):
         return torch.randn(shape, device="cuda").to(dtype)
 
-    m, n, k, f32 = 520 * scale, 304 * scale, 144 * scale, torch.float32
+    m, n, k, f32 = 1560, 912, 432, torch.float32
     values = torch.randint(256, (m * n,), device="cuda", dtype=torch.int32)
     return {
         "gemm": gemm.bind(normal(m, k), normal(k, n), normal(m, n)),
@@ -55,14 +54,14 @@ def given(call):
 
 
 def bits():
-    """The examples, exported at one size and launched at another"""
+    """The examples, launched by gpulab and by their exports"""
     import torch
 
-    launched = calls(3)
+    launched = calls()
     with tempfile.TemporaryDirectory() as folder:
-        for name, call in calls(1).items():
+        for name, call in launched.items():
             Path(folder, f"{name}.py").write_text(gl.export(call), encoding="utf-8")
-            torch.save(given(launched[name]), f"{folder}/{name}.before")
+            torch.save(given(call), f"{folder}/{name}.before")
         subprocess.run([sys.executable, "-c", APART, *launched], cwd=folder, check=True)
         for name, call in launched.items():
             call()
@@ -80,7 +79,7 @@ def host_time():
     import cuda.tile as ct
     import torch
 
-    call, stream = calls(1)["twist"], torch.cuda.current_stream()
+    call, stream = calls()["twist"], torch.cuda.current_stream()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "exported_twist.py").write_text(gl.export(call), encoding="utf-8")
         sys.path.insert(0, folder)

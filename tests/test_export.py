@@ -110,11 +110,12 @@ def test_it_compiles_to_the_same_program_without_gpulab(tmp_path):
 
 @pytest.mark.gpu
 def test_it_gives_the_same_bits_without_gpulab(tmp_path):
-    calls, jobs = [*examples("float16"), *cases()], []
-    for call in calls:
+    calls = [*examples("float16"), *cases(), matmul_call(130, 70, 33, dtype="float16")]
+    exported, jobs = [*calls[:-1], matmul_call(64, 64, 64, dtype="float16")], []
+    for call, original in zip(calls, exported, strict=True):
         pairs = zip(call.args.values(), call.kernel.annotations, strict=True)
         given = (value for value, annotation in pairs if not annotation.constant)
-        jobs.append((gl.export(call), [x if np.isscalar(x) else gl.to_numpy(x) for x in given]))
+        jobs.append((gl.export(original), [x if np.isscalar(x) else gl.to_numpy(x) for x in given]))
     for call, theirs in zip(calls, without_gpulab(tmp_path, LAUNCH, jobs), strict=True):
         call()
         assert [gl.to_numpy(a.owner).tobytes() for a in call.arrays] == theirs, call
@@ -337,7 +338,8 @@ def test_helpers_of_other_files_and_cells(shell, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("start", "expression", "words"),
-    [("import threading; LOCK = threading.Lock()", "ct.static_eval(t if LOCK else t)", "`LOCK` is a lock"),
+    [("import threading; LOCK = threading.Lock()", "ct.static_eval(LOCK and t)",
+      "`LOCK` is an object of the class lock"),
      ("LOOP = []; LOOP.append(LOOP)", "t + ct.static_eval(len(LOOP))", "`LOOP` holds itself"),
      ("BIG = list(range(5000))", "t + ct.static_eval(BIG[1])", "`BIG` has 5,000 items"),
      ("f = eval('lambda: 1')", "t + ct.static_eval(f())", "`f` has no source"),
@@ -350,8 +352,21 @@ def test_what_cant_be_exported_is_refused_at_its_line(start, expression, words):
     assert expression in caught.value.location.text
 
 
+def test_a_kernel_that_was_pickled():
+    call = add_call()
+    kernel = pickle.loads(pickle.dumps(call.kernel))
+    assert loaded(kernel[cover].bind(*call.args.values())).prepare(*[zeros(9) for _ in "abc"])[
+        0
+    ] == (1,)
+
+
+def test_the_kernels_own_errors_come_first():
+    with pytest.raises(gl.CompileError, match="calls a lambda from outside"):
+        gl.export(styled("f = lambda t: t", "f(t)")[1].bind(zeros(4)))
+
+
 def test_an_export_that_would_differ_is_refused():
-    start = "import itertools\nN = 3\ndef get(): return globals().get('N', 4)"
+    start = "N = 3\ndef get(): return globals().get('N', 4)"
     kernel = styled(
         f"{start}\nclass C:\n    get = staticmethod(get)", "t + ct.static_eval(C.get())"
     )
@@ -418,6 +433,19 @@ SHAPED = define(
             ct.store(out, (i,), ct.load(x, (i,), (64,)))
 
     @gl.kernel
+    def scaled(x, out, by: tuple[ct.Constant, ct.Constant]):
+        ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (by[0],)) * by[1] / 300)
+
+    @gl.kernel
+    def centred(x, out):
+        mean = ct.sum(ct.load(x, (0,), (128,), padding_mode=ct.PaddingMode.ZERO)) / x.shape[0]
+        ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (32,)) - mean)
+
+    @gl.kernel
+    def prepared(prepared, prepare):
+        ct.store(prepare, (0,), ct.load(prepared, (0,), (4,)))
+
+    @gl.kernel
     def partial_sums(x, out):
         ct.store(out, (ct.bid(0),), ct.sum(ct.load(x, (ct.bid(0),), (64,)), 0, keepdims=True))
     """
@@ -433,6 +461,30 @@ def test_constants_and_numbers_that_stand_for_lengths():
     assert accepted(by_number, lengths, None) == lengths
     assert accepted(by_number, lengths, 64) == [64]
     assert accepted(SHAPED["persistent"][2].bind(zeros(100), zeros(100)), lengths) == lengths
+
+
+@pytest.mark.parametrize(
+    ("n", "by", "free"),
+    [(64, 3, True), (100, 100, False), (100, 0.01, False), (100, 0.1, False), (300, 3, False)],
+)
+def test_a_number_that_was_made_from_a_length_holds_it(n, by, free):
+    call = SHAPED["scaled"][lambda args: ct.cdiv(len(args["x"]), 64)].bind(
+        zeros(n), zeros(n), (64, by)
+    )
+    assert accepted(call, [n, 500]) == [n, 500][: 1 + free]
+
+
+def test_one_access_that_doesnt_follow_a_length_holds_it():
+    call = SHAPED["centred"][lambda args: ct.cdiv(len(args["x"]), 32)].bind(zeros(100), zeros(100))
+    assert accepted(call, [100, 500]) == [100]
+
+
+def test_parameters_may_have_the_names_of_the_modules_functions():
+    launch = loaded(SHAPED["prepared"][0].bind(zeros(4), zeros(4))).launch
+    launch(None, zeros(4), prepare=zeros(4))
+    assert launch.__globals__["prepared_"] is launch.__globals__["prepared"]
+    with pytest.raises(gl.CompileError, match="`launch` is the name of both"):
+        gl.export(define("@gl.kernel\ndef launch(): pass")["launch"][1].bind())
 
 
 def test_a_row_must_fit_its_tile_and_each_block_its_place():

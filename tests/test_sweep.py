@@ -157,6 +157,11 @@ def test_a_make_that_raises_is_a_failure_at_its_line():
     assert "give those as a range or a list" in str(report)
 
 
+def test_a_failure_that_is_met_while_looking_for_the_tiles_counts():
+    report = gl.sweep(lambda n: copies(n) if n != 47 else 1 / 0, {"n": (1, 5000)}, trials=5)
+    assert report.smallest_failure == {"n": 47}
+
+
 def test_a_size_that_doesnt_compile_or_that_asserts_is_a_failure():
     report = gl.sweep(lambda n: add_call(n, T=n), {"n": (1, 64)})
     assert report.smallest_failure == {"n": 3}

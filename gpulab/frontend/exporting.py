@@ -68,6 +68,10 @@ def _reworded(message: str) -> str:
             f"cuTile's compiler has failed here, which is its own fault ({message}). Write this "
             "another way. One known cause is a `for` loop that always returns in its first turn."
         )
+    if not message:
+        return (
+            "cuTile can't compile this. If it calls a lambda from outside, write that with `def`."
+        )
     if found := _ON_ARRAYS.fullmatch(message):
         return (
             f"linalg.{found[1]} works on whole arrays, from the host. "

@@ -12,7 +12,7 @@ from gpulab.graphs.trace import Trace
 from gpulab.measure.checking import Report
 from gpulab.measure.comparing import Comparison
 from gpulab.measure.resources import Resources
-from gpulab.measure.sweeping import Sweep
+from gpulab.measure.size_trials import Sweep
 from gpulab.measure.timing import Timing
 from gpulab.measure.tuning import Tuning
 from gpulab.notebook import markup

@@ -5,20 +5,19 @@ import builtins
 import contextlib
 import itertools
 import keyword
-import sys
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
 from gpulab.derive.exporting import classes, functions
 from gpulab.derive.exporting.libraries import USUAL_NAMES, can_import, home_of, why_not_carried
-from gpulab.derive.exporting.scopes import same_scope
+from gpulab.derive.exporting.ordering import module_text
 from gpulab.derive.exporting.sheets import Sheet
 from gpulab.derive.exporting.values import NoSpelling, literal, spell
 from gpulab.errors import CompileError, Location
 
+_INDICES = 16
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
 
 
@@ -139,6 +138,9 @@ class Bundle:
         else:
             sheet = self.sheet(use.location.file)
             original = sheet.binding(use.called, sheet.tree.body)
+            written = getattr(original, "value", None)
+            if isinstance(written, ast.Constant) and literal(written.value) != literal(value):
+                original = None  # its comment is of another value
             self.statements[name] = sheet.commented(
                 original, f"{name} = {self.expression(value, use)}"
             )
@@ -149,32 +151,24 @@ class Bundle:
             self.defined[id(value)] = name
         return self.defined.get(id(value)) == name
 
+    def numbers(self) -> set[float]:
+        """Those that the statements spell. In a function, those near 1 are indices and factors."""
+        found = set()
+        for text in self.statements.values():
+            [tree] = ast.parse(text).body
+            least = _INDICES if isinstance(tree, ast.FunctionDef) else 0
+            values = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+            found |= {
+                x
+                for x in values
+                if type(x) in (int, float) and not (least and 1 / least <= x <= least)
+            }
+        return found
+
     def text(self) -> str:
-        """Imports, values and then definitions. Each comes after those that it runs."""
         self.complete()
-        trees = {name: ast.parse(text).body for name, text in self.statements.items()}
-        is_block = lambda name: not isinstance(trees[name][0], ast.Assign)
-        order: dict[str, None] = {}
-
-        def place(name: str, path: tuple[str, ...]) -> None:
-            if name in trees and name not in order and name not in path:
-                for node in same_scope(trees[name]):
-                    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-                        place(node.id, (*path, name))
-                order[name] = None
-
-        for name in sorted(filter(trees.__contains__, self.values), key=is_block):
-            place(name, ())
-        imports = sorted(self.imports, key=lambda line: (line.startswith("from"), line))
-        is_pythons = lambda line: line.split()[1].partition(".")[0] in sys.stdlib_module_names
-        groups = [filter(is_pythons, imports), itertools.filterfalse(is_pythons, imports)]
-        head = "\n\n".join(filter(None, map("\n".join, groups)))
-        return head + "".join(self._spaced(list(order), is_block)) + "\n"
-
-    def _spaced(self, order: list[str], is_block: Any) -> Iterator[str]:
-        for before, name in zip([None, *order], order, strict=False):
-            wide = is_block(name) or (before and is_block(before))
-            yield "\n" * (3 if wide else 1 if before else 2) + self.statements[name]
+        names = filter(self.statements.__contains__, self.values)
+        return module_text(self.imports, {name: self.statements[name] for name in names})
 
 
 def _aliased(line: str, own: str, name: str) -> str:

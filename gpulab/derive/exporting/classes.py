@@ -5,6 +5,7 @@ methods are cut from the source, and its comments if they can be found.
 """
 
 import ast
+import builtins
 import dataclasses
 import enum
 import inspect
@@ -77,6 +78,7 @@ def _fields(
 
     def annotation(key: str) -> str:
         given = annotations.get(key, object)
+        given = vars(builtins).get(given, object) if isinstance(given, str) else given
         return f": {spell(key, given if home_of(given) else object)}"
 
     if issubclass(kind, enum.Enum):

@@ -19,7 +19,7 @@ from gpulab.runtime.tile_call import TileCall, require_tiled
 from gpulab.tileir.identity import same_code
 
 _TRIED = "It was compiled, and gave the same Tile IR as the original."
-_UNTRIED = "It was not compiled: the original had been given no arguments yet."
+_UNTRIED = "It was not compiled, since the original as it stood had not been, for any arguments."
 
 
 def export(what: ct.kernel | Call, /) -> str:

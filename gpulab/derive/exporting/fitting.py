@@ -14,8 +14,10 @@ from typing import Any
 from gpulab.derive.exporting.walks import Length, Walks
 from gpulab.derive.source import general_program
 from gpulab.errors import CompileError, Error
-from gpulab.runtime.binding import is_run_time_number, map_leaves
+from gpulab.frontend.cutile import Annotation
+from gpulab.runtime.binding import map_leaves, parts_of
 from gpulab.runtime.tile_call import TileCall
+from gpulab.tileir import Program
 from gpulab.tileir.effects import accesses
 
 # Far past any tile or grid, and a multiple of each.
@@ -30,8 +32,8 @@ class FreeLengths:
     step: int = 1
 
 
-def free_lengths(call: TileCall, grid: Any, numbers: Iterable[int]) -> list[FreeLengths]:
-    """`grid` is sizes or a function. `numbers` are the integers among the kernel's globals."""
+def free_lengths(call: TileCall, grid: Any, numbers: Iterable[float]) -> list[FreeLengths]:
+    """`grid` is sizes or a function. `numbers` are those in the kernel's source and globals."""
     try:
         return list(_Fitter(call, grid).free(numbers))
     except CompileError:  # our reader can't follow the kernel
@@ -42,9 +44,8 @@ class _Fitter:
     def __init__(self, call: TileCall, grid: Any) -> None:
         self.call, self.grid, self.walks = call, grid, Walks(call)
         self.lengths, self.integers = self.walks.lengths, self.walks.integers
-        self.before = self.walks.margins(self.lengths | self.integers, call.grid)
 
-    def free(self, numbers: Iterable[int]) -> Iterator[FreeLengths]:
+    def free(self, numbers: Iterable[float]) -> Iterator[FreeLengths]:
         baked = self._baked(numbers)
         groups = [
             group
@@ -78,25 +79,26 @@ class _Fitter:
         powers = (2**bits for bits in range(24, -1, -1))
         return 2 * next((gain for gain in powers if not self._fits(group, _GROWTH + gain)), 0)
 
-    def _baked(self, numbers: Iterable[int]) -> set[int]:
-        """The constants that may stand for a length: those that equal one, and size no tile."""
-        call, lengths = self.call, set(self.lengths.values())
-        tiles = lambda program: [access.tile for access in accesses(program).values()]
-        baked = set(numbers) - {n for tile in tiles(self.walks.program) for n in tile}
-        for (name, value), kind in zip(call.args.items(), call.kernel.annotations, strict=True):
-            leaves: list[Any] = []
-            map_leaves(lambda _, leaf: leaves.append(leaf), name, value)  # noqa: B023
-            found = lengths & {
-                x for x in leaves if type(x) is int and not is_run_time_number(kind, x)
-            }
-            if found:
-                doubled = map_leaves(lambda _, x: 2 * x if type(x) is int else x, name, value)
-                try:
-                    other = general_program(call.replace(**{name: doubled}))[0]
-                    baked |= found if tiles(other) == tiles(self.walks.program) else set()
-                except Error:
-                    baked |= found
+    def _baked(self, numbers: Iterable[float]) -> set[int]:
+        """The lengths that a constant may stand for, other than one that sizes a tile."""
+        tiles = _tiles(self.walks.program)
+        sizes = {n for tile in tiles for n in tile}
+        baked = {n for x in numbers for n in _meant(x) if type(x) is float or x not in sizes}
+        for part in self.call.kernel.forms.parts(self.call.values):
+            for value in set(_constants(*part)):
+                meant = _meant(value) & set(self.lengths.values())
+                if meant and not (value in sizes and self._retiles(part[0], value, tiles)):
+                    baked |= meant
         return baked
+
+    def _retiles(self, name: str, value: float, tiles: list[tuple[int, ...]]) -> bool:
+        """Whether the tiles change when this value, in that argument, is doubled."""
+        double = lambda _, x: 2 * x if type(x) is int and x == value else x
+        try:
+            other = self.call.replace(**{name: map_leaves(double, name, self.call.args[name])})
+            return _tiles(general_program(other)[0]) != tiles
+        except Error:
+            return False
 
     def _fits(self, group: Mapping[Length, int], gain: int) -> bool:
         lengths = self.lengths | self.integers | {n: x + gain for n, x in group.items()}
@@ -106,7 +108,7 @@ class _Fitter:
         except Exception:  # the user's function, on what are no real arrays
             return False
         after = self.walks.margins(lengths, sizes)
-        return all(after[key] <= max(margin, 0) for key, margin in self.before.items())
+        return all(after[key] <= max(margin, 0) for key, margin in self.walks.own_margins.items())
 
     def _args(self, lengths: Mapping[Length, int]) -> dict[str, Any]:
         arrays = {array.name: array for array in self.call.arrays}
@@ -117,6 +119,25 @@ class _Fitter:
             return _Resized(value, [lengths[Length(name, i)] for i in range(len(value.shape))])
 
         return {name: map_leaves(resized, name, x) for name, x in self.call.args.items()}
+
+
+def _tiles(program: Program) -> list[tuple[int, ...]]:
+    return [access.tile for access in accesses(program).values()]
+
+
+def _constants(name: str, annotation: Annotation, value: Any) -> Iterator[float]:
+    for part in parts_of(name, annotation, value) or ():
+        yield from _constants(*part)
+    if type(value) in (int, float) and annotation.constant:
+        yield value
+
+
+def _meant(number: float) -> set[int]:
+    """The lengths that it may have been made from: n itself, 1 / n or 1 / sqrt(n)."""
+    if not 2**-32 < number < 2**62:
+        return set()
+    guesses = number, 1 / number, number**-2
+    return {round(n) for n in guesses if math.isclose(n, round(n), rel_tol=1e-7)}
 
 
 class _Resized:

@@ -9,7 +9,7 @@ import typing
 from collections import ChainMap
 from collections.abc import Iterable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import cuda.tile as ct
@@ -164,7 +164,7 @@ def _is_library(name: str) -> bool:
 
 def _needs_only_libraries(value: Any) -> bool:
     def named(each: Any) -> str | None:
-        return "module" if can_import(each) else None
+        return "name" if each is NoneType or can_import(each) else None
 
     try:
         return bool(spell(value, named))

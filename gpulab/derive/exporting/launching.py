@@ -44,8 +44,16 @@ class LaunchWriter:
         self._stream, self._sizes, self._args = map(self._unused, ("stream", "blocks", "args"))
         hidden = frozenset((*self.parameters, self._stream, self._sizes, self._args))
         self._use = Use(kernel, call.code().origin, hidden)
-        if clash := hidden & {kernel, NAMES[0]}:
-            raise self._named(min(clash)).refusal("is both a parameter and a name in the module")
+
+    def _visible(self, name: str) -> str:
+        """A global's name, or an alias of it if a parameter has that name too."""
+        alias = name
+        while alias in self._use.hidden or (alias != name and alias in self.bundle.values):
+            alias += "_"
+        if alias != name:
+            self.bundle.values[alias] = self.bundle.values[name]
+            self.bundle.statements[alias] = f"{alias} = {name}"
+        return alias
 
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in (*self.parameters, self.kernel) else name
@@ -58,7 +66,7 @@ class LaunchWriter:
 
     def write(self) -> list[str]:
         """Gives the parameters."""
-        numbers = [value for value in self.bundle.values.values() if type(value) is int]
+        numbers = self.bundle.numbers()
         grid, ending = self._grid()
         lines = [line for part in self._parts for line in self._structure(*part)]
         lines += [*self._shapes(free_lengths(self.call, grid, numbers)), *self._overlaps(), *ending]
@@ -68,13 +76,13 @@ class LaunchWriter:
             '"""The grid and the kernel\'s arguments. It refuses what they don\'t fit."""',
             *lines,
         )
-        grid, args = self._sizes, self._args
+        grid, args, kernel = self._sizes, self._args, self._visible(self.kernel)
         self.bundle.statements["launch"] = _function(
             f"launch({', '.join([self._stream, *self._signature()])})",
             f'"""Launches {self.kernel} on the stream, with the exported grid and constants."""',
-            f"{grid}, {args} = prepare({', '.join(self.parameters)})",
+            f"{grid}, {args} = {self._visible('prepare')}({', '.join(self.parameters)})",
             f"if 0 not in {grid}:",
-            f"    {self._spell(ct)}.launch({self._stream}, {grid}, {self.kernel}, {args})",
+            f"    {self._spell(ct)}.launch({self._stream}, {grid}, {kernel}, {args})",
         )
         return self.parameters
 

@@ -20,7 +20,7 @@ _MAX_DEPTH = 32
 
 
 class NoSpelling(Exception):
-    """Its argument goes on from the name of what holds the value, as in "is a Lock"."""
+    """Its argument goes on from the name of what holds the value, as in "holds itself"."""
 
 
 def literal(value: Any) -> str | None:
@@ -82,7 +82,7 @@ def spell(value: Any, named: Callable[[Any], str | None], depth: int = 0) -> str
         return call(kind, **{name: getattr(value, name) for name in fields})
     if kind is ct.ByTarget:
         return call(kind, **cutile.by_target_keywords(value))
-    if kind is SimpleNamespace:
+    if kind in (SimpleNamespace, ct.ConstantAnnotation):
         return call(kind, **vars(value))
     if kind is functools.partial:
         return call(kind, value.func, *value.args, **value.keywords)
@@ -94,7 +94,7 @@ def spell(value: Any, named: Callable[[Any], str | None], depth: int = 0) -> str
         return _annotation(value, inner)
     if isinstance(value, ModuleType):
         raise NoSpelling(f"is the module {value.__name__}, used other than by its attributes")
-    raise NoSpelling(f"{'holds' if depth else 'is'} a {kind.__name__}, which has no source")
+    raise NoSpelling(f"{'holds' if depth else 'is'} an object of the class {kind.__name__}")
 
 
 def _annotation(value: Any, inner: Callable[[Any], str]) -> str:

@@ -11,6 +11,7 @@ from gpulab.tileir.effects import accesses
 from gpulab.tileir.touches import Atom, Form, Touch, TouchedAxis, touches
 from gpulab.tileir.touches.forms import constant, symbol
 
+_LONGEST_TAIL = 2**24
 _HALO_TILES = 2  # that may begin past the end, as a stencil's do
 
 
@@ -44,6 +45,7 @@ class Walks:
         self.program = general_program(call)[0]
         self.lengths = {Length(a.name, i): n for a in call.arrays for i, n in enumerate(a.shape)}
         self.words: list[Any] = []  # for each of the program's parameters, a length or a number
+        self._spans: dict[int, bool] = {}
         self.integers: dict[Length, int] = {}
         owners = self._lay_out()
         self.fixed: set[Length] = set()
@@ -57,6 +59,7 @@ class Walks:
                 self.walks += [self._walk(n, axis, touch, access.writes) for n, axis in pairs]
             else:
                 self.fixed.update(axes)
+        self.own_margins = self.margins(self.lengths | self.integers, call.grid)
 
     def _walk(self, length: Length, axis: TouchedAxis, touch: Touch, writes: bool) -> _AxisWalk:
         start = axis.position.replaced(lambda atom: constant(0) if atom.name == "lane" else None)
@@ -128,6 +131,9 @@ class Walks:
             short = last - walk.position.replaced(known).bounds[1] + lag
             key = walk.length, walk.writes
             margins[key] = min(short, margins.get(key, short))
+            # An access that spans the axis in the call must go on doing so, but for a tail.
+            if self._spans.setdefault(place, short <= 0):
+                margins[place, "alone"] = short - _LONGEST_TAIL
             if walk.is_bare:
                 tile = (walk.position - walk.start).bounds[1] + 1
                 past = walk.start.replaced(known).bounds[1] - last

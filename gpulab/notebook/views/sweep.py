@@ -2,7 +2,7 @@
 
 from html import escape
 
-from gpulab.measure.sweeping import Sweep
+from gpulab.measure.size_trials import Sweep
 from gpulab.notebook import markup
 from gpulab.notebook.views.checks import findings_html
 
