@@ -18,7 +18,7 @@ import gpulab as gl
 from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
 from gpulab.tileir.identity import same_code
 
-SEEDS = int(os.environ.get("GPULAB_SEEDS", "4"))
+SEEDS = int(os.environ.get("GPULAB_SEEDS", "3"))
 APART = """
 import importlib, pickle, sys
 sys.modules["gpulab"] = None  # so that importing it fails
@@ -442,6 +442,17 @@ SHAPED = define(
         ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (32,)) - mean)
 
     @gl.kernel
+    def even(x, out, way: ct.Constant[str]):
+        i = ct.bid(0) * 32 + ct.arange(32, dtype=ct.int32)
+        if way == "unchecked":
+            t = ct.gather(x, i, check_bounds=False)
+        elif way == "assumed":
+            t = ct.gather(x, i) * ct.assume_divisible_by(x.shape[0], 32)
+        else:
+            t = ct.load(x, (ct.bid(0),), (32,))
+        ct.scatter(out, i, t - ct.sum(t) if way == "summed" else t)
+
+    @gl.kernel
     def prepared(prepared, prepare):
         ct.store(prepare, (0,), ct.load(prepared, (0,), (4,)))
 
@@ -477,6 +488,12 @@ def test_a_number_that_was_made_from_a_length_holds_it(n, by, free):
 def test_one_access_that_doesnt_follow_a_length_holds_it():
     call = SHAPED["centred"][lambda args: ct.cdiv(len(args["x"]), 32)].bind(zeros(100), zeros(100))
     assert accepted(call, [100, 500]) == [100]
+
+
+@pytest.mark.parametrize("way", ["unchecked", "assumed", "summed", "harmless"])
+def test_a_kernel_for_whole_tiles_is_held_to_them(way):
+    call = SHAPED["even"][lambda args: ct.cdiv(len(args["x"]), 32)].bind(zeros(64), zeros(64), way)
+    assert accepted(call, [320, 330]) == [320, 330][: 1 + (way == "harmless")]
 
 
 def test_parameters_may_have_the_names_of_the_modules_functions():

@@ -153,16 +153,13 @@ class Bundle:
 
     def numbers(self) -> set[float]:
         """Those that the statements spell. In a function, those near 1 are indices and factors."""
-        found = set()
+        found: set[float] = set()
         for text in self.statements.values():
             [tree] = ast.parse(text).body
-            least = _INDICES if isinstance(tree, ast.FunctionDef) else 0
-            values = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-            found |= {
-                x
-                for x in values
-                if type(x) in (int, float) and not (least and 1 / least <= x <= least)
-            }
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Constant) and isinstance(x := node.value, int | float):
+                    is_index = isinstance(tree, ast.FunctionDef) and 1 / _INDICES <= x <= _INDICES
+                    found.update(() if is_index or isinstance(x, bool) else [x])
         return found
 
     def text(self) -> str:

@@ -66,7 +66,10 @@ class _Fitter:
                 if self._fits(joined := reduce(operator.or_, met, joined), _GROWTH):
                     free = [*(each for each in free if each not in met), joined]
                     break
-        return (FreeLengths(group, step) for group in free if (step := self._step(group)))
+        for group in free:
+            units = (self.walks.multiples.get(length, 1) for length in group)
+            if step := math.lcm(self._step(group), *units):
+                yield FreeLengths(group, step)
 
     def _step(self, group: Mapping[Length, int]) -> int:
         """A grid or a loop that rounds down fits only multiples. Next to one, it misses the most.

@@ -140,8 +140,8 @@ class LaunchWriter:
             f"return {blocks}, {self._spell(tuple)}({self._args}.values())",
         ]
 
-    def _need(self, condition: str, shown: str = "") -> str:
-        given = [condition, literal(shown or condition) or ""]
+    def _need(self, condition: str) -> str:
+        given = [condition, literal(condition) or ""]
         return _wrapped(f"{self._spell(guards._require)}(", given, ")")
 
     def _structure(self, name: str, annotation: Annotation, value: Any) -> Iterator[str]:

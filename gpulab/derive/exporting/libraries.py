@@ -1,6 +1,7 @@
 """What an export imports, and what it must carry along as source."""
 
 import sys
+from itertools import accumulate
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -38,15 +39,13 @@ def home_of(value: Any) -> tuple[ModuleType, str] | None:
     """A module that offers this very object, and its name there. The outermost is the public one."""
     if name := next((each for each in ct.__all__ if getattr(ct, each, None) is value), None):
         return ct, name
-    own = getattr(value, "__name__", None) or str(type(value).__name__ == "dtype" and value)
-    homes = getattr(value, "__module__", None) or type(value).__module__
-    if not isinstance(own, str) or not isinstance(homes, str):
+    own = str(value) if type(value).__name__ == "dtype" else getattr(value, "__name__", None)
+    home = getattr(value, "__module__", None) or type(value).__module__
+    if not isinstance(own, str) or not isinstance(home, str):
         return None
-    name, parts = own.rpartition(".")[2], homes.split(".")
-    outer_first = [".".join(parts[: count + 1]) for count in range(len(parts))]
-    for module in map(
-        sys.modules.get, [homes.lstrip("_"), *outer_first][not homes.startswith("_") :]
-    ):
+    name, outer_first = own.rpartition(".")[2], accumulate(home.split("."), "{}.{}".format)
+    public = [home.lstrip("_")] if home.startswith("_") else []  # as `operator` is for `_operator`
+    for module in map(sys.modules.get, (*public, *outer_first)):
         if module and vars(module).get(name) is value and can_import(module):
             return module, name
     return None

@@ -98,7 +98,7 @@ class Sheet:
         whole = {}
         for node, text in edits.items():
             outermost, above = None, node
-            while above := self.parents.get(above):  # type: ignore[assignment]
+            while above := self.parents.get(above):
                 outermost = above if isinstance(above, ast.JoinedStr) else outermost
             if outermost is None:
                 whole[node] = text

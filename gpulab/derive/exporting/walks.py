@@ -1,5 +1,6 @@
 """How far a call's accesses go along each axis, at its own lengths or at others."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from gpulab.derive.source import general_program
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.binding import is_run_time_number
 from gpulab.runtime.tile_call import TileCall
+from gpulab.tileir import Kind, Op
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.touches import Atom, Form, Touch, TouchedAxis, touches
 from gpulab.tileir.touches.forms import constant, symbol
@@ -38,13 +40,17 @@ class _AxisWalk(NamedTuple):
 
 
 class Walks:
-    """`fixed` are the lengths of the arrays that have an access with no formula."""
+    """`fixed` are the lengths of the arrays that have an access with no formula.
+
+    `multiples` has what a length must stay a multiple of, lest a ragged tile do harm.
+    """
 
     def __init__(self, call: TileCall) -> None:
         self.call = call
         self.program = general_program(call)[0]
         self.lengths = {Length(a.name, i): n for a in call.arrays for i, n in enumerate(a.shape)}
         self.words: list[Any] = []  # for each of the program's parameters, a length or a number
+        self.multiples: dict[Length, int] = {}
         self._spans: dict[int, bool] = {}
         self.integers: dict[Length, int] = {}
         owners = self._lay_out()
@@ -56,9 +62,14 @@ class Walks:
             axes = [each for each in self.lengths if each.name in names]
             if isinstance(touch, Touch) and len(touch.axes) == len(axes) and not access.in_list:
                 pairs = zip(axes, touch.axes, strict=True)
-                self.walks += [self._walk(n, axis, touch, access.writes) for n, axis in pairs]
+                walks = [self._walk(n, axis, touch, access.writes) for n, axis in pairs]
+                self._guard_edges(op, touch, walks)
+                self.walks += walks
             else:
                 self.fixed.update(axes)
+        for op in self.program.body.find(Kind.ASSUME):
+            given = dict(zip(self.program.body.parameters, self.words, strict=True))
+            self._hold(given.get(op.inputs[0]), op.attrs["divisor"])
         self.own_margins = self.margins(self.lengths | self.integers, call.grid)
 
     def _walk(self, length: Length, axis: TouchedAxis, touch: Touch, writes: bool) -> _AxisWalk:
@@ -77,6 +88,19 @@ class Walks:
         return _AxisWalk(
             length, writes, axis.position, start, axis.size if sizing else None, sizing, is_bare
         )
+
+    def _guard_edges(self, op: Op, touch: Touch, walks: list[_AxisWalk]) -> None:
+        """An unchecked access would leave its array, and undefined padding may reach a sum."""
+        view, folds = op.attrs.get("view"), self.program.body.find(Kind.FOLD | Kind.MATMUL)
+        undefined = view and view.padding is None and op.kind is Kind.LOAD and folds
+        for walk, axis in zip(walks, touch.axes, strict=True):
+            if undefined or (axis.size is None and not touch.when):
+                self._hold(walk.length, (walk.position - walk.start).bounds[1] + 1)
+
+    def _hold(self, length: Any, unit: int) -> None:
+        """Unless the call itself shows that the kernel is meant for other lengths."""
+        if length in self.lengths and self.lengths[length] % unit == 0:
+            self.multiples[length] = math.lcm(unit, self.multiples.get(length, 1))
 
     def _lay_out(self) -> dict[int, list[str]]:
         """Fills `words`, and gives the names of the arrays behind each pointer."""
