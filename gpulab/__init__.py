@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpulab.graphs.trace import Trace
     from gpulab.measure.checking import check
     from gpulab.measure.comparing import compare
+    from gpulab.measure.debugging import debug
     from gpulab.measure.resources import inspect
     from gpulab.measure.sweeping import sweep
     from gpulab.measure.timing import bench
@@ -42,6 +43,7 @@ _HOMES = {
     "compare": "measure.comparing",
     "check": "measure.checking",
     "sweep": "measure.sweeping",
+    "debug": "measure.debugging",
     "tune": "measure.tuning",
     "export": "derive.exporting.export",
     "cfunc": "callbacks.functions",
@@ -74,6 +76,7 @@ __all__ = [
     "cfunc",
     "check",
     "compare",
+    "debug",
     "export",
     "get",
     "inspect",

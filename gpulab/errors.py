@@ -60,6 +60,8 @@ class CompileError(Error):
 class LaunchError(Error):
     """The arguments or the grid don't fit the kernel, or the kernel failed while it ran."""
 
+    block: tuple[int, ...] = ()  # one in which it failed, if the CPU backend saw that
+
 
 class DeviceError(Error):
     """The work needs a device, or a tool for one, that is missing or no longer usable."""

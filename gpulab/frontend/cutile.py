@@ -7,6 +7,9 @@ from types import FunctionType
 from typing import Any
 
 import cuda.tile as ct
+from cuda.tile._ir.core_ops import sym2var
+from cuda.tile._ir.ir import Builder
+from cuda.tile._ir.type import var2sym
 from cuda.tile.compilation import CallingConvention, KernelSignature
 
 from gpulab import forking
@@ -78,3 +81,24 @@ def signature(parameters: Sequence[Any], symbol: str) -> KernelSignature:
     result = KernelSignature((), CallingConvention.cutile_python_v3(), symbol)
     object.__setattr__(result, "parameters", tuple(parameters))
     return result
+
+
+def evaluable(value: Any) -> Any:
+    """In tile code: the value if `ct.static_eval` can take it, and None for a list or a tiled view."""
+
+
+def _evaluable(_: Any, variable: Any) -> Any:
+    try:
+        var2sym(variable)
+    except ct.TileTypeError:
+        return sym2var(None)
+    return variable
+
+
+vars(_evaluable)["_is_coroutine"] = False
+vars(evaluable)["_cutile_custom_implementation_handler"] = _evaluable
+
+
+def compiles_a_fold() -> bool:
+    """Inside `ct.static_eval`: whether the code is a reduce's or a scan's, which may have no effect."""
+    return Builder.get_current().block_restriction is not None

@@ -1,7 +1,8 @@
 """`gl.check`: whether a call is right."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
@@ -9,6 +10,7 @@ from gpulab.errors import LaunchError
 from gpulab.frontend.grids import padded
 from gpulab.measure.closeness import Precision
 from gpulab.measure.copies import Copy
+from gpulab.measure.debugger import Debugger, Origin
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.mismatch import Comparer
 from gpulab.results import Result, listed, percent
@@ -23,11 +25,18 @@ class Report(Result):
     """True if it has no findings, so `assert gl.check(...)` works.
 
     `coverage` is the share of blocks that were checked. `notes` say what else was or wasn't.
+    `origins` has, under its note, where a NaN or an infinity starts in an array with no `expect`.
     """
 
     findings: tuple[Finding, ...]
     coverage: float
     notes: tuple[str, ...] = ()
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
+    # Holds the arrays from before the launch, if there is something to look into.
+    debugger: ClassVar[Debugger | None] = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"debugger": None}
 
     @property
     def ok(self) -> bool:
@@ -110,8 +119,14 @@ def check(
         )
     elif left := written - set(expected):
         notes.append(f"`expect` leaves out {_listed(left)}, which the kernel also writes.")
-    findings = (f for f in checked.findings + comparer.findings if f.kind not in ignored)
-    return Report(tuple(findings), checked.coverage, tuple(notes + comparer.notes))
+    findings = tuple(f for f in checked.findings + comparer.findings if f.kind not in ignored)
+    tracing = comparer.origins
+    origins = dict(tracing.of_unjudged(written - set(expected if answer else ()), answer))
+    notes = [*origins, *tracing.problems, *notes, *comparer.notes]
+    report = Report(findings, checked.coverage, tuple(notes), origins)
+    if findings or origins:
+        vars(report)["debugger"] = tracing.to_keep()
+    return report
 
 
 def _listed(names: Iterable[str]) -> str:

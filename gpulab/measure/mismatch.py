@@ -13,6 +13,7 @@ from gpulab.errors import Location
 from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
 from gpulab.measure.expecting import Expected
+from gpulab.measure.origins import Origins
 from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
@@ -34,6 +35,7 @@ class Comparer:
 
     def __init__(self, call: TileCall, precision: Precision, checked: Checked) -> None:
         self.call, self.precision, self.checked = call, precision, checked
+        self.origins = Origins(call, checked)
         self.unordered = {buffer.name for buffer in Parameters.of(call).unordered()}
         self.findings: list[Finding] = []
         self.notes: list[str] = []
@@ -82,13 +84,18 @@ class Comparer:
             f"(rtol {tolerance.rtol:.2g}, atol {allowed:.2g})."
         )
         location, blocks = writers_of(self.call, name, element)
-        if factor:
+        written, origin = f" Block {blocks[0]} wrote it." if blocks else "", None
+        if not from_cpu and not np.isfinite(got[element]):
+            origin = self.origins.of_wrong(name, element, blocks, shown)
+        if origin:
+            location, blocks = origin.location or location, (origin.block,)
+            written, cure = "", origin.message
+        elif factor:
             cure = f"As a whole it is {closeness.times(factor)} {source}, which rounding doesn't explain."
         elif from_cpu:
             cure = _UNDEFINED if tolerance.slack is None else f"{_AMPLIFIED} {_UNDEFINED}"
         else:
             cure = self._hint(name, element, location, got, expected, shown, tolerance)
-        written = f" Block {blocks[0]} wrote it." if blocks else ""
         message = f"{fact} The worst is {worst}.{written} {cure}"
         self.findings.append(
             Finding("mismatch", location, name, message, element, blocks, count, _heat(shown))

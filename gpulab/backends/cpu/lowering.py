@@ -40,6 +40,7 @@ class Exit:
 
 class Lowering(ABC):
     elements_at_once = _ELEMENTS_AT_ONCE
+    prints = True  # whether the print ops that it keeps give lines of text
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -96,7 +97,7 @@ class Lowering(ABC):
         tiles = (value for op in ops for value in (*op.results, *op.inputs) if self.computes(value))
         largest = max((value.type.size for value in tiles), default=1)
         blocks = min(max(self.elements_at_once // largest, 1), _MAX_BLOCKS_AT_ONCE)
-        if any(op.kind is Kind.PRINT for op in ops):
+        if self.prints and any(op.kind is Kind.PRINT for op in ops):
             blocks = 1  # so that each block's lines stay together
         elif any(op.kind in Kind.LOOP and self.synchronizes(op) for op in ops):
             blocks = min(blocks, _MAX_BLOCKS_THAT_WAIT)

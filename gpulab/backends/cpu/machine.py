@@ -29,8 +29,6 @@ _MAX_RESIDENT_ELEMENTS = 2**25
 class Hang(LaunchError):
     """The kernel would never end. `block` is one that is stuck."""
 
-    block: tuple[int, ...] = ()
-
 
 @dataclass
 class Lowered:
@@ -78,6 +76,14 @@ class Machine:
             shape = [-1 if a == axis else 1 for a in range(3)]
             values[slot] = np.arange(span.start, span.stop, dtype=np.int32).reshape(shape)
         return Batch(self, (len(z), len(y), len(x)), values)
+
+    def batch_at(self, numbers: range) -> Batch:
+        """The blocks at these places in the grid, with x counting fastest."""
+        values = list(self._values)
+        indices = np.unravel_index(numbers, self.grid, order="F")
+        for slot, index in zip(INDEX_SLOTS, indices, strict=True):
+            values[slot] = index.astype(np.int32).reshape(1, 1, -1)
+        return Batch(self, (1, 1, len(numbers)), values)
 
     def sample(self, enough: Callable[[], bool], in_order: bool) -> Iterator[Batch]:
         """Batches from all over the grid, or from its start: two, and then until `enough()`."""

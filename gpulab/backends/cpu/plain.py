@@ -245,7 +245,9 @@ class Plain(Lowering):
                 each = np.broadcast_to(holds.reshape(*holds.shape[:3], -1).all(-1), batch.shape)
                 block = batch.machine.block(int(batch.numbers()[~each].min()))
                 reason = f": {op.attrs['text']}" if op.attrs["text"] else "."
-                raise LaunchError(f"An assertion failed in block {block}{reason}", op.location)
+                error = LaunchError(f"An assertion failed in block {block}{reason}", op.location)
+                error.block = block
+                raise error
 
         return step
 

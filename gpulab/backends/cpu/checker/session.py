@@ -11,7 +11,7 @@ from gpulab.backends.cpu.checker.findings import Finding, subscript
 from gpulab.backends.cpu.checker.ordering import Ordering
 from gpulab.backends.cpu.checker.races import PLAIN_WRITE, sort_of
 from gpulab.backends.cpu.checker.steps import Checking, OutOfWork
-from gpulab.backends.cpu.checker.watch import Watch
+from gpulab.backends.cpu.checker.watch import NotFinite, Watch
 from gpulab.backends.cpu.footprint import Footprint
 from gpulab.backends.cpu.machine import Hang, Machine
 from gpulab.backends.cpu.parameters import Parameters
@@ -31,7 +31,8 @@ class Checked:
     """`final(buffer)` marks the elements that hold the whole launch's answer. None is all.
 
     `padded` has the loads that made use of their padding, with its value. `skipped` marks, by
-    name, the elements that the data told the kernel to leave.
+    name, the elements that the data told the kernel to leave. `not_finite` and `first_nan` are the
+    watch's.
     """
 
     findings: list[Finding]
@@ -41,6 +42,8 @@ class Checked:
     coverage: float
     ended: bool
     final: Callable[[Array], np.ndarray | None]
+    not_finite: dict[str, NotFinite]
+    first_nan: int
 
 
 def check_launch(
@@ -49,12 +52,14 @@ def check_launch(
     fresh: Callable[[], Sequence[Argument]],
     limit_turns: bool,
     max_work: float = math.inf,
+    seek_nan: bool = False,
 ) -> Checked:
     """`fresh` gives arguments that hold their first values. The run changes the last it gave.
 
     With `max_work`, in elements computed, the run also stops in the middle of a block.
     """
-    run = _CheckedRun(Parameters(program, fresh()), grid, None, limit_turns, max_work)
+    given = limit_turns, max_work, seek_nan
+    run = _CheckedRun(Parameters(program, fresh()), grid, None, *given)
     accesses = run.watch.accesses.values()
     if (
         any(finding.kind == "race" for finding in run.watch.findings.values())
@@ -62,10 +67,11 @@ def check_launch(
         and any(access.releases for access in accesses)
     ):
         # Following releases is slow, so it is done only if they might explain a conflict.
-        run = _CheckedRun(Parameters(program, fresh()), grid, Ordering(), limit_turns, max_work)
+        run = _CheckedRun(Parameters(program, fresh()), grid, Ordering(), *given)
     findings = [*run.watch.findings.values(), *([run.hang] if run.hang else run.unwritten())]
+    watch, reach = run.watch, (run.coverage, run.ended, run.final)
     return Checked(
-        findings, run.notes, run.watch.padded, run.skipped, run.coverage, run.ended, run.final
+        findings, run.notes, watch.padded, run.skipped, *reach, watch.not_finite, watch.first_nan
     )
 
 
@@ -77,11 +83,13 @@ class _CheckedRun:
         ordering: Ordering | None,
         limit_turns: bool,
         max_work: float,
+        seek_nan: bool,
     ) -> None:
         self.parameters, self.grid, self.max_work = parameters, grid, max_work
         self.notes: list[str] = []
         self.skipped: dict[str, np.ndarray] = {}
         self.watch = Watch(parameters, math.prod(grid), ordering)
+        self.watch.sought = seek_nan
         lowering = Checking(self.watch, limit_turns, max_work)
         self.machine = Machine(lowering.code(), grid, parameters)
         self.in_order = any(map(lowering.synchronizes, parameters.program.body.ops))

@@ -16,8 +16,9 @@ from gpulab.backends.cpu.ops.table import Function, per_tile
 from gpulab.backends.cpu.paired import WORK_OF_A_STEP, Paired, work_of
 from gpulab.backends.cpu.plain import Plain, Transfer
 from gpulab.backends.cpu.sites import Site, Tiles
-from gpulab.tileir import Kind, Op
+from gpulab.tileir import Kind, Op, Value
 from gpulab.tileir.counts import control_inputs
+from gpulab.tileir.ir import FLOAT_BITS
 
 MAX_TURNS = 2**17  # of one `while` loop, before it counts as a hang
 
@@ -33,6 +34,8 @@ class Checking(Paired):
         super().__init__(watch.parameters.program)
         self.watch, self._limit_turns, self._max_work = watch, limit_turns, max_work
         self._turns = {op: self.new_slot() for op in self.flow.ops if op.kind is Kind.WHILE}
+        folds = self.program.body.find(Kind.FOLD)
+        self._in_folds = {op for fold in folds for op in fold.regions[0].walk()}
 
     def apply(self, op: Op, function: Function) -> Step:
         compute, rule, watch = super().apply(op, function), rule_for(op), self.watch
@@ -54,7 +57,14 @@ class Checking(Paired):
 
     def operation(self, op: Op) -> Iterable[Step]:
         checks = {Kind.ASSERT: self._branch, Kind.SUBTILE: self._subtile}
-        return [*super().operation(op), *([checks[op.kind](op)] if op.kind in checks else [])]
+        steps = [*super().operation(op), *([checks[op.kind](op)] if op.kind in checks else [])]
+        if self.watch.sought and op not in self._in_folds and op not in self._deferred:
+            steps += [self._seek_nan(v) for v in op.results if v.type.element in FLOAT_BITS]
+        return steps
+
+    def _seek_nan(self, value: Value) -> Step:
+        slot, mark = self.slot(value), self.mark(value)
+        return lambda batch: self.watch.computed(batch, batch.values[slot], batch.values[mark])
 
     def fold(self, op: Op) -> Step:
         if builtin_fold(op):
@@ -142,6 +152,7 @@ class Checking(Paired):
             view.padding is not None if view else bool({"padding", "expected"} & set(op.operands))
         )
 
+        writes_floats = access.writes and op.operand("value").type.element in FLOAT_BITS
         fill = self.slot(op.operand("padding")) if "padding" in op.operands else None
 
         def marks(batch: Batch, *names: str) -> list[Any]:
@@ -183,6 +194,8 @@ class Checking(Paired):
             outside = spread(watch.bounds(op, batch, site, rank), rank)
             move(batch, site)
             watch.touch(op, batch, site, rank)
+            if writes_floats:
+                watch.written(batch, site, batch.values[self.slot(op.operand("value"))])
             if stores and overlaps_itself(site.buffer):
                 watch.shared_elements(op, batch, site, tile)
             elif stores and (not view or view.sparse_axis is not None):

@@ -1,6 +1,7 @@
 """Looks at each access of a checked run, and words the findings."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,10 +39,20 @@ def _orders_blocks(access: Access) -> bool:
     return access.op.attrs["order"] != "weak" and not sums
 
 
+class NotFinite(NamedTuple):
+    """`block` is a place in the grid. The least of several is a NaN, in the first block."""
+
+    is_infinity: bool
+    block: int
+    element: tuple[int, ...]
+
+
 class Watch:
     """Keeps the first finding of each kind at each op.
 
-    `padded` has the loads that made use of their padding, with its value.
+    `padded` has the loads that made use of their padding, with its value. `not_finite` has, for an
+    array's name, the first block that writes a NaN there, or else an infinity, and the element.
+    `first_nan` is the first block in which any value has one, if that is `sought`.
     """
 
     def __init__(self, parameters: Parameters, blocks: int, ordering: Ordering | None) -> None:
@@ -51,6 +62,8 @@ class Watch:
         self.number_of = {op: number for number, op in enumerate(self.ops, 1)}
         self.findings: dict[tuple, Finding] = {}
         self.padded: dict[Op, float | None] = {}
+        self.not_finite: dict[str, NotFinite] = {}
+        self.sought, self.first_nan = False, blocks
         self.flow = Dataflow(parameters.program)
         self.hoisted = {op for op in self.ops if may_be_hoisted(self.flow, op)}
         self._spins = bool(parameters.program.body.find(Kind.WHILE))
@@ -109,6 +122,25 @@ class Watch:
                 f"{line_of(op.location, load.location)}. {cure}"
             )
             self._report("undefined", load, name, message, element, index)
+
+    def written(self, batch: Batch, site: Site, value: np.ndarray) -> None:
+        """Takes the floats that an op writes."""
+        if np.isfinite(value).all():
+            return
+        offsets, blocks, value = site.elements.lanes(_blocks(batch, value.ndim - 3), value)
+        for is_infinity, lanes in enumerate((np.isnan(value), np.isinf(value))):
+            if lanes.any():
+                lane = np.flatnonzero(lanes)[blocks[lanes].argmin()]
+                element = site.buffer.coordinates(int(offsets[lane]))
+                found = NotFinite(bool(is_infinity), int(blocks[lane]), element)
+                name = site.buffer.name
+                self.not_finite[name] = min(self.not_finite.get(name, found), found)
+
+    def computed(self, batch: Batch, value: np.ndarray, undefined: Mark) -> None:
+        nan = np.isnan(value) if undefined is None else np.isnan(value) & (undefined == 0)
+        if nan.any():
+            blocks = np.broadcast_to(nan.reshape(*nan.shape[:3], -1).any(-1), batch.shape)
+            self.first_nan = min(self.first_nan, int(batch.numbers()[blocks].min()))
 
     def bounds(self, op: Op, batch: Batch, site: Site, rank: int) -> Mark:
         """Marks the blocks whose load is a mistake only if they go on to use its value."""

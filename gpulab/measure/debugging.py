@@ -1,0 +1,121 @@
+"""`gl.debug`: every value of one block, at its line."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any
+
+from gpulab.backends.cpu.debugger.origins import Rank, rank_of
+from gpulab.errors import LaunchError
+from gpulab.measure.debugger import Block, Debugger, Origin, require_block
+from gpulab.measure.steps import History, Step, Steps
+from gpulab.results import Result, listed, table
+from gpulab.runtime.call import Call
+from gpulab.runtime.tile_call import require_tiled
+
+
+class UnknownVariable(LaunchError, KeyError):
+    """The block has no value under that name."""
+
+
+class BlockRun(Result):
+    """What one block did. `run["p"]` is a variable's last value, as a NumPy array.
+
+    `steps` has each assignment in order. `stopped` is the failed assertion or the hang that ended
+    the block early, or None.
+    """
+
+    def __init__(self, debugger: Debugger, block: Block) -> None:
+        self.debugger, self.block = debugger, block
+        self.history = History(debugger, block)
+        self.stopped = self.history.stopped
+        self.steps: Sequence[Step] = Steps(self.history)
+
+    @cached_property
+    def first_nan(self) -> Step | None:
+        """The step that first makes a NaN from operands with none. One that is loaded isn't made."""
+        found = self.history.journal.first_nan
+        return None if found is None else Step(self.history, found[0])
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """Of the first NaN that the block stores, else of `first_nan`, else of a stored overflow."""
+        journal = self.history.journal
+        mark = journal.gravest
+        if journal.first_nan and (not mark or rank_of(mark) < Rank.GIVEN_NAN):
+            mark = journal.first_nan[1]
+        if mark and rank_of(mark) is not Rank.GIVEN_INFINITY:
+            return self.debugger.origin(self.block, mark)
+        return None
+
+    @cached_property
+    def _last(self) -> list[Step]:
+        """Of each variable on each line, in order."""
+        lasts = (Step(self.history, int(each[-1])) for each in self.history.series.values())
+        return sorted((step for step in lasts if step.is_assignment), key=lambda step: step.index)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(step.name for step in self._last))
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._named(name))
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def _named(self, name: object) -> list[Step]:
+        """The kernel's own variable hides a helper's."""
+        found = [s for s in self._last if name in (s.name, s.variable, f"{s.function}.{s.name}")]
+        return [step for step in found if step.function == self.debugger.name] or found
+
+    def __getitem__(self, name: str) -> Any:
+        if not (found := self._named(name)):
+            raise UnknownVariable(self._why_none(name))
+        if name == (last := found[-1]).variable != last.name:  # it has several parts
+            return tuple(step.value for step in found if step.location == last.location)
+        return last.value
+
+    def _why_none(self, name: object) -> str:
+        names, probed = list(self), self.debugger.probed
+        has = f"It has {listed([f'`{each}`' for each in names])}." if names else "It has none."
+        spots = [spot for spot in probed.spots if spot.name == name and spot.name.isidentifier()]
+        if any(tap.probe.spot in spots for tap in self.debugger.recording.taps):
+            return f"Block {self.block} never reaches {spots[0].location}, which assigns `{name}`. Choose another `block`. {has}"
+        if spots:
+            return (
+                f"`{name}` ({spots[0].location}) has no tile or number in block {self.block}: it is "
+                f"something else, or is inside a reduction or a branch that is never taken. {has}"
+            )
+        near = "".join(f" Did you mean `{x}`?" for x in get_close_matches(str(name), names, 1))
+        return f"{self.debugger.name} never assigns `{name}`.{near} {has}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.debugger.name}, block {self.block} of a grid of {self.debugger.grid}"
+
+    @property
+    def remarks(self) -> list[str]:
+        return [str(each) for each in (self.origin, self.stopped) if each]
+
+    def __str__(self) -> str:
+        rows = [[str(s.location), s.name, s.type, s.range] for s in self._last]
+        lines = [f"{self.title}: {len(self.steps):,} steps", *self.remarks]
+        return "\n".join([*lines, table(rows)] if rows else lines)
+
+
+def debug(call: Call, *, block: int | Sequence[int] | None = None) -> BlockRun:
+    """Runs one block on the CPU, on copies, and keeps every variable at every assignment and turn.
+
+    `call` comes from `kernel[grid].bind(...)`, on any device. `block` is its `ct.bid` for each axis.
+    By default it is the first that makes a NaN or a finding, and else the first.
+
+        run = gl.debug(call, block=(1, 0))
+        run["p"]        # the variable's last value, as a NumPy array
+        run.steps       # each has name, function, location, line, turns, value and undefined
+        run.first_nan   # the step that first makes a NaN, or None
+    """
+    tiled = require_tiled(call, "debug")
+    chosen = require_block((0,) * len(call.grid) if block is None else block, call.grid)
+    tiled.program()  # so that a mistake in the kernel is reported as a launch reports it
+    debugger = Debugger(tiled)
+    return BlockRun(debugger, debugger.first_suspect() if block is None else chosen)
