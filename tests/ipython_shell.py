@@ -28,9 +28,12 @@ class Outcome:
         return "".join(bundle.get("text/html", "") for bundle in self.bundles)
 
     @property
+    def frames(self):
+        return [_instances[b[WIDGET]["model_id"]] for b in self.bundles if WIDGET in b]
+
+    @property
     def widgets(self):
-        shown = (_instances[b[WIDGET]["model_id"]] for b in self.bundles if WIDGET in b)
-        return [getattr(widget, "view", widget) for widget in shown]
+        return [getattr(widget, "view", widget) for widget in self.frames]
 
     @property
     def panels(self):

@@ -5,6 +5,7 @@ import json
 import pytest
 from generated import generate
 from jupyter_lab import DEAD_WIDGET, lab, open_tab, plot, server  # noqa: F401
+from window_attention import CAUSE, GUILTY, SOURCE
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -25,7 +26,7 @@ def gemm(a, b, out, T: ct.Constant[int]):
 a, b = (gl.asarray(gl.xp.ones(shape), "bfloat16") for shape in [(256, 128), (128, 384)])
 out = gl.xp.zeros((256, 384), "float32")
 gemm[lambda args: (256 // args["T"], 384 // args["T"])](a, b, out, T=64)"""
-TABS = ("Timing", "Occupancy", "Memory", "Code", "Checks")
+TABS = ("Timing", "Occupancy", "Memory", "Code", "Checks", "Values")
 
 
 def test_the_panel(lab):  # noqa: F811
@@ -125,6 +126,7 @@ def test_a_plain_loop_and_generated_kernels_get_a_whole_panel(lab):  # noqa: F81
             ("Memory", cell.locator("[data-array]").first),
             ("Code", cell.locator(".gpulab-listing")),
             ("Checks", cell.locator(".gpulab-tabs").get_by_text("No findings in all blocks")),
+            ("Values", cell.locator(".gpulab-heat img")),
         ):
             open_tab(cell, title)
             expect(part).to_be_visible()
@@ -152,3 +154,53 @@ def test_results_and_an_error_that_stops_run_all(lab):  # noqa: F811
     expect(lab.cell(6).locator(".jp-OutputArea-output")).to_have_count(0)
     for index in range(2, 6):
         lab.screenshot(f"result-{index}", lab.cell(index).locator(".jp-Cell-outputWrapper"))
+
+
+def test_two_clicks_from_a_wrong_answer_to_its_line(lab):  # noqa: F811
+    lab.open("%load_ext gpulab", f"%%tile\n{SOURCE}call()", "gl.check(call, expect=reference)")
+    lab.run(0)
+    cell, line, press = lab.run(1), GUILTY + 1, lab.page.keyboard.press
+    open_tab(cell, "Checks")
+    cell.locator(".gpulab-tabs").get_by_text(f"line {line}: {CAUSE}").click()
+    view = cell.locator(".gpulab-values")
+    element, chosen = view.get_by_role("status"), view.locator('[aria-pressed="true"]')
+    expect(view).to_have_attribute("data-block", "1,0")
+    expect(view.locator(".gpulab-guilty")).to_have_attribute("data-line", str(line))
+    expect(view.locator(".gpulab-guilty")).to_contain_text("ct.exp(s - new)  # <img src=x")
+    expect(chosen).to_have_text("pfloat32 32×320 to 1, 672 NaN")
+    expect(element).to_have_text("p[11, 0] = nan")
+    expect(view.locator('td[data-kind="NaN"]')).to_have_count(5 * 8)
+    for theme in ("Dark", "Light"):
+        lab.theme(theme)
+        lab.screenshot(f"nan-{theme}".lower(), cell.locator(".jp-Cell-outputWrapper"))
+
+    chosen.focus()
+    for key in ("ArrowUp", "ArrowUp"):
+        press(key)
+    expect(element).to_contain_text("s[11, 0] = -inf")
+    press("Tab")
+    press("ArrowRight")
+    expect(view).to_contain_text("turn 1 of the loop on line 12")
+    expect(view.locator('[data-name="j"]')).to_have_text("jint321")
+    for key in ("Tab", "ArrowDown", "ArrowRight", "ArrowRight"):
+        press(key)
+    expect(element).to_contain_text("s[12, 2] = ")
+    view.locator(".gpulab-heat").click(position={"x": 198, "y": 198})
+    expect(element).to_contain_text("s[31, 31] = ")
+    lab.screenshot("masked", cell.locator(".jp-Cell-outputWrapper"))
+    view.get_by_label("Block, axis 0").fill("0")
+    expect(view).to_have_attribute("data-block", "0,0")
+    expect(view).not_to_contain_text("NaN")
+
+    # A report that a cell displays needs one click, or one key.
+    report = lab.run(2)
+    report.get_by_role("button", name="Open in Values").press("Enter")
+    expect(report.locator(".gpulab-guilty")).to_have_attribute("data-line", str(line))
+    expect(report.locator('[data-name="p"]')).to_be_focused()
+    lab.screenshot("report", report.locator(".jp-Cell-outputWrapper"))
+    assert lab.save() < 100_000
+    lab.allow(DEAD_WIDGET)
+    lab.restart()
+    expect(report.get_by_alt_text(f"p on line {line}")).to_be_visible()
+    expect(report.get_by_role("button", name="Open in Values")).to_be_hidden()
+    lab.screenshot("saved", report.locator(".jp-Cell-outputWrapper"))

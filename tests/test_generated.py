@@ -6,6 +6,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 from generated import generate
@@ -15,6 +16,7 @@ from support import define
 import gpulab as gl
 from gpulab.measure import timing
 from gpulab.measure.copies import Copy
+from gpulab.measure.steps import Step
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab
@@ -65,3 +67,22 @@ def test_a_generated_kernel(xp, shell, problems, seed):
     [written] = (array for array in on_host.arrays if array.name == "out")
     right = np.array(written.bits()).view(written.dtype)
     assert gl.check(call, expect={"out": right})
+    assert_values_agree(call, right, seed)
+
+
+def assert_values_agree(call, right, seed):
+    """A kernel ends by storing `v`. With probes it may round apart from the plain run, by a little."""
+    block = tuple(np.random.default_rng(seed).integers(call.grid))
+    run = gl.debug(call, block=block)
+    stores = [steps for (_, name), steps in run.history.series.items() if name == "out[…]"]
+    stored = Step(run.history, max(steps[-1] for steps in stores)).value
+    part = right[tuple(slice(i * n, i * n + n) for i, n in zip(block, stored.shape, strict=True))]
+    inside = stored[tuple(map(slice, part.shape))]
+    assert inside.dtype == part.dtype and run["b"] == np.dot(block, (1, 2, 1)[: len(block)])
+    if part.dtype.kind in "biu":
+        np.testing.assert_array_equal(inside, part)
+        return
+    floats = [each.value for each in run.steps if each.name == "v"]
+    eps = max(float(ml_dtypes.finfo(x.dtype).eps) for x in (part, *floats))
+    scale = max(abs(x.astype("f8")).max() for x in floats)
+    np.testing.assert_allclose(inside.astype("f8"), part.astype("f8"), rtol=0, atol=8 * eps * scale)

@@ -16,7 +16,7 @@ from gpulab.errors import CompileError, Location
 from gpulab.frontend import cutile
 from gpulab.frontend.build import Arguments, Build
 from gpulab.frontend.exporting import export
-from gpulab.frontend.probing import Rewriter, Spot, is_users
+from gpulab.frontend.probing import Prober, Spot, is_users
 from gpulab.tileir import Kind, Op, Program
 
 _TAG = "gpulab's probe "
@@ -57,7 +57,7 @@ class Probed:
 
 class _Compiling:
     def __init__(self) -> None:
-        self.rewriter = Rewriter(sys.modules[__name__])
+        self.prober = Prober(sys.modules[__name__])
         self.twins: dict[FunctionType, FunctionType] = {}
         self.made: list[Probe | LoopEvent] = []
 
@@ -71,20 +71,20 @@ def probed(build: Build, binding: Arguments) -> Probed:
 
 def _compile(build: Build, binding: Arguments) -> Probed:
     state = _Compiling()
-    rewriter, token = state.rewriter, _compiling.set(state)
+    prober, token = state.prober, _compiling.set(state)
     try:
-        kernel = ct.kernel(rewriter.rewritten(build.frozen.function, is_kernel=True))
+        kernel = ct.kernel(prober.rewritten(build.frozen.function, is_kernel=True))
         program = tileir.read_program(export(kernel, binding.constraints, build.symbol, None))
     except CompileError as error:
-        raise CompileError(error.message, rewriter.original(error.location)) from None
+        raise CompileError(error.message, prober.original(error.location)) from None
     finally:
         _compiling.reset(token)
     probes = {}
     for op in program.body.walk():
-        op.location, op.call_site = map(rewriter.original, (op.location, op.call_site))
+        op.location, op.call_site = map(prober.original, (op.location, op.call_site))
         if op.kind is Kind.PRINT and op.attrs["text"].startswith(_TAG):
             probes[op] = state.made[int(op.attrs["text"].removeprefix(_TAG).split()[0])]
-    return Probed(program, probes, rewriter.spots, rewriter.source, rewriter.functions)
+    return Probed(program, probes, prober.spots, prober.source, prober.functions)
 
 
 # Tile code, which the rewritten functions call.
@@ -125,7 +125,7 @@ def _twin(function: Any) -> Any:
         return MethodType(_twin(function.__func__), function.__self__)
     state, function = _compiling.get(), cutile.unwrapped(function)
     if function not in state.twins:
-        state.twins[function] = state.rewriter.rewritten(function)
+        state.twins[function] = state.prober.rewritten(function)
     return state.twins[function]
 
 
@@ -137,7 +137,7 @@ def _noted(probe: Probe | LoopEvent) -> list[str]:
 
 
 def _prints(number: int, value: Any) -> Iterator[tuple[str, tuple]]:
-    spot = _compiling.get().rewriter.spots[number]
+    spot = _compiling.get().prober.spots[number]
     for name, leaf in _leaves(spot.name, value):
         items = leaf if isinstance(leaf, tuple) else (leaf,)
         tiles = tuple(item for item in items if isinstance(item, ct.Tile))

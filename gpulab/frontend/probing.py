@@ -35,7 +35,7 @@ class Spot:
     location: Location
 
 
-class Rewriter:
+class Prober:
     """`spots` are numbered across all the functions. `origins` leads back from the new source."""
 
     def __init__(self, probes: Any) -> None:
@@ -105,9 +105,9 @@ def _targets(node: ast.AST) -> list[str]:
 
 class _Probing(ast.NodeTransformer):
     def __init__(
-        self, rewriter: Rewriter, root: ast.AST, file: str, namespace: dict, is_kernel: bool
+        self, prober: Prober, root: ast.AST, file: str, namespace: dict, is_kernel: bool
     ) -> None:
-        self.rewriter, self.file, self.namespace = rewriter, file, vars(builtins) | namespace
+        self.prober, self.file, self.namespace = prober, file, vars(builtins) | namespace
         self.kernel = root if is_kernel else None
         self.locals = {*_targets(root), *(n.arg for n in ast.walk(root) if isinstance(n, ast.arg))}
         self.function: Any = None
@@ -122,8 +122,8 @@ class _Probing(ast.NodeTransformer):
         return ast.copy_location(ast.Expr(self.call(name, at, *arguments)), at)
 
     def spot(self, name: str, at: ast.stmt) -> int:
-        self.rewriter.spots.append(Spot(name, self.function.name, Location(self.file, at.lineno)))
-        return len(self.rewriter.spots) - 1
+        self.prober.spots.append(Spot(name, self.function.name, Location(self.file, at.lineno)))
+        return len(self.prober.spots) - 1
 
     def assigned(self, at: ast.stmt, *targets: ast.expr | None) -> list[ast.stmt]:
         names = dict.fromkeys(name for each in filter(None, targets) for name in _targets(each))
@@ -135,7 +135,7 @@ class _Probing(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         outer, self.function, self.depth = (self.function, self.depth), node, 0
         for line in range(node.lineno, (node.end_lineno or 0) + 1):
-            self.rewriter.functions[Location(self.file, line)] = node.name
+            self.prober.functions[Location(self.file, line)] = node.name
         self.generic_visit(node)
         self.function, self.depth = outer
         return node

@@ -25,7 +25,7 @@ class Report(Result):
     """True if it has no findings, so `assert gl.check(...)` works.
 
     `coverage` is the share of blocks that were checked. `notes` say what else was or wasn't.
-    `origins` has, under its note, where a NaN or an infinity starts in an array with no `expect`.
+    `origins` has where each NaN or infinity starts, under the note or the message that tells of it.
     """
 
     findings: tuple[Finding, ...]
@@ -123,7 +123,7 @@ def check(
     tracing = comparer.origins
     origins = dict(tracing.of_unjudged(written - set(expected if answer else ()), answer))
     notes = [*origins, *tracing.problems, *notes, *comparer.notes]
-    report = Report(findings, checked.coverage, tuple(notes), origins)
+    report = Report(findings, checked.coverage, tuple(notes), origins | comparer.traced)
     if findings or origins:
         vars(report)["debugger"] = tracing.to_keep()
     return report

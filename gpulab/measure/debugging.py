@@ -26,8 +26,8 @@ class BlockRun(Result):
     """
 
     def __init__(self, debugger: Debugger, block: Block) -> None:
-        self.debugger, self.block = debugger, block
-        self.history = History(debugger, block)
+        self.debugger, self.block = debugger, require_block(block, debugger.grid)
+        self.history = History(debugger, self.block)
         self.stopped = self.history.stopped
         self.steps: Sequence[Step] = Steps(self.history)
 
@@ -80,7 +80,10 @@ class BlockRun(Result):
         has = f"It has {listed([f'`{each}`' for each in names])}." if names else "It has none."
         spots = [spot for spot in probed.spots if spot.name == name and spot.name.isidentifier()]
         if any(tap.probe.spot in spots for tap in self.debugger.recording.taps):
-            return f"Block {self.block} never reaches {spots[0].location}, which assigns `{name}`. Choose another `block`. {has}"
+            missed = (
+                f"Block {self.block} never reaches {spots[0].location}, which assigns `{name}`."
+            )
+            return f"{missed} Choose another `block`. {has}"
         if spots:
             return (
                 f"`{name}` ({spots[0].location}) has no tile or number in block {self.block}: it is "

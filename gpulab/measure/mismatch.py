@@ -12,6 +12,7 @@ from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import Location
 from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
+from gpulab.measure.debugger import Origin
 from gpulab.measure.expecting import Expected
 from gpulab.measure.origins import Origins
 from gpulab.measure.tile_map import visitors_of, writers_of
@@ -31,7 +32,7 @@ _UNDEFINED = (
 
 
 class Comparer:
-    """Gathers `findings` and `notes`."""
+    """Gathers `findings` and `notes`. `traced` has the origins of findings, by message."""
 
     def __init__(self, call: TileCall, precision: Precision, checked: Checked) -> None:
         self.call, self.precision, self.checked = call, precision, checked
@@ -39,6 +40,7 @@ class Comparer:
         self.unordered = {buffer.name for buffer in Parameters.of(call).unordered()}
         self.findings: list[Finding] = []
         self.notes: list[str] = []
+        self.traced: dict[str, Origin] = {}
 
     @cached_property
     def noise(self) -> Noise:
@@ -97,6 +99,8 @@ class Comparer:
         else:
             cure = self._hint(name, element, location, got, expected, shown, tolerance)
         message = f"{fact} The worst is {worst}.{written} {cure}"
+        if origin:
+            self.traced[message] = origin
         self.findings.append(
             Finding("mismatch", location, name, message, element, blocks, count, _heat(shown))
         )

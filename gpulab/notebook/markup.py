@@ -1,14 +1,20 @@
 """Small pieces of HTML. They carry their own style, so that they read well with no widget."""
 
+import base64
+import io
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from PIL import Image
+
+from gpulab import results
 from gpulab.measure.resources import Resources
 from gpulab.measure.timing import Timing
 from gpulab.results import clock_of, duration
 
 GOOD, BAD = "var(--jp-success-color1,#2e7d32)", "var(--jp-error-color1,#c62828)"
+WARN = "var(--jp-warn-color1,#ef6c00)"
 _MONO = "font-family:var(--jp-code-font-family,monospace)"
 _RULE = "1px solid rgba(128,128,128,.3)"
 
@@ -75,6 +81,16 @@ def code(text: str) -> str:
         f"{_MONO};background:rgba(128,128,128,.12);padding:4px 8px;margin:4px 0;border-radius:4px"
     )
     return f'<pre style="{style};line-height:1.4;white-space:pre-wrap">{escape(text)}</pre>'
+
+
+def png_url(image: Image.Image) -> str:
+    image.save(png := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def listing(rows: list[list[str]]) -> str:
+    """A table that takes few bytes."""
+    return code(results.table(rows))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

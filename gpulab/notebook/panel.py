@@ -18,11 +18,13 @@ from gpulab.notebook.outputs import Static
 from gpulab.notebook.records import Record, kernel_record
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
+from gpulab.notebook.views.leads import ValuesTab, show_with_values
 from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.results import clock_of
+from gpulab.runtime.tile_call import TileCall
 
 _SLOW_S = 0.25  # a CPU launch that took longer isn't repeated
 
@@ -39,6 +41,7 @@ class Panel:
         self.edits: Attempt[list[Edit]] = Attempt()
         self.report: Attempt[Report] = Attempt()
         self._output, self._with_checks = Static(), False
+        self._values = ValuesTab()
 
     def show(self, with_checks: bool) -> None:
         self._with_checks = with_checks
@@ -46,22 +49,29 @@ class Panel:
             self.report = attempt("Checking", self._check)
         if self.quiet:
             if with_checks:
-                self.show_summary()
+                show_with_values(self.report.value, self._show_quietly)
             return
         self.resources = attempt("Inspecting", lambda: inspect(self.launch.call, arch=self.arch))
         self.timing = attempt("Timing", self._time)
         if timing := self.timing.value:
             self.edits = attempt("Comparing edits", lambda: note_edit(self.launch.call, timing))
+        self._values.listen(self.report.value)
         self.show_summary()
-        show_tabs(
+        frame = show_tabs(
             {
                 "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
                 "Occupancy": lambda: occupancy_view(self.resources.require()),
                 "Memory": self._memory,
                 "Code": lambda: CodeView(self.resources.require()),
                 "Checks": self._checks,
+                "Values": lambda: self._values.page(self._tiled_call("Values are read from")),
             }
         )
+        self._values.join(frame)
+
+    def _show_quietly(self, token: str) -> None:
+        self._values.token = token
+        self.show_summary()
 
     def show_summary(self) -> None:
         """Called again, it replaces the summary where it stands."""
@@ -104,8 +114,9 @@ class Panel:
     def _checks(self) -> ipywidgets.Widget:
         if not self._with_checks:
             self.report = attempt("Checking", self._check)
+            self._values.listen(self.report.value)
             self.show_summary()  # its record now has the findings
-        return ipywidgets.HTML(findings_html(self.report.require()))
+        return ipywidgets.HTML(findings_html(self.report.require(), token=self._values.token))
 
     def _time(self) -> Timing:
         launch, seconds = self.launch, self.launch.host_seconds
@@ -118,11 +129,14 @@ class Panel:
         return bench(launch.call)
 
     def _check(self) -> Report:
+        return check(self._tiled_call("The checker reads"))
+
+    def _tiled_call(self, reader: str) -> TileCall:
         if not self.launch.call.tiled:
-            raise Error("The checker reads Tile IR, which CUDA C++ doesn't have.")
+            raise Error(f"{reader} Tile IR, which CUDA C++ doesn't have.")
         if self.launch.no_data:
             raise Error(self.launch.no_data)
-        return check(self.launch.call)
+        return self.launch.call
 
     def _summary(self) -> tuple[str, str, Record]:
         """As text, as HTML and for the extension. A part that fails becomes a remark."""
@@ -143,7 +157,9 @@ class Panel:
         needs = part("Showing the resources", markup.resource_figures, resources) or []
         lines = self.advice.value or (resources.causes if resources else ())
         advice = part("Advising", markup.bullets, lines) or ""
-        findings = part("Showing the findings", lambda r: findings_html(r, brief=True), report)
+        findings = part(
+            "Showing the findings", lambda r: findings_html(r, True, self._values.token), report
+        )
         results = timing, resources and resources.text_with(lines), report
         texts = [part("Describing a result", str, each) for each in results]
         remarks.insert(

@@ -32,7 +32,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Problem:
-    """An error or a finding."""
+    """An error, a finding, or a note on where a NaN starts."""
 
     kind: str
     message: str
@@ -82,10 +82,10 @@ def kernel_record(
 ) -> Record:
     findings = () if report is None else report.findings
     kinds = None if report is None else [finding.kind for finding in findings]
-    return Record(
-        [KernelFacts(name, place_of(origin), figures, kinds)],
-        [Problem(each.kind, each.message, place_of(each.location)) for each in findings],
-    )
+    problems = [Problem(each.kind, each.message, place_of(each.location)) for each in findings]
+    for text, start in () if report is None else report.origins.items():
+        problems += [Problem("note", text, place_of(start.location))] * (text in report.notes)
+    return Record([KernelFacts(name, place_of(origin), figures, kinds)], problems)
 
 
 def report_record(report: Report) -> Record:

@@ -1,7 +1,7 @@
 """Displays a result: a static form that is saved with the notebook, and then its widget."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 
 import ipywidgets
 
@@ -11,6 +11,7 @@ from gpulab.graphs.runs import RunStarted
 from gpulab.graphs.trace import Trace
 from gpulab.measure.checking import Report
 from gpulab.measure.comparing import Comparison
+from gpulab.measure.debugging import BlockRun
 from gpulab.measure.resources import Resources
 from gpulab.measure.size_trials import Sweep
 from gpulab.measure.timing import Timing
@@ -23,11 +24,13 @@ from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import CodeView
 from gpulab.notebook.views.comparison import comparison_view
 from gpulab.notebook.views.graph import follow_run, show_graph, show_plan, show_trace
+from gpulab.notebook.views.leads import show_with_values
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.sweep import sweep_html
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tuning import show_tuning
+from gpulab.notebook.views.values import ValuesView
 
 
 def _show_if_possible(what: str, make: Callable[[], ipywidgets.Widget]) -> None:
@@ -59,7 +62,13 @@ def _(found: Resources) -> None:
 
 @show.register
 def _(report: Report) -> None:
-    show_static(str(report), findings_html(report), report_record(report))
+    html, record = partial(findings_html, report, False), report_record(report)
+    show_with_values(report, lambda token: show_static(str(report), html(token), record))
+
+
+@show.register
+def _(run: BlockRun) -> None:
+    show_view(ValuesView(run.debugger, run), str(run))
 
 
 @show.register

@@ -2,7 +2,7 @@
 
 type Name =
   | `${"aria" | "data"}-${string}`
-  | ("class" | "style" | "role" | "title" | "hidden" | "src" | "type" | "min" | "max")
+  | ("class" | "style" | "role" | "title" | "hidden" | "src" | "alt" | "type" | "min" | "max" | "tabindex")
   | ("x" | "y" | "width" | "height" | "d");
 type Listeners = { [Type in keyof HTMLElementEventMap as `on${Type}`]?: (event: HTMLElementEventMap[Type]) => void };
 export type Attributes = { [Key in Name]?: string | number | boolean } & Listeners;

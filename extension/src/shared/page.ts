@@ -14,5 +14,8 @@ export interface Loading {
   asked?: number;
 }
 
-/** The extension sets `gpulabBokehUrl`, to where the server has Bokeh. */
-export const page: Window & { gpulabBokehUrl?: string; gpulabBokeh?: Loading } = window;
+/**
+ * The extension sets `gpulabBokehUrl`, to where the server has Bokeh. A click on a finding sets
+ * `gpulabWantsFocus`, and the Values view that answers takes the keyboard.
+ */
+export const page: Window & { gpulabBokehUrl?: string; gpulabBokeh?: Loading; gpulabWantsFocus?: boolean } = window;

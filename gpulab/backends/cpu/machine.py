@@ -94,8 +94,8 @@ class Machine:
                 return
             yield self.batch(number)
 
-    def run(self, batches: Iterable[Batch] | None = None) -> None:
-        """Runs `batches`, or else the whole grid, to the end."""
+    def run(self, batches: Iterable[Batch | None] | None = None) -> None:
+        """Runs `batches`, or else the whole grid, to the end. A None among them means "not yet"."""
         waiting = iter(map(self.batch, range(self.batch_count)) if batches is None else batches)
         ready, turns_without_an_end = self.ready, 0
         with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ import ipywidgets
 
 from gpulab.notebook import markup
 from gpulab.notebook.attempts import Attempt, answer
-from gpulab.notebook.outputs import show_view
+from gpulab.notebook.outputs import Frame, show_view
 from gpulab.notebook.views.base import Box, close_all, note, saved_form
 
 Pages = dict[str, Callable[[], ipywidgets.Widget]]
@@ -51,7 +51,7 @@ class Tabs(ipywidgets.Tab):
         )
 
 
-def show_tabs(pages: Pages) -> None:
+def show_tabs(pages: Pages) -> Frame:
     tabs = Tabs(pages)
     frame = show_view(tabs)
 
@@ -61,3 +61,4 @@ def show_tabs(pages: Pages) -> None:
 
     tabs.observe(open_page, "selected_index")
     open_page()
+    return frame

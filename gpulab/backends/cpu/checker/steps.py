@@ -59,7 +59,9 @@ class Checking(Paired):
         checks = {Kind.ASSERT: self._branch, Kind.SUBTILE: self._subtile}
         steps = [*super().operation(op), *([checks[op.kind](op)] if op.kind in checks else [])]
         if self.watch.sought and op not in self._in_folds and op not in self._deferred:
-            steps += [self._seek_nan(v) for v in op.results if v.type.element in FLOAT_BITS]
+            unused = op.kind is Kind.UPDATE and not self.accesses[op].result_used
+            floats = [v for v in op.results if v.type.element in FLOAT_BITS and not unused]
+            steps += map(self._seek_nan, floats)
         return steps
 
     def _seek_nan(self, value: Value) -> Step:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
 from gpulab.backends.cpu.checker.undefined import Mark
-from gpulab.backends.cpu.debugger.origins import Rank, lane_of, rank_of
+from gpulab.backends.cpu.debugger.origins import Rank, rank_of
 from gpulab.backends.cpu.debugger.recording import Done, Listener, Reading, Recording, Tap
 from gpulab.backends.cpu.sites import Site
 from gpulab.errors import LaunchError
@@ -101,21 +101,19 @@ class Journal(Listener):
             self.first_undefined.setdefault(tap, index)
         for value in self.recording.taps[tap].values if self.first_nan is None else ():
             marks = batch.values[self.recording.origin(value)]
-            if marks is not None and (mark := _first(marks)) and rank_of(mark) is Rank.MADE_NAN:
+            if marks is not None and (mark := _gravest(marks)) and rank_of(mark) is Rank.MADE_NAN:
                 self.first_nan = index, mark
 
     def stored(self, batch: Batch, site: Site, origins: Mark) -> None:
         if self._element is None and origins is not None:
-            self.gravest = max(self.gravest, _first(site.elements.lanes(origins)[1]))
+            self.gravest = max(self.gravest, _gravest(site.elements.lanes(origins)[1]))
         elif self._element and site.buffer.name == self._element[0]:
             offsets, marks = site.elements.lanes(np.zeros((), "i8") if origins is None else origins)
-            self.gravest = _first(marks[offsets == self._element[1]]) or self.gravest
+            self.gravest = _gravest(marks[offsets == self._element[1]]) or self.gravest
 
 
-def _first(marks: np.ndarray) -> int:
-    """The first lane's, of the gravest and earliest op."""
-    largest = int(marks.max(initial=0))
-    return int(marks[marks >= largest - lane_of(largest)].min(initial=largest))
+def _gravest(marks: np.ndarray) -> int:
+    return int(marks.max(initial=0))
 
 
 def _too_long() -> LaunchError:

@@ -1,7 +1,7 @@
 """Each NaN and infinity carries a mark that says which op gave it, in which lane.
 
-A mark is a rank, then the serial number of the op's run counted down, then the lane. So the largest
-of several is the gravest and then the earliest, and marks spread by the rules of undefined values.
+A mark is a rank, then the serial number of the op's run and the lane, both counted down. So the
+largest of several is the gravest and then the first, and marks spread as those of undefined values do.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from gpulab.tileir import Kind, Op, Value
 from gpulab.tileir.ir import FLOAT_BITS
 
 _LANE_BITS, _RANK_SHIFT = 24, 60
+_LAST_LANE = (1 << _LANE_BITS) - 1
 _LAST_SERIAL = (1 << _RANK_SHIFT - _LANE_BITS) - 1
 
 
@@ -42,7 +43,7 @@ def serial_of(mark: Any) -> Any:
 
 
 def lane_of(mark: int) -> int:
-    return mark & (1 << _LANE_BITS) - 1
+    return _LAST_LANE - (mark & _LAST_LANE)
 
 
 def inheritance(op: Op) -> Callable[[Sequence[np.ndarray], Sequence[Mark]], Mark]:
@@ -67,7 +68,7 @@ def marks_of(
     x = whole(x, shape)
     nan, lanes = np.isnan(x), np.arange(x.size, dtype="i8").reshape(x.shape)
     rank = np.where(nan, int(ranks[1]), int(ranks[0])).astype("i8")
-    marks = rank << _RANK_SHIFT | (_LAST_SERIAL - serial) << _LANE_BITS | lanes
+    marks = rank << _RANK_SHIFT | (_LAST_SERIAL - serial) << _LANE_BITS | _LAST_LANE - lanes
     if inherited is not None:
         alike = (inherited >= Rank.GIVEN_NAN << _RANK_SHIFT) == nan
         marks = np.where(alike & (inherited != 0), inherited, marks)

@@ -27,6 +27,7 @@ from gpulab.tileir import Kind, Op, Value
 _GIVEN = Rank.GIVEN_INFINITY, Rank.GIVEN_NAN
 _WRITTEN = Rank.GIVEN_INFINITY, Rank.MADE_NAN  # in the source, as a constant or a padding mode
 _MADE = Rank.MADE_INFINITY, Rank.MADE_NAN
+_PATIENCE = 16  # rounds of turns in which no block ends
 
 
 class Done(Exception):
@@ -115,7 +116,7 @@ class Recording(Checking):
         with suppress(Done):
             machine.run(self._batches(machine, block))
 
-    def _batches(self, machine: Machine, block: int) -> Iterator[Batch]:
+    def _batches(self, machine: Machine, block: int) -> Iterator[Batch | None]:
         """The earlier blocks, this one, and later ones for as long as it waits."""
         changing, targets = self.parameters.changing, self.parameters.targets
         depends = any(
@@ -129,6 +130,7 @@ class Recording(Checking):
 
         self._chosen = chosen = machine.batch_at(range(block, block + 1))
         yield from others(0, block)
+        yield from _until_they_only_wait(machine)
         yield chosen
         for batch in others(block + 1, math.prod(self.grid)):
             if chosen not in machine.ready:
@@ -209,7 +211,7 @@ class Recording(Checking):
         for result in filter(is_float, op.results):
             x, marks = batch.values[self.slot(result)], None
             self._serial += 1
-            if not np.isfinite(x).all():
+            if x is not None and not np.isfinite(x).all():  # an atomic's may go unused
                 marks = marks_of(x, result.type.shape, inherited(), self._serial, ranks)
                 if (undefined := batch.values[self.mark(result)]) is not None:
                     marks = marks * (undefined == 0)
@@ -235,3 +237,12 @@ class Recording(Checking):
                 self._mark(op, batch, site, lambda: None, _GIVEN)
 
         return transfer
+
+
+def _until_they_only_wait(machine: Machine) -> Iterator[None]:
+    """Gives the machine no new batch while blocks still end, as they do in a queue for a lock."""
+    left, rounds = 0, 0
+    while rounds < _PATIENCE and any(each.stuck_at != machine.version for each in machine.ready):
+        now = sum(each.size for each in machine.ready)
+        left, rounds = now, (rounds + 1) * (now == left)
+        yield None
