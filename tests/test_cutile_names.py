@@ -144,3 +144,20 @@ def test_we_pass_arguments_as_cutile_does(hints, early):
         gl.launch(stream, (2, 3, 4), kernel, (ours, *given), **options)
         ct.launch(stream, (2, 3, 4), kernel, (theirs, *given), **options)
         assert ours.all() and (ours == theirs).all()
+
+
+def test_what_static_eval_can_take_and_when_it_is_in_a_fold():
+    seen = []
+
+    def look(value):
+        known = cutile.evaluable(value)
+        ct.static_eval(seen.append((known is not None, cutile.compiles_a_fold())))
+        return value
+
+    @gl.kernel
+    def kernel(x):
+        tile = look(look(x.tiled_view((4,))).load((0,)))
+        ct.store(x, (0,), ct.reduce(tile, 0, lambda a, b: look(a) + b, 0))
+
+    kernel[1](np.ones(4, "f4"))
+    assert seen == [(False, False), (True, False), (True, True)]

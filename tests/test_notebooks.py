@@ -49,7 +49,14 @@ def test_each_solution_passes_the_grading_that_its_puzzle_fails(xp, shell):
 
 
 def test_the_mistakes_are_the_ones_that_the_text_describes(shell):
-    texts = [shell.ok(cell).text for cell in code_cells("02-finding-mistakes")[1:]]
+    setup, *cells = code_cells("02-finding-mistakes")
+    attention, script = cells.pop(3), cells.pop(3)
+    shell.ok(setup)
+    assert shell.ok(attention).value > 256 * 16 / 2
+    assert shell.ok(script).value[0] == ((0,), -float("inf"))
+    assert shell.ns["run"].first_nan.location.text == "p = ct.exp(s - new)"
+    assert shell.ok(attention.replace("(T, 1), -np.inf", "(T, 1), -1e30")).value == 0
+    texts = [shell.ok(cell).text for cell in cells]
     assert [re.findall(r"(?m)^- (\w+) \(", text) for text in texts] == [
         ["race"],
         ["unwritten"],
