@@ -167,7 +167,7 @@ def test_two_clicks_from_a_wrong_answer_to_its_line(lab):  # noqa: F811
     expect(view).to_have_attribute("data-block", "1,0")
     expect(view.locator(".gpulab-guilty")).to_have_attribute("data-line", str(line))
     expect(view.locator(".gpulab-guilty")).to_contain_text("ct.exp(s - new)  # <img src=x")
-    expect(chosen).to_have_text("pfloat32 32×320 to 1, 672 NaN")
+    expect(chosen).to_have_text("pfloat32 32×320 to 1, 672× NaN")
     expect(element).to_have_text("p[11, 0] = nan")
     expect(view.locator('td[data-kind="NaN"]')).to_have_count(5 * 8)
     for theme in ("Dark", "Light"):

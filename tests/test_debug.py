@@ -152,7 +152,7 @@ def test_undefined_padding_is_marked_and_makes_no_nan(xp):
         assert steps[name].undefined.tolist() == past
     assert steps["zeroed"].padding.tolist() == steps["loose"].padding.tolist() == past
     assert not steps["zeroed"].undefined.any() and not steps["masked"].undefined.any()
-    assert steps["total"].undefined and steps["ratio"].range == "1, 3 undefined"
+    assert steps["total"].undefined and steps["ratio"].range == "1, 3× undefined"
 
 
 @gl.kernel

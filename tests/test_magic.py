@@ -31,7 +31,7 @@ def test_a_cell_runs_once_and_shows_a_panel(xp, shell):
     assert shell.ns["ct"] is ct
     assert ct.kernel is not gl.kernel
     [panel] = outcome.panels
-    assert panel.titles == ("Timing", "Occupancy", "Memory", "Code", "Checks")
+    assert panel.titles == ("Timing", "Occupancy", "Memory", "Code", "Checks", "Values")
     assert ("No GPU" in outcome.text) == ("CPU time" in outcome.html) == (xp is np)
     assert "registers" in outcome.text
     assert "No findings" in open_tab(panel, "Checks").value

@@ -68,7 +68,7 @@ def test_an_interrupted_tab_says_so_and_works_when_opened_again(shell, monkeypat
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(panel, "check", interrupted)
         open_tab(tabs, "Checks")
-    assert "Interrupted. Run the cell again" in tabs.children[-1].children[0].value
+    assert "Interrupted. Run the cell again" in tabs.children[tabs.selected_index].children[0].value
     open_tab(tabs, "Timing")
     assert "race" in open_tab(tabs, "Checks").value
 

@@ -60,7 +60,7 @@ def test_a_record_places_findings_by_cell_and_source(shell):
     assert record["problems"][0]["place"] == place | {"line": 4}
     assert "nothing orders" in outcome.html
 
-    [later] = shell.ok("gl.check(fill[2].bind(x, 4))", cell_id="second").records
+    later, *_ = shell.ok("gl.check(fill[2].bind(x, 4))", cell_id="second").records
     [error] = shell.run("fill[1](x, 3)", cell_id="third").records
     assert later["problems"][0]["place"] == error["problems"][0]["place"] == place | {"line": 4}
 
@@ -74,7 +74,7 @@ def test_a_check_is_put_down_to_the_only_kernel_that_its_cell_names(shell):
 
 
 def test_a_line_that_another_magic_has_shifted_has_no_place(shell):
-    [record] = shell.ok("%%time\n" + RACY.replace("%%tile", "%%tile --check --quiet")).records
+    record, *_ = shell.ok("%%time\n" + RACY.replace("%%tile", "%%tile --check --quiet")).records
     assert [(each["kind"], each["place"]) for each in record["problems"]] == [("race", None)]
 
 

@@ -144,7 +144,7 @@ def test_padding_that_reaches_a_max(xp):
     ("line", "hint"),
     [("r = y - x", "the wrong sign"), ("r = 2 * (x - y)", "2 times"), ("r = x - y + 1", "1 too high"),
      ("r = ct.transpose((x - y).reshape((32, 32))).reshape((4, 256))", "check the indices"),
-     ("r = (x - y) / (x - x)", "overflow"), ("r = x * y", "Compare the kernel's steps")],
+     ("r = (x - y) / (x - x)", "divided by 0"), ("r = x * y", "Compare the kernel's steps")],
 )  # fmt: skip
 def test_the_hint_fits_the_fault(xp, line, hint):
     x, y = normal(8, 256), normal(8, 256, seed=1)

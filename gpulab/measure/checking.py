@@ -46,6 +46,10 @@ class Report(Result):
         return self.ok
 
     @property
+    def traced_notes(self) -> dict[str, Origin]:
+        return {text: self.origins[text] for text in self.notes if text in self.origins}
+
+    @property
     def verdict(self) -> str:
         count = len(self.findings)
         blocks = "all blocks" if self.coverage == 1 else f"{percent(self.coverage)} of the blocks"

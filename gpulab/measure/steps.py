@@ -148,7 +148,7 @@ class Step:
         ends = dict.fromkeys(map(brief, (finite.min(), finite.max()) if finite.size else ()))
         odd = {"NaN": np.isnan(defined), "inf": defined == np.inf, "-inf": defined == -np.inf}
         counts = {word: int(x.sum()) for word, x in (odd | {"undefined": undefined}).items()}
-        counted = [word if value.size == 1 else f"{n:,} {word}" for word, n in counts.items() if n]
+        counted = [word if value.size == 1 else f"{n:,}× {word}" for word, n in counts.items() if n]
         return ", ".join(filter(None, [" to ".join(ends), *counted]))
 
     def __repr__(self) -> str:

@@ -69,10 +69,11 @@ class Frame(Box):
         """Brings the saved form up to date with the view."""
         form = attempt("Saving this view", lambda: saved_form(self.view))
         again = f'<div class="gpulab-again">{markup.aside(_AGAIN)}</div>'
+        shown = form.value or (form.problem and markup.aside(form.problem))
         self._saved.show(
             text,
             f'<div class="gpulab-saved {self._saved_class}"><style>{asset("saved.css")}</style>'
-            f"{again}{form.value or markup.aside(form.problem)}</div>",
+            f"{shown and again + shown}</div>",
         )
 
 

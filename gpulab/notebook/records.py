@@ -83,8 +83,8 @@ def kernel_record(
     findings = () if report is None else report.findings
     kinds = None if report is None else [finding.kind for finding in findings]
     problems = [Problem(each.kind, each.message, place_of(each.location)) for each in findings]
-    for text, start in () if report is None else report.origins.items():
-        problems += [Problem("note", text, place_of(start.location))] * (text in report.notes)
+    notes = {} if report is None else report.traced_notes
+    problems += [Problem("note", text, place_of(start.location)) for text, start in notes.items()]
     return Record([KernelFacts(name, place_of(origin), figures, kinds)], problems)
 
 

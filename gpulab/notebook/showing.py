@@ -74,7 +74,10 @@ def _(run: BlockRun) -> None:
 @show.register
 def _(sweep: Sweep) -> None:
     report = sweep.failure.report if sweep.failure else None
-    show_static(str(sweep), sweep_html(sweep), None if report is None else report_record(report))
+    record = None if report is None else report_record(report)
+    show_with_values(
+        report, lambda token: show_static(str(sweep), sweep_html(sweep, token), record)
+    )
 
 
 @show.register

@@ -22,9 +22,9 @@ def findings_html(report: Report, brief: bool = False, token: str = "") -> str:
     mark, color = ("✓", markup.GOOD) if report.ok else ("✗", markup.BAD)
     html = '<div style="margin:4px 0">'
     html += f'<b style="color:{color}">{mark}</b> <b>{escape(report.verdict)}</b></div>'
-    traced = [text for text in report.notes if text in report.origins]
+    traced = report.traced_notes
     cards = [*report.findings]
-    cards += [Finding("note", report.origins[text].location, None, text) for text in traced]
+    cards += [Finding("note", each.location, None, text) for text, each in traced.items()]
     html += "".join(_card(each, token, lead) for lead, each in enumerate(cards[:_MAX_FINDINGS]))
     notes = [text for text in report.notes if text not in traced]
     if report.ok and not brief:

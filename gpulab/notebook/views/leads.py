@@ -22,7 +22,7 @@ def leads_of(report: Report) -> list[Lead]:
         traced.get(each.message, Lead(each.blocks[0] if each.blocks else (), each.location))
         for each in report.findings
     ]
-    return found + [traced[text] for text in report.notes if text in traced]
+    return found + [traced[text] for text in report.traced_notes]
 
 
 class Opener(View):

@@ -7,13 +7,13 @@ from gpulab.notebook import markup
 from gpulab.notebook.views.checks import findings_html
 
 
-def sweep_html(sweep: Sweep) -> str:
+def sweep_html(sweep: Sweep, token: str) -> str:
     mark, color = ("✓", markup.GOOD) if sweep.ok else ("✗", markup.BAD)
     html = f'<div style="margin:4px 0"><b style="color:{color}">{mark}</b> '
     html += f"<b>{escape(sweep.verdict)}</b></div>"
     html += "".join(_tried(sweep, name) for name in sweep.tiles)
     if sweep.failure and sweep.failure.report is not None:
-        html += findings_html(sweep.failure.report)
+        html += findings_html(sweep.failure.report, token=token)
     elif sweep.failure:
         html += "".join(map(markup.code, sweep.failure.problems))
     return html + "".join(map(markup.aside, sweep.notes))

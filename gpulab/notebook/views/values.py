@@ -85,7 +85,7 @@ class ValuesView(View):
     def _follow(self, lead: Lead) -> None:
         self._choose(lead.block or self._run.block)
         origin, history = self._run.origin, self._run.history
-        self._marked = lead.location or (origin and origin.location)
+        self._marked = lead.location or (origin.location if origin else None)
         shown = lead.shown or (origin.shown if origin and origin.location == self._marked else None)
         if shown:
             self._step, self._lane = Step(history, shown[0]), shown[1]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Cause(NamedTuple):
     is_constant: bool = False
 
 
-def number(x: float) -> str:
+def number(x: SupportsFloat) -> str:
     return f"{float(x):.6g}"
 
 
@@ -78,7 +78,7 @@ class Inquiry(Listener):
         lane = tuple(map(int, np.unravel_index(lane_of(self.mark), marks.shape)))
         value = float(self._tile(batch, result)[lane])
         if site:
-            what, infinities = _loaded(site, lane, marks.shape, value), []
+            what, infinities = _loaded(site, lane, marks.shape, value), list[int]()
         else:
             what, infinities = self._computed(op, batch, lane, value)
         alike = serial_of(marks) == serial

@@ -105,9 +105,11 @@ class Recording(Checking):
 
     def _first_use(self, constant: Value) -> Location | None:
         """cuTile moves a constant, and may give it the line of the loop around it."""
-        op = next((op for op in self.flow.ops if constant in op.inputs), None)
-        probe = self.probed.probes.get(op) if op else None
-        return probe.spot.location if isinstance(probe, Probe) else op and op.location
+        op = next(
+            (op for op in self.flow.ops if constant in op.inputs), self.flow.producer[constant]
+        )
+        probe = self.probed.probes.get(op)
+        return probe.spot.location if isinstance(probe, Probe) else op.location
 
     def play(self, block: int, listener: Listener) -> None:
         """The arrays must hold their first values. `block` is a place in the grid."""
