@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpulab.measure.checking import check
     from gpulab.measure.comparing import compare
     from gpulab.measure.debugging import debug
+    from gpulab.measure.profiling import profile
     from gpulab.measure.resources import inspect
     from gpulab.measure.sweeping import sweep
     from gpulab.measure.timing import bench
@@ -40,6 +41,7 @@ _HOMES = {
     "to_numpy": "runtime.transfer",
     "inspect": "measure.resources",
     "bench": "measure.timing",
+    "profile": "measure.profiling",
     "compare": "measure.comparing",
     "check": "measure.checking",
     "sweep": "measure.sweeping",
@@ -85,6 +87,7 @@ __all__ = [
     "launch",
     "map_chunks",
     "minimize",
+    "profile",
     "sample",
     "sweep",
     "to_numpy",

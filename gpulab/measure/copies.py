@@ -119,15 +119,19 @@ def host_arguments(call: TileCall, wanted: Iterable[Array]) -> list[Argument]:
     return list(map(moved, call.binding.arguments))
 
 
+def require_repeatable(call: Call) -> None:
+    if hidden := call.hidden_effects():
+        raise LaunchError(
+            f"{call.kernel.__name__} isn't repeated on copies, since it {hidden}, and no "
+            "copy can stand in for that. gl.bench(lambda: call()) times it as it is."
+        )
+
+
 class Copy(Generic[C]):
     """`call` is the original on copies: of all its arrays, or only of those that it can change."""
 
     def __init__(self, original: C, *, everything: bool = False, to_host: bool = False) -> None:
-        if hidden := original.hidden_effects():
-            raise LaunchError(
-                f"{original.kernel.__name__} isn't repeated on copies, since it {hidden}, and no "
-                "copy can stand in for that. gl.bench(lambda: call()) times it as it is."
-            )
+        require_repeatable(original)
         original.device.refuse_capture(_MEASURING)
         self.device = host() if to_host else original.device
         written = original.effects().written

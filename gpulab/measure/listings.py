@@ -55,8 +55,11 @@ class Listings:
     languages = {"Tile IR": "tile_ir", "PTX": "ptx", "SASS": "sass"}
     _selection: tuple[str, ...] = ()  # nvdisasm's flags for one kernel of many
 
-    def __init__(self, binary: toolchain.Binary, functions: Sequence[FunctionType]) -> None:
+    def __init__(
+        self, binary: toolchain.Binary, symbol: str, functions: Sequence[FunctionType]
+    ) -> None:
         self._binary, self._functions = binary, functions
+        self.cubin, self.symbol = binary.cubin, symbol
 
     @cached_property
     def source(self) -> dict[Location, str]:
@@ -108,7 +111,7 @@ class Listings:
                 if place[1].startswith(".nv_debug_ptx_txt"):
                     ptx_line = int(place[2])
                 else:
-                    pending.append(self._binary.line(place[1], int(place[2])))
+                    pending.append(self._location(place[1], int(place[2])))
             elif instruction := _INSTRUCTION.match(line):
                 origins, pending = tuple(pending) or origins, []
                 rows.append((f"{instruction[1]}  {instruction[2]}", origins, ptx_line))
@@ -116,6 +119,9 @@ class Listings:
                 rows.append((line, (), 0))
         targets = {name for row in rows for name in re.findall(r"`\((.*?)\)", row[0])}
         return [row for row in rows if row[0][:-1] in targets or not row[0].startswith(".L")]
+
+    def _location(self, file: str, line: int) -> Location:
+        return self._binary.line(file, line)
 
     @cached_property
     def sass(self) -> Listing:
@@ -148,14 +154,19 @@ class Listings:
         return self._with_products(rows)
 
     def _with_products(self, rows: list[tuple[str, Origins]]) -> Listing:
-        """The assembler often gives a tensor-core instruction a stray line. Use the nearest mma's."""
+        """The assembler often gives a stray line to a tensor-core instruction or the wait for one.
+
+        Use the nearest mma's.
+        """
         if not self._binary.bytecode:
             return _listing(rows)
         pairs = zip(self.tile_ir.lines, self.tile_ir.origins, strict=True)
         products = {origins[0]: origins for text, origins in pairs if " = mma" in text and origins}
         near = [i for i, (_, origins) in enumerate(rows) if origins and origins[0] in products]
-        for i, (text, _) in enumerate(rows):
-            if products and _TENSOR_CORE.search(text):
+        real = {origins[0] for origins in self.tile_ir.origins if origins}
+        for i, (text, origins) in enumerate(rows):
+            stray_wait = "WARPGROUP.DEPBAR" in text and real.isdisjoint(origins[:1])
+            if products and (stray_wait or _TENSOR_CORE.search(text)):
                 nearest = min(near, key=lambda other: abs(other - i), default=None)
                 rows[i] = (
                     text,
@@ -170,6 +181,11 @@ class NativeListings(Listings):
     languages = {"PTX": "ptx", "SASS": "sass"}
 
     def __init__(self, code: MachineCode) -> None:
-        super().__init__(toolchain.Binary(b"", code.cubin, ""), ())
+        super().__init__(toolchain.Binary(b"", code.cubin, ""), code.symbol, ())
         self.source, self.tile_ir = dict(code.source), Listing((), ())
         self._selection = ("-fun", str(symbol_number(code.cubin, code.symbol)))
+        self._files = {location.file for location in self.source}
+
+    def _location(self, file: str, line: int) -> Location:
+        """NVRTC puts the folder that it ran in before a bare name."""
+        return Location(next((own for own in self._files if file.endswith(f"/{own}")), file), line)

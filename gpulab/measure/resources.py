@@ -1,7 +1,7 @@
 """`gl.inspect`: what the compiled kernel needs from an SM."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -9,9 +9,11 @@ from gpulab.backends.cuda import architectures, gpus
 from gpulab.backends.cuda.cubin import Figures, figures
 from gpulab.backends.cuda.native_call import NativeCall, require_shared
 from gpulab.backends.cuda.tiles import binary_of
+from gpulab.errors import Location
 from gpulab.measure.advice import Concern, concerns, native_concerns
 from gpulab.measure.copies import hollow
 from gpulab.measure.cures import Cures
+from gpulab.measure.line_work import LineWork, work_by_line
 from gpulab.measure.listings import Listings, NativeListings
 from gpulab.measure.occupancy import block_limits, occupancy
 from gpulab.results import Result, listed
@@ -37,6 +39,7 @@ class Resources(Result):
     tensor_columns: int
     listings: Listings = field(compare=False)
     concerns: tuple[Concern, ...] = field(default=(), compare=False)
+    count_work: Callable[[], dict[Location, LineWork]] | None = field(default=None, compare=False)
 
     @property
     def limiter(self) -> str:
@@ -87,8 +90,9 @@ def inspect(call: Call, *, arch: str | None = None) -> Resources:
     if tiled := call.tiled:
         resources = _of_tile_call(target, tiled)
         # Cures are compiled later, when the globals may have changed, and must keep no array alive.
-        cures = Cures(hollow(tiled), partial(_of_tile_call, target))
-        return replace(resources, concerns=tuple(concerns(cures, resources, *card)))
+        cures = Cures(layout := hollow(tiled), partial(_of_tile_call, target))
+        found_concerns = tuple(concerns(cures, resources, *card))
+        return replace(resources, concerns=found_concerns, count_work=partial(work_by_line, layout))
     assert isinstance(call, NativeCall)
     code = call.machine_code(target.name)
     found = figures(code.cubin, code.symbol, target)
@@ -102,7 +106,7 @@ def _of_tile_call(target: architectures.Architecture, call: TileCall) -> Resourc
     build = call.kernel.build()
     binary = binary_of(call, target.name)
     found = figures(binary.cubin, build.symbol, target)
-    return _resources(target, found, Listings(binary, build.frozen.functions))
+    return _resources(target, found, Listings(binary, build.symbol, build.frozen.functions))
 
 
 def _resources(target: architectures.Architecture, found: Figures, listings: Listings) -> Resources:

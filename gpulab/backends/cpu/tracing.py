@@ -6,7 +6,8 @@ that only a GPU could compute. `trace` needs no data, and leaves out what depend
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -39,10 +40,14 @@ class _TooLong(Exception):
 
 @dataclass(frozen=True)
 class Traced:
-    """`unseen` holds the memory ops that the observer wasn't fully told about."""
+    """`unseen` holds the memory ops that the observer wasn't fully told about.
+
+    `runs` says how often the blocks run each op that computes or moves, unless that isn't known.
+    """
 
     flops: int | None
     unseen: frozenset[Op]
+    runs: Mapping[Op, int]
 
 
 def trace(
@@ -61,8 +66,10 @@ def trace(
         tracer.spend(blocks)
         _run(Machine(tracer.code(), grid, parameters), block)
     except (_TooLong, Hang):
-        return Traced(None, frozenset(tracer.accesses))
-    return Traced(None if any(map(flops, dependence.ops)) else tracer.flops, frozenset(unseen))
+        return Traced(None, frozenset(tracer.accesses), {})
+    total = None if any(map(flops, dependence.ops)) else tracer.flops
+    runs = {op: tracer.runs[op] for op in tracer.flow.ops if op not in dependence.ops}
+    return Traced(total, frozenset(unseen), runs)
 
 
 def watch(grid: Grid, parameters: Parameters, observer: Observer, block: Grid) -> None:
@@ -159,8 +166,13 @@ class _Watcher(Plain):
 class _Tracer(_Watcher):
     def __init__(self, parameters: Parameters, observer: Observer, left_out: Set[Op]) -> None:
         super().__init__(parameters, observer)
-        self.flops, self._left_out = 0, left_out
+        self.runs: Counter[Op] = Counter()
+        self._left_out = left_out
         self._needed, self._made = _steering(parameters, self.flow, left_out)
+
+    @property
+    def flops(self) -> int:
+        return sum(flops(op) * count for op, count in self.runs.items())
 
     def computes(self, value: Value) -> bool:
         return value in self._needed
@@ -179,12 +191,10 @@ class _Tracer(_Watcher):
         return Plain(self.program).custom_fold(op)  # `flops(op)` has counted its body
 
     def operation(self, op: Op) -> Iterable[Step]:
-        count = flops(op)
+        def count(batch: Batch) -> None:
+            self.runs[op] += batch.size
 
-        def count_flops(batch: Batch) -> None:
-            self.flops += count * batch.size
-
-        steps: list[Step] = [count_flops] if count else []
+        steps: list[Step] = [count] if flops(op) or op in self.accesses else []
         if op in self._left_out:
             return steps
         if op in self.accesses:

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,8 @@ def _image(arch: str) -> Image:
     return linking.build(linking.packaged(__package__, "settle.cu"), arch=arch, file="settle.cu")
 
 
-def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
+def settler(gpu: "Gpu") -> Callable[[float], None]:
+    """It empties the L2 cache on CuPy's current stream, and keeps the GPU busy for some seconds."""
     cupy, run = driver.cupy(), _image(gpu.arch).run
     try:
         zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")
@@ -52,14 +54,18 @@ def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
             f"The GPU is too full for timing, which takes {3 * gpu.l2_bytes >> 20} MiB to empty "
             "the L2 cache."
         ) from None
+    return lambda wait_s: run("settle", (4 * gpu.sms,), 512, zeros, len(zeros), int(wait_s * 1e9))
+
+
+def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
+    cupy, run, settle = driver.cupy(), _image(gpu.arch).run, settler(gpu)
 
     def timed(work: Job, count: int, wait_s: float) -> list[float]:
         events = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(count)]
-        arguments = (zeros, len(zeros), int(wait_s * 1e9))
         for start, end in events:
             if work is job:
                 reset()
-            run("settle", (4 * gpu.sms,), 512, *arguments)
+            settle(wait_s)
             start.record()
             work()
             end.record()

@@ -1,4 +1,4 @@
-"""Reads a kernel's figures and its PTX from its cubin."""
+"""Reads a kernel's figures, its instructions and its PTX from its cubin."""
 
 import io
 import math
@@ -67,6 +67,21 @@ def stack_bytes(cubin: bytes, symbol: str) -> int | None:
     notes = _attributes(ELFFile(io.BytesIO(cubin)), ".nv.info")
     size = next(words[1] for name, words in notes if (name, words[0]) == (_STACK_BYTES, number))
     return None if size == _UNBOUNDED else size
+
+
+def instruction_words(cubin: bytes, symbol: str) -> dict[int, int]:
+    """Each of a kernel's instructions by its offset, as a number of 128 bits."""
+    section = ELFFile(io.BytesIO(cubin)).get_section_by_name(f".text.{symbol}")
+    code = section.data() if section else b""
+    return {at: int.from_bytes(code[at : at + 16], "little") for at in range(0, len(code), 16)}
+
+
+def routine_offsets(cubin: bytes, symbol: str) -> dict[str, int]:
+    """Where a kernel begins in its code, and each function that the compiler put after it."""
+    table = ELFFile(io.BytesIO(cubin)).get_section_by_name(".symtab")
+    symbols = list(table.iter_symbols())  # type: ignore[union-attr]
+    section = next(each["st_shndx"] for each in symbols if each.name == symbol)
+    return {each.name: each["st_value"] for each in symbols if each["st_shndx"] == section}
 
 
 def _tensor_columns(cubin: bytes) -> int:
