@@ -1,6 +1,9 @@
 """The panel in real JupyterLab, with no GPU."""
 
 import json
+import os
+import re
+from pathlib import Path
 
 import pytest
 from generated import generate
@@ -61,6 +64,10 @@ def test_the_panel(lab):  # noqa: F811
         cell.get_by_role("button", name=language).click()
         expect(marked.filter(has_text=instruction).first).to_be_in_viewport()
     expect(cell.locator('.gpulab-source [data-line="8"]')).to_contain_text("<img src=x")
+    expect(cell.locator(".gpulab-tabs")).to_contain_text("Counts, not times")
+    expect(cell.locator(".gpulab-tabs")).to_contain_text("A profile needs an NVIDIA GPU")
+    counts = cell.locator('.gpulab-source [data-line="9"] .gpulab-gutter span')
+    expect(counts).to_have_text([re.compile(r"\d+"), "", "25.2M"])
 
     open_tab(cell, "Checks")
     expect(cell.locator(".gpulab-tabs")).to_contain_text("No findings in all blocks")
@@ -97,6 +104,36 @@ def test_the_panel(lab):  # noqa: F811
         expect(cell.locator(".gpulab-tabs")).to_be_hidden()
     expect(cell.get_by_text("Error displaying widget")).to_be_attached()
     expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
+
+
+def test_a_profiles_heat_leads_from_the_waiting_line_to_the_late_load(lab):  # noqa: F811
+    folder = str(Path(__file__).parent)
+    lab.open(f"import sys\nsys.path.append({folder!r})\nimport profiled\nprofiled.recorded()")
+    cell = lab.run(0)
+    line = lambda number: cell.locator(f'.gpulab-source [data-line="{number}"]')
+    reasons, hot = cell.locator(".gpulab-reasons"), cell.locator(".gpulab-marked[data-share]")
+    expect(reasons).to_contain_text("Line 13 has 57% of the samples")
+    expect(line(13).locator(".gpulab-gutter")).to_have_text("57%")
+    expect(line(12)).to_have_class(re.compile("gpulab-culprit"))
+    expect(line(14)).to_contain_text("<img src=x")
+    expect(hot.filter(has_text="I2FP")).to_have_attribute("data-share", "57%")
+    expect(hot.filter(has_text="I2FP")).to_be_in_viewport()
+    for theme in ("Dark", "Light") if os.environ.get("GPULAB_SCREENSHOTS") else ():
+        lab.theme(theme)
+        lab.screenshot(f"heat-{theme}".lower(), cell.locator(".jp-Cell-outputWrapper"))
+
+    reasons.get_by_role("button", name="waiting for the load on line 12").press("Enter")
+    expect(reasons).to_contain_text("waiting for the load on line 11")
+    expect(cell.locator(".gpulab-listing .gpulab-marked", has_text="LDG")).to_have_count(1)
+    cell.get_by_role("button", name="PTX").click()
+    expect(cell.locator(".gpulab-listing")).to_contain_text("ld.global")
+    expect(cell.locator("[data-share]")).to_have_count(0)
+
+    lab.allow(DEAD_WIDGET)
+    lab.restart()
+    expect(cell.locator(".gpulab-lines")).to_be_visible()
+    expect(cell.locator(".gpulab-lines")).to_contain_text("57% waiting for the load on line 12")
+    lab.screenshot("heat-saved", cell.locator(".jp-Cell-outputWrapper"))
 
 
 LOOP = """\

@@ -52,7 +52,7 @@ def test_a_figure_that_fails_is_a_note(shell, monkeypatch, module, name):
 @pytest.mark.parametrize(
     ("title", "name"),
     [("Timing", "timing_view"), ("Occupancy", "occupancy_view"), ("Memory", "MemoryView"),
-     ("Code", "CodeView"), ("Checks", "check")],
+     ("Code", "code_view"), ("Checks", "check")],
 )  # fmt: skip
 def test_a_tab_that_fails_is_a_note(shell, monkeypatch, title, name):
     monkeypatch.setattr(panel, name, broken)

@@ -17,7 +17,7 @@ from gpulab.notebook.launches import Launch
 from gpulab.notebook.outputs import Static
 from gpulab.notebook.records import Record, kernel_record
 from gpulab.notebook.views.checks import findings_html
-from gpulab.notebook.views.code import CodeView
+from gpulab.notebook.views.code import code_view
 from gpulab.notebook.views.leads import ValuesTab, show_with_values
 from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
@@ -62,7 +62,7 @@ class Panel:
                 "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
                 "Occupancy": lambda: occupancy_view(self.resources.require()),
                 "Memory": self._memory,
-                "Code": lambda: CodeView(self.resources.require()),
+                "Code": lambda: code_view(self.launch, self.resources.require()),
                 "Checks": self._checks,
                 "Values": lambda: self._values.page(self._tiled_call("Values are read from")),
             }

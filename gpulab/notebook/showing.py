@@ -12,6 +12,7 @@ from gpulab.graphs.trace import Trace
 from gpulab.measure.checking import Report
 from gpulab.measure.comparing import Comparison
 from gpulab.measure.debugging import BlockRun
+from gpulab.measure.profiling import Profile
 from gpulab.measure.resources import Resources
 from gpulab.measure.size_trials import Sweep
 from gpulab.measure.timing import Timing
@@ -58,6 +59,12 @@ def _(found: Resources) -> None:
     summary = show_static(found.text_with(found.causes), figures + markup.bullets(found.causes))
     show_tabs({"Occupancy": lambda: occupancy_view(found), "Code": lambda: CodeView(found)})
     summary.show(str(found), figures + markup.bullets(found.advice))
+
+
+@show.register
+def _(profile: Profile) -> None:
+    show_static(str(profile), markup.title(profile.kernel, "") + markup.figures(profile.figures))
+    _show_if_possible("The heat", lambda: CodeView(profile))
 
 
 @show.register

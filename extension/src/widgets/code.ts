@@ -2,6 +2,7 @@
 
 import { html } from "../shared/dom";
 import { type Bytes, follow, keepListening, type Model, setTrait, type Widget } from "../shared/model";
+import { type Figures, hottest, reasonsOf, showFigures, showHeat } from "./code/figures";
 
 interface State {
   source: [line: number, text: string][];
@@ -12,6 +13,9 @@ interface State {
   listed: string;
   /** A row of `source`, or -1. */
   selected: number;
+  figures: Figures;
+  /** Set by the page, which then gets the counts of instructions. */
+  shown: boolean;
 }
 
 /** A line of a listing, and the rows of `source` behind it. */
@@ -53,22 +57,29 @@ export default {
       setTrait(model, "selected", row);
       mark();
     };
+    const gutters = model.get("source").map(() => html("span", { class: "gpulab-gutter" }));
     const sourceRows = model.get("source").map(([line, text], row) =>
       html(
         "div",
         { "data-line": line, onclick: () => select(row) },
+        gutters[row],
         html("span", { class: "gpulab-number" }, String(line)),
         text,
       ),
     );
-    const source = html("div", { class: "gpulab-code gpulab-source" }, ...sourceRows);
+    const head = html("header", { class: "gpulab-gutter" });
+    const source = html("div", { class: "gpulab-code gpulab-source" }, head, ...sourceRows);
     const listing = html("div", { class: "gpulab-code gpulab-listing" });
     const buttons = model
       .get("languages")
       .map((name) => html("button", { onclick: () => setTrait(model, "language", name) }, name));
     const count = html("small");
     const bar = html("div", { class: "gpulab-bar" }, ...buttons, count);
-    el.append(html("div", { class: "gpulab-view" }, bar, html("div", { class: "gpulab-split" }, source, listing)));
+    const [reasons, note] = [html("div", { class: "gpulab-reasons" }), html("small")];
+    const split = html("div", { class: "gpulab-split" }, source, listing);
+    el.append(html("div", { class: "gpulab-view" }, bar, split, reasons, note));
+    follow(model, ["figures"], () => showFigures(model.get("figures"), head, gutters, note));
+    setTrait(model, "shown", true);
 
     let rows: Row[] = [];
     let lines: HTMLElement[] = [];
@@ -80,11 +91,17 @@ export default {
         selected < 0
           ? "Click a line on either side to see its counterpart."
           : `${marked.length} of ${rows.length} lines come from line ${model.get("source")[selected][0]}.`;
+      const hot = model.get("figures").lines[selected];
+      reasons.replaceChildren(...reasonsOf(hot, model.get("source")[selected]?.[0], select));
+      const culprits = hot?.reasons?.[0]?.[3] ?? [];
+      sourceRows.forEach((node, row) => node.classList.toggle("gpulab-culprit", culprits.includes(row)));
       // A line that was clicked in the listing stays under the pointer.
-      reveal(listing, marked.find((node) => node === clicked) ?? mainInstruction(marked));
+      reveal(listing, marked.find((node) => node === clicked) ?? hottest(marked) ?? mainInstruction(marked));
       reveal(source, sourceRows[selected]);
     };
     model.on("change:selected", mark);
+    // A pane can't scroll until it is on the page.
+    new ResizeObserver(mark).observe(split);
     let turn = 0;
     follow(model, ["language", "listed", "listing"], async () => {
       const [language, own] = [model.get("language"), ++turn];
@@ -99,6 +116,7 @@ export default {
       lines = rows.map(([text, origins]) =>
         html("div", { onclick: ({ currentTarget }) => select(origins[0] ?? -1, currentTarget) }, text),
       );
+      showHeat(language === "SASS" ? model.get("figures").sass : {}, listing, lines);
       listing.replaceChildren(...lines);
       const used = new Set(rows.flatMap(([, origins]) => origins));
       sourceRows.forEach((node, row) => node.classList.toggle("gpulab-unused", !used.has(row)));
