@@ -108,6 +108,7 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "README.md",
         "docs/kernels.md",
         "docs/measuring.md",
+        "docs/profiling.md",
         "docs/checking.md",
         "docs/tuning.md",
         "docs/shipping.md",
