@@ -65,6 +65,13 @@ def test_tensor_memory_is_a_limit():
     assert "256 of the 512 columns of tensor memory" in "".join(found.causes)
 
 
+def test_warps_that_trade_no_registers_reserve_none():
+    found = gl.inspect(gemm((64, 64, 32)), arch="sm_80")
+    assert "setmaxnreg" not in found.ptx and found.registers > 48
+    assert found.listings.registers_named > 0.9 * found.registers
+    assert "reserved" not in "".join(found.advice)
+
+
 def test_registers_that_are_only_reserved():
     found = gl.inspect(gemm((64, 64, 32)))
     used = int(re.search(r"uses about (\d+) of its 255 registers", found.advice[-1])[1])

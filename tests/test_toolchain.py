@@ -116,6 +116,16 @@ def test_another_version_of_any_part_misses_the_cache(part, monkeypatch):
     assert stored
 
 
+def test_a_listing_is_made_once_for_each_version_of_its_tool(monkeypatch):
+    x = np.ones((4, 256), "f4")
+    sass = lambda: gl.inspect(softmax.bind(x, x.copy()), arch="sm_90").sass
+    first, run, stamp, tools = sass(), toolchain.run, cache.stamp, []
+    monkeypatch.setattr(toolchain, "run", lambda *a, **k: tools.append(a[0]) or run(*a, **k))
+    assert (sass(), tools) == (first, [])
+    monkeypatch.setattr(cache, "stamp", lambda f: "nvdisasm" in Path(f).name or stamp(f))
+    assert (sass(), tools) == (first, ["nvdisasm"])
+
+
 def test_flags_for_the_machine_code_hold_when_a_function_is_inlined():
     source = "__global__ void k(float* x) { x[0] = plus(x[1] * x[2] + x[3]) / x[4]; }"
     plus = gl.cfunc("float32(float32)")(lambda x: x + 1)

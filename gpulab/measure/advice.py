@@ -86,6 +86,8 @@ def _spills(found: "Resources") -> str:
 
 
 def _reserved(found: "Resources") -> str:
+    if "setmaxnreg" not in found.listings.ptx_text:  # only warps that trade registers reserve any
+        return ""
     used = found.listings.registers_named
     if used > 0.75 * found.registers:
         return ""

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache as memoize
-from functools import lru_cache
 from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
@@ -107,11 +106,15 @@ def run(
     return done.stdout
 
 
-@lru_cache(maxsize=16)  # a cell that is run again has the same cubin
 def run_on(tool: str, data: bytes, *flags: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "input").write_bytes(data)
-        return run(tool, *flags, Path(folder, "input"))
+    """The answer is kept on disk, since nvdisasm takes half a second just to start."""
+    key = cache.key("listing", cache.stamp(require(tool)), flags, data)
+    if (stored := cache.load(key)) is None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "input").write_bytes(data)
+            stored = run(tool, *flags, Path(folder, "input")).encode()
+        cache.store(key, stored)
+    return stored.decode()
 
 
 def _failure(tool: str, output: str, status: int) -> CompileError:
