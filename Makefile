@@ -8,13 +8,15 @@ GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu)
 comma := ,
 INSTALLED := pyproject.toml extension/bundle/package.json
 
-.PHONY: lab test lint extension beside-pytorch lowest
+.PHONY: lab test-env test lint extension beside-pytorch lowest
 
 lab: $(VENV)/has-lab$(GPU)
 	$(VENV)/bin/gpulab lab lab
 
+test-env: $(VENV)/has-test$(GPU)
+
 test: $(VENV)/has-test$(GPU)
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/has-test$(GPU)
 	$(VENV)/bin/ruff check .
@@ -38,7 +40,7 @@ lowest: $(UV)
 	$(UV) venv --quiet --clear --python 3.11 $(VENV)/lowest
 	$(UV) pip install --quiet --python $(VENV)/lowest --resolution lowest-direct \
 		--editable ".[test,chunks]" nvidia-nvjitlink==13.0.88
-	$(VENV)/lowest/bin/pytest --numprocesses 2 -m "smoke and not gpu"
+	$(VENV)/lowest/bin/pytest -m "smoke and not gpu" $$(grep -l mark.smoke tests/test_*.py)
 
 $(VENV)/has-lab$(GPU): $(INSTALLED) | $(VENV)/bin/pip
 	$(INSTALL) --quiet --editable ".[chunks$(if $(GPU),$(comma)gpu)]"

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -18,6 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+gc.set_threshold(2000, 10, 100)  # full collections would take a twentieth of the time
+
+# These files start first, so that no worker is left with one at the end.
+LONGEST = {
+    "browser", "chunks", "extension", "generated", "graph_browser", "notebooks", "package",
+    "stale_views",
+}  # fmt: skip
 
 
 def pytest_configure(config):
@@ -27,6 +35,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
     if reason := devices.why_no_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -42,6 +51,7 @@ def default_device(request, monkeypatch):
 def interrupts_arrive():
     """Hypothesis times the garbage collector in a callback, where a KeyboardInterrupt is lost."""
     gc.callbacks[:] = (each for each in gc.callbacks if "hypothesis" not in str(each.__module__))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -49,6 +59,7 @@ def no_garbage_is_left():
     """A failed future logs its traceback when collected. Inside `ast.parse`, that breaks Python 3.11."""
     yield
     gc.collect()
+    gc.freeze()  # or each later collection would walk through all that this file has loaded
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -22,6 +22,11 @@ TIMEOUT_MS = int(os.environ.get("GPULAB_BROWSER_TIMEOUT_MS", 60_000))
 # ipywidgets logs this for each widget of a kernel that is gone.
 DEAD_WIDGET = "widget model not found"
 
+WINDOW = {"width": 1100, "height": 1800}
+# No other host can be reached. Playwright's routes could refuse them too, but turn the cache off.
+FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+FLAGS += ["--process-per-site"]
+
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The browser tests need {what}.")
@@ -32,6 +37,7 @@ class Server:
     url: str
     token: str
     folder: Path
+    profile: object  # the browser's: its pages share a process, which compiles JupyterLab once
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +67,7 @@ def server(tmp_path_factory, request):
         "--no-browser", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}",
         "--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LanguageServerManager.autodetect=False",
     ]  # fmt: skip
     start = "import sys; from gpulab.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", start, "lab", home / "work", *options]
@@ -79,7 +86,10 @@ def server(tmp_path_factory, request):
                     break
                 except OSError:
                     time.sleep(0.1)
-            yield Server(url, token, home / "work")
+            with open_browser() as browser:
+                profile = browser.new_context(viewport=WINDOW, reduced_motion="reduce")
+                profile.new_page().goto(f"{url}/api")  # keeps the pages' one process alive
+                yield Server(url, token, home / "work", profile)
         finally:
             process.terminate()
             try:
@@ -89,7 +99,8 @@ def server(tmp_path_factory, request):
 
 
 def chromium():
-    names = (os.environ.get("GPULAB_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    first = os.environ.get("GPULAB_CHROMIUM", "chromium-headless-shell")
+    names = first, "chromium", "chromium-browser", "google-chrome"
     return next(filter(None, map(shutil.which, names)), None)
 
 
@@ -106,11 +117,11 @@ class Lab:
             "console",
             lambda m: m.type == "error" and self.problems.append(f"{m.text} {m.location}"),
         )
-        page.route(lambda url: not url.startswith((server.url, "blob:", "data:")), self._refuse)
+        page.on("request", self._note)
 
-    def _refuse(self, route):
-        self.problems.append(f"A request to {route.request.url}")
-        route.abort()
+    def _note(self, request):
+        if not request.url.startswith((self.server.url, "blob:", "data:")):
+            self.problems.append(f"A request to {request.url}")
 
     def open(self, *cells):
         """Writes a new notebook with these code cells, and opens it."""
@@ -135,7 +146,8 @@ class Lab:
 
     def wait_until_idle(self):
         self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
+            polling=100,  # the default has the browser draw every frame
         )
 
     def command(self, name, **arguments):
@@ -229,15 +241,15 @@ def open_browser():
         missing("Playwright")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium())
+        browser = playwright.chromium.launch(executable_path=chromium(), args=FLAGS)
         yield browser
         browser.close()
 
 
 @pytest.fixture
 def lab(server):
-    with open_browser() as browser:
-        lab = Lab(server, browser.new_page(viewport={"width": 1100, "height": 1800}))
+    with server.profile.new_page() as page:
+        lab = Lab(server, page)
         yield lab
         lab.screenshot("last", lab.page.locator("#main"))
     problems = [each for each in lab.problems if not any(text in each for text in lab.allowed)]
