@@ -110,6 +110,7 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "docs/measuring.md",
         "docs/profiling.md",
         "docs/checking.md",
+        "docs/values.md",
         "docs/tuning.md",
         "docs/shipping.md",
         "docs/chunks.md",
