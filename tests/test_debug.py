@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import runpy
 import tracemalloc
 
 import cuda.tile as ct
@@ -165,7 +166,13 @@ def roots(x, out):
 
 @pytest.mark.parametrize(
     ("changes", "block", "name"),
-    [({}, 0, None), ({9: 9}, 2, "dead"), ({5: 9, 14: -1}, 3, "out[…]"), ({6: np.nan}, 1, None)],
+    [
+        ({}, 0, None),
+        ({9: 9}, 2, "dead"),
+        ({5: 9, 14: -1}, 3, "out[…]"),
+        ({6: np.nan}, 1, None),
+        ({9: np.inf}, 2, "dead"),
+    ],
 )
 def test_the_default_block_and_the_first_nan(changes, block, name):
     x = np.full(16, 4, "f4")
@@ -288,3 +295,12 @@ def test_it_reads_todays_globals_and_changes_no_later_launch(xp):
     seen = gl.debug(call)["v"]
     call()
     assert_equal(x, seen)
+
+
+def test_it_runs_the_source_that_the_launch_compiled(tmp_path):
+    source = "import cuda.tile as ct\n\ndef kernel(x):\n    v = ct.load(x, (0,), ()) * 2\n"
+    (file := tmp_path / "edited.py").write_text(f"{source}    ct.store(x, (0,), v)\n")
+    call = gl.kernel(runpy.run_path(str(file))["kernel"])[1].bind(np.ones(1, "f4"))
+    call()
+    file.write_text(f"# a new line\n{source.replace('* 2', '* 300')}")
+    assert gl.debug(call)["v"] == 4

@@ -17,6 +17,7 @@ import gpulab as gl
 from gpulab.measure import timing
 from gpulab.measure.copies import Copy
 from gpulab.measure.steps import Step
+from gpulab.tileir import Kind
 
 pytest.importorskip("anywidget")
 from ipython_shell import open_tab
@@ -71,7 +72,7 @@ def test_a_generated_kernel(xp, shell, problems, seed):
 
 
 def assert_values_agree(call, right, seed):
-    """A kernel ends by storing `v`. With probes it may round apart from the plain run, by a little."""
+    """A kernel ends by storing `v`. Only a product may round apart from the plain run's."""
     block = tuple(np.random.default_rng(seed).integers(call.grid))
     run = gl.debug(call, block=block)
     stores = [steps for (_, name), steps in run.history.series.items() if name == "out[…]"]
@@ -79,8 +80,8 @@ def assert_values_agree(call, right, seed):
     part = right[tuple(slice(i * n, i * n + n) for i, n in zip(block, stored.shape, strict=True))]
     inside = stored[tuple(map(slice, part.shape))]
     assert inside.dtype == part.dtype and run["b"] == np.dot(block, (1, 2, 1)[: len(block)])
-    if part.dtype.kind in "biu":
-        np.testing.assert_array_equal(inside, part)
+    if part.dtype.kind in "biu" or not call.program().body.find(Kind.MATMUL):
+        assert inside.tobytes() == part.tobytes()
         return
     floats = [each.value for each in run.steps if each.name == "v"]
     eps = max(float(ml_dtypes.finfo(x.dtype).eps) for x in (part, *floats))

@@ -73,6 +73,14 @@ CAUSES = [
     ("y = x @ (x * 0).transpose().astype(ct.int32).astype(ct.float32)", np.inf, "inf times 0 in a matrix product, in row 2 of"),
     ("y = x * x.transpose() * 0 + ct.sum(ct.maximum(x, x.transpose()))", 0, None),
     ("y = x + ct.sum(ct.full((4, 4), 1, ct.float32) * ct.max(x), 0)", 3e38, "a sum that overflows float32, in element 0 of"),
+    # The product on one line and the difference on the next are one fma, as in the launch.
+    ("a = x * x; b = x * x; y = ct.sqrt(ct.maximum(a, 0) - b)", 0.1 + 2**-27, "line 8: the square root of -1.49"),
+    ("a = x * x; b = x * x; y = ct.sqrt(ct.maximum(a, 0) - b) + b", 0.1 + 2**-27, None),
+    ("h = x.astype(ct.float16) * 300; y = h * 300 * h - h * h", 1, "inf times 300 minus inf, in row 0"),
+    ("h = x.astype(ct.float16) * 300; y = ct.exp(h) - h * ct.exp(h)", 1, "inf minus 300 times inf, in row 0"),
+    ("def root(v): return ct.sqrt(v); a = root(x * x); y = a + root(x)", -4, f"line 6: the square root of -4, {HERE}, called from line 8."),
+    ("y = ct.full((4, 4), -math.inf, ct.float32); for k in range(2): y = y - ct.minimum(y, x)", 1, "turn 0 of the loop on line 7. It gets -inf from line 6."),
+    ("ct.store(out, (i, 0), ct.log(x)); y = ct.load(out, (i, 0), (4, 4)).transpose()", -2, f"line 6: log of -2, {HERE}"),
     ("y = x + 1", np.nan, f"line 5: xs[6, 1] holds nan, {HERE}."),
     ("y = ct.where(x < 0, math.nan, x)", -1, "line 6: the constant nan, in block (1,)."),
     ("y = ct.where(x < 0, -math.inf, x)", -1, None),
@@ -119,3 +127,19 @@ def test_a_nan_in_a_block_that_the_checker_leaves_out(xp, monkeypatch):
     assert report.coverage < 1 and "in element 5 of block (100,)" in report.findings[0].message
     if xp is not np:  # the GPU's whole answer is at hand
         assert "in element 5 of block (100,)" in gl.check(call).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("parts", "said"), [([4e4, 1, 4e4], "overflow float16"), ([1, 1e5, -1e5], "add inf and -inf")]
+)
+def test_a_sum_that_atomics_spoil(parts, said):
+    source = """
+        @gl.kernel
+        def kernel(x, out):
+            part = ct.load(x, (ct.bid(0),), ()).astype(ct.float16)
+            ct.atomic_add(out, 0, part)
+    """
+    call = define(source)["kernel"][3].bind(np.float32(parts), np.zeros(1, "f2"))
+    said = f"line 5: the atomic adds to out[0] {said}."
+    assert gl.check(call).notes[0].endswith(said)
+    assert gl.check(call, expect={"out": [sum(parts)]}).findings[0].message.endswith(said)

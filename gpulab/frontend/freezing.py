@@ -8,6 +8,7 @@ import builtins
 import dis
 import hashlib
 import inspect
+import linecache
 import sys
 import sysconfig
 import typing
@@ -18,6 +19,7 @@ from typing import Any
 from gpulab.frontend import cutile
 
 _MISSING = object()
+_LINES = "__gpulab_lines__"
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LIBRARIES = ("cuda", "gpulab", "numpy", "numba", "cupy", "torch", "math")
 
@@ -33,6 +35,14 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _code_objects(constant)
+
+
+def file_lines(function: FunctionType) -> list[str]:
+    """Of its file or cell. For a frozen function, as they were then: a file may be edited since."""
+    if (lines := vars(function).get(_LINES)) is None:
+        linecache.checkcache(file := function.__code__.co_filename)
+        return linecache.getlines(file, function.__globals__)
+    return lines
 
 
 def _contents(cell: CellType) -> Any:
@@ -93,7 +103,7 @@ class Frozen:
                 fresh.cell_contents = self._value(value, attributes, ())
         copy.__defaults__ = self._value(original.__defaults__, attributes, ())
         copy.__kwdefaults__, copy.__qualname__ = original.__kwdefaults__, original.__qualname__
-        copy.__dict__.update(original.__dict__)
+        copy.__dict__.update(original.__dict__ | {_LINES: file_lines(original)})
         if original is next(iter(self._copies)):
             copy.__annotations__ = typing.get_type_hints(original, include_extras=True)
         return copy

@@ -18,6 +18,7 @@ from gpulab.frontend.build import Arguments, Build
 from gpulab.frontend.exporting import export
 from gpulab.frontend.probing import Prober, Spot, is_users
 from gpulab.tileir import Kind, Op, Program
+from gpulab.tileir.contraction import contracted
 
 _TAG = "gpulab's probe "
 
@@ -79,12 +80,16 @@ def _compile(build: Build, binding: Arguments) -> Probed:
         raise CompileError(error.message, prober.original(error.location)) from None
     finally:
         _compiling.reset(token)
-    probes = {}
     for op in program.body.walk():
         op.location, op.call_site = map(prober.original, (op.location, op.call_site))
-        if op.kind is Kind.PRINT and op.attrs["text"].startswith(_TAG):
-            probes[op] = state.made[int(op.attrs["text"].removeprefix(_TAG).split()[0])]
+    program = contracted(program, _numbers(program))  # so that it rounds as the launch does
+    probes = {op: state.made[number] for op, number in _numbers(program).items()}
     return Probed(program, probes, prober.spots, prober.source, prober.functions)
+
+
+def _numbers(program: Program) -> dict[Op, int]:
+    texts = {op: op.attrs["text"] for op in program.body.find(Kind.PRINT)}
+    return {op: int(text.split()[2]) for op, text in texts.items() if text.startswith(_TAG)}
 
 
 # Tile code, which the rewritten functions call.

@@ -18,6 +18,7 @@ import cuda.tile as ct
 from gpulab import cpython
 from gpulab.errors import Location
 from gpulab.frontend import cutile
+from gpulab.frontend.freezing import file_lines
 
 PROBES = "__gpulab_probes__"
 RETURNED = "return"
@@ -47,7 +48,8 @@ class Prober:
 
     def rewritten(self, function: FunctionType, is_kernel: bool = False) -> FunctionType:
         code = function.__code__
-        lines, first = inspect.getsourcelines(code)
+        first = code.co_firstlineno
+        lines = inspect.getblock(file_lines(function)[first - 1 :])
         outer = ast.parse(" ".join(["if True:\n", *lines]))  # the definition may be indented
         definition = outer.body[0].body[0]  # type: ignore[attr-defined]
         ast.increment_lineno(definition, first - 2)

@@ -13,7 +13,7 @@ from gpulab import forking
 from gpulab.backends.cpu.checker import check_launch
 from gpulab.backends.cpu.checker.findings import line_of
 from gpulab.backends.cpu.debugger.causes import Cause, Inquiry
-from gpulab.backends.cpu.debugger.journal import Journal, Turn
+from gpulab.backends.cpu.debugger.journal import OneElement, Turn
 from gpulab.backends.cpu.debugger.origins import Rank, rank_of
 from gpulab.backends.cpu.debugger.recording import Listener, Recording
 from gpulab.errors import LaunchError, Location
@@ -87,7 +87,9 @@ class Debugger:
         return int(np.ravel_multi_index(require_block(block, self.grid), self.grid, order="F"))
 
     def first_suspect(self, max_work: float = math.inf) -> Block:
-        """The first block that has a finding or stores a NaN, else that makes one, else the first."""
+        """The first block that has a finding or stores a NaN, else stores an infinity, else makes a NaN."""
+        if math.prod(self.grid) == 1:
+            return self.block_at(0)
         program, count = self.probed.program, math.prod(self.grid)
         try:
             with self._playing:
@@ -99,6 +101,7 @@ class Debugger:
         stored = sorted(checked.not_finite.values())
         places = [self.place_of(each.blocks[0]) for each in checked.findings if each.blocks]
         places += [each.block for each in stored if not each.is_infinity]
+        places = places or [each.block for each in stored]
         return self.block_at(min(places, default=checked.first_nan % count))
 
     def play(self, block: Block, listener: Listener) -> LaunchError | None:
@@ -115,7 +118,7 @@ class Debugger:
         """Of what the block writes to that element, if that isn't finite."""
         [array] = (each for each in self._first.arrays if each.name == name)
         offset = sum(map(operator.mul, element, array.strides))
-        self.play(block, journal := Journal(self.recording, (name, offset)))
+        self.play(block, journal := OneElement(name, offset))
         return (
             self.origin(require_block(block, self.grid), journal.gravest)
             if journal.gravest
@@ -131,7 +134,7 @@ class Debugger:
         message += cause.what
         if cause.turns or rank_of(mark) is not Rank.GIVEN_INFINITY:
             message += f", in {cause.where and cause.where + ' of '}block {block}"
-        message += f"{self.turns_in_words(cause.turns, cause.location, ', ')}."
+        message += f"{self.when(cause.turns, cause.location, cause.call_site, ', ')}."
         earlier = (self._inquire(block, each)[1] for each in dict.fromkeys(cause.infinities))
         if sources := dict.fromkeys(_source_in_words(each, cause.location) for each in earlier):
             message += f" It gets {listed(list(sources))}."
@@ -145,12 +148,17 @@ class Debugger:
         assert inquiry.cause  # each run of a block is the same
         return inquiry, inquiry.cause
 
-    def turns_in_words(self, turns: Sequence[Turn], here: Location | None, lead: str = "") -> str:
-        phrases = (
-            f"turn {turn.number:,} of the loop on {line_of(self.probed.spots[turn.loop].location, here)}"
-            for turn in turns
-        )
-        return lead * bool(turns) + ", ".join(phrases)
+    def when(
+        self, turns: Sequence[Turn], here: Location | None, caller: Location | None, lead: str = ""
+    ) -> str:
+        """The turns of the loops around a line, and the kernel's line that calls it if it is a helper's."""
+        loops = (line_of(self.probed.spots[turn.loop].location, here) for turn in turns)
+        phrases = [
+            f"turn {t.number:,} of the loop on {at}" for t, at in zip(turns, loops, strict=True)
+        ]
+        if caller and here and len({*map(self.probed.functions.get, (caller, here))}) > 1:
+            phrases.append(f"called from {line_of(caller, here)}")
+        return lead * bool(phrases) + ", ".join(phrases)
 
 
 def _source_in_words(cause: Cause, here: Location | None) -> str:

@@ -101,16 +101,22 @@ class BlockRun(Result):
         return [str(each) for each in (self.origin, self.stopped) if each]
 
     def __str__(self) -> str:
-        rows = [[str(s.location), s.name, s.type, s.range] for s in self._last]
+        steps, which = self._last, "The last values:"
+        if self.origin and self.origin.shown:
+            start = Step(self.history, self.origin.shown[0])
+            near = (start.beside(each) for each in self.history.series.values())
+            steps = sorted((step for step, stale in near if not stale), key=lambda step: step.index)
+            which = "The values around that:"
+        rows = [[str(s.location), s.name, s.type, s.range] for s in steps]
         lines = [f"{self.title}: {len(self.steps):,} steps", *self.remarks]
-        return "\n".join([*lines, table(rows)] if rows else lines)
+        return "\n".join([*lines, which, table(rows)] if rows else lines)
 
 
 def debug(call: Call, *, block: int | Sequence[int] | None = None) -> BlockRun:
     """Runs one block on the CPU, on copies, and keeps every variable at every assignment and turn.
 
     `call` comes from `kernel[grid].bind(...)`, on any device. `block` is its `ct.bid` for each axis.
-    By default it is the first that makes a NaN or a finding, and else the first.
+    By default it is the first that makes a NaN, an infinity or a finding, and else the first.
 
         run = gl.debug(call, block=(1, 0))
         run["p"]        # the variable's last value, as a NumPy array

@@ -88,9 +88,9 @@ class Comparer:
         location, blocks = writers_of(self.call, name, element)
         written, origin = f" Block {blocks[0]} wrote it." if blocks else "", None
         if not from_cpu and not np.isfinite(got[element]):
-            origin = self.origins.of_wrong(name, element, blocks, shown)
+            origin = self.origins.of_element(name, element, float(got[element]), shown)
         if origin:
-            location, blocks = origin.location or location, (origin.block,)
+            location, blocks = origin.location or location, (origin.block,) if origin.block else ()
             written, cure = "", origin.message
         elif factor:
             cure = f"As a whole it is {closeness.times(factor)} {source}, which rounding doesn't explain."

@@ -1,12 +1,14 @@
 """For `gl.check`: follows a NaN or an infinity in the answer back to where it starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
 
 from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import subscript
+from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import Error
 from gpulab.measure.copies import regions
 from gpulab.measure.debugger import Block, Debugger, Origin
@@ -44,41 +46,80 @@ class Origins:
             self.problems.append(f"{subscript(name, element)} couldn't be traced back. {error}")
             return None
 
-    def of_wrong(
-        self, name: str, element: tuple[int, ...], writers: Sequence[Block], wrong: np.ndarray
+    def of_element(
+        self, name: str, element: tuple[int, ...], value: float, wrong: np.ndarray | None = None
     ) -> Origin | None:
-        """Where many blocks add to an element, or the data decides which, the checker knows one."""
-        origin = self._of(writers[0], name, element) if writers else None
-        seen = self._checked.not_finite.get(name)
-        if origin is None and seen and wrong[seen.element]:
-            return self._of(seen.block, name, seen.element)
+        """Where many blocks add to it, or the data decides which, the checker has seen one."""
+        seen, origin = self._checked.not_finite.get(name), None
+        writers = (
+            () if seen and seen.element == element else writers_of(self._call, name, element)[1]
+        )
+        if writers:
+            origin = self._of(writers[0], name, element)
+        if (
+            origin is None
+            and seen
+            and (seen.element == element or (wrong is not None and wrong[seen.element]))
+        ):
+            origin = self._of(seen.block, name, seen.element)
+        if origin is None or math.isnan(value) > math.isnan(origin.value):
+            block = origin.block if origin else writers[0] if writers else ()
+            return self._of_sum(name, element, value, block) or origin
         return origin
+
+    def _of_sum(self, name: str, element: tuple, value: float, block: Block) -> Origin | None:
+        """If no block adds such a value, and the element began finite, atomic adds have made it."""
+        [array] = (each for each in self._call.arrays if each.name == name)
+        targets = Parameters.of(self._call).targets
+        adds = [op for op in targets if op.is_atomic_float_add and array in targets[op]]
+        if not adds or not np.isfinite(_numbers(array)[element]):
+            return None
+        what = "add inf and -inf" if math.isnan(value) else f"overflow {array.dtype}"
+        message = (
+            f"The {'NaN' if math.isnan(value) else value} starts at {adds[0].location}: the atomic "
+            f"adds to {subscript(name, element)} {what}."
+        )
+        return Origin(value, adds[0].location, block, (), message, False, None)
 
     def of_unjudged(
         self, names: set[str], answer: Mapping[str, Array] | None
     ) -> Iterator[tuple[str, Origin]]:
         """For the arrays with no `expect`: a note, and its origin. A line gets only one."""
         lines = set()
+        sums = any(op.is_atomic_float_add for op in self._call.program().body.walk())
         for name in sorted(names):
-            if found := self._checked.not_finite.get(name):
-                element, origin = found.element, self._of(found.block, name, found.element)
-            elif answer and self._checked.coverage < 1 and (odd := _first_odd(answer[name])):
-                element, writers = odd, writers_of(self._call, name, odd)[1]
-                origin = self._of(writers[0], name, element) if writers else None
-            else:
-                continue
+            odd = None
+            if seen := self._checked.not_finite.get(name):
+                odd = seen.element, math.inf if seen.is_infinity else math.nan
+            # The checker misses what other blocks write, and what a sum comes to.
+            if (
+                answer
+                and (sums or self._checked.coverage < 1)
+                and not (seen and not seen.is_infinity)
+            ):
+                odd = _first_odd(answer[name]) or odd
+            origin = odd and self.of_element(name, *odd)
             # An infinity that the source or the input gives is most likely meant.
-            meant = origin and origin.is_given and np.isinf(origin.value)
-            if origin and not meant and origin.location not in lines:
+            if (
+                odd
+                and origin
+                and origin.location not in lines
+                and not (origin.is_given and math.isinf(origin.value))
+            ):
                 lines.add(origin.location)
-                kind = "a NaN" if np.isnan(origin.value) else "an infinity"
-                yield f"{subscript(name, element)} gets {kind}. {origin}", origin
+                kind = "a NaN" if math.isnan(origin.value) else "an infinity"
+                yield f"{subscript(name, odd[0])} gets {kind}. {origin}", origin
 
 
-def _first_odd(array: Array) -> tuple[int, ...] | None:
-    """The first NaN, or else the first infinity."""
-    values = numbers(to_numpy(array.bits()), array.dtype)
+def _numbers(array: Array) -> np.ndarray:
+    return numbers(to_numpy(array.bits()), array.dtype)
+
+
+def _first_odd(array: Array) -> tuple[tuple[int, ...], float] | None:
+    """The first NaN, or else the first infinity, and its element."""
+    values = _numbers(array)
     for odd in (test(values) for test in (np.isnan, np.isinf)):
         if odd.any():
-            return tuple(map(int, np.unravel_index(odd.argmax(), odd.shape)))
+            element = tuple(map(int, np.unravel_index(odd.argmax(), odd.shape)))
+            return element, float(values[element])
     return None

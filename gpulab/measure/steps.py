@@ -42,7 +42,7 @@ class History:
     def series(self) -> dict[tuple[Location, str], np.ndarray]:
         """The steps of each name on each line, if it has any."""
         taps: dict[tuple[Location, str], list[int]] = {}
-        for number, (probe, _) in enumerate(self.debugger.recording.taps):
+        for number, (probe, *_) in enumerate(self.debugger.recording.taps):
             taps.setdefault((probe.spot.location, probe.name), []).append(number)
         found = {key: self.among(numbers) for key, numbers in taps.items()}
         return {key: steps for key, steps in found.items() if steps.size}
@@ -97,6 +97,20 @@ class Step:
     def turns(self) -> tuple[int, ...]:
         return tuple(turn.number for turn in self.path)
 
+    def when(self, lead: str = "") -> str:
+        caller = self.history.tap(self.index).call_site
+        return self.history.debugger.when(self.path, self.location, caller, lead)
+
+    def beside(self, steps: np.ndarray) -> tuple["Step", bool]:
+        """Of those, the step that goes with this one, and whether it is of another turn."""
+        path, after = self.path, int(np.searchsorted(steps, self.index, "right"))
+        near = [Step(self.history, int(i)) for i in steps[max(after - 1, 0) : after + 1]]
+        caller = lambda step: self.history.tap(step.index).call_site
+        shared = lambda step: sum(a == b for a, b in zip(step.path, path, strict=False))
+        step = max(near, key=lambda step: (shared(step), caller(step) == caller(self)))
+        rest = zip(step.path[shared(step) :], path[shared(step) :], strict=False)
+        return step, any(a.loop == b.loop for a, b in rest)
+
     @property
     def value(self) -> np.ndarray:
         def typed(reading: Reading, dtype: str) -> np.ndarray:
@@ -115,7 +129,7 @@ class Step:
         return self._gathered(pick, lambda _: False)
 
     def _gathered(self, of_tile: Any, of_constant: Any) -> np.ndarray:
-        probe, values = self.history.tap(self.index)
+        probe, values, _ = self.history.tap(self.index)
         tiles, parts = zip(self.history.readings(self.index), values, strict=True), []
         for part in probe.parts:
             if isinstance(part, str):
@@ -129,7 +143,7 @@ class Step:
     @property
     def type(self) -> str:
         """As in "float32 64×128". It is empty for a constant, or a tuple."""
-        probe, values = self.history.tap(self.index)
+        probe, values, _ = self.history.tap(self.index)
         if probe.is_tuple or not values:
             return ""
         return (

@@ -1,6 +1,6 @@
 """Copies programs with changes. No program is changed in place, since analyses are cached by it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from gpulab.tileir.builder import Builder
@@ -75,7 +75,7 @@ def rewrite(program: Program, rule: Rule = lambda rewriter, op: None) -> Program
 def without_dead_code(program: Program) -> Program:
     """Drops the ops, loop variables and results of branches that no effect depends on."""
     flow = Dataflow(program)
-    live, needed = _live(program, flow)
+    live, needed = live_parts(program, flow)
     targets = {
         exit: carried(op) if exit.kind is Kind.CONTINUE else op.results
         for op in program.body.find(Kind.CONTROL)
@@ -109,8 +109,12 @@ def without_dead_code(program: Program) -> Program:
     return rewrite(replace(program, body=Region(program.body.parameters, inside(program.body))))
 
 
-def _live(program: Program, flow: Dataflow) -> tuple[set[Op], set[Value]]:
-    ops, effects = list(program.body.walk()), Kind.EFFECT | Kind.RETURN | Kind.DEPENDENCY
+def live_parts(
+    program: Program, flow: Dataflow, without: Collection[Op] = ()
+) -> tuple[set[Op], set[Value]]:
+    """The ops and values that the program's effects depend on, were those ops left out."""
+    ops = [op for op in program.body.walk() if op not in without]
+    effects = Kind.EFFECT | Kind.RETURN | Kind.DEPENDENCY
     # A load that isn't weak may order other accesses.
     live = {op for op in ops if op.kind in effects or op.attrs.get("order", "weak") != "weak"}
     while True:

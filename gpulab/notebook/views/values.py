@@ -106,6 +106,7 @@ class ValuesView(View):
     def _choose(self, block: Block) -> None:
         if self._debugger.place_of(block) != self._debugger.place_of(self._run.block):
             self._run = BlockRun(self._debugger, block)
+            self._marked = self._run.origin.location if self._run.origin else None
 
     def _select(self, index: int) -> None:
         self._step = Step(self._run.history, index) if index >= 0 else None
@@ -116,7 +117,7 @@ class ValuesView(View):
         assert self._step
         rows, columns = HeatMap(self._step).kinds.shape
         row, column = divmod(self._lane, columns)
-        self._select(self._beside(steps)[0].index)
+        self._select(self._step.beside(steps)[0].index)
         if (shape := HeatMap(self._step).kinds.shape)[0] == rows > 1:
             self._lane = row * shape[1] + min(column, shape[1] - 1)
 
@@ -149,20 +150,11 @@ class ValuesView(View):
         steps = self._run.history.series[self._step.location, self._step.name]
         return int(np.searchsorted(steps, self._step.index))
 
-    def _beside(self, steps: np.ndarray) -> tuple[Step, bool]:
-        """Of those, the step that goes with the chosen one, and whether it is of another turn."""
-        assert self._step
-        path, after = self._step.path, int(np.searchsorted(steps, self._step.index, "right"))
-        near = [Step(self._run.history, int(i)) for i in steps[max(after - 1, 0) : after + 1]]
-        shared = lambda step: sum(a == b for a, b in zip(step.path, path, strict=False))
-        step = max(near, key=shared)
-        rest = zip(step.path[shared(step) :], path[shared(step) :], strict=False)
-        return step, any(a.loop == b.loop for a, b in rest)
-
     def _beside_each(self) -> dict[int, tuple[Step, bool]]:
         series = self._run.history.series
         numbered = enumerate(self._variables)
-        return {n: self._beside(series[key]) for n, key in numbered if key in series}
+        step = self._step
+        return {n: step.beside(series[key]) for n, key in numbered if step and key in series}
 
     def _scene(self) -> dict:
         run, step, places = self._run, self._step, list(self._debugger.probed.source)
@@ -186,7 +178,7 @@ class ValuesView(View):
             "title": f"{step.name}, line {step.line}",
             "turn": self._turn(),
             "turns": len(run.history.series[step.location, step.name]),
-            "when": self._debugger.turns_in_words(step.path, step.location),
+            "when": step.when(),
             "shape": heat.kinds.shape,
             "size": heat.size_px(300, 200),
             "picture": heat.picture(256),
@@ -204,7 +196,7 @@ class ValuesView(View):
         steps = [each for each, stale in self._beside_each().values() if not stale]
         nearest = sorted(steps, key=lambda each: abs(each.index - step.index))[:_MAX_SAVED_ROWS]
         rows = [[str(s.line), s.name, s.type, s.range] for s in steps if s in nearest]
-        heat, when = HeatMap(step), self._debugger.turns_in_words(step.path, step.location, ", ")
+        heat, when = HeatMap(step), step.when(", ")
         width, height = heat.size_px(200, 120)
         return (
             f"{markup.aside(self._run.title + when)}{remarks}"

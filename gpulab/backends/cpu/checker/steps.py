@@ -30,6 +30,8 @@ class OutOfWork(Exception):
 class Checking(Paired):
     """A value's mark tells its undefined elements."""
 
+    after_many_turns = 'Check its condition; if it is only long, pass ignore=["hang"].'
+
     def __init__(self, watch: Watch, limit_turns: bool, max_work: float) -> None:
         super().__init__(watch.parameters.program)
         self.watch, self._limit_turns, self._max_work = watch, limit_turns, max_work
@@ -110,10 +112,7 @@ class Checking(Paired):
         def count(batch: Batch) -> None:
             batch.values[self._turns[loop]] += 1
             if batch.values[self._turns[loop]] > MAX_TURNS:
-                what = (
-                    f"is still in this loop after {MAX_TURNS:,} turns. Check its condition; if it "
-                    'is only long, pass ignore=["hang"].'
-                )
+                what = f"is still in this loop after {MAX_TURNS:,} turns. {self.after_many_turns}"
                 raise batch.machine.hang(batch, loop, what)
 
         def spend(batch: Batch) -> None:

@@ -23,6 +23,7 @@ _WORDS = {
     "fpowf": "{} to the power of {}", "fpowi": "{} to the power of {}",
     "bitcast": "the bits of {}", "unpack": "unpacked bytes",
 }  # fmt: skip
+_FMAS = {2: "{} times {} minus {}", 0: "{2} minus {0} times {1}"}  # by the operand that is negated
 
 
 class Cause(NamedTuple):
@@ -34,6 +35,7 @@ class Cause(NamedTuple):
     where: str = ""
     turns: tuple[Turn, ...] = ()
     infinities: Sequence[int] = ()
+    call_site: Location | None = None
     is_constant: bool = False
 
 
@@ -83,7 +85,9 @@ class Inquiry(Listener):
             what, infinities = self._computed(op, batch, lane, value)
         alike = serial_of(marks) == serial
         turns = self._turns.path(self._turns.current)
-        self.cause = Cause(value, op.location, what, _where(lane, alike), turns, infinities)
+        self.cause = Cause(
+            value, op.location, what, _where(lane, alike), turns, infinities, op.call_site
+        )
 
     def _computed(self, op: Op, batch: Batch, lane: tuple, value: float) -> tuple[str, list[int]]:
         """The words, and the marks of the operands that are infinite."""
@@ -98,8 +102,10 @@ class Inquiry(Listener):
         if op.kind in Kind.FOLD | Kind.MATMUL:
             return _summed(op, numbers, dtype, value), marks
         words = _WORDS.get(op.name, f"{{}} as {dtype}" if op.kind is Kind.CAST else None)
-        if len(numbers) == 3 and self.recording.flow.operands_of(op.inputs[2], "negf"):
-            words, numbers[2] = "{} times {} minus {}", -numbers[2]
+        for place, subtracting in _FMAS.items() if len(numbers) == 3 else ():
+            if self.recording.flow.operands_of(op.inputs[place], "negf"):
+                words, numbers[place] = subtracting, -numbers[place]
+                break
         words = words or f"{op.name} of {' and '.join(['{}'] * len(numbers))}"
         tail = f" overflows {dtype}" if overflows and op.kind is not Kind.BITCAST else ""
         return words.format(*map(number, numbers)) + tail, marks

@@ -66,11 +66,11 @@ class Journal(Listener):
     """`taps` and `nodes` have each step's tap and turn.
 
     `first_nan` is the first step that has a NaN of the block's making, with that NaN's mark.
-    `gravest` is the mark of the gravest value that it stores, or that it last stores in `element`.
+    `gravest` is the mark of the gravest value that it stores.
     """
 
-    def __init__(self, recording: Recording, element: tuple[str, int] | None = None) -> None:
-        self.recording, self._element = recording, element
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
         self.taps, self.nodes, self.turns = array("i"), array("i"), Turns()
         self.first_nan: tuple[int, int] | None = None
         self.first_undefined: dict[int, int] = {}  # for each tap
@@ -105,11 +105,20 @@ class Journal(Listener):
                 self.first_nan = index, mark
 
     def stored(self, batch: Batch, site: Site, origins: Mark) -> None:
-        if self._element is None and origins is not None:
+        if origins is not None:
             self.gravest = max(self.gravest, _gravest(site.elements.lanes(origins)[1]))
-        elif self._element and site.buffer.name == self._element[0]:
-            offsets, marks = site.elements.lanes(np.zeros((), "i8") if origins is None else origins)
-            self.gravest = _gravest(marks[offsets == self._element[1]]) or self.gravest
+
+
+class OneElement(Listener):
+    """`gravest` is the mark of the last value that isn't finite, of those written to one element."""
+
+    def __init__(self, name: str, offset: int) -> None:
+        self._name, self._offset, self.gravest = name, offset, 0
+
+    def stored(self, batch: Batch, site: Site, origins: Mark) -> None:
+        if origins is not None and site.buffer.name == self._name:
+            offsets, marks = site.elements.lanes(origins)
+            self.gravest = _gravest(marks[offsets == self._offset]) or self.gravest
 
 
 def _gravest(marks: np.ndarray) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.backends.cpu.batch import Batch
+from gpulab.backends.cpu.buffers import zeros_for
 from gpulab.backends.cpu.checker.steps import Checking
 from gpulab.backends.cpu.checker.undefined import Mark
 from gpulab.backends.cpu.checker.watch import Watch
@@ -21,12 +22,13 @@ from gpulab.errors import Location
 from gpulab.frontend.grids import Grid
 from gpulab.frontend.probes import LoopEvent, Probe, Probed
 from gpulab.frontend.probing import Spot
-from gpulab.runtime.arrays import Argument
+from gpulab.runtime.arrays import Argument, Array
 from gpulab.tileir import Kind, Op, Value
 
 _GIVEN = Rank.GIVEN_INFINITY, Rank.GIVEN_NAN
 _WRITTEN = Rank.GIVEN_INFINITY, Rank.MADE_NAN  # in the source, as a constant or a padding mode
 _MADE = Rank.MADE_INFINITY, Rank.MADE_NAN
+_PASSING = Kind.CONTROL | Kind.EXIT
 _PATIENCE = 16  # rounds of turns in which no block ends
 
 
@@ -35,10 +37,14 @@ class Done(Exception):
 
 
 class Tap(NamedTuple):
-    """A probe, with the program's values for its tiles. A store has one too."""
+    """A probe, with the program's values for its tiles. A store has one too.
+
+    `call_site` is the kernel's own line, which for a helper's probe is where it is called.
+    """
 
     probe: Probe
     values: tuple[Value, ...]
+    call_site: Location | None
 
 
 class Reading(NamedTuple):
@@ -74,6 +80,7 @@ class Recording(Checking):
     """
 
     prints = False
+    after_many_turns = "Only those are shown."
 
     def __init__(self, probed: Probed, grid: Grid, arguments: Sequence[Argument]) -> None:
         self.probed, self.grid = probed, grid
@@ -96,25 +103,32 @@ class Recording(Checking):
         self._listener = Listener()
         self._chosen: Batch | None = None
         self._index = self._serial = 0
+        self._memory: dict[Array, np.ndarray] = {}
 
     def _give(self, value: Value, x: np.ndarray, ranks: tuple) -> None:
         if is_float(value) and not (finite := np.isfinite(x)).all():
             self.values[self.origin(value)] = marks_of(x, x.shape[3:], None, len(self.given), ranks)
-            place = None if ranks is _GIVEN else self._first_use(value)
-            self.given.append((float(x[~finite][0]), place))
+            odd = float(x[~finite][0])
+            self.given.append((odd, None if ranks is _GIVEN else self._first_use(value, odd)))
 
-    def _first_use(self, constant: Value) -> Location | None:
-        """cuTile moves a constant, and may give it the line of the loop around it."""
-        op = next(
-            (op for op in self.flow.ops if constant in op.inputs), self.flow.producer[constant]
-        )
-        probe = self.probed.probes.get(op)
-        return probe.spot.location if isinstance(probe, Probe) else op.location
+    def _first_use(self, constant: Value, x: float) -> Location | None:
+        """cuTile moves a constant and drops its line. For a loop, it makes the first value anew."""
+        flow, made = self.flow, self.flow.producer[constant]
+        like = {op.results[0] for op in flow.ops if op.kind is made.kind and op.attrs == made.attrs}
+        own = [op for op in flow.ops if constant in op.inputs and op.kind not in _PASSING]
+        for op in own or flow.ops:
+            probe = self.probed.probes.get(op)
+            if isinstance(probe, Probe) and (x in probe.parts or not like.isdisjoint(op.inputs)):
+                return probe.spot.location
+            if own:
+                return op.location
+        return made.location
 
     def play(self, block: int, listener: Listener) -> None:
         """The arrays must hold their first values. `block` is a place in the grid."""
         machine = Machine(self._code, self.grid, self.parameters)
         self._listener, self._index, self._serial = listener, 0, len(self.given)
+        self._memory = {}
         with suppress(Done):
             machine.run(self._batches(machine, block))
 
@@ -172,7 +186,7 @@ class Recording(Checking):
         if isinstance(probe, LoopEvent):
             return [lambda batch: self._listener.loop(probe) if batch is self._chosen else None]
         if probe:
-            return [self._tap(Tap(probe, op.inputs))]
+            return [self._tap(Tap(probe, op.inputs, op.call_site))]
         steps = list(super().operation(op))
         if op.kind is Kind.STORE or op.is_atomic_float_add:
             return [self._tap(self._stored(op)), *steps]
@@ -194,7 +208,9 @@ class Recording(Checking):
     def _stored(self, op: Op) -> Tap:
         target, place = self.parameters.targets[op][0], op.location or Location("", 0)
         spot = Spot(f"{target.name}[…]", self.probed.functions.get(place, ""), place)
-        return Tap(Probe(spot, spot.name, (target.dtype.name,)), (op.operand("value"),))
+        return Tap(
+            Probe(spot, spot.name, (target.dtype.name,)), (op.operand("value"),), op.call_site
+        )
 
     def _tap(self, tap: Tap) -> Step:
         number = len(self.taps)
@@ -222,7 +238,7 @@ class Recording(Checking):
                 self._listener.not_finite(self._serial, op, batch, site)
 
     def transfer(self, op: Op) -> Transfer:
-        move, writes = super().transfer(op), self.accesses[op].writes
+        move, none = super().transfer(op), np.zeros((1,) * (3 + len(self.accesses[op].tile)), "i8")
 
         def transfer(batch: Batch, site: Site) -> None:
             move(batch, site)
@@ -231,14 +247,26 @@ class Recording(Checking):
             if op.results:
                 is_whole = isinstance(site, Tiles) and site.whole
                 batch.values[self._within[op.results[0]]] = None if is_whole else site.elements.mask
-            if self._listener.follows_origins:
-                if writes:
-                    self._listener.stored(
-                        batch, site, batch.values[self.origin(op.operand("value"))]
-                    )
-                self._mark(op, batch, site, lambda: None, _GIVEN)
+            if not self._listener.follows_origins:
+                return
+            if self.accesses[op].writes:
+                origins = batch.values[self.origin(op.operand("value"))]
+                self._listener.stored(batch, site, origins)
+                if op.kind is Kind.STORE and site.buffer in self.parameters.read:
+                    self._remember(site, origins, none)
+            memory = self._memory.get(site.buffer)
+            self._mark(
+                op, batch, site, lambda: None if memory is None else site.read(memory, none), _GIVEN
+            )
 
         return transfer
+
+    def _remember(self, site: Site, origins: Mark, none: np.ndarray) -> None:
+        """So that a value which the block loads again keeps its origin."""
+        if origins is not None and site.buffer not in self._memory:
+            self._memory[site.buffer] = zeros_for([site.buffer], site.buffer.span, "i8")
+        if site.buffer in self._memory:
+            site.write(self._memory[site.buffer], none if origins is None else origins)
 
 
 def _until_they_only_wait(machine: Machine) -> Iterator[None]:
