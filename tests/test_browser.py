@@ -241,3 +241,52 @@ def test_two_clicks_from_a_wrong_answer_to_its_line(lab):  # noqa: F811
     expect(report.get_by_alt_text(f"p on line {line}")).to_be_visible()
     expect(report.get_by_role("button", name="Open in Values")).to_be_hidden()
     lab.screenshot("saved", report.locator(".jp-Cell-outputWrapper"))
+
+
+DRAFT = """\
+%%tile --auto
+@ct.kernel
+def scale(x, out, T: ct.Constant[int], GAIN: ct.Constant[int]):
+    ct.store(out, (ct.bid(0),), GAIN * ct.load(x, (ct.bid(0),), (T,)))
+
+x = gl.xp.ones(2**18, "float32")  # <b>µ</b> 😀
+out = 0 * x
+scale[2**18 // 32](x, out, T=32, GAIN=3)
+assert (out == 3).all()"""
+
+
+def test_a_search_by_the_flag_or_the_button_goes_into_the_cell(lab):  # noqa: F811
+    short = "\nfrom gpulab.measure.auto import searching\nsearching._rounds = lambda timed: (1, 2)"
+    plain = DRAFT.replace(" --auto", "")
+    lab.open("%load_ext gpulab" + short, DRAFT, plain)
+    lab.run(0)
+
+    def source(index):
+        model = "jupyterapp.shell.currentWidget.content.model"
+        return lab.page.evaluate(f"{model}.cells.get({index}).sharedModel.getSource()")
+
+    flagged = lab.run(1)
+    expect(flagged).to_contain_text("The best by an estimate")
+    expect(flagged).to_contain_text("GAIN is left alone")
+    lab.edit(1, DRAFT + "  # mine")
+    flagged.get_by_role("button", name="Put the best into the cell").click()
+    expect(flagged).to_contain_text("The cell has changed since it ran")
+    assert source(1) == DRAFT + "  # mine"
+    lab.edit(1, DRAFT)
+    flagged.get_by_role("button", name="Put the best into the cell").click()
+    expect(flagged).to_contain_text("It is in the cell")
+
+    cell = lab.run(2)
+    cell.get_by_role("button", name="Tune automatically").click()
+    cell.get_by_role("button", name="Put the best into the cell").click()
+    expect(cell).to_contain_text("It is in the cell")
+    expect(plot(cell, "Trials")).to_be_visible()
+    assert source(2) == source(1)
+    assert '[lambda args: ct.cdiv(args["out"].shape[0], args["T"])](x, out, T=' in source(2)
+    for theme in ("Dark", "Light"):
+        lab.theme(theme)
+        lab.screenshot(f"auto-flag-{theme}".lower(), flagged)
+        lab.screenshot(f"auto-button-{theme}".lower(), cell)
+    expect(lab.run(2)).to_contain_text("the last edit (")
+    expect(cell).not_to_contain_text("Error")
+    assert "scale[8192]" not in cell.inner_text()

@@ -119,7 +119,8 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "docs/linalg.md",
     ],
 )
-def test_the_examples_in_the_docs_run(xp, shell, page):
+def test_the_examples_in_the_docs_run(xp, shell, page, monkeypatch):
+    monkeypatch.setattr("gpulab.measure.auto.searching._rounds", lambda timed: (1, 0))
     assert code_blocks(page)
     for block in code_blocks(page):
         shell.ok(block)

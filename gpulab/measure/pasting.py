@@ -14,6 +14,7 @@ import cuda.tile as ct
 import gpulab
 from gpulab.frontend import cutile
 from gpulab.frontend.hinting import HINTS
+from gpulab.measure.auto.grids import DerivedGrid
 from gpulab.runtime.describing import describe, is_array, library_of
 from gpulab.runtime.kernel import Kernel
 from gpulab.runtime.tile_call import TileCall
@@ -43,10 +44,10 @@ def literal(value: Any, cutile_name: str) -> str | None:
 
 
 def code_for(call: TileCall, namespace: Mapping[str, Any]) -> str:
-    return _CallWriter(namespace).code(call)
+    return CallWriter(namespace).code(call)
 
 
-class _CallWriter:
+class CallWriter:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         # IPython's `_`, `_3` and `Out` hold results only until the next ones come.
         self.namespace = {
@@ -117,6 +118,8 @@ class _CallWriter:
 
     def grid(self, call: TileCall) -> str:
         given = call.given_grid
+        if isinstance(given, DerivedGrid):
+            return given.source(self.module(ct, "ct"))
         if callable(given):
             found = self.find(lambda value: value is given, "grid")
             if source := found[0] if found else self.lambda_source(given):

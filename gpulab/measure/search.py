@@ -1,11 +1,12 @@
 """Compiles candidates side by side, and tries each in the worker as soon as it is ready."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from gpulab import events
 from gpulab.backends.cpu import Hang
@@ -17,16 +18,17 @@ from gpulab.backends.cuda.gpus import arch_for
 from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
-from gpulab.measure import trials
+from gpulab.measure import fresh, trials
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expected
 from gpulab.measure.occupancy import accumulator_problem
 from gpulab.measure.safe import explained
-from gpulab.measure.shipping import shipped
+from gpulab.measure.shipping import Shipment, shipped
 from gpulab.measure.spaces import Config
 from gpulab.measure.straying import first_stray
 from gpulab.measure.traffic import traffic_of
 from gpulab.measure.trials import Candidate, Verdict
+from gpulab.results import duration
 from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.worker import Fault, Timeout, Worker, lease
@@ -39,17 +41,38 @@ _SET_UP_TIMEOUT_S = 300.0
 _DEFAULT_TIMEOUT_S = 10.0
 # Those within this factor of the fastest, at most this many, are timed again with care.
 _CONTENDER_FACTOR, _MAX_CONTENDERS = 1.08, 6
+_SHORT_US = 30.0
 FIXED_GRID = "The grid is fixed"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`status` is ok, wrong, failed, timeout or skipped, and `message` says why."""
+    """`status` is ok, wrong, failed, timeout or skipped, and `message` says why.
+
+    `estimate` is only for an automatic search with no GPU: a guess, from the compiler's figures, at
+    the time as a multiple of the untuned call's.
+    """
 
     config: Config
     status: str
     median_us: float | None = None
     message: str = ""
+    estimate: float | None = None
+
+    @classmethod
+    def untried(cls, config: Config) -> "Trial":
+        return cls(config, "skipped", None, "The search was interrupted.")
+
+    @property
+    def score(self) -> float | None:
+        """The lower, the better."""
+        return self.median_us or self.estimate
+
+    @property
+    def figure(self) -> str:
+        if self.estimate:
+            return f"estimated {self.estimate:.2g}×"
+        return duration(self.median_us) if self.median_us else ""
 
 
 @dataclass(frozen=True)
@@ -60,52 +83,72 @@ class TrialDone(events.Event):
     trial: Trial
 
 
+class Judging(NamedTuple):
+    """With `fresh`, a trial must also agree with the untuned call on random data."""
+
+    expected: dict[str, Expected]
+    tolerance: tuple[float | None, float | None]
+    timeout_s: float | None
+    fresh: bool
+
+
+def is_timed(call: TileCall) -> bool:
+    return call.device is not host()  # the CPU's times say nothing of a GPU's
+
+
+def replaced(call: TileCall, config: Config) -> TileCall | Error:
+    try:
+        return call.replace(**config)
+    except Error as error:
+        return error
+    except (ArithmeticError, TypeError, ValueError) as error:
+        return LaunchError(f"The grid's function failed: {error}")
+
+
 class Search:
-    """`known` holds the trials, by index, that need not be made again."""
+    """`known` holds the trials, by index, that need not be made again.
+
+    It is `shaken` once a trial has failed in the worker, which may have had a cause outside the kernel.
+    """
+
+    patience_s = _COMPILE_TIMEOUT_S  # for a candidate that may be ruled out
 
     def __init__(
         self,
         call: TileCall,
         configs: list[Config],
         calls: list[TileCall | Error],
-        expected: dict[str, Expected],
-        tolerance: tuple[float | None, float | None],
-        timeout_s: float | None,
+        judging: Judging,
         known: dict[int, Trial],
     ) -> None:
-        self.call, self.configs, self.calls, self.expected = call, configs, calls, expected
-        self.tolerance, self.given_timeout_s = tolerance, timeout_s
-        self.timeout_s = timeout_s or _DEFAULT_TIMEOUT_S
+        self.call, self.configs, self.calls = call, configs, calls
+        self.expected, self.tolerance, self.given_timeout_s, self.fresh = judging
+        self.timeout_s = judging.timeout_s or _DEFAULT_TIMEOUT_S
         self.arch = architecture(arch_for(call.device))
-        self.timed = call.device is not host()  # the CPU's times say nothing of a GPU's
+        self.timed = is_timed(call)
         self.trials = [
-            known.get(index) or Trial(config, "skipped", None, "The search was interrupted.")
-            for index, config in enumerate(configs)
+            known.get(index) or Trial.untried(config) for index, config in enumerate(configs)
         ]
         self.wanted = [index for index in range(len(configs)) if index not in known]
         self.candidates: dict[int, Candidate] = {}
         self.verdicts: dict[tuple, Verdict] = {}
         self.strays: dict[tuple, Finding | None] = {}
-        self.has_slack = False
+        self.has_slack: set[bool] = set()  # on the given data, False, and on the random
+        self.draws = list(fresh.DRAWS) * self.fresh  # the first is in use
         self.ready: Worker | None = None
+        self.notes: list[str] = []
+        self.shaken = False
 
     def run(self, job: int) -> tuple[list[Trial], bool]:
         """The trials, and whether an interrupt cut them short. `job` is for the events."""
         self.job, self.pool = job, compiler_pool()
         with lease(self.call.device) as self.turn:
             try:
-                compares = not self.expected or self._skips()
+                compares = not self.expected or self.fresh or self._skips()
                 self.reference = self.pool.submit(self._untuned) if compares else None
-                compiling = {self.pool.submit(self._compile, i, True): i for i in self.wanted}
-                with shipped(self.call) as self.shipment:
-                    if len(self.wanted) == len(self.trials):  # else they may all fail to compile
-                        worker = self.turn.worker
-                        worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
-                    doubtful = self._try_all(compiling)
-                    if not any(trial.status == "ok" for trial in self.trials):
-                        self._try_all(
-                            {self.pool.submit(self._compile, i, False): i for i in doubtful}
-                        )
+                self.shipment: Shipment | None = None
+                with ExitStack() as self.resources:
+                    self._explore()
                     self._time_contenders()
             except KeyboardInterrupt:
                 return self.trials, True
@@ -115,8 +158,26 @@ class Search:
                     self.ready.call(trials.close_bench)
         return self.trials, False
 
+    def _explore(self) -> None:
+        doubtful = self._try_together(self.wanted)
+        if not any(trial.status == "ok" for trial in self.trials):
+            self._try_together(doubtful, sure=doubtful)
+
+    def _try_together(self, indices: Iterable[int], sure: Collection[int] = ()) -> list[int]:
+        """Returns those that were skipped. The figures rule out none that are `sure`."""
+        compiling = {self.pool.submit(self._compile, i, i not in sure): i for i in indices}
+        if self.shipment is None:  # while they compile
+            self.shipment = self.resources.enter_context(shipped(self.call))
+            if len(compiling) == len(self.trials):  # else they may all fail to compile
+                self.turn.worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
+        return self._try_all(compiling)
+
+    def _completed(self, index: int, trial: Trial) -> Trial:
+        return trial
+
     def _record(self, index: int, status: str, median_us: float | None, message: str = "") -> None:
-        self.trials[index] = Trial(self.configs[index], status, median_us, message)
+        trial = Trial(self.configs[index], status, median_us, message)
+        self.trials[index] = self._completed(index, trial)
         events.emit(TrialDone(index, self.trials[index], job=self.job))
 
     def _untuned(self) -> Candidate:
@@ -131,7 +192,8 @@ class Search:
             return reason  # these are also the slowest to compile
         self._require_inside(call)
         build = call.kernel.build()
-        binary = binary_of(call, self.arch.name, timeout_s=_COMPILE_TIMEOUT_S)
+        limit = self.patience_s if choosy else _COMPILE_TIMEOUT_S
+        binary = binary_of(call, self.arch.name, timeout_s=limit)
         spilled = figures(binary.cubin, build.symbol, self.arch).spill_bytes
         if choosy and spilled > _HEAVY_SPILL_BYTES:
             return f"It spills {spilled:,} B for each thread."
@@ -161,7 +223,7 @@ class Search:
                 )
         return ""
 
-    def _try_all(self, compiling: dict[Any, int]) -> Iterable[int]:
+    def _try_all(self, compiling: dict[Any, int]) -> list[int]:
         """Returns the indices of those that were skipped."""
         skipped = []
         for future in as_completed(compiling):
@@ -194,6 +256,7 @@ class Search:
         except Error as error:
             status = "timeout" if isinstance(error, Timeout | Hang) else "failed"
             self._record(index, status, None, _one_line(error))
+            self.shaken = True
             return
         if verdict.right:
             self._record(index, "ok", median_us, verdict.message)
@@ -203,15 +266,28 @@ class Search:
             )
 
     def _verify(self, worker: Worker, call: TileCall, candidate: Candidate) -> Verdict:
-        verdict = self._ask(worker, trials.verify, candidate)
-        if not (verdict.right or self.has_slack):
-            self.has_slack, model = True, Candidate.of(self._model(), None)
-            worker.call(trials.allow_for_rounding, model, timeout_s=_SET_UP_TIMEOUT_S)
-            verdict = self._ask(worker, trials.verify, candidate)
+        verdict = self._verify_on(False, worker, call, candidate)
+        if not (verdict.right and self.draws):
+            return verdict
+        again = self._verify_on(True, worker, call, candidate)
+        return verdict if again.right else Verdict(False, f"On random data: {again.message}")
+
+    def _verify_on(
+        self, random: bool, worker: Worker, call: TileCall, candidate: Candidate
+    ) -> Verdict:
+        def there(function: Callable[..., T]) -> Callable[..., T]:
+            return partial(trials.on_fresh, function) if random else function
+
+        verdict = self._ask(worker, there(trials.verify), candidate)
+        if not (verdict.right or random in self.has_slack):
+            self.has_slack.add(random)
+            model = Candidate.of(self._model(), None)
+            worker.call(there(trials.allow_for_rounding), model, timeout_s=_SET_UP_TIMEOUT_S)
+            verdict = self._ask(worker, there(trials.verify), candidate)
         # A sum that is split over more blocks is rounded more often than the untuned call's.
         sums = any(op.is_atomic_float_add for op in call.program().body.walk())
         if not verdict.right and sums and call.grid != self.call.grid:
-            verdict = self._ask(worker, trials.verify_with_own_rounding, candidate, runs=30)
+            verdict = self._ask(worker, there(trials.verify_with_own_rounding), candidate, runs=30)
         return verdict
 
     def _model(self) -> TileCall:
@@ -238,7 +314,7 @@ class Search:
         """A worker that holds the inputs and the right answer. A fault or a hang takes a new one."""
         worker = self.turn.worker
         if worker is not self.ready:
-            self.ready, self.has_slack = worker, False
+            self.ready, self.has_slack = worker, set()
             precision = Precision.of(self._model().program(), *self.tolerance)
             worker.call(
                 trials.open_bench,
@@ -250,6 +326,8 @@ class Search:
             worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
             if self.reference:
                 self._take_reference(worker)
+            if self.draws and worker.alive:
+                self._draw(worker)
             worker.output()
         return worker if worker.alive else self._worker()
 
@@ -272,17 +350,36 @@ class Search:
             ) from None
         self.timeout_s = self.given_timeout_s or _DEFAULT_TIMEOUT_S + 30 * seconds
 
+    def _draw(self, worker: Worker) -> None:
+        """Finds random data that suits the untuned call. What doesn't may cost the worker."""
+        names = fresh.replaceable(self.call) if self.reference else frozenset()
+        while self.draws and names and self.reference and worker.alive:
+            with suppress(Error):
+                asked = self.reference.result(), names, self.draws[0]
+                if self._ask(worker, trials.open_fresh, *asked, runs=4):
+                    return
+            del self.draws[0]
+        if not (self.draws and names):
+            self.draws = []
+            reason = "the untuned call gives no answer on it"
+            if self.reference and not names:
+                reason = "no input's values are free to change"
+            self.notes.append(f"Nothing was checked on random data: {reason}.")
+
     def _time_contenders(self) -> None:
         times = {i: self.trials[i].median_us or 0 for i in self.candidates}
         ranked = sorted(times, key=times.__getitem__)
         contenders = [i for i in ranked if times[i] <= _CONTENDER_FACTOR * times[ranked[0]] + 1]
-        contenders = contenders[:_MAX_CONTENDERS]
         if not contenders:
             return
+        # A short time is off by the same amount in all the samples of one turn.
+        short = times[ranked[0]] < _SHORT_US
+        contenders = contenders[: _MAX_CONTENDERS * (1 + short)]
+        turns = (12, 0.003) if short else (3, 0.008)
         # If one fails only now, the first figures stand.
         with suppress(LaunchError):
             chosen = [self.candidates[i] for i in contenders]
-            found = self._ask(self._worker(), trials.time_in_turns, chosen, 3, 0.008, runs=100)
+            found = self._ask(self._worker(), trials.time_in_turns, chosen, *turns, runs=100)
             for index, samples in zip(contenders, found, strict=True):
                 self._record(index, "ok", statistics.median(samples), self.trials[index].message)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from gpulab.errors import LaunchError
 from gpulab.frontend.hinting import HINTS
@@ -13,15 +13,35 @@ from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
 
 Config = dict[str, Any]
-Space = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
+Space = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]] | Literal["auto"]
 
 MAX_CONFIGS = 4096
-_FORMS = "`space` is a dict of lists, or a list of dicts."
+_FORMS = '`space` is "auto", a dict of lists, or a list of dicts.'
+
+
+def is_automatic(space: Any) -> bool:
+    if isinstance(space, str) and space != "auto":
+        raise LaunchError(_FORMS)
+    return isinstance(space, str)
 
 
 def configs_of(call: TileCall, space: Space | None) -> list[Config]:
     if space is None:
         return _hints_alone(call)
+    configs = listed_space(space)
+    for name in {name for config in configs for name in config}:
+        if name not in call.args and name not in HINTS:
+            raise LaunchError(
+                f"`space` names {name!r}, which is neither an argument ({', '.join(call.args)}) "
+                f"nor a hint ({', '.join(HINTS)})."
+            )
+        if any(a.name.partition("[")[0].partition(".")[0] == name for a in call.arrays):
+            raise LaunchError(f"`space` names the array `{name}`. Tune constants and hints.")
+    return configs
+
+
+def listed_space(space: Any) -> list[Config]:
+    """Only its form is checked: whether its names fit depends on the call."""
     if isinstance(space, Mapping):
         choices = {name: _choices(name, values) for name, values in space.items()}
         _require_size(math.prod(map(len, choices.values())))
@@ -31,14 +51,6 @@ def configs_of(call: TileCall, space: Space | None) -> list[Config]:
     if not isinstance(space, Sequence) or not all(isinstance(config, Mapping) for config in space):
         raise LaunchError(_FORMS)
     _require_size(len(space))
-    for name in {name for config in space for name in config}:
-        if name not in call.args and name not in HINTS:
-            raise LaunchError(
-                f"`space` names {name!r}, which is neither an argument ({', '.join(call.args)}) "
-                f"nor a hint ({', '.join(HINTS)})."
-            )
-        if any(a.name.partition("[")[0].partition(".")[0] == name for a in call.arrays):
-            raise LaunchError(f"`space` names the array `{name}`. Tune constants and hints.")
     return [{name: plain_scalar(name, value) for name, value in config.items()} for config in space]
 
 

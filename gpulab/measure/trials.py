@@ -1,9 +1,11 @@
 """The worker's side of tuning: runs each candidate from the original inputs, and checks it."""
 
+import copy
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cuda import tiles
 from gpulab.backends.cuda.toolchain import Binary
-from gpulab.measure import closeness
+from gpulab.measure import closeness, fresh
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
 from gpulab.measure.copies import arrays_on, assign, hollow, regions
 from gpulab.measure.expecting import Expected
@@ -21,6 +23,8 @@ from gpulab.runtime.backend import Device, nothing
 from gpulab.runtime.describing import describe
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,21 @@ class _Bench:
         # CuPy compiles its kernels at their first use, which must not fall in a trial's time.
         for name, array in self.arrays.items():
             _poison(describe(name, array))
+
+    def with_fresh_data(self, names: frozenset[str], draw: fresh.Draw) -> "_Bench":
+        """A bench with those inputs random, and no answers yet. It works in the same memory."""
+        other = copy.copy(self)
+        other.original, other.answers, other.unsteady = dict(self.original), {}, []
+        for seed, region in enumerate(self.original):
+            if (first := region.arrays[0]).name in names:
+                other.original[region] = memory = region.allocate(self.device)
+                fresh.fill(memory, self.device, first.dtype, draw, seed)
+        return other
+
+    def undefined(self, names: frozenset[str]) -> int:
+        """How many of the elements that the last run left are infinite or NaN."""
+        floats = (x for x in map(self.values, names) if x.dtype.kind == "f")
+        return sum(int((~self.device.xp.isfinite(x)).sum()) for x in floats)
 
     def prepared(self, candidate: Candidate) -> TileCall:
         call = candidate.hollow.on(self.arrays)
@@ -140,6 +159,7 @@ class _Bench:
 
 
 _bench: _Bench | None = None
+_fresh: _Bench | None = None
 
 
 def _current() -> _Bench:
@@ -159,8 +179,32 @@ def open_bench(shipment: Shipment, precision: Precision, expected: dict[str, Exp
 
 
 def close_bench() -> None:
+    global _bench, _fresh
+    _bench = _fresh = None
+
+
+def open_fresh(untuned: Candidate, names: frozenset[str], draw: fresh.Draw) -> bool:
+    """Takes the untuned call's answer on random data. False if NaN would hide a difference there."""
+    global _fresh
+    bench, _fresh = _current(), None
+    bench.run(untuned)
+    usual = bench.undefined(untuned.written)
+    _fresh = bench.with_fresh_data(names, draw)
+    on_fresh(run_untuned, untuned)
+    if _fresh.undefined(untuned.written) > usual:
+        return False
+    on_fresh(take_as_reference, untuned)
+    return True
+
+
+def on_fresh(function: Callable[..., T], *args: Any) -> T:
+    """Any of the functions here, on the random data."""
     global _bench
-    _bench = None
+    given, _bench = _bench, _fresh
+    try:
+        return function(*args)
+    finally:
+        _bench = given
 
 
 def run_untuned(candidate: Candidate) -> float:

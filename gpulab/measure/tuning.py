@@ -5,7 +5,8 @@ import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import cuda.tile as ct
@@ -14,11 +15,13 @@ import numpy as np
 from gpulab import __version__, cache, events
 from gpulab.backends.cuda import gpus, toolchain
 from gpulab.errors import Error, LaunchError
+from gpulab.measure.auto.searching import GuidedSearch, most_trials
+from gpulab.measure.auto.sizes import TileSizes, tile_sizes
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.pasting import code_for, keywords
-from gpulab.measure.search import FIXED_GRID, Search, Trial
-from gpulab.measure.spaces import Config, Space, configs_of
+from gpulab.measure.search import FIXED_GRID, Judging, Search, Trial, replaced
+from gpulab.measure.spaces import Config, Space, configs_of, is_automatic
 from gpulab.results import Result, duration, table
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.tile_call import TileCall, require_tiled
@@ -32,6 +35,7 @@ class Tuning(Result):
     """`trials` are in the order of the space. `device` is "cpu" or the GPU's name.
 
     `code` launches the winner, in the names that the caller of `gl.tune` has for its arrays.
+    `notes` say what an automatic search has left alone, and why.
     """
 
     best: Call | None
@@ -41,34 +45,43 @@ class Tuning(Result):
     cached: bool = False
     interrupted: bool = False
     code: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def winner(self) -> Trial | None:
+        right = (trial for trial in self.trials if trial.status == "ok")
+        return min(right, key=lambda trial: trial.score or 0, default=None)
 
     @property
     def verdict(self) -> str:
-        if self.config is None:
+        if (winner := self.winner) is None:
             if self.interrupted:
                 return "The search was interrupted before a candidate had passed."
             fixed = any(FIXED_GRID in trial.message for trial in self.trials)
             cause = f" {FIXED_GRID}, so it doesn't follow the constants: give it as a function."
             return "No candidate gave the right answer." + cause * fixed
-        times = [trial.median_us for trial in self.trials if trial.median_us is not None]
-        if not times:
-            return f"With no GPU nothing was timed. The first right one: {keywords(self.config)}"
-        best = min(times)
+        config = keywords(winner.config) or "the call as it is"
+        if winner.estimate:
+            return (
+                f"With no GPU nothing was timed. The best by an estimate from the compiler's figures: "
+                f"{config}, at about {winner.estimate:.2g}× the untuned time"
+            )
+        if not winner.median_us:
+            return f"With no GPU nothing was timed. The first right one: {config}"
         so_far = " before the interrupt" * self.interrupted
-        return f"Fastest{so_far}: {keywords(self.config)}, {duration(best)} on the {self.device}"
+        return f"Fastest{so_far}: {config}, {duration(winner.median_us)} on the {self.device}"
 
     def __str__(self) -> str:
-        rows = [
-            [keywords(t.config), t.status, duration(t.median_us) if t.median_us else "", t.message]
-            for t in self.trials
-        ]
-        return f"{self.verdict}\n{table(rows)}"
+        rows = [[keywords(t.config), t.status, t.figure, t.message] for t in self.trials]
+        return "\n".join([self.verdict, *self.notes, table(rows)])
 
 
 @dataclass(frozen=True)
 class TuningStarted(events.Event):
+    """An automatic search may end before it has made `count` trials."""
+
     kernel: str
-    configs: list[Config]
+    count: int
     device: str
 
 
@@ -88,11 +101,18 @@ def tune(
     atol: float | None = None,
     timeout_s: float | None = None,
 ) -> Tuning:
-    """Tries each configuration of constants and hints on copies, in the worker process.
+    """Tries configurations of constants and hints on copies, and returns the fastest right one.
 
-    An answer is checked against `expect`, which is as in `gl.check`, or else against that of `call`
-    as it is. A trial that runs past `timeout_s` is stopped; by default it gets a generous multiple
-    of the untuned time.
+    `space` is a dict of lists or a list of dicts, all of which are tried. "auto" finds the tile
+    sizes among the constants, and searches them and the hints. With none, hints alone are tuned.
+
+    An answer is checked against `expect`, `rtol` and `atol`, which are as in `gl.check`, or else
+    against that of `call` as it is. A trial that runs past `timeout_s` is stopped; by default it
+    gets a generous multiple of the untuned time.
+
+        tuning = gl.tune(matmul[grid].bind(a, b, out, TM=32, TN=32, TK=32), "auto")
+        tuning.best()
+        print(tuning.code)
     """
     call = require_tiled(call, "tune")
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
@@ -108,48 +128,66 @@ def tune_as(
     expect: Expect | None = None,
     tolerance: tuple[float | None, float | None] = (None, None),
     timeout_s: float | None = None,
+    fresh: bool = False,
 ) -> Tuning:
-    """Tunes `call`, which may be on a snapshot of `original`. The winner is on the original."""
+    """Tunes `call`, which may be on a snapshot of `original`. The winner is on the original.
+
+    With `fresh`, any space is also checked on random data, as an automatic one is.
+    """
     if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
         raise LaunchError(f"`timeout_s` must be a positive number, not {timeout_s!r}.")
-    configs, expected = configs_of(call, space), expectations(call, expect)
     Precision.require_valid(*tolerance)
-    candidates = [_replaced(call, config) for config in configs]
-    device = call.device.name
-    job = events.new_job()
-    events.emit(TuningStarted(call.kernel.__name__, configs, device, job=job))
-    tuning, interrupted = None, False
+    sizes = tile_sizes(call) if is_automatic(space) else None
+    configs = [] if sizes else configs_of(call, space)
+    judging = Judging(expectations(call, expect), tolerance, timeout_s, fresh or bool(sizes))
+    job, tuning = events.new_job(), None
+    count = most_trials(sizes) if sizes else len(configs)
+    events.emit(TuningStarted(call.kernel.__name__, count, call.device.name, job=job))
     try:
-        identity = _identity(call, candidates, expected)
-        key = cache.key("trials", device, identity, configs, tolerance, timeout_s)
-        stored = json.loads(cache.load(key) or "[]")
-        known = {index: Trial(configs[index], *row) for index, *row in stored}
-        trials = list(known.values())
-        if len(known) < len(configs):
-            with intercepted(None):
-                search = Search(call, configs, candidates, expected, tolerance, timeout_s, known)
-                trials, interrupted = search.run(job)
-            if not interrupted and any(trial.status == "ok" for trial in trials):
-                kept = ((i, t) for i, t in enumerate(trials) if t.status in _LASTING)
-                rows = [(i, t.status, t.median_us, t.message) for i, t in kept]
-                cache.store(key, json.dumps(rows).encode())
-        tuning = Tuning(None, None, tuple(trials), device, bool(known), interrupted)
-        if right := [i for i, trial in enumerate(trials) if trial.status == "ok"]:
-            config = dict(configs[min(right, key=lambda i: trials[i].median_us or 0)])
-            best = original.replace(**config)
-            tuning = replace(tuning, best=best, config=config, code=code_for(best, namespace))
+        with intercepted(None):
+            tuning = _guided(sizes, judging, job) if sizes else _whole(call, configs, judging, job)
+        if winner := tuning.winner:
+            grid = sizes.call.given_grid if sizes else original.given_grid
+            best = TileCall(original.kernel, grid, original.values).replace(**winner.config)
+            config, code = dict(winner.config), code_for(best, namespace)
+            tuning = replace(tuning, best=best, config=config, code=code)
         return tuning
     finally:
         events.emit(TuningDone(tuning, job=job))
 
 
-def _replaced(call: TileCall, config: Config) -> TileCall | Error:
-    try:
-        return call.replace(**config)
-    except Error as error:
-        return error
-    except (ArithmeticError, TypeError, ValueError) as error:
-        return LaunchError(f"The grid's function failed: {error}")
+def _whole(call: TileCall, configs: list[Config], judging: Judging, job: int) -> Tuning:
+    candidates, device = [replaced(call, config) for config in configs], call.device.name
+    identity = _identity(call, candidates, judging.expected)
+    key = cache.key("trials", device, identity, configs, judging[1:])
+    stored = json.loads(cache.load(key) or "[]")
+    known = {index: Trial(configs[index], *row) for index, *row in stored}
+    if len(known) == len(configs):
+        return Tuning(None, None, tuple(known.values()), device, cached=True)
+    search = Search(call, configs, candidates, judging, known)
+    trials, interrupted = search.run(job)
+    if not interrupted and any(trial.status == "ok" for trial in trials):
+        kept = ((i, t) for i, t in enumerate(trials) if t.status in _LASTING)
+        rows = [(i, t.status, t.median_us, t.message) for i, t in kept]
+        cache.store(key, json.dumps(rows).encode())
+    notes = tuple(search.notes)
+    return Tuning(None, None, tuple(trials), device, bool(known), interrupted, notes=notes)
+
+
+def _guided(sizes: TileSizes, judging: Judging, job: int) -> Tuning:
+    device, start = sizes.call.device.name, sizes.call
+    identity = _identity(start, [*sizes.probes.values()], judging.expected)
+    key = cache.key("automatic", device, identity, [*sizes.probes], judging[1:])
+    if stored := cache.load(key):
+        rows, notes = json.loads(stored)
+        trials, notes = list(starmap(Trial, rows)), (*sizes.notes, *notes)
+        return Tuning(None, None, tuple(trials), device, cached=True, notes=notes)
+    search = GuidedSearch(sizes, judging)
+    trials, interrupted = search.run(job)
+    if not (interrupted or search.shaken) and any(trial.status == "ok" for trial in trials):
+        cache.store(key, json.dumps([list(map(astuple, trials)), search.notes]).encode())
+    notes = (*sizes.notes, *search.notes)
+    return Tuning(None, None, tuple(trials), device, interrupted=interrupted, notes=notes)
 
 
 def _identity(

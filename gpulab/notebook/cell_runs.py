@@ -45,6 +45,10 @@ class CellRuns:
         count = len(self._shell.user_ns.get("In", ()))
         self._current = self._runs[count] = CellRun(cell_id, count, info.raw_cell)
 
+    @property
+    def current(self) -> CellRun:
+        return self._current
+
     def when_replaced(self, close: Callable[[], None]) -> None:
         """Calls `close` once the running cell's outputs have left the page."""
         if self._current.cell_id:

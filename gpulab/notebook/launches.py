@@ -38,6 +38,7 @@ class Launch:
         self.count = 0
         self.host_seconds: float | None = None
         self.call: Any = call
+        self.kernel = call.kernel  # a snapshot's is pinned, and no variable holds that
         self.no_data = ""
         try:
             self._make_room(size := sum(region.size for region in regions(call)))
@@ -61,6 +62,7 @@ class Launch:
 
     def drop(self, reason: str) -> None:
         self.call, self.no_data = hollow(self.call), reason
+        self.kernel = self.call.kernel
         self._held.pop(self, None)
 
 

@@ -29,7 +29,9 @@ from gpulab.runtime.call import intercepted
 _TILE = Flags("%%tile")
 for _flag in ("--check", "--quiet", "--safe"):
     _TILE.add_argument(_flag, action="store_true")
-_TILE.add_argument("--tune", nargs="?", const="", metavar="SPACE")
+_SEARCH = _TILE.add_mutually_exclusive_group()
+_SEARCH.add_argument("--tune", nargs="?", const="", metavar="SPACE")
+_SEARCH.add_argument("--auto", action="store_true")
 _TILE.add_argument("--arch", metavar="sm_XX")
 _CUDA = Flags("%%cuda")
 _CUDA.add_argument("name", metavar="NAME")
@@ -85,6 +87,7 @@ class Magics:
 
         --check         look for races, undefined values and accesses out of bounds
         --tune [SPACE]  search the hints, or the space that this variable holds
+        --auto          find the tile sizes among the constants, and search them and the hints
         --arch sm_XX    show the compiler's figures for that architecture
         --safe          launch in the worker process, so that a fault loses nothing
         --quiet         no panels
@@ -107,7 +110,7 @@ class Magics:
             architecture(flags.arch)
         if flags.tune:
             refuse_early(flags.tune, self.shell.user_ns, cell)
-        tunes = flags.tune is not None
+        tunes = flags.tune is not None or flags.auto
         launches = Launches(safe=flags.safe, keep=not flags.quiet or flags.check or tunes)
         try:
             with intercepted(launches):
@@ -119,14 +122,17 @@ class Magics:
             raise
         panels = self.show_panels(launches, flags)
         if not panels:
-            for flag in ["check"] * flags.check + ["tune"] * tunes:
+            asked = [("check", "check")] * flags.check
+            for flag, verb in asked + [("auto" if flags.auto else "tune", "tune")] * tunes:
                 _remark(
-                    f"No kernel ran in this cell, so --{flag} had nothing to {flag}. "
-                    f"Launch one here, or use gl.{flag}(kernel[grid].bind(...))."
+                    f"No kernel ran in this cell, so --{flag} had nothing to {verb}. "
+                    f"Launch one here, or use gl.{verb}(kernel[grid].bind(...))."
                 )
         if tunes:
             namespace = self.shell.user_ns
-            space = space_of(flags.tune, namespace) if flags.tune else None
+            space = (
+                space_of(flags.tune, namespace) if flags.tune else "auto" if flags.auto else None
+            )
             _tune(panels, launches, space, namespace)
         return value
 

@@ -1,5 +1,6 @@
 """Puts things under a cell: static HTML, and widgets with the form in which they are saved."""
 
+from collections.abc import Sequence
 from uuid import uuid4
 
 import ipywidgets
@@ -56,10 +57,11 @@ class Frame(Box):
     restart, in a reopened notebook and in an export, with the extension or without.
     """
 
-    def __init__(self, view: ipywidgets.Widget) -> None:
+    def __init__(self, view: ipywidgets.Widget, *below: ipywidgets.Widget) -> None:
         self.view, self._saved = view, Static()
         self._saved_class = f"gpulab-saved-{self._saved.display_id}"
-        super().__init__([_Pulse(saved_class=self._saved_class, view_id=view.model_id), view])
+        pulse = _Pulse(saved_class=self._saved_class, view_id=view.model_id)
+        super().__init__([pulse, view, *below])
         self.add_class("gpulab-frame")
 
     def __repr__(self) -> str:
@@ -67,7 +69,7 @@ class Frame(Box):
 
     def save(self, text: str = "") -> None:
         """Brings the saved form up to date with the view."""
-        form = attempt("Saving this view", lambda: saved_form(self.view))
+        form = attempt("Saving this view", lambda: "".join(map(saved_form, self.children)))
         again = f'<div class="gpulab-again">{markup.aside(_AGAIN)}</div>'
         shown = form.value or (form.problem and markup.aside(form.problem))
         self._saved.show(
@@ -77,9 +79,11 @@ class Frame(Box):
         )
 
 
-def show_view(view: ipywidgets.Widget, text: str = "") -> Frame:
+def show_view(
+    view: ipywidgets.Widget, text: str = "", below: Sequence[ipywidgets.Widget] = ()
+) -> Frame:
     """`text` stands for the view where there is no HTML. It is closed when its cell runs again."""
-    frame = Frame(view)
+    frame = Frame(view, *below)
     cell_runs().when_replaced(lambda: close_all(frame))
     # Where widgets aren't drawn, the empty HTML is shown in place of a repr.
     bundle = frame._repr_mimebundle_() | {"text/plain": repr(view), "text/html": ""}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
+from IPython import get_ipython
 
 from gpulab.errors import Error
 from gpulab.measure.checking import Report, check
@@ -23,6 +24,7 @@ from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
 from gpulab.notebook.views.tabs import show_tabs
 from gpulab.notebook.views.timing import timing_view
+from gpulab.notebook.views.tune_button import TuneButton
 from gpulab.results import clock_of
 from gpulab.runtime.tile_call import TileCall
 
@@ -57,6 +59,7 @@ class Panel:
             self.edits = attempt("Comparing edits", lambda: note_edit(self.launch.call, timing))
         self._values.listen(self.report.value)
         self.show_summary()
+        buttons = [TuneButton(self._tune_snapshot)] if self.launch.call.tiled else []
         frame = show_tabs(
             {
                 "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
@@ -65,8 +68,11 @@ class Panel:
                 "Code": lambda: code_view(self.launch, self.resources.require()),
                 "Checks": self._checks,
                 "Values": lambda: self._values.page(self._tiled_call("Values are read from")),
-            }
+            },
+            *buttons,
         )
+        for button in buttons:
+            button.when_done = frame.save
         self._values.join(frame)
 
     def _show_quietly(self, token: str) -> None:
@@ -90,6 +96,11 @@ class Panel:
         if not (tiled := self.launch.call.tiled):
             raise Error(f"--tune takes a tile kernel, and {self.name} is written in CUDA C++.")
         return tune_as(tiled, original, namespace, space)
+
+    def _tune_snapshot(self) -> Tuning:
+        launch = self.launch
+        original = TileCall(launch.kernel, launch.call.given_grid, launch.call.values)
+        return self.tune(original, "auto", get_ipython().user_ns)
 
     def close(self) -> None:
         self.launch.drop("The cell has run again.")

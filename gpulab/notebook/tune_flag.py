@@ -42,7 +42,8 @@ def _literal(name: str, cell: str) -> dict[str, Any]:
 def space_of(name: str, namespace: dict[str, Any]) -> Any:
     """Only its form is checked: whether its names fit depends on the launch."""
     if name not in namespace:
-        raise Error(f"--tune takes the name of a variable, and `{name}` is not defined.")
+        cure = " For an automatic search, write --auto." * (name == "auto")
+        raise Error(f"--tune takes the name of a variable, and `{name}` is not defined.{cure}")
     space = namespace[name]
     if isinstance(space, Mapping):
         for key, values in space.items():
@@ -53,7 +54,7 @@ def space_of(name: str, namespace: dict[str, Any]) -> Any:
         empty = any(isinstance(each, Sized) and not len(each) for each in space.values())
     elif isinstance(space, Sequence) and all(isinstance(each, Mapping) for each in space):
         empty = not space
-    elif space is None:
+    elif space is None or (isinstance(space, str) and space == "auto"):
         empty = False
     else:
         raise Error(

@@ -51,9 +51,9 @@ class Tabs(ipywidgets.Tab):
         )
 
 
-def show_tabs(pages: Pages) -> Frame:
+def show_tabs(pages: Pages, *below: ipywidgets.Widget) -> Frame:
     tabs = Tabs(pages)
-    frame = show_view(tabs)
+    frame = show_view(tabs, below=below)
 
     def open_page(_: Any = None) -> None:
         if tabs.open_page():

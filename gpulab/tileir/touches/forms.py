@@ -106,6 +106,17 @@ class Form:
             low, high = low + ends[0], high + ends[1]
         return low, high
 
+    def span(self, bounds_of: Callable[[Atom], Bounds]) -> Bounds:
+        """Its bounds where each symbol but a loop's counter has these. Quicker than `replaced`."""
+        low = high = 0
+        for atoms, n in self.terms:
+            ends = n, n
+            for atom in atoms:
+                other = _span(atom, bounds_of)
+                ends = _spanned([x * y for x in ends for y in other])
+            low, high = low + ends[0], high + ends[1]
+        return low, high
+
     def provided(self, *others: "Form") -> "Form":
         """With the provisos of `others` too."""
         return Form(self.terms, self.provisos.union(*(other.provisos for other in others)))
@@ -188,6 +199,22 @@ def _bounds(atom: Atom) -> Bounds:
     if _FUNCTIONS[atom.name].divides:
         given[1] = max(given[1][0], 1), max(given[1][1], 1)
     return _FUNCTIONS[atom.name].bounds(*given)
+
+
+def _span(atom: Atom, bounds_of: Callable[[Atom], Bounds]) -> Bounds:
+    if atom.name != "counter" and atom.name not in _FUNCTIONS:
+        return bounds_of(atom)
+    given = [argument.span(bounds_of) for argument in atom.arguments]
+    if atom.name == "counter":
+        (start, latest), (_, stop), (step, longest) = given
+        steady = start == latest and step == longest > 0
+        return start, max(start, stop - 1 - ((stop - 1 - start) % step if steady else 0))
+    function = _FUNCTIONS[atom.name]
+    if function.divides:
+        given[1] = max(given[1][0], 1), max(given[1][1], 1)
+    if all(low == high for low, high in given):
+        return (value := int(function.value(*(low for low, _ in given)))), value
+    return function.bounds(*given)
 
 
 def _divided(x: Form, y: Form) -> tuple[Form, Form] | tuple[None, None]:

@@ -1,0 +1,108 @@
+"""A search in rounds, each of which the guide chooses from the results of those before."""
+
+import time
+from dataclasses import replace
+
+from gpulab.backends.cuda.gpus import gpu_for
+from gpulab.backends.cuda.tiles import binary_of
+from gpulab.measure.auto.estimates import Needs, clocks, needs_of
+from gpulab.measure.auto.guide import Guide
+from gpulab.measure.auto.pool import Pool, pool_of
+from gpulab.measure.auto.reach import reach_of
+from gpulab.measure.auto.sizes import TileSizes
+from gpulab.measure.auto.work import work_of
+from gpulab.measure.search import Judging, Search, Trial, is_timed, replaced
+from gpulab.measure.trials import Candidate
+from gpulab.runtime.tile_call import TileCall
+
+_GAIN = 0.99  # a round that beats the best by less has found nothing
+_IDLE_ROUNDS = 3  # such rounds in a row end the search
+_BUDGET_S = 18.0  # no round starts later, but for the first two
+
+
+def _rounds(timed: bool) -> tuple[int, int]:
+    """How many at most, and the trials in each. An estimate is too rough to be worth many."""
+    return (7, 12) if timed else (3, 6)
+
+
+def most_trials(sizes: TileSizes) -> int:
+    rounds, each = _rounds(is_timed(sizes.call))
+    return 1 + len(sizes.probes) + rounds * each
+
+
+class GuidedSearch(Search):
+    patience_s = 20.0  # a compile that takes longer is one that spills
+
+    def __init__(self, sizes: TileSizes, judging: Judging) -> None:
+        super().__init__(sizes.call, [], [], judging, {})
+        self.sizes, self.reach = sizes, reach_of(sizes.call)
+        gpu = gpu_for(self.call.device)
+        self.sms = gpu.sms if gpu else self.arch.sms
+        self.deadline = time.monotonic() + _BUDGET_S
+
+    def _explore(self) -> None:
+        needs = self._needs(self.call)
+        self.own_clocks = clocks(work_of(self.call), needs, self.arch, self.sms)
+        pool = pool_of(self.sizes, self.arch, self.sms, needs.tma)
+        guide, (rounds, count) = Guide(pool.places, pool.guesses), _rounds(self.timed)
+        # One constant at a time: if that changes the answer, the IR didn't show its whole part.
+        probes = {
+            name: pool.configs.index(config)
+            for name, probe in self.sizes.probes.items()
+            if (config := pool.configs[0] | {name: probe.args[name]}) in pool.configs
+        }
+        first = [0, *probes.values()]
+        guide.open[first] = False
+        best, idle = float("inf"), 0
+        for turn in range(rounds):
+            found = self._round(pool, [*first * (turn == 0), *guide.propose(count)])
+            for place, trial in found.items():
+                guide.tell(place, trial.score)
+            for name, place in probes.items() if turn == 0 else ():
+                if (found[0].status, found[place].status) == ("ok", "wrong"):
+                    guide.open &= [each[name] == self.call.args[name] for each in pool.configs]
+                    self._leave_alone(name)
+            now = min(filter(None, (trial.score for trial in self.trials)), default=best)
+            best, idle = now, 0 if now < _GAIN * best else idle + 1
+            if not found or idle >= _IDLE_ROUNDS or (turn and time.monotonic() > self.deadline):
+                return
+
+    def _round(self, pool: Pool, places: list[int]) -> dict[int, Trial]:
+        indices = range(len(self.trials), len(self.trials) + len(places))
+        for config in map(pool.configs.__getitem__, places):
+            self.configs.append(config)
+            self.calls.append(replaced(self.call, config))
+            self.trials.append(Trial.untried(config))
+        self._try_together(indices, sure={0})
+        return {place: self.trials[index] for place, index in zip(places, indices, strict=True)}
+
+    def _leave_alone(self, name: str) -> None:
+        self.notes.append(f"`{name}` is left alone: another value changes the answer.")
+        for index, trial in enumerate(self.trials):
+            if trial.status == "ok" and trial.config[name] != self.call.args[name]:
+                self.candidates.pop(index, None)
+                self._record(index, "skipped", None, f"`{name}` changes the answer.")
+
+    def _compile(self, index: int, choosy: bool) -> Candidate | str:
+        call = self.calls[index]
+        if isinstance(call, TileCall) and (reason := reach_of(call).differs_from(self.reach)):
+            return reason
+        return super()._compile(index, choosy)
+
+    def _require_inside(self, call: TileCall) -> None:
+        """One that reaches exactly as far as the untuned call strays only if that does."""
+        super()._require_inside(self.call if reach_of(call).exact else call)
+
+    def _needs(self, call: TileCall) -> Needs:
+        ctas = call.kernel.hints_for(self.arch.name).get("num_ctas") or 1
+        binary = binary_of(call, self.arch.name)
+        return needs_of(binary, call.kernel.build().symbol, self.arch, ctas)
+
+    def _completed(self, index: int, trial: Trial) -> Trial:
+        call = self.calls[index]
+        if self.timed or trial.status != "ok" or not isinstance(call, TileCall):
+            return trial
+        found = clocks(work_of(call), self._needs(call), self.arch, self.sms)
+        # Of two that look alike, the one with fewer hints wins.
+        found *= 1.002 ** (len(call.kernel.hints) - len(self.call.kernel.hints))
+        return replace(trial, estimate=float(found / self.own_clocks))

@@ -1,0 +1,216 @@
+"""gl.tune(call, "auto")."""
+
+import uuid
+
+import cuda.tile as ct
+import numpy as np
+import pytest
+from support import ZERO, add, add_call, assert_equal, cover, define, matmul, normal
+
+import gpulab as gl
+from gpulab.examples import gemm, softmax
+from gpulab.measure import fresh
+from gpulab.measure.auto.guide import Guide
+from gpulab.measure.auto.reach import reach_of
+from gpulab.measure.auto.sizes import tile_sizes
+from gpulab.measure.tuning import tune_as
+
+
+@pytest.fixture(autouse=True)
+def short_and_fresh(monkeypatch):
+    monkeypatch.setattr("gpulab.measure.tuning.__version__", uuid.uuid4().hex)
+    monkeypatch.setattr(
+        "gpulab.measure.auto.searching._rounds", lambda timed: (2, 6 if timed else 1)
+    )
+
+
+def vector_kernel(body):
+    lines = ["i = ct.bid(0)", "t = ct.load(x, (i,), (T,), padding_mode=ZERO)", *body.split("; ")]
+    head = "@gl.kernel\ndef kernel(x, out, T: ct.Constant[int]):\n    "
+    return define(head + "\n    ".join(lines), ZERO=ZERO)["kernel"]
+
+
+def empty(*shape):
+    return np.empty(shape, "f4")
+
+
+def test_a_fixed_grid_is_made_to_follow_a_products_tiles():
+    call = matmul[4, 7].bind(empty(100, 300), empty(300, 200), empty(100, 200), 32, 32, 32)
+    sizes = tile_sizes(call)
+    assert sizes.largest == {"TM": 128, "TN": 256, "TK": 512}
+    assert sizes.call.replace(TM=64, TN=16).grid == (2, 13)
+    written = eval(sizes.call.given_grid.source("ct"))
+    assert written(call.args | {"TM": 64, "TN": 16}) == (2, 13)
+
+
+def test_a_grid_of_one_axis_for_tiles_of_two_and_a_step_of_several_tiles():
+    source = """
+        @gl.kernel
+        def kernel(x, out, TM: ct.Constant[int], TN: ct.Constant[int]):
+            across = ct.cdiv(x.shape[1], TN)
+            index = (ct.bid(0) // across, ct.bid(0) % across)
+            ct.store(out, index, ct.load(x, index, (TM, TN)))
+    """
+    call = define(source)["kernel"][28].bind(empty(100, 200), empty(100, 200), 32, 32)
+    assert tile_sizes(call).call.replace(TM=64, TN=128).grid == (4,)
+    pairs = vector_kernel(
+        "j = i * 2 * T + ct.arange(2 * T, dtype=ct.int32); ct.scatter(out, j, 1.0)"
+    )
+    assert tile_sizes(pairs[8].bind(empty(1000), empty(1000), 64)).call.replace(T=256).grid == (2,)
+
+
+@pytest.mark.parametrize(
+    ("body", "length", "note"),
+    [
+        ("ct.store(out, (i,), t - ct.max(t))", 1024, "line 5 folds each tile on its own"),
+        ("ct.store(out, (i,), ct.cumsum(t, 0))", 1024, "folds each tile"),
+        ("ct.store(out, (i,), ct.sum(t, keepdims=True))", 16, "folds each tile"),
+        ("ct.store(out, (i,), t * ct.load(out, (i,), (1,)))", 1024, "touches other elements"),
+        (
+            "ct.store(out, (i,), t + ct.load(x, (0,), (T,)))",
+            1024,
+            "one tile must cover axis 0 of `x`",
+        ),
+        ("ct.atomic_add(out, 0, ct.sum(t))", 1, None),
+        ("ct.store(out, (i,), t)", 1024, None),
+    ],
+)
+def test_a_size_that_is_part_of_the_answer_is_left_alone(body, length, note):
+    grid = lambda args: ct.cdiv(1024, args["T"])
+    sizes = tile_sizes(vector_kernel(body)[grid].bind(empty(1024), empty(length), 64))
+    assert list(sizes.probes) == ([] if note else ["T"])
+    assert [note in each for each in sizes.notes] == [True] * bool(note)
+
+
+def test_a_rows_length_and_an_order_of_blocks_are_no_tile_sizes():
+    assert tile_sizes(softmax.bind(empty(8, 100), empty(8, 100))).notes == (
+        "`N` is left alone: one tile must cover axis 1 of `x`.",
+    )
+    sizes = tile_sizes(gemm.gemm[gemm.grid].bind(*(empty(64, 64) for _ in "abc"), 16, 16, 16, 2))
+    assert list(sizes.probes) == ["TM", "TN", "TK"]
+    assert "`GROUP` is left alone" in sizes.notes[0]
+
+
+def test_a_scale_for_each_turn_of_a_loop_is_part_of_the_answer():
+    source = """
+        @gl.kernel
+        def kernel(x, out, T: ct.Constant[int]):
+            total = ct.zeros((T,), ct.float32)
+            for k in range(ct.cdiv(x.shape[0], T)):
+                t = ct.load(x, (k,), (T,), padding_mode=ZERO)
+                total += ct.floor(t / ct.max(t) * 127) * ct.max(t) if SCALED else t
+            ct.store(out, (0,), ct.sum(total, keepdims=True))
+    """
+    for scaled in (False, True):
+        call = define(source, SCALED=scaled, ZERO=ZERO)["kernel"][1].bind(empty(1000), empty(1), 64)
+        assert bool(tile_sizes(call).probes) != scaled
+
+
+def test_notes_say_what_to_write():
+    [note] = tile_sizes(add[2].bind(*add_call(1024).values)).notes
+    assert "fixed at (2,)" in note
+    assert '`lambda args: ct.cdiv(args["out"].shape[0], args["T"])`' in note
+    source = (
+        "@gl.kernel\ndef kernel(x):\n    ct.store(x, (ct.bid(0), 0), ct.zeros((8, 64), x.dtype))"
+    )
+    [note] = tile_sizes(define(source)["kernel"][4].bind(empty(32, 64))).notes
+    assert "line 3: the tile size 8 is written into the kernel" in note
+    assert "ct.Constant[int]" in note
+
+
+def test_a_dropped_tail_and_padding_that_counts_are_seen_without_a_run():
+    source = """
+        @gl.kernel
+        def kernel(x, out, T: ct.Constant[int]):
+            total = ct.zeros((T,), ct.float32)
+            for k in range(ct.cdiv(x.shape[0], T) if WHOLE else x.shape[0] // T):
+                total += ct.load(x, (k,), (T,), padding_mode=MODE)
+            ct.store(out, (0,), ct.sum(total, keepdims=True))
+    """
+
+    def problems(whole, mode):
+        kernel = define(source, WHOLE=whole, MODE=mode)["kernel"]
+        calls = (kernel[1].bind(empty(n), empty(1), 32) for n in (4096, 4128, 32))
+        return [reach_of(call.replace(T=128)).differs_from(reach_of(call))[:12] for call in calls]
+
+    assert problems(True, ZERO) == ["", "", ""]
+    assert problems(False, ZERO) == ["", "It touches o", "It touches o"]
+    assert problems(True, ct.PaddingMode.UNDETERMINED) == ["", "Its tiles go", "Its tiles go"]
+
+
+def test_the_guide_finds_what_its_guesses_hide():
+    places = np.array([(i, j) for i in range(12) for j in range(12)], float)
+    times = np.exp(0.02 * ((places - (8, 3)) ** 2).sum(1))
+    guide = Guide(places, np.exp(0.01 * ((places - (5, 5)) ** 2).sum(1)))
+    for _ in range(5):
+        for index in guide.propose(5):
+            guide.tell(index, times[index])
+    assert len(guide.results) <= 25
+    assert min(guide.results.values()) == 1
+
+
+def test_a_search_from_a_fixed_grid_its_code_and_its_cache(xp):
+    a = xp.arange(2**22 if xp is not np else 2**18, dtype="f4")
+    out = xp.zeros_like(a)
+    call = add[a.size // 32].bind(a, a, out, T=32)
+    tuning = gl.tune(call, "auto")
+    assert tuning.config["T"] > 64
+    assert tuning.trials[0].config == {"T": 32}
+    for trial in (trial for trial in tuning.trials if trial.status == "ok"):
+        assert (trial.median_us is None, trial.estimate is None) == (xp is np, xp is not np)
+    assert ("estimate" in tuning.verdict) == (xp is np)
+    assert not out.any()
+    exec(tuning.code, globals() | locals())
+    assert_equal(out, 2 * a)
+    again = gl.tune(call, "auto")
+    assert again.cached
+    assert (again.trials, again.notes, again.code) == (tuning.trials, tuning.notes, tuning.code)
+    with pytest.raises(gl.LaunchError, match='`space` is "auto"'):
+        gl.tune(call, "Auto")
+
+
+def test_random_data_shows_what_zeros_hide(xp):
+    kernel = vector_kernel("ct.store(out, (i,), t * ct.arange(T, dtype=ct.int32))")
+    call = kernel[cover].bind(xp.zeros(4096, "f4"), xp.zeros(4096, "f4"), 64)
+    tuning = gl.tune(call, "auto")
+    assert tuning.config["T"] == 64
+    assert tuning.trials[1].message.startswith("On random data: ")
+    assert tuning.notes == ("`T` is left alone: another value changes the answer.",)
+
+
+def test_random_data_keeps_indices_and_suits_a_logarithm(xp):
+    source = """
+        @gl.kernel
+        def kernel(x, places, out, SCALE: ct.Constant[int]):
+            t = ct.gather(x, ct.load(places, (0,), (64,)), check_bounds=False)
+            ct.store(out, (0,), ct.log(t) * SCALE)
+    """
+    x, places = xp.ones(2, "f4"), xp.arange(64, dtype="i4") % 2
+    call = define(source)["kernel"][1].bind(x, places, xp.zeros(64, "f4"), 1)
+    assert fresh.replaceable(call) == {"x"}
+    tuning = tune_as(call, call, {}, {"SCALE": [1, 2]}, fresh=True)
+    assert [trial.status for trial in tuning.trials] == ["ok", "wrong"]
+    assert not tuning.notes
+
+
+def test_it_says_so_if_the_kernel_refuses_random_data(xp):
+    kernel = vector_kernel('ct.assert_(t == 1, "not one"); ct.store(out, (i,), t)')
+    call = kernel[1].bind(xp.ones(64, "f4"), xp.zeros(64, "f4"), 64)
+    tuning = tune_as(call, call, {}, [{}], fresh=True)
+    assert tuning.best
+    assert tuning.notes == (
+        "Nothing was checked on random data: the untuned call gives no answer on it.",
+    )
+
+
+@pytest.mark.gpu
+def test_a_product_of_ragged_sizes_is_right_and_faster():
+    a, b = (
+        gl.asarray(normal(1000, 520), "bfloat16"),
+        gl.asarray(normal(520, 904, seed=1), "bfloat16"),
+    )
+    call = matmul[32, 29].bind(a, b, gl.xp.zeros((1000, 904), "f4"), 32, 32, 32)
+    tuning = gl.tune(call, "auto")
+    assert not {"wrong", "timeout"} & {trial.status for trial in tuning.trials}
+    assert tuning.config["TM"] * tuning.config["TN"] > 32 * 32
+    assert gl.check(tuning.best, expect=lambda args: {"out": args["a"] @ args["b"]})
