@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gpulab.graphs.plan import Plan
     from gpulab.graphs.scheduler import get
     from gpulab.graphs.trace import Trace
+    from gpulab.measure.autotuned.launching import autotune
     from gpulab.measure.checking import check
     from gpulab.measure.comparing import compare
     from gpulab.measure.debugging import debug
@@ -48,6 +49,7 @@ _HOMES = {
     "debug": "measure.debugging",
     "tune": "measure.tuning",
     "export": "derive.exporting.export",
+    "autotune": "measure.autotuned.launching",
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
     "minimize": "stats.fitting",
@@ -74,6 +76,7 @@ __all__ = [
     "Plan",
     "Trace",
     "asarray",
+    "autotune",
     "bench",
     "cfunc",
     "check",

@@ -9,6 +9,7 @@ import dis
 import hashlib
 import inspect
 import linecache
+import re
 import sys
 import sysconfig
 import typing
@@ -167,4 +168,4 @@ def _stable_repr(value: Any) -> str:
         return f"({', '.join(map(_stable_repr, value))})"
     if isinstance(value, FunctionType | ModuleType):
         return value.__name__
-    return "" if value is _MISSING else repr(value)
+    return "" if value is _MISSING else re.sub(r" at 0x[0-9a-f]+>", ">", repr(value))

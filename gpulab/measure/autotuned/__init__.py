@@ -1,0 +1,1 @@
+"""`gl.autotune`: a kernel that tunes itself, and the table of what it has chosen."""
