@@ -11,6 +11,10 @@ from gpulab.notebook.views.base import Box, close_all, note
 from gpulab.notebook.views.tuning import shown_in, winner_html
 
 
+class _PlainButton(ipywidgets.Button):
+    layout = style = None  # each would be saved with every panel
+
+
 class TuneButton(Box):
     """A click has no cell to display in, so the search and its winner are shown in this box."""
 
@@ -18,7 +22,7 @@ class TuneButton(Box):
 
     def __init__(self, search: Callable[[], Tuning]) -> None:
         self.search, self.run = search, cell_runs().current
-        self.button = ipywidgets.Button(
+        self.button = _PlainButton(
             description="Tune automatically",
             tooltip='Searches the tile sizes and the hints, as gl.tune(call, "auto") does',
         )
