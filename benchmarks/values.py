@@ -7,7 +7,7 @@ import report
 from cells import CELL
 from jupyter_client.manager import run_kernel
 
-# What the page's clicks set, and how long the kernel takes to answer each.
+# What the page's clicks send, and how long the kernel takes to answer each.
 CLICKS = """
 import gc, statistics, time
 from gpulab.notebook.views.tabs import Tabs
@@ -20,7 +20,7 @@ def seconds(click):
 [tabs] = (each for each in gc.get_objects() if type(each) is Tabs and each.selected_index == 0)
 opening = seconds(lambda: tabs.set_state({"selected_index": tabs.titles.index("Values")}))
 [view] = tabs.children[tabs.selected_index].children
-ask = lambda **asked: view.set_state({"asked": asked | {"serial": view.shown["serial"] + 1}})
+ask = view.ask
 ask(variable=[n for row in view.source for n, name in row["variables"] if name == "acc"][-1])
 assert view.shown["value"]["turns"] == 64 and not view.shown["remarks"]
 turning = statistics.median(seconds(lambda: ask(turn=turn)) for turn in range(64))

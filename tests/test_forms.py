@@ -203,17 +203,22 @@ def test_a_launch_compiles_while_another_thread_imports():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["index", "launch"])
+@pytest.mark.parametrize("way", ["index", "launch", "bound", "plan"])
 def test_a_tracer_that_would_leave_the_launch_out_is_refused(xp, way):
     torch = pytest.importorskip("torch")
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def model(x):
-        out = torch.empty_like(x)
-        add[1](x, x, out, 32) if way == "index" else gl.launch(None, 1, add, (x, x, out, 32))
-        return out
+        {"index": lambda: add[1](x, x, out, 32), "bound": bound, "plan": plan.run,
+         "launch": lambda: gl.launch(None, 1, add, (x, x, out, 32))}[way]()  # fmt: skip
+        return out + x
 
-    model(x := torch.from_dlpack(xp.ones(32, "f4")))
+    x, out = (torch.from_dlpack(xp.ones(32, "f4")) for _ in range(2))
+    bound = add[1].bind(x, x, out, 32)
+    with gl.Graph.record() as graph:
+        bound()
+    plan = graph.compile()
+    model(x)
     with pytest.raises(gl.LaunchError, match="make_fx would leave"):
         make_fx(model)(x)
     with pytest.raises(gl.LaunchError, match=r"jit\.trace would leave"):

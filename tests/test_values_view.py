@@ -15,8 +15,7 @@ from gpulab.notebook.views.heat_map import ODD
 
 
 def ask(view, **question):
-    view.asked = question | {"serial": view.shown["serial"] + 1}
-    assert view.shown["serial"] == view.asked["serial"]
+    view.ask(**question)
     return view.shown
 
 

@@ -63,6 +63,7 @@ def _reworded(message: str) -> str:
         size = next(n for n in sizes if n < 1 or n & (n - 1))
         better = 1 << max(size - 1, 0).bit_length()
         return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+    message = re.sub(r"\s*Unknown location", "", message)
     if message.startswith("Internal error"):
         return (
             f"cuTile's compiler has failed here, which is its own fault ({message}). Write this "

@@ -10,6 +10,8 @@ from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from gpulab.errors import LaunchError
+
 F = TypeVar("F", bound=Callable[..., Any])
 dynamo: Any = None  # these four are set once it is loaded
 _compiler: Any = None
@@ -80,12 +82,22 @@ def is_watched() -> bool:
     return _compiler.is_dynamo_compiling() or bool(_watcher() or _modes())
 
 
-def tracer() -> str | None:
-    """The one that is now noting PyTorch's own operators, and would miss any other work."""
-    proxies = _modules.get("torch.fx.experimental.proxy_tensor")
-    if getattr(proxies, "get_proxy_mode", bool)():
-        return "make_fx"
-    return "torch.jit.trace" if _modules["torch"].jit.is_tracing() else None
+@cache
+def _signs_of_tracers() -> tuple[Callable[[], Any], Callable[[], Any]]:
+    return _private("_C._len_torch_dispatch_stack", lambda: True), _private(
+        "_C._is_tracing", _modules["torch"].jit.is_tracing
+    )
+
+
+def refuse_tracers() -> None:
+    """One that is noting PyTorch's own operators would miss any other work."""
+    has_modes, jit_traces = _signs_of_tracers()
+    proxies = has_modes() and _modules.get("torch.fx.experimental.proxy_tensor")
+    if jit_traces() or (proxies and proxies.get_proxy_mode()):
+        tracer = "torch.jit.trace" if jit_traces() else "torch.export or make_fx"
+        raise LaunchError(
+            f"{tracer} would leave this work out. Wrap it in a torch.library.custom_op."
+        )
 
 
 @cache

@@ -64,10 +64,7 @@ def describe(name: str, value: Any) -> Array:
 def _from_tensor(name: str, tensor: Any) -> Array:
     """Through DLPack, PyTorch would drop a lazy negation, and refuse all GPUs but the current."""
     masks.refuse_lazy_flags(f"`{name}`", tensor)
-    if tracer := pytorch.tracer():
-        raise LaunchError(
-            f"{tracer} would leave this work out. Wrap it in a torch.library.custom_op."
-        )
+    pytorch.refuse_tracers()
     if not (tensor.is_cuda or tensor.is_cpu):
         raise LaunchError(f"`{name}` is on a device that is neither the CPU nor an NVIDIA GPU.")
     require_dtype(name, dtype_name := _text_of(tensor.dtype))

@@ -34,6 +34,8 @@ def places_of(arrays: Iterable[Any]) -> list[Place]:
 
 
 def require_unmoved(places: Sequence[Place]) -> None:
+    """Before a launch that was bound earlier. No tracer has seen that, either."""
+    pytorch.refuse_tracers()
     for _, address_now, address, name in places:
         if address_now() != address:
             raise LaunchError(

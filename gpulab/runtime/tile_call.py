@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gpulab.errors import LaunchError
 from gpulab.frontend.grids import MAX_BLOCKS, sizes_of
 from gpulab.frontend.hinting import HINTS
+from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Argument, Array
 from gpulab.runtime.backend import Executable
@@ -55,6 +56,7 @@ class TileCall(Call):
     def tiled(self) -> Self:
         return self
 
+    @uncompiled
     def replace(self, **changes: Any) -> Self:
         kernel, args = self.kernel, self.args
         hints = {name: value for name, value in changes.items() if name not in args}

@@ -7,7 +7,8 @@ import { drawChart, type Drawn, type Library, runScript } from "./charts/bokeh";
 import { type Chart, heightOf } from "./charts/chart";
 
 /** The answer's buffer is Bokeh's script. */
-type Charts = Model<{ charts: Chart[] }, "bokeh", "bokeh">;
+/** `charts` is JSON. */
+type Charts = Model<{ charts: string }, "bokeh", "bokeh">;
 
 const ASK_AGAIN_MS = 3000;
 
@@ -61,7 +62,7 @@ export default {
     const draw = () => {
       drawing = drawing.then(async (library) => {
         const ink = getComputedStyle(document.body).getPropertyValue("--jp-ui-font-color1").trim() || "#777";
-        const charts = model.get("charts");
+        const charts: Chart[] = JSON.parse(model.get("charts"));
         const places = charts.map(placeFor);
         clear();
         row.replaceChildren(...places);

@@ -1,46 +1,54 @@
 /** The source with its variables, and one of them as a heat map. */
 
 import { type Child, html } from "../shared/dom";
-import { follow, keepListening, type Model, setTrait, type Widget } from "../shared/model";
+import { keepListening, type Model, type Widget } from "../shared/model";
 import { page } from "../shared/page";
-import type { Question, State } from "./values/state";
+import type { Question, Row, Scene, State } from "./values/state";
 import { tilePane } from "./values/tile";
+
+type Values = Model<State, Question, Scene>;
 
 const prose = (text: string): Child[] => text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
 
 /** Only one question is on its way at a time, so a drag of the slider never builds a queue. */
-function asker(model: Model<State>) {
+function asker(model: Values, draw: (scene: Scene) => void, busy: (waiting: boolean) => void) {
   let next: Question | undefined;
-  const waiting = () => (model.get("asked").serial ?? 0) !== model.get("shown").serial;
+  let waiting = false;
   const send = () => {
-    if (!next || waiting()) return;
-    const question = { ...next, serial: model.get("shown").serial + 1 };
-    next = undefined;
-    setTrait(model, "asked", question);
+    if (next && !waiting) {
+      model.send(next);
+      [next, waiting] = [undefined, true];
+    }
+    busy(waiting);
   };
-  model.on("change:shown", send);
+  model.on("msg:custom", (scene) => {
+    waiting = false;
+    send();
+    draw(scene);
+  });
   const ask = (question: Question) => {
     // A turn and a lane belong to the variable that was chosen when they were asked for.
     next = "variable" in question ? { block: next?.block, ...question } : { ...next, ...question };
     send();
   };
-  return { ask, waiting };
+  return { ask, waiting: () => waiting };
 }
 
 export default {
   async render({ model, el }) {
     await keepListening(model);
-    const { ask, waiting } = asker(model);
+    const { ask, waiting } = asker(model, draw, (busy) => view.setAttribute("aria-busy", String(busy)));
+    const lines: Row[] = JSON.parse(model.get("source"));
     const oninput = (): void => ask({ block: inputs.map((input) => Math.trunc(input.valueAsNumber) || 0) });
     const inputs = model.get("grid").map((size, axis) =>
       html("input", { type: "number", min: 0, max: size - 1, "aria-label": `Block, axis ${axis}`, oninput }),
     );
     const chips = new Map<number, HTMLButtonElement>();
-    const rows = model.get("source").map(({ line, text, variables }) => {
-      const own = variables.map(([variable, name]) => {
-        const attributes = { "data-name": name, onclick: () => ask({ variable }) };
+    const rows = lines.map(({ line, text, variables }) => {
+      const own = variables.map(([number, name]) => {
+        const attributes = { "data-name": name, onclick: () => ask({ variable: number }) };
         const chip = html("button", attributes, html("b", {}, name), html("small"), html("span"));
-        chips.set(variable, chip);
+        chips.set(number, chip);
         return chip;
       });
       const indent = text.slice(0, text.length - text.trimStart().length); // apart, so that a long line wraps under its start
@@ -57,7 +65,7 @@ export default {
       chip?.focus();
       chip?.click();
     };
-    const heads = model.get("source").map(({ head }) => (head ? [html("small", { class: "gpulab-head" }, head)] : []));
+    const heads = lines.map(({ head }) => (head ? [html("small", { class: "gpulab-head" }, head)] : []));
     const source = html("div", { class: "gpulab-lines", onkeydown }, ...rows.flatMap((row, i) => [...heads[i], row]));
     const [remarks, working, tile] = [html("div"), html("small", { class: "gpulab-working" }, "Working…"), tilePane(ask)];
     const origin = html("button", { onclick: () => ask({ origin: true }) }, "Go to where it starts");
@@ -67,7 +75,6 @@ export default {
     // Or else JupyterLab takes the arrow keys and Enter for its own commands.
     for (const control of view.querySelectorAll("button, input, [tabindex]")) control.toggleAttribute("data-lm-suppress-shortcuts");
 
-    follow(model, ["asked", "shown"], () => view.setAttribute("aria-busy", String(waiting())));
     let last: HTMLElement | undefined;
     const reveal = (chosen?: HTMLElement) => {
       if (!chosen || !source.clientHeight) return;
@@ -78,9 +85,10 @@ export default {
       if (page.gpulabWantsFocus) chosen.focus();
       page.gpulabWantsFocus = false;
     };
-    const chosen = () => chips.get(model.get("shown").value?.variable ?? -1);
-    follow(model, ["shown"], () => {
-      const shown = model.get("shown");
+    let variable = -1;
+    const chosen = () => chips.get(variable);
+    function draw(shown: Scene): void {
+      variable = shown.value?.variable ?? -1;
       view.dataset.block = shown.block.join(",");
       inputs.forEach((input, axis) => {
         if (!waiting() && (input.value || input !== document.activeElement)) input.value = String(shown.block[axis]);
@@ -88,8 +96,8 @@ export default {
       origin.hidden = !shown.hasOrigin;
       remarks.replaceChildren(...shown.remarks.map((text) => html("div", { class: "gpulab-remark" }, ...prose(text))));
       rows.forEach((row, i) => row.classList.toggle("gpulab-guilty", i === shown.marked));
-      for (const [variable, chip] of chips) {
-        const found = shown.variables[variable];
+      for (const [each, chip] of chips) {
+        const found = shown.variables[each];
         chip.hidden = !found;
         if (!found) continue;
         const [, type, range] = chip.children;
@@ -102,10 +110,12 @@ export default {
       }
       tile.draw(shown.value, waiting());
       reveal(chosen());
-    });
+    }
+    for (const unknown of [origin, tile.node, ...chips.values()]) unknown.hidden = true;
+    ask({});
     // It has no height before it is attached, nor while another tab is open.
     const sizes = new ResizeObserver(() => reveal(chosen()));
     sizes.observe(source);
     return () => sizes.disconnect();
   },
-} satisfies Widget<Model<State>>;
+} satisfies Widget<Values>;

@@ -1,5 +1,6 @@
 """What the views are built from."""
 
+import json
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -19,6 +20,12 @@ from gpulab.notebook.views.chart_picture import chart_picture
 def asset(name: str) -> str:
     """A bundle that `make extension` built. Each widget's state holds a copy, so it is minified."""
     return (files("gpulab.notebook") / "static" / name).read_text("utf-8")
+
+
+def as_text(value: Any, widget: Any) -> str:
+    """For a trait that only Python sets. A notebook would save each of its numbers on a line of its own."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, separators=(",", ":"))
 
 
 class Box(ipywidgets.VBox):
@@ -57,7 +64,7 @@ class Charts(View):
     """
 
     _esm = asset("charts.js")
-    charts = traitlets.List[dict]().tag(sync=True)
+    charts = traitlets.List[dict]().tag(sync=True, to_json=as_text)
 
     def __init__(self, charts: list[dict]) -> None:
         super().__init__(charts=charts)

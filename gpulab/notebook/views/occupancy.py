@@ -5,7 +5,7 @@ import ipywidgets
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.measure.occupancy import block_limits, curves
 from gpulab.measure.resources import Resources
-from gpulab.notebook.views.base import Charts, note
+from gpulab.notebook.views.base import Box, Charts, note
 from gpulab.results import listed
 
 
@@ -54,4 +54,4 @@ def occupancy_view(found: Resources) -> ipywidgets.Widget:
         f"Occupancy is {found.occupancy:.0%} on {found.arch}, limited by {listed(found.limiters)}: "
         f"each SM holds {found.blocks_per_sm} × {found.threads} threads."
     )
-    return ipywidgets.VBox([Charts(charts), note(summary)])
+    return Box([Charts(charts), note(summary)])

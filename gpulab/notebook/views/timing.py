@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulab.measure.timing import Timing
 from gpulab.notebook.history import Edit
-from gpulab.notebook.views.base import Charts, note
+from gpulab.notebook.views.base import Box, Charts, note
 from gpulab.results import clock_of, duration, percent, significant
 
 
@@ -27,7 +27,7 @@ def timing_view(timing: Timing, edits: Sequence[Edit]) -> ipywidgets.Widget:
         charts += [chart] if timing.flops else []
     if edits:
         charts.append(_edits(edits))
-    return ipywidgets.VBox([Charts(charts), note(f"{remark} {timing.counting}".strip())])
+    return Box([Charts(charts), note(f"{remark} {timing.counting}".strip())])
 
 
 def _distribution(timing: Timing) -> dict:

@@ -13,7 +13,7 @@ from gpulab.measure.debugging import BlockRun
 from gpulab.measure.steps import Step, brief
 from gpulab.notebook import markup
 from gpulab.notebook.attempts import Attempt, answer
-from gpulab.notebook.views.base import View, asset
+from gpulab.notebook.views.base import View, as_text, asset
 from gpulab.notebook.views.heat_map import RAMP, HeatMap
 
 _SEARCH_WORK = 2**24  # elements that are computed in looking for a block to begin with
@@ -29,17 +29,15 @@ class Lead(NamedTuple):
 
 
 class ValuesView(View):
-    """The page sets `asked`, one question at a time, and `shown` answers it with the same `serial`.
+    """The page sends one question at a time, and gets `shown` back by message, so that it isn't saved.
 
-    extension/src/widgets/values.ts has their fields. A variable is a name on a line.
+    extension/src/widgets/values/state.ts has their fields. A variable is a name on a line.
     """
 
     _esm = asset("values.js")
     _css = asset("values.css")
     grid = traitlets.List[int]().tag(sync=True)
-    source = traitlets.List[dict]().tag(sync=True)
-    asked = traitlets.Dict().tag(sync=True)
-    shown = traitlets.Dict().tag(sync=True)
+    source = traitlets.List[dict]().tag(sync=True, to_json=as_text)
 
     def __init__(self, debugger: Debugger, start: Lead | BlockRun) -> None:
         probes = (tap.probe for tap in debugger.recording.taps)
@@ -52,7 +50,9 @@ class ValuesView(View):
         else:
             self._run = BlockRun(debugger, start.block or debugger.first_suspect(_SEARCH_WORK))
         self._follow(start)
-        super().__init__(grid=list(debugger.grid), source=self._source(), shown=self._scene())
+        super().__init__(grid=list(debugger.grid), source=self._source())
+        self.shown = self._scene()
+        self.on_msg(lambda _, question, buffers: self.ask(**question))
 
     def _source(self) -> list[dict]:
         rows, last = [], None
@@ -67,9 +67,12 @@ class ValuesView(View):
     def go_to(self, lead: Lead) -> None:
         self._answer(lambda: self._follow(lead))
 
-    @traitlets.observe("asked")
-    def _asked(self, _: Any) -> None:
-        self._answer(lambda: self._move(**{k: v for k, v in self.asked.items() if k != "serial"}))
+    def ask(self, **question: Any) -> None:
+        """A page that has just drawn the view asks nothing."""
+        if question:
+            self._answer(lambda: self._move(**question))
+        else:
+            self.send(self.shown)
 
     def _answer(self, move: Callable[[], None]) -> None:
         def work() -> dict:
@@ -77,8 +80,8 @@ class ValuesView(View):
             return self._scene()
 
         def give(scene: Attempt[dict]) -> None:
-            failed = self.shown | {"remarks": [scene.problem]}
-            self.shown = (scene.value or failed) | {"serial": self.asked.get("serial", 0)}
+            self.shown = scene.value or self.shown | {"remarks": [scene.problem]}
+            self.send(self.shown)
 
         answer("Running the block", work, give)
 
@@ -159,7 +162,6 @@ class ValuesView(View):
     def _scene(self) -> dict:
         run, step, places = self._run, self._step, list(self._debugger.probed.source)
         scene = {
-            "serial": 0,
             "block": run.block,
             "remarks": run.remarks,
             "hasOrigin": run.origin is not None,

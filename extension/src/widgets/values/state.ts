@@ -1,4 +1,4 @@
-/** The traits of gpulab/notebook/views/values.py. A variable is a name on a line, and has a number. */
+/** The traits and messages of gpulab/notebook/views/values.py. A variable is a name on a line, and has a number. */
 
 export interface Row {
   line: number;
@@ -39,7 +39,6 @@ export interface Value {
 }
 
 export interface Scene {
-  serial: number;
   block: number[];
   remarks: string[];
   hasOrigin: boolean;
@@ -52,7 +51,6 @@ export interface Scene {
 
 export interface State {
   grid: number[];
-  source: Row[];
-  asked: Question & { serial?: number };
-  shown: Scene;
+  /** JSON of the rows. */
+  source: string;
 }
