@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import gpulab as gl
@@ -136,3 +137,16 @@ def test_flags_for_the_machine_code_hold_when_a_function_is_inlined():
 
     assert "FFMA" in inspected("--prec-div=false").sass
     assert "FFMA" not in inspected("--prec-div=false", "--fmad=false", "-maxrregcount=32").sass
+
+
+def test_a_tool_that_takes_too_long_ends_with_its_children(tmp_path, monkeypatch):
+    tool = tmp_path / "tileiras"
+    tool.write_text('#!/bin/sh\nsleep 60 &\necho $! > "$1"\nwait\n')
+    tool.chmod(0o755)
+    monkeypatch.setattr(toolchain, "find", lambda name: str(tool))
+    with pytest.raises(gl.CompileError, match="took more than 1 s"):
+        toolchain.run("tileiras", tmp_path / "child", timeout_s=1)
+    child = int((tmp_path / "child").read_text())
+    psutil.wait_procs([each for each in psutil.process_iter() if each.pid == child], 1)
+    left = {each.info["status"] for each in psutil.process_iter(["status"]) if each.pid == child}
+    assert left <= {psutil.STATUS_ZOMBIE}

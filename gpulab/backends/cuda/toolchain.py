@@ -8,12 +8,15 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache as memoize
 from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
+from typing import Any
 
+import psutil
 from cuda import pathfinder
 
 from gpulab import cache, forking
@@ -87,23 +90,31 @@ def run(
     path = require(tool)
     # With these set, a tool would take its parts from another version of the toolkit.
     environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
-    try:
-        done = subprocess.run(
-            [path, *arguments],
-            env=environment,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout_s,
-        )
-    except subprocess.TimeoutExpired:
-        cure = " Use smaller tiles." * (tool == "tileiras")
-        raise CompileError(f"{tool} took more than {timeout_s:g} s.{cure}") from None
-    if done.returncode and explain and done.stderr:
-        raise explain(done.stderr)
-    if done.returncode:
-        raise _failure(tool, done.stderr, done.returncode)
-    return done.stdout
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+    with subprocess.Popen(
+        [path, *arguments], env=environment, encoding="utf-8", **pipes
+    ) as process:
+        try:
+            output, said = process.communicate(timeout=timeout_s)
+        except subprocess.TimeoutExpired:
+            cure = " Use smaller tiles." * (tool == "tileiras")
+            raise CompileError(f"{tool} took more than {timeout_s:g} s.{cure}") from None
+        finally:
+            if process.returncode is None:
+                _end(process.pid)
+    if process.returncode and explain and said:
+        raise explain(said)
+    if process.returncode:
+        raise _failure(tool, said, process.returncode)
+    return output
+
+
+def _end(pid: int) -> None:
+    """With its children: the ptxas of a tileiras that was given up would hold a core for many minutes."""
+    with suppress(psutil.NoSuchProcess):
+        for each in [root := psutil.Process(pid), *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def run_on(tool: str, data: bytes, *flags: str) -> str:
