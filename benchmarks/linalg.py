@@ -21,11 +21,12 @@ def compare(name, a, ours, with_torch, with_cupy, target):
     mine, *peers, copy = report.in_turns(ours, with_torch, with_cupy, copy_bytes, turns=1)
     detail = f"{mine:.1f} us; PyTorch {peers[0]:.0f}, CuPy {peers[1]:.0f}, copy {copy:.1f}"
     report.figure(name, min(peers) / mine, detail, at_least=target)
+    return copy / mine
 
 
 def factoring(count, n, dtype, target, check=False):
     t = torch.from_dlpack(a := matrices(count, n, dtype))
-    compare(
+    over_copy = compare(
         f"{count:,} of n = {n}, {dtype}{', checked' * check}",
         a,
         lambda: linalg.cholesky(a, check=check),
@@ -33,6 +34,8 @@ def factoring(count, n, dtype, target, check=False):
         lambda: cp.linalg.cholesky(a),
         target,
     )
+    if n == 32 and not check:
+        report.figure("    its speed over a copy's", over_copy, at_least=0.8)
 
 
 def batches():

@@ -100,10 +100,14 @@ TRAFFIC = {
     "part": (lambda: increment[1, 2].bind(zeros(10, 9), zeros(10, 9), 4, 8), 2 * 4 * 36, 64),
     "passed twice": (lambda: add[2].bind(a := zeros(8), a, zeros(8), 4), 64, 8),
     "empty grid": (lambda: add[0].bind(zeros(8), zeros(8), zeros(8), 4), 0, 0),
-    "stencil": (lambda: stencil.bind(zeros(10, 130), zeros(8, 128)), 4 * (1296 + 1024), 7 * 1024),
+    "stencil": (lambda: stencil.bind(zeros(10, 258), zeros(8, 256)), 4 * (2576 + 2048), 7 * 2048),
     "known gather": (lambda: gathers_a_range[2].bind(zeros(200), zeros(100)), 800, 128),
     "list": (lambda: skips_odd_blocks[3].bind([zeros(4), zeros(4), zeros(3)], zeros(12)), 60, 8),
-    "histogram": (lambda: histogram.bind(zeros(9, dtype="i4"), zeros(1, 4, dtype="i4")), 36 + 8, 0),
+    "histogram": (
+        lambda: histogram.histogram[1].bind(zeros(9, dtype="i4"), zeros(1, 4, dtype="i4"), 1024),
+        36 + 8,
+        0,
+    ),
     "lookup": (
         lambda: looks_up[1].bind(zeros(50), np.arange(20, dtype="i4") % 5, zeros(20)),
         180,

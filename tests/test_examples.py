@@ -60,9 +60,14 @@ def test_stencil(xp):
     assert_clean(call, out=0.2 * (x[1:-1, 1:-1] + wide(around)))
 
 
-def test_histogram(xp):
-    x, counts = np.random.default_rng(0).integers(-3, 20, 5000, "i4"), xp.zeros((3, 16), "i4")
+@pytest.mark.parametrize(
+    ("dtype", "bins"), [("i4", 16), ("i4", 256), ("i4", 300), ("i8", 200), ("u1", 256), ("i1", 256)]
+)
+def test_histogram(xp, dtype, bins):
+    x = np.random.default_rng(0).integers(-30, 320, 70_001)
+    x[::7] += 2**32  # whose low bits are those of a bin
+    x, counts = x.astype(dtype), xp.zeros((3, bins), "i4")
     call = histogram.bind(gl.asarray(x), counts)
     assert_clean(call)
     call()
-    assert counts.sum(0).tolist() == [(x == value).sum() for value in range(16)]
+    assert counts.sum(0).tolist() == [(x.astype("i8") == value).sum() for value in range(bins)]

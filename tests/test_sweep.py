@@ -103,7 +103,7 @@ def test_sizes_that_only_fail_together_shrink_together():
 
 def test_edges_follow_how_a_size_reaches_its_axis():
     def make(n):
-        return stencil.bind(normal(5, 2 * n + 6), np.zeros((3, 2 * n + 4), "f4"))
+        return stencil.bind(normal(5, 2 * n + 6), np.zeros((3, 2 * n + 4), "f4")).replace(TN=128)
 
     report = gl.sweep(make, {"n": (1, 5000)}, trials=30)
     assert tried(report, "n") >= {61, 62, 63, 125, 126, 127}  # `out` is 128 and 256 wide

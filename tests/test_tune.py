@@ -45,14 +45,16 @@ def test_wrong_failing_crashing_and_hanging_candidates_lose(xp, with_expect):
     x = xp.arange(1, 1025, dtype="f4")
     out = 2 * x  # so a candidate that leaves it alone looks right unless it is poisoned
     call = moody[cover].bind(x, out, "fine", 128)
-    space = [{"MOOD": mood} for mood in ("lazy", "vandal", "crashes", "dawdles")]
-    space += [{"T": 100}, {"occupancy": 0}, {"T": 256}]
-    tuning = gl.tune(call, space, expect={"out": 2 * x} if with_expect else None, timeout_s=2)
-    assert statuses(tuning) == ["wrong", "wrong", "failed", "timeout", "failed", "failed", "ok"]
+    expect, last = {"out": 2 * x} if with_expect else None, {"T": 256}
+    # The crash has a search of its own, since a driver may take seconds to report it.
+    crash = gl.tune(call, [{"MOOD": "crashes"}, last], expect=expect)
+    assert statuses(crash) == ["failed", "ok"] and "on purpose" in crash.trials[0].message
+    space = [{"MOOD": mood} for mood in ("lazy", "vandal", "dawdles")]
+    tuning = gl.tune(call, [*space, {"T": 100}, {"occupancy": 0}, last], expect=expect, timeout_s=2)
+    assert statuses(tuning) == ["wrong", "wrong", "timeout", "failed", "failed", "ok"]
     reasons = [
         "128 of the 1,024",
         "`out`",
-        "on purpose",
         "still running",
         "power of two",
         "occupancy",

@@ -5,9 +5,11 @@ import math
 import cuda.tile as ct
 
 import gpulab as gl
+from gpulab.examples.gemm import swizzled
 from gpulab.examples.softmax import row_tile
 
 ZERO = ct.PaddingMode.ZERO
+HEADS_AT_ONCE = 4
 
 
 @gl.kernel
@@ -21,8 +23,11 @@ def attention(
     TQ: ct.Constant[int],
     TK: ct.Constant[int],
 ) -> None:
-    # The last queries have the most keys to see, so they start first.
-    head, i = ct.bid(1), ct.num_blocks(0) - 1 - ct.bid(0)
+    # The last queries have the most keys to see, so they start first, for a few heads at a time.
+    # Then no long block is left for the end, and those heads' keys stay in the cache.
+    count = ct.cdiv(q.shape[1], TQ)
+    head, place = swizzled(ct.bid(0), q.shape[0], count, HEADS_AT_ONCE)
+    i = count - 1 - place
     queries = ct.load(q, (head, i, 0), (1, TQ, D), padding_mode=ZERO).reshape((TQ, D))
     rows = i * TQ + ct.arange(TQ, dtype=ct.int32)[:, None]
     peak = ct.full((TQ, 1), -math.inf, ct.float32)
@@ -41,12 +46,13 @@ def attention(
         values = ct.load(v, (head, j, 0), (1, TK, D), padding_mode=ZERO).reshape((TK, D))
         acc = ct.mma(weights.astype(v.dtype), values, acc * decay)
         peak = new_peak
-    ct.store(out, (head, i, 0), (acc * (1 / total)).reshape((1, TQ, D)).astype(out.dtype))
+    share = ct.truediv(1.0, total, flush_to_zero=True, rounding_mode=ct.RoundingMode.APPROX)
+    ct.store(out, (head, i, 0), (acc * share).reshape((1, TQ, D)).astype(out.dtype))
 
 
-def grid(args: dict) -> tuple[int, int]:
+def grid(args: dict) -> int:
     heads, positions, _ = args["q"].shape
-    return ct.cdiv(positions, args["TQ"]), heads
+    return ct.cdiv(positions, args["TQ"]) * heads
 
 
 def bind(q: ct.Array, k: ct.Array, v: ct.Array, out: ct.Array) -> gl.Call:

@@ -1,10 +1,9 @@
 """out = a @ b, accumulated in float32."""
 
 import cuda.tile as ct
-import numpy as np
 
 import gpulab as gl
-from gpulab.backends.cuda import gpus
+from gpulab.runtime.describing import device_of
 
 ZERO = ct.PaddingMode.ZERO
 
@@ -26,10 +25,11 @@ def gemm(
     TN: ct.Constant[int],
     TK: ct.Constant[int],
     GROUP: ct.Constant[int],
+    STAY: ct.Constant[bool] = True,
 ) -> None:
     rows, columns = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN)
-    # A block stays and takes many tiles, so it loads the next while it stores the last.
-    for tile in range(ct.bid(0), rows * columns, ct.num_blocks(0)):
+
+    def compute(tile: int) -> None:
         i, j = swizzled(tile, rows, columns, GROUP)
         acc = ct.zeros((TM, TN), ct.float32)
         for k in range(ct.cdiv(a.shape[1], TK)):
@@ -37,6 +37,12 @@ def gemm(
             y = ct.load(b, (k, j), (TK, TN), padding_mode=ZERO)
             acc = ct.mma(x, y, acc)
         ct.store(out, (i, j), acc.astype(out.dtype))
+
+    if STAY:  # A block takes many tiles, so it loads the next while it stores the last.
+        for tile in range(ct.bid(0), rows * columns, ct.num_blocks(0)):
+            compute(tile)
+    else:  # That loop costs a small product more than it saves.
+        compute(ct.bid(0))
 
 
 def tile_count(args: dict) -> int:
@@ -46,9 +52,9 @@ def tile_count(args: dict) -> int:
 
 def grid(args: dict) -> int:
     """As many blocks as the GPU holds at once: an SM has room for a 128 × 256 accumulator."""
-    if isinstance(args["out"], np.ndarray):
+    sms = getattr(device_of(args["out"]), "sms", None)
+    if not (sms and args.get("STAY", True)):
         return tile_count(args)
-    sms = gpus.gpu(0).sms
     return min(tile_count(args), sms * 128 * 256 // (args["TM"] * args["TN"]))
 
 
