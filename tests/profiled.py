@@ -9,13 +9,14 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import cuda.tile as ct
 import numpy as np
 
 import gpulab as gl
 from gpulab.backends.cuda.native_call import MachineCode
 from gpulab.backends.cuda.pc_sampling import WarpState
 from gpulab.backends.cuda.watching import Watched, watch
-from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
+from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, twist
 from gpulab.measure.listings import NativeListings
 from gpulab.measure.profiling import profile_of
 
@@ -44,6 +45,20 @@ __global__ void summed(double* x) {
 """
 
 
+@gl.kernel
+def stencil(x, out):
+    index = (ct.bid(1), ct.bid(0))
+    rows, columns = out.shape
+
+    def shifted(down, right):
+        window = x.slice(0, down, down + rows).slice(1, right, right + columns)
+        return ct.load(window, index, (4, 128), allow_tma=False)
+
+    centre = shifted(1, 1)
+    around = shifted(0, 1) + shifted(2, 1) + shifted(1, 0) + shifted(1, 2)
+    ct.store(out, index, centre + 0.2 * (around - 4 * centre), allow_tma=False)
+
+
 def normal(*shape, dtype="float32"):
     return gl.asarray(gl.xp.random.default_rng(0).standard_normal(shape, "float32"), dtype)
 
@@ -63,8 +78,10 @@ def cuda(name, *arrays):
 CALLS = {
     "softmax": lambda: softmax.bind(square("float32"), square("float32")),
     "layer_norm": lambda: layer_norm.bind(square(), normal(4096), normal(4096), square()),
-    "stencil": lambda: stencil.bind(normal(4098, 4098), square("float32")),
-    "histogram": lambda: histogram.bind(integers(2**22, 256), gl.xp.zeros((16, 256), "int32")),
+    "stencil": lambda: stencil[32, 1024].bind(normal(4098, 4098), square("float32")),
+    "histogram": lambda: histogram.histogram[2**12].bind(
+        integers(2**22, 256), gl.xp.zeros((16, 256), "int32"), 1024
+    ),
     "gemm": lambda: gemm.bind(square(), square(), square()),
     "twist": lambda: twist.bind(square("float8_e4m3fn"), square(), square()),
     "attention": lambda: attention.bind(*(normal(16, 2048, 128, dtype="bfloat16") for _ in "qkvo")),

@@ -253,3 +253,10 @@ def test_tensors_and_a_table_that_cant_be_written(tmp_path):
     fast[20](out, x, x, T=256)
     assert (x == 3).all()
     assert fast[20].bind(x, x, out, T=256).grid == (10,)
+
+
+def test_it_is_a_decorator_too_and_says_what_to_pass_in_its_place():
+    fast = gl.autotune(space={"T": [64]})(add)
+    assert (fast.kernel, fast.space) == (add, [{"T": 64}])
+    with pytest.raises(gl.LaunchError, match=r"Pass its `\.kernel`"):
+        gl.launch(None, 1, fast, ())

@@ -125,6 +125,8 @@ def test_a_nan_in_a_block_that_the_checker_leaves_out(xp, monkeypatch):
     call = define(source)["kernel"][256].bind(x, xp.zeros_like(x))
     report = gl.check(call, expect={"out": np.ones(2**20)})
     assert report.coverage < 1 and "in element 5 of block (100,)" in report.findings[0].message
+    assert gl.debug(call).origin.block == (100,)
+    assert "of the blocks were searched" in str(gl.debug(call.replace(x=abs(x))))
     if xp is not np:  # the GPU's whole answer is at hand
         assert "in element 5 of block (100,)" in gl.check(call).notes[0]
 

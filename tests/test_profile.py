@@ -109,8 +109,13 @@ def test_a_softmax_waits_for_its_load_and_fills_the_memory_bus():
 @gpu
 def test_a_gemm_waits_for_its_bulk_loads_and_its_product():
     profile = gl.profile(CALLS["gemm"]())
-    waits = {"the load on line 36", "the load on line 37", "the matrix product on line 38"}
-    assert {f"waiting for {each}" for each in waits} <= set(by_number(profile)[38])
+    [n] = (line.line for line in profile.lines if "ct.mma" in line.text)
+    waits = [
+        f"the load on line {n - 2}",
+        f"the load on line {n - 1}",
+        f"the matrix product on line {n}",
+    ]
+    assert {f"waiting for {each}" for each in waits} <= set(by_number(profile)[n])
     assert profile.tensor_cores > 0.5
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
 from gpulab.errors import LaunchError
 from gpulab.frontend.grids import padded
@@ -13,6 +12,7 @@ from gpulab.measure.copies import Copy
 from gpulab.measure.debugger import Debugger, Origin
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.mismatch import Comparer
+from gpulab.measure.origins import answer_of
 from gpulab.results import Result, listed, percent
 from gpulab.runtime import devices
 from gpulab.runtime.arrays import Argument, Array
@@ -93,7 +93,7 @@ def check(
     if elsewhere and kinds & {"hang", "bounds"}:
         notes.append("The GPU didn't run it, because it might hang or crash.")
     elif elsewhere:
-        answer, on_host = _answer(call), shadowed.arrays()
+        answer, on_host = answer_of(call), shadowed.arrays()
         unordered = comparer.unordered
         if kinds & {"race", "undefined"}:
             unordered = set(on_host)
@@ -109,7 +109,7 @@ def check(
             right = Expected.of(ours.bits().view(ours.dtype))
             comparer.compare(answer[ours.name], right, from_cpu=True, only=checked.final(ours))
     elif expected and checked.ended and answer is None:
-        answer = _answer(call)
+        answer = answer_of(call)
     if answer:
         for name, right in expected.items():
             comparer.compare(answer[name], right, from_cpu=False)
@@ -153,12 +153,3 @@ class _ShadowRun:
 
     def arrays(self) -> dict[str, Array]:
         return {array.name: array for array in self._copy.call.arrays}
-
-
-def _answer(call: TileCall) -> dict[str, Array]:
-    """The arrays after a plain launch on copies."""
-    copy = Copy(call).call
-    with quietly():
-        copy.start()
-    call.device.wait()
-    return {array.name: array for array in copy.arrays}

@@ -86,23 +86,26 @@ class Debugger:
     def place_of(self, block: Block) -> int:
         return int(np.ravel_multi_index(require_block(block, self.grid), self.grid, order="F"))
 
-    def first_suspect(self, max_work: float = math.inf) -> Block:
-        """The first block that has a finding or stores a NaN, else stores an infinity, else makes a NaN."""
-        if math.prod(self.grid) == 1:
-            return self.block_at(0)
+    def first_suspect(self, max_work: float = math.inf) -> tuple[Block | None, float]:
+        """The first block that has a finding or stores a NaN, else stores an infinity, else makes a NaN.
+
+        With it comes the share of the blocks that were searched.
+        """
         program, count = self.probed.program, math.prod(self.grid)
+        if count == 1:
+            return None, 1
         try:
             with self._playing:
                 checked = check_launch(
                     program, padded(self.grid), self._fresh, True, max_work, True
                 )
         except LaunchError as error:  # an assertion
-            return require_block(error.block, self.grid)
+            return require_block(error.block, self.grid), 1
         stored = sorted(checked.not_finite.values())
         places = [self.place_of(each.blocks[0]) for each in checked.findings if each.blocks]
         places += [each.block for each in stored if not each.is_infinity]
-        places = places or [each.block for each in stored]
-        return self.block_at(min(places, default=checked.first_nan % count))
+        place = min(places or [each.block for each in stored], default=checked.first_nan)
+        return self.block_at(place) if place < count else None, checked.coverage
 
     def play(self, block: Block, listener: Listener) -> LaunchError | None:
         """Returns what stopped the block, if it didn't end."""

@@ -8,8 +8,9 @@ from typing import Any
 from gpulab.backends.cpu.debugger.origins import Rank, rank_of
 from gpulab.errors import LaunchError
 from gpulab.measure.debugger import Block, Debugger, Origin, require_block
+from gpulab.measure.origins import first_odd_writer
 from gpulab.measure.steps import History, Step, Steps
-from gpulab.results import Result, listed, table
+from gpulab.results import Result, listed, percent, table
 from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import require_tiled
 
@@ -25,7 +26,8 @@ class BlockRun(Result):
     the block early, or None.
     """
 
-    def __init__(self, debugger: Debugger, block: Block) -> None:
+    def __init__(self, debugger: Debugger, block: Block, note: str = "") -> None:
+        self._note = note
         self.debugger, self.block = debugger, require_block(block, debugger.grid)
         self.history = History(debugger, self.block)
         self.stopped = self.history.stopped
@@ -98,7 +100,7 @@ class BlockRun(Result):
 
     @property
     def remarks(self) -> list[str]:
-        return [str(each) for each in (self.origin, self.stopped) if each]
+        return [str(each) for each in (self.origin, self.stopped, self._note) if each]
 
     def __str__(self) -> str:
         steps, which = self._last, "The last values:"
@@ -127,4 +129,12 @@ def debug(call: Call, *, block: int | Sequence[int] | None = None) -> BlockRun:
     chosen = require_block((0,) * len(call.grid) if block is None else block, call.grid)
     tiled.program()  # so that a mistake in the kernel is reported as a launch reports it
     debugger = Debugger(tiled)
-    return BlockRun(debugger, debugger.first_suspect() if block is None else chosen)
+    if block is not None:
+        return BlockRun(debugger, chosen)
+    suspect, coverage = debugger.first_suspect()
+    if suspect or coverage == 1 or (suspect := first_odd_writer(tiled)):
+        return BlockRun(debugger, suspect or chosen)
+    searched = f"{percent(coverage)} of the blocks were searched for findings, and none had any."
+    return BlockRun(
+        debugger, chosen, f"{searched} No block was seen to store a NaN or an infinity."
+    )

@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import subscript
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import Error
-from gpulab.measure.copies import regions
+from gpulab.measure.copies import Copy, regions
 from gpulab.measure.debugger import Block, Debugger, Origin
 from gpulab.measure.tile_map import writers_of
 from gpulab.runtime.arrays import Array
@@ -109,6 +110,23 @@ class Origins:
                 lines.add(origin.location)
                 kind = "a NaN" if math.isnan(origin.value) else "an infinity"
                 yield f"{subscript(name, odd[0])} gets {kind}. {origin}", origin
+
+
+def answer_of(call: TileCall) -> dict[str, Array]:
+    """The arrays after a plain launch on copies."""
+    copy = Copy(call).call
+    with quietly():
+        copy.start()
+    call.device.wait()
+    return {array.name: array for array in copy.arrays}
+
+
+def first_odd_writer(call: TileCall) -> Block | None:
+    """From a whole launch on copies: a block that writes a NaN, or else an infinity."""
+    answer = answer_of(call)
+    found = {array.name: _first_odd(answer[array.name]) for array in call.effects().written}
+    odd = sorted((not math.isnan(each[1]), name, each[0]) for name, each in found.items() if each)
+    return next((block for _, name, at in odd for block in writers_of(call, name, at)[1]), None)
 
 
 def _numbers(array: Array) -> np.ndarray:

@@ -123,9 +123,10 @@ def as_kernel(kernel: Any) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
     if not isinstance(kernel, ct.kernel):
-        raise LaunchError(
-            f"Expected a kernel, not a {type(kernel).__name__}. Decorate it with @gl.kernel."
+        cure = (
+            "Pass its `.kernel`." if hasattr(kernel, "kernel") else "Decorate it with @gl.kernel."
         )
+        raise LaunchError(f"Expected a kernel, not a {type(kernel).__name__}. {cure}")
     if kernel not in _wrappers:
         _wrappers[kernel] = Kernel(kernel)
     return _wrappers[kernel]

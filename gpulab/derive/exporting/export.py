@@ -33,7 +33,7 @@ def export(what: ct.kernel | Call, /) -> str:
     """
     if not isinstance(what, Call | ct.kernel):
         raise LaunchError(
-            f"gl.export takes a kernel, or a Call from kernel[grid].bind(...), not "
+            f"gl.export takes a kernel, or a Call such as kernel[grid].bind(...) or tuning.best, not "
             f"{'None' if what is None else f'a {type(what).__name__}'}."
         )
     call = require_tiled(what, "export") if isinstance(what, Call) else None

@@ -149,11 +149,11 @@ class AutotunedLauncher:
 
 
 def autotune(
-    kernel: Any,
+    kernel: Any = None,
     space: Space | None = "auto",
     key: Key | None = None,
     table: str | os.PathLike | None = None,
-) -> Autotuned:
+) -> Any:
     """A kernel that tunes itself, on copies, at the first launch for each key.
 
     `space` is as in `gl.tune`, and the constants of that launch are the start. A key is the dtypes,
@@ -161,7 +161,7 @@ def autotune(
     replaces the lengths. `table` is the path of a JSON file that keeps the choices.
 
     With no GPU, or during stream capture, it uses the table or else the given constants. It also
-    uses those at any length for which its choice might be wrong.
+    uses those at any length for which its choice might be wrong. With no `kernel` it is a decorator.
 
         fast = gl.autotune(matmul, table="tuned.json")
         fast[grid](a, b, out, TM=32, TN=32, TK=32)
@@ -171,4 +171,6 @@ def autotune(
             f'`key` is a function of the arguments, as in lambda args: args["x"].shape, not {key!r}.'
         )
     space = space if space is None or is_automatic(space) else listed_space(space)
+    if kernel is None:
+        return lambda kernel: autotune(kernel, space, key, table)
     return Autotuned(as_kernel(kernel), space, key, ChoiceTable(table))

@@ -48,7 +48,8 @@ class ValuesView(View):
         if isinstance(start, BlockRun):
             self._run, start = start, Lead(start.block)
         else:
-            self._run = BlockRun(debugger, start.block or debugger.first_suspect(_SEARCH_WORK))
+            block = start.block or debugger.first_suspect(_SEARCH_WORK)[0]
+            self._run = BlockRun(debugger, block or debugger.block_at(0))
         self._follow(start)
         super().__init__(grid=list(debugger.grid), source=self._source())
         self.shown = self._scene()
