@@ -14,7 +14,7 @@ import report
 import gpulab as gl
 from gpulab.measure.auto.searching import GuidedSearch
 from gpulab.measure.auto.sizes import tile_sizes
-from gpulab.measure.search import Judging
+from gpulab.measure.judging import Judging
 from gpulab.runtime.backend import nothing
 from gpulab.runtime.tile_call import TileCall
 

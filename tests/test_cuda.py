@@ -285,7 +285,8 @@ def test_a_launch_in_a_tile_cell_gets_a_panel(shell, flags):
     assert "µs on the" in outcome.text
     [panel] = outcome.panels
     pages = {title: open_tab(panel, title) for title in panel.titles}
-    assert list(pages) == ["Timing", "Occupancy", "Memory", "Code", "Checks"]
+    assert list(pages) == ["Timing", "Occupancy", "Memory", "Code", "Checks", "Values"]
+    assert "which CUDA C++ doesn" in pages["Values"].value
     assert "read and written" in pages["Memory"].value
     assert pages["Code"].listing
 

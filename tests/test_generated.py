@@ -23,6 +23,7 @@ pytest.importorskip("anywidget")
 from ipython_shell import open_tab
 
 from gpulab.notebook import attempts
+from gpulab.notebook.views import code
 
 SEEDS = int(os.environ.get("GPULAB_SEEDS", "100"))
 COMPILED = SEEDS if os.environ.get("GPULAB_COMPILE_PRINTED") else 20
@@ -39,6 +40,8 @@ def problems(monkeypatch):
 
     monkeypatch.setattr(attempts, "Attempt", noted)
     monkeypatch.setattr(timing, "_BUDGET_S", 0.005)
+    # Sampling slows every other test on the card, so test_profile.py does it, for fewer seeds.
+    monkeypatch.setattr(code, "profile", gl.inspect)
     return found
 
 

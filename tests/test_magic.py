@@ -38,7 +38,7 @@ def test_a_cell_runs_once_and_shows_a_panel(xp, shell):
     assert shell.ns["x"].tolist() == [1] * 10
 
 
-@pytest.mark.parametrize("opened", [0, 2, 5])
+@pytest.mark.parametrize("opened", [0, 2, 6])
 def test_a_replaced_panel_leaves_no_widget_open(shell, opened):
     before = set(_instances)
     [panel] = shell.ok(f"%%tile\n{CELL}", cell_id="same").panels

@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import profiled
 import pytest
+from generated import generate
 from ipython_shell import open_tab
 from profiled import CALLS, normal
+from support import define
 
 import gpulab as gl
 from gpulab import linalg
@@ -117,6 +119,15 @@ def test_a_gemm_waits_for_its_bulk_loads_and_its_product():
     ]
     assert {f"waiting for {each}" for each in waits} <= set(by_number(profile)[n])
     assert profile.tensor_cores > 0.5
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_kernel_is_profiled_by_its_own_lines(seed):
+    space = define(generate(seed).source)
+    profile = gl.profile(space["kernel"][space["grid"]].bind(*space["arguments"]))
+    assert sum(profile.lines.values()) == pytest.approx(1) and profile.samples
+    assert {line.file for line in profile.lines} == {space["kernel"].function.__code__.co_filename}
 
 
 @gpu

@@ -12,6 +12,7 @@ from support import add, add_call, assert_equal, cover, define, matmul_call, nor
 
 import gpulab as gl
 from gpulab import events
+from gpulab.measure.judging import Judge
 from gpulab.measure.search import Search, TrialDone
 
 
@@ -219,7 +220,7 @@ def test_the_cache_sees_a_class_that_the_kernel_reads():
 
 
 def test_a_failure_from_outside_is_tried_again(monkeypatch):
-    ask, space = Search._ask, {"T": [256, 512]}
+    ask, space = Judge.ask, {"T": [256, 512]}
     failures = [gl.LaunchError("The worker was killed.")]
 
     def failing_once(*args, **options):
@@ -227,7 +228,7 @@ def test_a_failure_from_outside_is_tried_again(monkeypatch):
             raise failures.pop()
         return ask(*args, **options)
 
-    monkeypatch.setattr(Search, "_ask", failing_once)
+    monkeypatch.setattr(Judge, "ask", failing_once)
     assert sorted(statuses(gl.tune(add_call(), space))) == ["failed", "ok"]
     assert statuses(gl.tune(add_call(), space)) == ["ok", "ok"]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpulab.backends.cpu import quietly
 from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import subscript
 from gpulab.backends.cpu.parameters import Parameters
-from gpulab.errors import Error
+from gpulab.errors import DeviceError, Error
 from gpulab.measure.copies import Copy, regions
 from gpulab.measure.debugger import Block, Debugger, Origin
 from gpulab.measure.tile_map import writers_of
@@ -36,8 +37,10 @@ class Origins:
         """With only the first copy of the arrays."""
         if sum(region.size for region in regions(self._call)) > MAX_KEPT_BYTES:
             return None
-        self._debugger.rest()
-        return self._debugger
+        with suppress(DeviceError):  # there is no room for it
+            self._debugger.rest()
+            return self._debugger
+        return None
 
     def _of(self, block: Block | int, name: str, element: tuple[int, ...]) -> Origin | None:
         try:
@@ -51,17 +54,11 @@ class Origins:
         self, name: str, element: tuple[int, ...], value: float, wrong: np.ndarray | None = None
     ) -> Origin | None:
         """Where many blocks add to it, or the data decides which, the checker has seen one."""
-        seen, origin = self._checked.not_finite.get(name), None
-        writers = (
-            () if seen and seen.element == element else writers_of(self._call, name, element)[1]
-        )
-        if writers:
-            origin = self._of(writers[0], name, element)
-        if (
-            origin is None
-            and seen
-            and (seen.element == element or (wrong is not None and wrong[seen.element]))
-        ):
+        seen = self._checked.not_finite.get(name)
+        is_seen = seen is not None and seen.element == element
+        writers = () if is_seen else writers_of(self._call, name, element)[1]
+        origin = self._of(writers[0], name, element) if writers else None
+        if seen and not origin and (is_seen or (wrong is not None and wrong[seen.element])):
             origin = self._of(seen.block, name, seen.element)
         if origin is None or math.isnan(value) > math.isnan(origin.value):
             block = origin.block if origin else writers[0] if writers else ()
@@ -87,26 +84,19 @@ class Origins:
     ) -> Iterator[tuple[str, Origin]]:
         """For the arrays with no `expect`: a note, and its origin. A line gets only one."""
         lines = set()
+        # The checker misses what the blocks outside its sample write, and what a sum comes to.
         sums = any(op.is_atomic_float_add for op in self._call.program().body.walk())
+        searched = answer if sums or self._checked.coverage < 1 else None
         for name in sorted(names):
             odd = None
             if seen := self._checked.not_finite.get(name):
                 odd = seen.element, math.inf if seen.is_infinity else math.nan
-            # The checker misses what other blocks write, and what a sum comes to.
-            if (
-                answer
-                and (sums or self._checked.coverage < 1)
-                and not (seen and not seen.is_infinity)
-            ):
-                odd = _first_odd(answer[name]) or odd
-            origin = odd and self.of_element(name, *odd)
-            # An infinity that the source or the input gives is most likely meant.
-            if (
-                odd
-                and origin
-                and origin.location not in lines
-                and not (origin.is_given and math.isinf(origin.value))
-            ):
+            if searched and (seen is None or seen.is_infinity):
+                odd = _first_odd(searched[name]) or odd
+            if odd is None or (origin := self.of_element(name, *odd)) is None:
+                continue
+            is_meant = origin.is_given and math.isinf(origin.value)  # most likely, as in a mask
+            if not is_meant and origin.location not in lines:
                 lines.add(origin.location)
                 kind = "a NaN" if math.isnan(origin.value) else "an infinity"
                 yield f"{subscript(name, odd[0])} gets {kind}. {origin}", origin

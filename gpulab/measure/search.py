@@ -1,29 +1,25 @@
 """Compiles candidates side by side, and tries each in the worker as soon as it is ready."""
 
 import statistics
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import as_completed
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from gpulab import events
 from gpulab.backends.cpu import Hang
 from gpulab.backends.cpu.checker import Finding
-from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.backends.cuda.cubin import figures
 from gpulab.backends.cuda.gpus import arch_for
 from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
-from gpulab.measure import fresh, trials
-from gpulab.measure.closeness import Precision
-from gpulab.measure.expecting import Expected
+from gpulab.measure import trials
+from gpulab.measure.judging import Judge, Judging
 from gpulab.measure.occupancy import accumulator_problem
-from gpulab.measure.safe import explained
-from gpulab.measure.shipping import Shipment, shipped
+from gpulab.measure.shipping import shipped
 from gpulab.measure.spaces import Config
 from gpulab.measure.straying import first_stray
 from gpulab.measure.traffic import traffic_of
@@ -31,14 +27,10 @@ from gpulab.measure.trials import Candidate, Verdict
 from gpulab.results import duration
 from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.worker import Fault, Timeout, Worker, lease
-
-T = TypeVar("T")
+from gpulab.runtime.worker import Timeout, lease
 
 _HEAVY_SPILL_BYTES = 512
 _COMPILE_TIMEOUT_S = 120.0
-_SET_UP_TIMEOUT_S = 300.0
-_DEFAULT_TIMEOUT_S = 10.0
 # Those within this factor of the fastest, at most this many, are timed again with care.
 _CONTENDER_FACTOR, _MAX_CONTENDERS = 1.08, 6
 _SHORT_US = 30.0
@@ -83,15 +75,6 @@ class TrialDone(events.Event):
     trial: Trial
 
 
-class Judging(NamedTuple):
-    """With `fresh`, a trial must also agree with the untuned call on random data."""
-
-    expected: dict[str, Expected]
-    tolerance: tuple[float | None, float | None]
-    timeout_s: float | None
-    fresh: bool
-
-
 def is_timed(call: TileCall) -> bool:
     return call.device is not host()  # the CPU's times say nothing of a GPU's
 
@@ -122,8 +105,7 @@ class Search:
         known: dict[int, Trial],
     ) -> None:
         self.call, self.configs, self.calls = call, configs, calls
-        self.expected, self.tolerance, self.given_timeout_s, self.fresh = judging
-        self.timeout_s = judging.timeout_s or _DEFAULT_TIMEOUT_S
+        self.judging = judging
         self.arch = architecture(arch_for(call.device))
         self.timed = is_timed(call)
         self.trials = [
@@ -133,20 +115,16 @@ class Search:
         self.candidates: dict[int, Candidate] = {}
         self.verdicts: dict[tuple, Verdict] = {}
         self.strays: dict[tuple, Finding | None] = {}
-        self.has_slack: set[bool] = set()  # on the given data, False, and on the random
-        self.draws = list(fresh.DRAWS) * self.fresh  # the first is in use
-        self.ready: Worker | None = None
         self.notes: list[str] = []
         self.shaken = False
 
     def run(self, job: int) -> tuple[list[Trial], bool]:
         """The trials, and whether an interrupt cut them short. `job` is for the events."""
         self.job, self.pool = job, compiler_pool()
-        with lease(self.call.device) as self.turn:
+        with lease(self.call.device) as turn:
+            self.judge = judge = Judge(self.call, self.calls, self.judging, turn, self.notes)
             try:
-                compares = not self.expected or self.fresh or self._skips()
-                self.reference = self.pool.submit(self._untuned) if compares else None
-                self.shipment: Shipment | None = None
+                judge.reference = self.pool.submit(self._untuned) if judge.compares else None
                 with ExitStack() as self.resources:
                     self._explore()
                     self._time_contenders()
@@ -154,8 +132,7 @@ class Search:
                 return self.trials, True
             finally:
                 self.pool.shutdown(wait=False, cancel_futures=True)
-                if self.ready and self.ready.alive:
-                    self.ready.call(trials.close_bench)
+                judge.close()
         return self.trials, False
 
     def _explore(self) -> None:
@@ -166,10 +143,10 @@ class Search:
     def _try_together(self, indices: Iterable[int], sure: Collection[int] = ()) -> list[int]:
         """Returns those that were skipped. The figures rule out none that are `sure`."""
         compiling = {self.pool.submit(self._compile, i, i not in sure): i for i in indices}
-        if self.shipment is None:  # while they compile
-            self.shipment = self.resources.enter_context(shipped(self.call))
+        if self.judge.shipment is None:  # while they compile
+            self.judge.shipment = self.resources.enter_context(shipped(self.call))
             if len(compiling) == len(self.trials):  # else they may all fail to compile
-                self.turn.worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
+                self.judge.warm_up()
         return self._try_all(compiling)
 
     def _completed(self, index: int, trial: Trial) -> Trial:
@@ -243,14 +220,16 @@ class Search:
     def _try(self, index: int, candidate: Candidate) -> None:
         call, median_us = self.calls[index], None
         assert not isinstance(call, Error)
-        worker = self._worker()
+        worker = self.judge.worker()
         try:
             # On the CPU hints change nothing, so one run serves all that differ only in them.
             if self.timed or _work_of(call) not in self.verdicts:
-                self.verdicts[_work_of(call)] = self._verify(worker, call, candidate)
+                self.verdicts[_work_of(call)] = self.judge.verify(worker, call, candidate)
             verdict = self.verdicts[_work_of(call)]
             if verdict.right and self.timed:
-                [samples] = self._ask(worker, trials.time_in_turns, [candidate], 1, 0.002, runs=6)
+                [samples] = self.judge.ask(
+                    worker, trials.time_in_turns, [candidate], 1, 0.002, runs=6
+                )
                 median_us = statistics.median(samples)
                 self.candidates[index] = candidate
         except Error as error:
@@ -265,107 +244,6 @@ class Search:
                 index, "wrong", None, f"{self._fixed_grid(call)} {verdict.message}".strip()
             )
 
-    def _verify(self, worker: Worker, call: TileCall, candidate: Candidate) -> Verdict:
-        verdict = self._verify_on(False, worker, call, candidate)
-        if not (verdict.right and self.draws):
-            return verdict
-        again = self._verify_on(True, worker, call, candidate)
-        return verdict if again.right else Verdict(False, f"On random data: {again.message}")
-
-    def _verify_on(
-        self, random: bool, worker: Worker, call: TileCall, candidate: Candidate
-    ) -> Verdict:
-        def there(function: Callable[..., T]) -> Callable[..., T]:
-            return partial(trials.on_fresh, function) if random else function
-
-        verdict = self._ask(worker, there(trials.verify), candidate)
-        if not (verdict.right or random in self.has_slack):
-            self.has_slack.add(random)
-            model = Candidate.of(self._model(), None)
-            worker.call(there(trials.allow_for_rounding), model, timeout_s=_SET_UP_TIMEOUT_S)
-            verdict = self._ask(worker, there(trials.verify), candidate)
-        # A sum that is split over more blocks is rounded more often than the untuned call's.
-        sums = any(op.is_atomic_float_add for op in call.program().body.walk())
-        if not verdict.right and sums and call.grid != self.call.grid:
-            verdict = self._ask(worker, there(trials.verify_with_own_rounding), candidate, runs=30)
-        return verdict
-
-    def _model(self) -> TileCall:
-        """The call whose precision sets the tolerance: the untuned one, unless it can't compile."""
-        for call in (self.call, *self.calls):
-            with suppress(Error):
-                if not isinstance(call, Error) and call.program():
-                    return call
-        return self.call
-
-    def _skips(self) -> bool:
-        """Whether the data may ask the untuned call to leave elements unwritten."""
-        with suppress(Error):
-            return bool(Parameters.of(self.call).steered())
-        return False
-
-    def _ask(self, worker: Worker, function: Callable[..., T], *args: Any, runs: int = 1) -> T:
-        try:
-            return worker.call(function, *args, timeout_s=self.timeout_s * runs)
-        except Fault as fault:
-            raise explained(fault, worker.output()) from None
-
-    def _worker(self) -> Worker:
-        """A worker that holds the inputs and the right answer. A fault or a hang takes a new one."""
-        worker = self.turn.worker
-        if worker is not self.ready:
-            self.ready, self.has_slack = worker, set()
-            precision = Precision.of(self._model().program(), *self.tolerance)
-            worker.call(
-                trials.open_bench,
-                self.shipment,
-                precision,
-                self.expected,
-                timeout_s=_SET_UP_TIMEOUT_S,
-            )
-            worker.call(trials.warm_up, self.call.device, timeout_s=_SET_UP_TIMEOUT_S)
-            if self.reference:
-                self._take_reference(worker)
-            if self.draws and worker.alive:
-                self._draw(worker)
-            worker.output()
-        return worker if worker.alive else self._worker()
-
-    def _take_reference(self, worker: Worker) -> None:
-        assert self.reference is not None
-        try:
-            limit = self.given_timeout_s or _SET_UP_TIMEOUT_S
-            untuned = self.reference.result()
-            seconds = worker.call(trials.run_untuned, untuned, timeout_s=limit)
-            if not self.expected:
-                worker.call(trials.take_as_reference, untuned, timeout_s=_SET_UP_TIMEOUT_S)
-        except Error as error:
-            if self.expected:
-                self.reference = None
-                return
-            cause = explained(error, worker.output()) if isinstance(error, Fault) else error
-            raise type(cause)(
-                f"The untuned call gives no answer to check against; mend it or pass `expect`. {cause.message}",
-                cause.location,
-            ) from None
-        self.timeout_s = self.given_timeout_s or _DEFAULT_TIMEOUT_S + 30 * seconds
-
-    def _draw(self, worker: Worker) -> None:
-        """Finds random data that suits the untuned call. What doesn't may cost the worker."""
-        names = fresh.replaceable(self.call) if self.reference else frozenset()
-        while self.draws and names and self.reference and worker.alive:
-            with suppress(Error):
-                asked = self.reference.result(), names, self.draws[0]
-                if self._ask(worker, trials.open_fresh, *asked, runs=4):
-                    return
-            del self.draws[0]
-        if not (self.draws and names):
-            self.draws = []
-            reason = "the untuned call gives no answer on it"
-            if self.reference and not names:
-                reason = "no input's values are free to change"
-            self.notes.append(f"Nothing was checked on random data: {reason}.")
-
     def _time_contenders(self) -> None:
         times = {i: self.trials[i].median_us or 0 for i in self.candidates}
         ranked = sorted(times, key=times.__getitem__)
@@ -379,7 +257,9 @@ class Search:
         # If one fails only now, the first figures stand.
         with suppress(LaunchError):
             chosen = [self.candidates[i] for i in contenders]
-            found = self._ask(self._worker(), trials.time_in_turns, chosen, *turns, runs=100)
+            found = self.judge.ask(
+                self.judge.worker(), trials.time_in_turns, chosen, *turns, runs=100
+            )
             for index, samples in zip(contenders, found, strict=True):
                 self._record(index, "ok", statistics.median(samples), self.trials[index].message)
 

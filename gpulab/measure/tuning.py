@@ -19,8 +19,9 @@ from gpulab.measure.auto.searching import GuidedSearch, most_trials
 from gpulab.measure.auto.sizes import TileSizes, tile_sizes
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expect, Expected, expectations
+from gpulab.measure.judging import Judging
 from gpulab.measure.pasting import code_for, keywords
-from gpulab.measure.search import FIXED_GRID, Judging, Search, Trial, replaced
+from gpulab.measure.search import FIXED_GRID, Search, Trial, replaced
 from gpulab.measure.spaces import Config, Space, configs_of, is_automatic
 from gpulab.results import Result, duration, table
 from gpulab.runtime.call import Call, intercepted

@@ -11,7 +11,8 @@ from gpulab.measure.auto.pool import Pool, pool_of
 from gpulab.measure.auto.reach import reach_of
 from gpulab.measure.auto.sizes import TileSizes
 from gpulab.measure.auto.work import work_of
-from gpulab.measure.search import Judging, Search, Trial, is_timed, replaced
+from gpulab.measure.judging import Judging
+from gpulab.measure.search import Search, Trial, is_timed, replaced
 from gpulab.measure.trials import Candidate
 from gpulab.runtime.tile_call import TileCall
 
