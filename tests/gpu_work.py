@@ -1,6 +1,7 @@
 """Ways to make GPU work late, to capture it, and to run it elsewhere."""
 
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -64,6 +65,7 @@ class PyTorch:
         self.torch.cuda._sleep(int(seconds * 1.5e9))
 
     def capture(self, work):
+        gc.collect()  # one of PyTorch's own graphs that is collected during a capture spoils it
         with self.torch.cuda.graph(graph := self.torch.cuda.CUDAGraph()):
             result = work()
         return result, lambda: (graph.replay(), contexts.synchronize(0))

@@ -133,6 +133,24 @@ def test_a_captured_graph_outlives_the_plan(library, way, compiled):
         assert_equal(library.host(result), np.full(16, 2 * value))
 
 
+@pytest.mark.parametrize("way", sorted(set(WAYS) - {"trace"}))
+def test_plans_that_are_collected_during_a_capture_dont_spoil_it(library, way):
+    x, out = arrays(library)
+    old = [make(*arrays(library)) for make in WAYS.values()]
+    old += [run() for run in old]
+    x[...] = 3
+    contexts.synchronize(0)
+
+    def work():
+        old.clear()
+        gc.collect()
+        return WAYS[way](x, out)()
+
+    result, replay = library.capture(work)
+    replay()
+    assert_equal(library.host(result), np.full(16, 6))
+
+
 def test_a_captured_plan_keeps_its_place_among_other_work(library):
     x, out = arrays(library)
     plan = recorded(x, out)

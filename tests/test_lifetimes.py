@@ -227,15 +227,15 @@ def test_the_worker_gives_its_memory_back():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("spare_mib", "words"), [(8, "snapshot"), (100, "timing")])
-def test_a_full_card_costs_a_panel_its_timing_and_not_the_cell(shell, spare_mib, words):
-    pool = gl.xp.get_default_memory_pool()
-    gc.collect()
-    pool.free_all_blocks()
-    pool.set_limit(size=pool.total_bytes() + (8 + spare_mib << 20))
-    try:
+def test_a_full_card_costs_a_panel_its_timing_and_not_the_cell(
+    shell, monkeypatch, spare_mib, words
+):
+    pool = gl.xp.cuda.MemoryPool()  # the usual one has whatever room earlier tests have left in it
+    pool.set_limit(size=8 + spare_mib << 20)
+    monkeypatch.setattr(gl.xp, "get_default_memory_pool", lambda: pool)
+    with gl.xp.cuda.using_allocator(pool.malloc):
         shown = shell.ok(FULL_CELL)
-    finally:
-        pool.set_limit(size=0)
+    pool.set_limit(size=0)
     assert f"too full for {'a ' * (words == 'snapshot')}{words}" in shown.text
     assert shell.ns["later"].sum() == 2**21
 

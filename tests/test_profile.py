@@ -117,7 +117,8 @@ def test_a_gemm_waits_for_its_bulk_loads_and_its_product():
         f"the load on line {n - 1}",
         f"the matrix product on line {n}",
     ]
-    assert {f"waiting for {each}" for each in waits} <= set(by_number(profile)[n])
+    reasons = {words.partition(" (called on")[0] for words in by_number(profile)[n]}
+    assert {f"waiting for {each}" for each in waits} <= reasons
     assert profile.tensor_cores > 0.5
 
 

@@ -11,7 +11,7 @@ from support import add, define
 
 import gpulab as gl
 from gpulab import linalg
-from gpulab.backends.cuda import contexts
+from gpulab.backends.cuda import contexts, lifetimes
 
 pytestmark = pytest.mark.gpu
 
@@ -201,7 +201,10 @@ def test_what_waits_is_refused_and_spoils_no_capture(library, name):
 def test_results_come_from_the_first_arrays_allocator():
     torch, pool = PyTorch().torch, gl.xp.get_default_memory_pool()
     tensor, array = torch.eye(32, device="cuda").repeat(256, 1, 1), gl.xp.ones((256, 32, 32), "f4")
-    gc.collect()
+    contexts.synchronize(0)
+    for _ in range(2):  # what earlier tests' graphs hold goes only after they have
+        gc.collect()
+        lifetimes.release()
     gc.disable()
     try:
         ours, theirs = pool.used_bytes(), torch.cuda.memory_allocated()
