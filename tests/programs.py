@@ -46,7 +46,9 @@ EXAMPLES = {
     "softmax": lambda: softmax.bind(normal(7, 100), normal(7, 100)),
     "layer_norm": lambda: layer_norm.bind(normal(7, 100), normal(100), normal(100), normal(7, 100)),
     "stencil": lambda: stencil.bind(normal(11, 150), normal(9, 148)),
-    "histogram": lambda: histogram.bind(np.arange(2500, dtype="i4") % 19, np.zeros((2, 16), "i4")),
+    "histogram": lambda: histogram.histogram[3].bind(
+        np.arange(2500, dtype="i4") % 19, np.zeros((2, 16), "i4"), 1024
+    ),
 }
 CALLS = {
     name: functools.cache(make)

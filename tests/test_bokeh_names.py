@@ -84,7 +84,8 @@ def test_the_installed_bokeh_draws_each_part_of_a_chart():
         page.set_default_timeout(TIMEOUT_MS)
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda m: m.type in ("error", "warning") and problems.append(m.text))
-        page.evaluate(RENDER, [asset("charts.js"), bokeh_source().decode(), Charts([CHART]).charts])
+        charts = Charts([CHART]).get_state()["charts"]
+        page.evaluate(RENDER, [asset("charts.js"), bokeh_source().decode(), charts])
         drawn = page.wait_for_function(DRAWN).json_value()
         assert page.evaluate("Bokeh") == "the page's own"
         assert drawn["glyphs"] == ["Line", "Step", "Quad", "Scatter"]
