@@ -36,7 +36,8 @@ def profiles():
     long = softmax.bind(normal(4096, 4096), normal(4096, 4096))
     gemm(), short(), long()
     before = timings(short, long)
-    report.figure("the first in a process, s", seconds(gl.profile, gemm), "with the worker's start")
+    first = seconds(gl.profile, gemm)
+    report.figure("the first in a process, s", first, "with the worker's start", at_most=2)
     for name, call in (("again", gemm), ("a new kernel of one block", short)):
         start, found = time.perf_counter(), gl.profile(call)
         report.figure(f"{name}, s", time.perf_counter() - start, found.method, at_most=2)

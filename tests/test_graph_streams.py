@@ -4,6 +4,7 @@ import gc
 import itertools
 import operator
 import threading
+import time
 import weakref
 from collections import Counter
 
@@ -219,9 +220,11 @@ def test_collection_in_every_order_with_work_in_flight(listed):
         stream.synchronize()
         assert_equal(out, np.full(16, 2))
         del taken
-    gc.collect()
-    lifetimes.release()
-    gc.collect()
+    for _ in range(100):  # gpulab's own thread may be the one that lets it go
+        gc.collect()
+        if alive() is None:
+            break
+        time.sleep(0.01)
     assert alive() is None
 
 
