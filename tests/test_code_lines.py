@@ -43,18 +43,16 @@ def test_a_wait_for_a_register_names_the_load_and_the_call_of_its_helper():
 
 
 def test_a_wait_on_a_barrier_in_memory_names_the_bulk_copy():
-    assert (
-        reasons(product(), r"NANOSLEEP\.SYNCS", "long_scoreboard")
-        == {
-            "waiting for the load on line 36 (called on line 43)",
-            "waiting for the load on line 37 (called on line 43)",
-            "idle until the load on line 36 (called on line 43) has a free buffer",
-            "idle until the load on line 37 (called on line 43) has a free buffer",
-            "idle until the store on line 39 (called on line 43) has its tile",
-            "waiting for a free buffer for the tile on line 39 (called on line 43)",
-            "waiting for other warps at the barrier on line 37 (called on line 43)",  # the other SM's, before it ends
-        }
-    )
+    assert reasons(product(), r"NANOSLEEP\.SYNCS", "long_scoreboard") == {
+        "waiting for the load on line 36 (called on line 43)",
+        "waiting for the load on line 37 (called on line 43)",
+        "idle until the load on line 36 (called on line 43) has a free buffer",
+        "idle until the load on line 37 (called on line 43) has a free buffer",
+        "idle until the store on line 39 (called on line 43) has its tile",
+        "waiting for a free buffer for the tile on line 39 (called on line 43)",
+        # The other SM's, before the block ends.
+        "waiting for other warps at the barrier on line 37 (called on line 43)",
+    }
     waits = reasons(product(), r"WARPGROUP\.DEPBAR", "barrier")
     assert waits == {"waiting for the matrix product on line 38 (called on line 43)"}
 
