@@ -1,6 +1,8 @@
 """gl.tune(call, "auto")."""
 
+import threading
 import uuid
+from types import SimpleNamespace
 
 import cuda.tile as ct
 import numpy as np
@@ -8,11 +10,14 @@ import pytest
 from support import ZERO, add, add_call, assert_equal, cover, define, matmul, normal
 
 import gpulab as gl
+from gpulab import events
 from gpulab.examples import gemm, softmax
 from gpulab.measure import fresh
 from gpulab.measure.auto.guide import Guide
 from gpulab.measure.auto.reach import reach_of
+from gpulab.measure.auto.searching import GuidedSearch
 from gpulab.measure.auto.sizes import tile_sizes
+from gpulab.measure.search import TrialDone
 from gpulab.measure.tuning import tune_as
 
 
@@ -22,6 +27,14 @@ def short_and_fresh(monkeypatch):
     monkeypatch.setattr(
         "gpulab.measure.auto.searching._rounds", lambda timed: (2, 6 if timed else 1)
     )
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """The search's clock stands still unless a test moves it, so a busy machine changes nothing."""
+    clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr("gpulab.measure.auto.searching.time", clock)
+    return clock
 
 
 def vector_kernel(body):
@@ -167,6 +180,61 @@ def test_a_search_from_a_fixed_grid_its_code_and_its_cache(xp):
     assert (again.trials, again.notes, again.code) == (tuning.trials, tuning.notes, tuning.code)
     with pytest.raises(gl.LaunchError, match='`space` is "auto"'):
         gl.tune(call, "Auto")
+
+
+def tried(tuning):
+    return [trial for trial in tuning.trials if trial.message != "The search stopped before it."]
+
+
+@pytest.mark.parametrize(("trial_s", "count"), [(100, 1), (13, 2), (9, 3), (7, 4)])
+def test_the_budget_holds_in_the_first_two_rounds(xp, clock, monkeypatch, trial_s, count):
+    """The first round has the call, a probe and a guess. The second has two guesses."""
+    asked, propose = iter([1, 2] * 2), Guide.propose
+    monkeypatch.setattr(Guide, "propose", lambda guide, _: propose(guide, next(asked)))
+
+    def pass_time(event):
+        clock.now_s += trial_s * isinstance(event, TrialDone)
+
+    call, unsubscribe = add_call(2**18, 32), events.subscribe(pass_time)
+    try:
+        tuning = gl.tune(call, "auto")
+    finally:
+        unsubscribe()
+    assert [trial.status for trial in tried(tuning)] == ["ok"] * count
+    assert len(tuning.trials) > count and tried(tuning)[0].config == {"T": 32}
+    assert tuning.config == min(tried(tuning), key=lambda trial: trial.score).config
+    assert "stopped early: its 25 s were up" in str(tuning) and not tuning.interrupted
+    again = gl.tune(call, "auto")
+    assert not again.cached and not again.notes and len(tried(again)) > count
+
+
+def test_a_slow_compile_is_not_waited_for_past_the_budget(xp, clock, monkeypatch):
+    over, compile_ = threading.Event(), GuidedSearch._compile
+
+    def slowly(search, index, choosy):
+        if not index:
+            return compile_(search, index, choosy)
+        over.wait()
+        return "Too late."
+
+    monkeypatch.setattr(GuidedSearch, "_compile", slowly)
+    monkeypatch.setattr("gpulab.measure.auto.searching._BUDGET_S", 0.01)
+    try:
+        tuning = gl.tune(add_call(2**18, 32), "auto")
+    finally:
+        over.set()
+    assert [trial.config for trial in tried(tuning)] == [tuning.config] == [{"T": 32}]
+    assert "stopped early" in tuning.notes[0]
+
+
+def test_a_wrong_expect_stops_the_search_at_its_first_trial(xp):
+    call = add_call(2**18, 32)
+    tuning = gl.tune(call, "auto", expect=lambda args: {"out": args["a"] - args["b"]})
+    assert [(trial.config, trial.status) for trial in tried(tuning)] == [({"T": 32}, "wrong")]
+    [note] = tuning.notes
+    assert tuning.best is None and "elements of `out` are wrong" in note and "`expect`" in note
+    right = gl.tune(call, "auto", expect=lambda args: {"out": args["a"] + args["b"]})
+    assert right.config["T"] > 32 and not right.notes
 
 
 def test_random_data_shows_what_zeros_hide(xp):

@@ -2,10 +2,9 @@
 
 import statistics
 from collections.abc import Collection, Iterable
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from gpulab import events
 from gpulab.backends.cpu import Hang
@@ -200,10 +199,14 @@ class Search:
                 )
         return ""
 
-    def _try_all(self, compiling: dict[Any, int]) -> list[int]:
+    def _in_turn(self, compiling: dict[Future, int]) -> Iterable[Future]:
+        """Each is tried before the next is asked for."""
+        return as_completed(compiling)
+
+    def _try_all(self, compiling: dict[Future, int]) -> list[int]:
         """Returns the indices of those that were skipped."""
         skipped = []
-        for future in as_completed(compiling):
+        for future in self._in_turn(compiling):
             index = compiling[future]
             try:
                 candidate = future.result()

@@ -36,7 +36,7 @@ class Tuning(Result):
     """`trials` are in the order of the space. `device` is "cpu" or the GPU's name.
 
     `code` launches the winner, in the names that the caller of `gl.tune` has for its arrays.
-    `notes` say what an automatic search has left alone, and why.
+    `notes` say what an automatic search has left alone and why, and whether it stopped early.
     """
 
     best: Call | None
@@ -109,7 +109,8 @@ def tune(
 
     An answer is checked against `expect`, `rtol` and `atol`, which are as in `gl.check`, or else
     against that of `call` as it is. A trial that runs past `timeout_s` is stopped; by default it
-    gets a generous multiple of the untuned time.
+    gets a generous multiple of the untuned time. An automatic search starts no trial after 25 s,
+    nor once `call` as it is has failed to give `expect`.
 
         tuning = gl.tune(matmul[grid].bind(a, b, out, TM=32, TN=32, TK=32), "auto")
         tuning.best()
@@ -185,7 +186,8 @@ def _guided(sizes: TileSizes, judging: Judging, job: int) -> Tuning:
         return Tuning(None, None, tuple(trials), device, cached=True, notes=notes)
     search = GuidedSearch(sizes, judging)
     trials, interrupted = search.run(job)
-    if not (interrupted or search.shaken) and any(trial.status == "ok" for trial in trials):
+    whole = not (interrupted or search.stopped or search.shaken)
+    if whole and any(trial.status == "ok" for trial in trials):
         cache.store(key, json.dumps([list(map(astuple, trials)), search.notes]).encode())
     notes = (*sizes.notes, *search.notes)
     return Tuning(None, None, tuple(trials), device, interrupted=interrupted, notes=notes)

@@ -1,6 +1,8 @@
 """A search in rounds, each of which the guide chooses from the results of those before."""
 
 import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
 from gpulab.backends.cuda.gpus import gpu_for
@@ -18,7 +20,8 @@ from gpulab.runtime.tile_call import TileCall
 
 _GAIN = 0.99  # a round that beats the best by less has found nothing
 _IDLE_ROUNDS = 3  # such rounds in a row end the search
-_BUDGET_S = 18.0  # no round starts later, but for the first two
+_LAST_ROUND_S = 18.0  # no round starts later, but for the first two
+_BUDGET_S = 25.0  # no trial starts later, but for that of the call as it is
 
 
 def _rounds(timed: bool) -> tuple[int, int]:
@@ -32,6 +35,8 @@ def most_trials(sizes: TileSizes) -> int:
 
 
 class GuidedSearch(Search):
+    """It has `stopped` if it left a round unfinished, and a note then says why."""
+
     patience_s = 20.0  # a compile that takes longer is one that spills
 
     def __init__(self, sizes: TileSizes, judging: Judging) -> None:
@@ -39,7 +44,7 @@ class GuidedSearch(Search):
         self.sizes, self.reach = sizes, reach_of(sizes.call)
         gpu = gpu_for(self.call.device)
         self.sms = gpu.sms if gpu else self.arch.sms
-        self.deadline = time.monotonic() + _BUDGET_S
+        self.start, self.stopped = time.monotonic(), False
 
     def _explore(self) -> None:
         needs = self._needs(self.call)
@@ -65,8 +70,12 @@ class GuidedSearch(Search):
                     self._leave_alone(name)
             now = min(filter(None, (trial.score for trial in self.trials)), default=best)
             best, idle = now, 0 if now < _GAIN * best else idle + 1
-            if not found or idle >= _IDLE_ROUNDS or (turn and time.monotonic() > self.deadline):
+            late = turn and self._elapsed_s() > _LAST_ROUND_S
+            if self.stopped or late or not found or idle >= _IDLE_ROUNDS:
                 return
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self.start
 
     def _round(self, pool: Pool, places: list[int]) -> dict[int, Trial]:
         indices = range(len(self.trials), len(self.trials) + len(places))
@@ -76,6 +85,37 @@ class GuidedSearch(Search):
             self.trials.append(Trial.untried(config))
         self._try_together(indices, sure={0})
         return {place: self.trials[index] for place, index in zip(places, indices, strict=True)}
+
+    def _in_turn(self, compiling: dict[Future, int]) -> Iterator[Future]:
+        waiting = {index: future for future, index in compiling.items()}
+        # The call as it is comes first, however late, so that there is a verified result.
+        if 0 in waiting:
+            yield waiting.pop(0)
+            # The others must agree with it on random data, so they would be wrong too.
+            if self.judging.expected and self.trials[0].status == "wrong":
+                self._stop(
+                    "The search stopped at its first trial: the call as it is gives a wrong answer. "
+                    f"{self.trials[0].message} Mend the kernel or `expect`; `gl.check` shows more."
+                )
+        while waiting and not self.stopped:
+            left_s = _BUDGET_S - self._elapsed_s()
+            if left_s > 0 and (ready := wait(waiting.values(), left_s, FIRST_COMPLETED).done):
+                yield waiting.pop(min(map(compiling.__getitem__, ready)))
+            else:
+                self._stop(
+                    f"The search stopped early: its {_BUDGET_S:g} s were up. Another gets further, "
+                    "since compiled code is kept, and a given space has no such limit."
+                )
+        for index in waiting:
+            self._record(index, "skipped", None, "The search stopped before it.")
+
+    def _stop(self, note: str) -> None:
+        self.stopped = True
+        self.notes.append(note)
+
+    def _time_contenders(self) -> None:
+        if not self.stopped:  # on a busy GPU it takes as long as several trials
+            super()._time_contenders()
 
     def _leave_alone(self, name: str) -> None:
         self.notes.append(f"`{name}` is left alone: another value changes the answer.")
