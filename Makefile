@@ -6,14 +6,18 @@ INSTALL ?= $(VENV)/bin/pip install
 UV := $(VENV)/bin/uv
 GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu)
 comma := ,
+PYTORCH := 2.13.0
 INSTALLED := pyproject.toml extension/bundle/package.json
 
-.PHONY: lab test-env test lint extension beside-pytorch lowest
+.PHONY: lab test-env pytorch test lint extension beside-pytorch lowest
 
 lab: $(VENV)/has-lab$(GPU)
 	$(VENV)/bin/gpulab lab lab
 
 test-env: $(VENV)/has-test$(GPU)
+
+# Without it, the tests that import PyTorch are skipped.
+pytorch: $(VENV)/has-pytorch-$(PYTORCH)
 
 test: $(VENV)/has-test$(GPU)
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
@@ -48,6 +52,14 @@ $(VENV)/has-lab$(GPU): $(INSTALLED) | $(VENV)/bin/pip
 
 $(VENV)/has-test$(GPU): $(INSTALLED) | $(VENV)/bin/pip
 	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]"
+	touch $@
+
+# pip chooses the file, so that its settings can offer a CPU build. PyPI's runs on a CPU too, but pins
+# CUDA's libraries, so it is resolved together with gpulab.
+$(VENV)/has-pytorch-$(PYTORCH): | $(VENV)/has-test$(GPU)
+	$(VENV)/bin/pip download --quiet --no-deps --dest $(VENV)/wheels torch==$(PYTORCH)
+	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]" $(VENV)/wheels/torch-*.whl
+	rm -r $(VENV)/wheels
 	touch $@
 
 $(UV): | $(VENV)/bin/pip

@@ -32,6 +32,14 @@ def test_importing_loads_nothing_heavy():
     assert not {"cuda", "numba", "dask", "IPython", "numpy"} & set(loaded)
 
 
+@pytest.mark.skipif(not os.environ.get("CI"), reason="PyTorch is optional outside CI.")
+def test_ci_has_pytorch():
+    """Without it, each test that imports it would be skipped, and CI would pass."""
+    import torch
+
+    assert torch.ones(3).sum() == 3
+
+
 def test_each_public_name_exists():
     assert set(gl.__all__) == {
         *gl._HOMES,
