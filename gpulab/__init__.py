@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpulab.chunks.mapping import map_chunks
     from gpulab.chunks.writing import to_zarr
     from gpulab.derive.exporting.export import export
+    from gpulab.derive.gradients import grad
     from gpulab.graphs.graph import Graph
     from gpulab.graphs.plan import Plan
     from gpulab.graphs.scheduler import get
@@ -49,6 +50,7 @@ _HOMES = {
     "debug": "measure.debugging",
     "tune": "measure.tuning",
     "export": "derive.exporting.export",
+    "grad": "derive.gradients",
     "autotune": "measure.autotuned.launching",
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
@@ -84,6 +86,7 @@ __all__ = [
     "debug",
     "export",
     "get",
+    "grad",
     "inspect",
     "integrate",
     "kernel",

@@ -36,6 +36,11 @@ class Builder:
         self._ops: list[Op] = []
         self.value_count = 0
 
+    @property
+    def last(self) -> Op:
+        """The op that was added last. It may be changed until the program is made."""
+        return self._ops[-1]
+
     def value(self, type: TileType) -> Value:
         self.value_count += 1
         return Value(self.value_count - 1, type)

@@ -85,8 +85,10 @@ class Host(Device):
         return zeros_for(arrays, count, "u1")
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-        array = np.empty(shape, dtype)
-        return sys.modules["torch"].from_numpy(array) if is_tensor(like) else array
+        if not is_tensor(like):
+            return np.empty(shape, dtype)
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device="cpu")
 
     def asarray(self, x: Any, dtype: np.dtype | None = None) -> np.ndarray:
         array = to_numpy(x)

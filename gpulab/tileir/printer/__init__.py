@@ -4,23 +4,31 @@ A rule for each op (`rules`) writes one statement. Then `tidy` drops the dead on
 expressions, `naming` gives the variables their names, and `text` lays the module out.
 """
 
+from collections.abc import Mapping
+
 from gpulab.tileir.ir import Program
 from gpulab.tileir.printer import header, naming, text, tidy, views
 from gpulab.tileir.printer.rules import RULES
 from gpulab.tileir.printer.specs import ArraySpec, ConstantSpec, KernelSpec, ListSpec, ScalarSpec
-from gpulab.tileir.printer.writer import SourceWriter
+from gpulab.tileir.printer.writer import Rule, SourceWriter
 
 __all__ = ["ArraySpec", "ConstantSpec", "KernelSpec", "ListSpec", "ScalarSpec", "print_kernel"]
 
 
-def print_kernel(program: Program, spec: KernelSpec) -> str:
+def print_kernel(
+    program: Program,
+    spec: KernelSpec,
+    rules: Mapping[str, Rule] = RULES,
+    helpers: Mapping[str, str] | None = None,
+) -> str:
     """A module that defines the kernel, with the parameters of `spec` and cuTile's public API.
 
     What `spec` fixes is asserted in the source, so other arguments fail to compile. An op that
-    cuTile can't spell raises a CompileError with its line.
+    cuTile can't spell raises a CompileError with its line. `helpers` has the source of each function
+    that `rules` may call, by name.
     """
-    writer = SourceWriter(program, RULES)
+    writer = SourceWriter(program, rules)
     head = header.write(writer, spec)
     views.note_list_items(writer)
     body = tidy.nested(tidy.without_dead_code(writer.block(program.body)), writer.variables)
-    return text.module(head, body, naming.Names(writer.variables, head, body))
+    return text.module(head, body, naming.Names(writer.variables, head, body), helpers or {})

@@ -4,6 +4,7 @@ from typing import Any
 
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.printer import literals
+from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.printer.writer import Rule, SourceWriter, call, refusal
 
 _ROUNDINGS = {
@@ -125,26 +126,26 @@ _FLOAT_MODULO = (
 )
 
 
-def _modulo(w: SourceWriter, result: Value) -> Op | None:
+def modulo_of(facts: Facts, result: Value) -> Op | None:
     """The remainder that this result corrects to the divisor's sign, as cuTile does for `%`."""
     for pattern, name, is_negative in (
         (_INTEGER_MODULO, "remi", ("cmpi lt", "y", 0)),
         (_FLOAT_MODULO, "remf", ("cmpf lt", "y", 0.0)),
     ):
         found: dict[str, Value] = {}
-        if w.facts.match(pattern, result, found) and w.facts.match(
+        if facts.match(pattern, result, found) and facts.match(
             (name, "x", "y"), found["r"], found
         ):
-            divisor = w.facts.number(found["y"])
-            folded = divisor is not None and w.facts.number(found["negative"]) == (divisor < 0)
-            if folded or w.facts.match(is_negative, found["negative"], found):
-                return w.facts.producer[found["r"]]
+            divisor = facts.number(found["y"])
+            folded = divisor is not None and facts.number(found["negative"]) == (divisor < 0)
+            if folded or facts.match(is_negative, found["negative"], found):
+                return facts.producer[found["r"]]
     return None
 
 
 def select(w: SourceWriter, op: Op) -> None:
     (condition, *values), [result] = op.inputs, op.results
-    if modulo := _modulo(w, result):
+    if modulo := modulo_of(w.facts, result):
         dtype = w.dtype(*modulo.inputs, signed=modulo.attrs.get("signed"))
         w.let(result, "%".join(w.operands(modulo.inputs, dtype)), dtype)
         return

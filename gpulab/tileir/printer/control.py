@@ -134,7 +134,7 @@ def counted_loop(w: SourceWriter, op: Op) -> None:
     bounds = [start, stop, step] if step != "(1)" else [start, stop] if start != "(0)" else [stop]
     slots = _slots(w, op, carried(op), jumps.flags)
     _exits(w, op, jumps, slots, slots)
-    counter = w.variable_for(region.parameters[0], dtype, w.user_names.at(op.location), "i")
+    counter = w.variable_for(region.parameters[0], dtype, w.user_names.of_counter(op), "i")
     counter.joins = True
     turns = parsed(call("range", *bounds))
     w.statements.append(Statement("for", [counter], [turns], [w.block(region)]))

@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpulab.tileir.printer.header import Header
 from gpulab.tileir.printer.naming import Names
@@ -20,8 +20,13 @@ _WIDTH, _INDENT = 100, "    "
 _MODULES = {"math": "math", "typing": "typing", "ct": "cuda.tile"}
 
 
-def module(header: Header, body: Block, names: Names) -> str:
-    imports = {name: _import(name, names.of[name]) for name in names.globals}
+def module(header: Header, body: Block, names: Names, helpers: Mapping[str, str]) -> str:
+    imports = {name: _import(name, names.of[name]) for name in names.globals if name not in helpers}
+    called = (name for name in names.globals if name in helpers)
+    functions = (
+        helpers[name].replace(name, names.of[name], 1).replace("ct.", f"{names.of['ct']}.")
+        for name in called
+    )
     own = imports.pop("ct")
     layout = _Typesetter(names, body)
     parameters = [
@@ -33,6 +38,7 @@ def module(header: Header, body: Block, names: Names) -> str:
     paragraphs = [
         list(filter(None, imports.values())),
         [own, ""],
+        *([function] for function in functions),
         [
             f"@{layout.text(header.decorator)}",
             *_bracketed("", f"def {header.name}", parameters, ":"),

@@ -85,6 +85,8 @@ class UserNames:
     def of_result(self, value: Value) -> str | None:
         """In `a * b + c` both ops start at `a`. The name is for the one whose result leaves."""
         op = self.facts.producer.get(value)
+        if op and "names" in op.attrs:
+            return op.attrs["names"][op.results.index(value)]
         if op is None or op.location is None:
             return None
         users, returned = self.facts.users[value], self._file(op.location).returned
@@ -98,10 +100,13 @@ class UserNames:
             self.at(op.location, op.results.index(value)) if several else None
         )
 
+    def of_counter(self, loop: Op) -> str | None:
+        return loop.attrs.get("counter") or self.at(loop.location)
+
     def begins(self, value: Value, op: Op) -> bool:
         """Whether the op's expression starts with that of this operand."""
         producer = self.facts.producer.get(self.facts.unbroadcast(value))
-        if producer is None or producer.kind is Kind.CONSTANT:  # it has the place of its user
+        if not (producer and op.location) or producer.kind is Kind.CONSTANT:  # at its user's place
             return False
         return _place(producer.location) == _place(op.location)
 

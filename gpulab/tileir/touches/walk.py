@@ -18,6 +18,22 @@ Forms = tuple[Form | None, ...]
 
 def touches(program: Program) -> dict[Op, Touch | Unknown]:
     """For every memory op, in program order."""
+    walk, data = _walked(program)
+    return {
+        op: walk.found.get(op)
+        or (Unknown.OTHER if data.isdisjoint(address_inputs(op)) else Unknown.DATA)
+        for op in accesses(program)
+    }
+
+
+def loop_counters(program: Program) -> dict[Op, Form | None]:
+    """For every `for` loop, an atom whose arguments are its start, stop and step."""
+    forms = _walked(program)[0].forms
+    return {op: forms.get(op.regions[0].parameters[0]) for op in program.body.find(Kind.FOR)}
+
+
+def _walked(program: Program) -> tuple["_Walk", set[Value]]:
+    """With the values that depend on data."""
     known = accesses(program)
     tables = {access.parameters for access in known.values() if access.in_list}
     dependence = DataDependence(
@@ -25,11 +41,7 @@ def touches(program: Program) -> dict[Op, Touch | Unknown]:
     )
     walk = _Walk(program, dependence)
     walk.run(program.body.ops, (), ())
-    return {
-        op: walk.found.get(op)
-        or (Unknown.OTHER if dependence.values.isdisjoint(address_inputs(op)) else Unknown.DATA)
-        for op in known
-    }
+    return walk, dependence.values
 
 
 class _NoForm(Exception):

@@ -1,0 +1,148 @@
+"""The kernel that is differentiated, in the form that the backward pass is derived from."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from gpulab.derive.gradients import refusals
+from gpulab.derive.gradients.activity import WRITES, Activity
+from gpulab.derive.gradients.lowering import lowered
+from gpulab.derive.gradients.ownership import Reach
+from gpulab.derive.gradients.products import Product, find_products
+from gpulab.derive.gradients.structuring import structured, zeros
+from gpulab.tileir.counts import address_inputs, control_inputs
+from gpulab.tileir.effects import accesses
+from gpulab.tileir.ir import FLOAT_BITS, Op, Program, Value
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.printer import literals, print_kernel
+from gpulab.tileir.printer.arrays import extent_count
+from gpulab.tileir.printer.facts import Facts
+from gpulab.tileir.printer.specs import (
+    ArraySpec,
+    ConstantSpec,
+    KernelSpec,
+    ListSpec,
+    ScalarSpec,
+    leaves,
+)
+from gpulab.tileir.printer.user_names import UserNames
+from gpulab.tileir.rewriting import Rewriter, rewrite, without_dead_code
+from gpulab.tileir.touches import Form, loop_counters, touches
+
+_SIGNS_OF_OFFSETS = ".get_raw_memory(", ".from_foreign(", ".strides["
+
+
+class Input(NamedTuple):
+    """A run-time argument, or a part of a tuple or a dataclass. `place` is its first parameter's."""
+
+    name: str
+    spec: ArraySpec | ListSpec | ScalarSpec
+    place: int
+
+    @property
+    def count(self) -> int:
+        return 1 if isinstance(self.spec, ScalarSpec) else 1 + extent_count(self.spec)
+
+    @property
+    def dtype(self) -> str:
+        return (self.spec.item if isinstance(self.spec, ListSpec) else self.spec).dtype
+
+    @property
+    def element(self) -> str:
+        return literals.element_of(self.dtype)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in FLOAT_BITS
+
+
+def inputs_of(spec: KernelSpec) -> Iterator[Input]:
+    place = 0
+    for parameter in spec.parameters.items():
+        for name, leaf in leaves(*parameter):
+            if not isinstance(leaf, ConstantSpec):
+                yield (found := Input(name, leaf, place))
+                place += found.count
+
+
+class Forward:
+    """It writes only the outputs in `of`, and has no jumps. Inputs are known by their places.
+
+    If it is `by_offsets`, it reckons with its arrays' strides, so their twins need the same ones.
+    """
+
+    def __init__(
+        self, program: Program, spec: KernelSpec, wrt: Collection[int], of: Collection[int]
+    ) -> None:
+        self.spec, self.wrt = spec, wrt
+        self.inputs = {each.place: each for each in inputs_of(spec)}
+        known = accesses(program)
+        outputs = [op for op in program.body.find(WRITES) if set(known[op].parameters) & set(of)]
+        names = {place: each.name for place, each in self.inputs.items()}
+        refusals.require_repeatable(program, outputs, names)
+        source = print_kernel(program, spec)
+        self.by_offsets = any(sign in source for sign in _SIGNS_OF_OFFSETS)
+        program = structured(without_dead_code(_plain(program, outputs)))
+        program = lowered(Activity(program, wrt))
+        program = _without_idle_writes(Activity(program, wrt), of)
+        self.program, self.activity = program, Activity(program, wrt)
+        refusals.require_no_bit_casts(self.activity)
+        self.places = {op: access.parameters[0] for op, access in accesses(program).items()}
+        self.writes = program.body.find(WRITES)
+
+    @cached_property
+    def reaches(self) -> dict[Op, Reach | None]:
+        loops = [{*op.walk()} for op in self.program.body.find(Kind.LOOP)]
+        return {
+            op: Reach.of(touch, accesses(self.program)[op].tile, sum(op in each for each in loops))
+            for op, touch in touches(self.program).items()
+        }
+
+    @cached_property
+    def counters(self) -> dict[Op, Form | None]:
+        return loop_counters(self.program)
+
+    @cached_property
+    def products(self) -> list[Product]:
+        return list(find_products(self.activity))
+
+    @cached_property
+    def steering(self) -> list[int]:
+        """The parameters that decide which elements it touches, floats apart."""
+        ops, parameters = self.activity.flow.ops, self.program.body.parameters
+        roots = (value for op in ops for value in (*address_inputs(op), *control_inputs(op)))
+        used = self.activity.flow.ancestors(roots)
+        return [i for i, x in enumerate(parameters) if x in used and x.type.element[0] == "i"]
+
+
+def _plain(program: Program, outputs: Collection[Op]) -> Program:
+    """With no other effects and no undefined padding. Its ops carry the user's names."""
+    names = UserNames(Facts(program))
+
+    def rule(b: Rewriter, op: Op) -> Sequence[Value] | None:
+        if op.kind in Kind.EFFECT | Kind.DEPENDENCY and op not in outputs:
+            return zeros(b, op.results)
+        attrs = dict(op.attrs)
+        if op.kind is Kind.FOR:
+            attrs["counter"] = names.of_counter(op)
+        elif op.kind not in Kind.CONTROL:
+            attrs["names"] = tuple(map(names.of_result, op.results))
+        if op.kind is Kind.LOAD:
+            attrs |= {"order": "weak", "scope": None}
+            view = attrs.get("view")
+            if view and view.padding is None and op.type.size > 1 and not all(attrs["inbounds"]):
+                attrs["view"] = replace(view, padding=0.0)
+        return b.copy(replace(op, attrs=attrs))
+
+    return rewrite(program, rule)
+
+
+def _without_idle_writes(activity: Activity, of: Collection[int]) -> Program:
+    """Drops the writes to each array that gets nothing from the inputs."""
+    known = accesses(activity.program)
+    writes = {op: known[op].parameters[0] for op in activity.program.body.find(WRITES)}
+    fed = {place for op, place in writes.items() if op.operand("value") in activity.values}
+    idle = {op for op, place in writes.items() if place not in fed or place not in of}
+    rule = lambda b, op: zeros(b, op.results) if op in idle else None
+    return without_dead_code(rewrite(activity.program, rule))

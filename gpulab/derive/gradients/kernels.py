@@ -1,0 +1,87 @@
+"""The kernels of a backward pass that are written, not derived."""
+
+import inspect
+import math
+
+import cuda.tile as ct
+
+from gpulab.runtime.kernel import Kernel
+
+LANES = 4096
+
+
+@Kernel
+def fill(out: ct.IndexedWithInt64, value: float) -> None:
+    tile = ct.full((LANES,), value, ct.float32).astype(out.dtype)
+    ct.store(out, (ct.bid(0),), tile, allow_tma=False)
+
+
+@Kernel
+def copy(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
+    rest = ct.astype(ct.bid(0), ct.int64) * LANES + ct.arange(LANES, dtype=ct.int64)
+    index: tuple = ()
+    for axis in ct.static_iter(range(x.ndim - 1, -1, -1)):
+        index = (rest % x.shape[axis] if axis else rest, *index)
+        rest = rest // x.shape[axis]
+    ct.scatter(out, index, ct.gather(x, index).astype(out.dtype))
+
+
+def matrix_tile(x: ct.Array, index: tuple, shape: tuple, flipped: bool) -> ct.Tile:
+    """Of this block's matrix in the batch, or of its transpose."""
+    zero = ct.PaddingMode.ZERO
+    if x.ndim == 2:
+        tile = ct.load(x, index, shape, order=(1, 0) if flipped else (0, 1), padding_mode=zero)
+    else:
+        order = (0, 2, 1) if flipped else (0, 1, 2)
+        tile = ct.load(x, (ct.bid(1), *index), (1, *shape), order=order, padding_mode=zero)
+    return tile.reshape(shape)
+
+
+@ct.kernel
+def product(
+    a: ct.Array,
+    b: ct.Array,
+    out: ct.Array,
+    FLIP_A: ct.Constant[bool],
+    FLIP_B: ct.Constant[bool],
+    ADD: ct.Constant[bool],
+    FACTORS: ct.Constant,
+    TM: ct.Constant[int],
+    TN: ct.Constant[int],
+    TK: ct.Constant[int],
+) -> None:
+    # Blocks go down bands of 8 rows, so that those which run together share their inputs.
+    rows, columns = ct.cdiv(out.shape[-2], TM), ct.cdiv(out.shape[-1], TN)
+    band, within = ct.bid(0) // (8 * columns), ct.bid(0) % (8 * columns)
+    height = min(8, rows - 8 * band)
+    i, j = 8 * band + within % height, within // height
+    acc = ct.zeros((TM, TN), ct.float64 if FACTORS == ct.float64 else ct.float32)
+    for k in range(ct.cdiv(a.shape[-2 if FLIP_A else -1], TK)):
+        x = matrix_tile(a, (i, k), (TM, TK), FLIP_A).astype(FACTORS)
+        y = matrix_tile(b, (k, j), (TK, TN), FLIP_B).astype(FACTORS)
+        acc = ct.mma(x, y, acc)
+    if ADD:
+        acc += matrix_tile(out, (i, j), (TM, TN), False)
+    if out.ndim == 2:
+        ct.store(out, (i, j), acc.astype(out.dtype))
+    else:
+        ct.store(out, (ct.bid(1), i, j), acc[None].astype(out.dtype))
+
+
+_SMALL, _LARGE = Kernel(product), Kernel(product, num_worker_warps=8)
+
+
+def product_source() -> str:
+    return "\n\n".join(map(inspect.getsource, (matrix_tile, _SMALL.function)))
+
+
+def product_grid(args: dict) -> tuple[int, ...]:
+    *batch, rows, columns = args["out"].shape
+    return ct.cdiv(rows, args["TM"]) * ct.cdiv(columns, args["TN"]), *batch
+
+
+def product_tiles(shape: tuple[int, ...], bits: int, sms: int) -> tuple[Kernel, tuple[int, ...]]:
+    """For a result of this shape, from factors of so many bits."""
+    if bits == 16 and min(shape[-2:]) > 128 and math.prod(shape) >= sms * 128 * 128:
+        return _LARGE, (128, 256, 64)
+    return _SMALL, {16: (128, 64, 64), 19: (128, 64, 32)}.get(bits, (64, 64, 16))

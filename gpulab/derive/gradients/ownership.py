@@ -1,0 +1,185 @@
+"""Which blocks of one launch touch each element of an array. It lists the tiles, and counts."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpulab.runtime.arrays import Array
+from gpulab.tileir.touches import Atom, Form, Touch
+
+MAX_RUNS = 2**22
+
+
+class Sharing(Enum):
+    ONCE = auto()  # no element is touched twice
+    BLOCK = auto()  # nor by two blocks
+    SHARED = auto()  # or nothing is known
+
+
+class Claim(NamedTuple):
+    sharing: Sharing
+    covers: bool = False  # every element is touched, once
+
+
+class Unlisted(Exception):
+    """A formula doesn't hold for this launch, or there is too much to list."""
+
+
+class Numbers(NamedTuple):
+    """Those of one launch. `parameters` has one for each of the program's own."""
+
+    grid: tuple[int, ...]
+    parameters: Sequence[Any]
+
+
+def _has_lanes(form: Form) -> bool:
+    return any(atom.name == "lane" for atom in form.atoms())
+
+
+class Runs:
+    """Each time that an op runs: a block, and a value of each counter.
+
+    They are `exact` unless a condition has been passed over.
+    """
+
+    def __init__(self, numbers: Numbers, counters: Iterable[Form], when: Iterable[Form] = ()):
+        self.numbers, self.exact = numbers, True
+        self._require_room(count := math.prod(numbers.grid))
+        self.blocks = np.arange(count)
+        self._counters: dict[int, np.ndarray] = {}
+        for counter in counters:
+            self._enter(counter)
+        for condition in when:
+            try:
+                self._keep(np.flatnonzero(self.of(condition)))
+            except Unlisted:
+                self.exact = False
+
+    def _require_room(self, count: int) -> None:
+        if count > MAX_RUNS:
+            raise Unlisted
+
+    def _keep(self, places: np.ndarray) -> None:
+        self.blocks = self.blocks[places]
+        self._counters = {key: values[places] for key, values in self._counters.items()}
+
+    def _enter(self, counter: Form) -> None:
+        assert counter.atom
+        turns = self.turns(counter)
+        self._require_room(int(turns.sum()))
+        start, _, step = map(self.of, counter.atom.arguments)
+        self._keep(places := np.repeat(np.arange(len(turns)), turns))
+        turn = np.arange(len(places)) - (np.cumsum(turns) - turns)[places]
+        self._counters[counter.atom.number] = start[places] + turn * step[places]
+
+    def turns(self, counter: Form) -> np.ndarray:
+        assert counter.atom
+        start, stop, step = map(self.of, counter.atom.arguments)
+        return np.maximum(-((start - stop) // step), 0)
+
+    def _value(self, atom: Atom) -> Any:
+        grid = (*self.numbers.grid, 1, 1)
+        if atom.name == "parameter":
+            return int(self.numbers.parameters[atom.number])
+        if atom.name == "blocks":
+            return grid[atom.number]
+        if atom.name == "block":
+            return self.blocks // math.prod(grid[: atom.number]) % grid[atom.number]
+        if atom.name == "counter" and atom.number in self._counters:
+            return self._counters[atom.number]
+        raise Unlisted
+
+    def _span(self, atom: Atom) -> tuple[int, int]:
+        values = atom.bounds if atom.name == "lane" else self._value(atom)
+        return int(np.min(values)), int(np.max(values))
+
+    def _evaluated(self, form: Form) -> np.ndarray:
+        with np.errstate(divide="ignore"):  # a proviso finds that
+            return np.broadcast_to(form.evaluate(self._value), self.blocks.shape)
+
+    def require(self, form: Form) -> None:
+        """Checks run by run that the kernel's integers agree with the form."""
+        for checked, (low, high) in form.provisos if len(self.blocks) else ():
+            by_lane = Form(tuple(term for term in checked.terms if _has_lanes(Form((term,)))))
+            rest, (least, most) = self._evaluated(checked - by_lane), by_lane.span(self._span)
+            if int(rest.min()) + least < low or int(rest.max()) + most > high:
+                raise Unlisted
+
+    def of(self, form: Form) -> np.ndarray:
+        self.require(form)
+        return self._evaluated(form)
+
+
+def most_turns(counter: Form | None, numbers: Numbers) -> int | None:
+    """Of a loop, in any block. None if the data decides."""
+    if counter is None:
+        return None
+    outer = {atom for atom in counter.atoms() if atom.name == "counter"} - {counter.atom}
+    try:
+        runs = Runs(numbers, (atom.form for atom in sorted(outer, key=lambda atom: atom.number)))
+        return int(runs.turns(counter).max(initial=0))
+    except Unlisted:
+        return None
+
+
+class Reach(NamedTuple):
+    """What one op touches. `loops` counts those around it, with or without a formula."""
+
+    touch: Touch
+    box: Sequence[tuple[Form, int]]
+    loops: int
+
+    @staticmethod
+    def of(touch: object, tile: tuple[int, ...], loops: int) -> "Reach | None":
+        """None unless it is a box of the whole array, with a lane for each element."""
+        if not isinstance(touch, Touch) or touch.origin.terms or (box := touch.box()) is None:
+            return None
+        fits = math.prod(length for _, length in box) == math.prod(tile)
+        return Reach(touch, box, loops) if fits else None
+
+
+def claim(array: Array, reaches: Sequence[Reach | None], numbers: Numbers) -> Claim:
+    known = [reach for reach in reaches if reach and len(reach.box) == len(array.shape)]
+    if len(known) < len(reaches):
+        return Claim(Sharing.SHARED)
+    if not known or not array.size:
+        return Claim(Sharing.ONCE, not array.size)
+    tiles = {tuple(length for _, length in reach.box) for reach in known}
+    cell = tuple(map(max, zip(*tiles, strict=True)))
+    try:
+        listed = [_cells(array, reach, cell, numbers) for reach in known]
+    except Unlisted:
+        return Claim(Sharing.SHARED)
+    cells, blocks = (np.concatenate([each[key] for each in listed]) for key in ("cells", "blocks"))
+    order = np.argsort(cells, kind="stable")
+    again = np.diff(cells[order]) == 0
+    if np.diff(blocks[order])[again].any():
+        return Claim(Sharing.SHARED)
+    if again.any() or any(len(reach.touch.counters) < reach.loops for reach in known):
+        return Claim(Sharing.BLOCK)
+    count = math.prod(-(-n // length) for n, length in zip(array.shape, cell, strict=True))
+    whole = len(tiles) == 1 and all(each["whole"] for each in listed)
+    return Claim(Sharing.ONCE, whole and len(cells) == count)
+
+
+def _cells(array: Array, reach: Reach, cell: tuple[int, ...], numbers: Numbers) -> Mapping[str, Any]:
+    """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
+    touch = reach.touch
+    runs = Runs(numbers, touch.counters, touch.when)
+    runs.require(touch.origin)
+    cells, inside = np.zeros_like(runs.blocks), np.ones(len(runs.blocks), bool)
+    whole = touch.exact and runs.exact
+    axes = zip(touch.axes, reach.box, cell, array.shape, array.strides, strict=True)
+    for axis, (first, length), width, size, stride in axes:
+        runs.require(axis.position)
+        start = runs.of(Form(first.terms))
+        limit = size if axis.size is None else runs.of(axis.size)
+        if (start % length).any() or np.any(limit > size) or (runs.of(axis.stride) != stride).any():
+            raise Unlisted
+        whole &= bool(np.all(limit == size))
+        inside &= (start >= 0) & (start < size)
+        cells = cells * -(-size // width) + start // width
+    return {"cells": cells[inside], "blocks": runs.blocks[inside], "whole": whole}

@@ -1,0 +1,142 @@
+"""What is chosen for one launch: how each gradient is written, and which work leaves the kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpulab.derive.gradients.activity import Activity
+from gpulab.derive.gradients.forward import Forward
+from gpulab.derive.gradients.ownership import Claim, Numbers, Sharing, claim, most_turns
+from gpulab.derive.gradients.products import Product, is_whole
+from gpulab.derive.gradients.terms import wide
+from gpulab.runtime.arrays import Array
+from gpulab.tileir.counts import address_inputs
+from gpulab.tileir.ir import BITS, Op
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.printer.specs import ScalarSpec
+
+RING = 64  # how many turns are saved of a loop whose length the data decides
+
+
+class Twin(NamedTuple):
+    """The array for a gradient or a seed, as the derived kernel sees it."""
+
+    place: int
+    element: str
+    sharing: Sharing
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the derived source depends on.
+
+    A block takes many of the forward's along the grid's `axis`, and writes what it has summed for
+    `deferred` loads at its end. `taped` loops run backwards from saved values, which for `rings`
+    are computed again as they run out.
+    """
+
+    twins: tuple[Twin, ...]
+    products: tuple[Product, ...]
+    rank: int
+    axis: int | None
+    deferred: tuple[Op, ...]
+    taped: tuple[Op, ...]
+    rings: tuple[Op, ...]
+
+
+class Choice(NamedTuple):
+    """`covered` gradients are written whole by the derived kernel, and `turns` are those to save."""
+
+    recipe: Recipe
+    covered: frozenset[int]
+    turns: Mapping[Op, int]
+
+
+def result_type(element: str) -> str:
+    """That of an array's gradient. Eight bits would lose most of it."""
+    return element if BITS[element] >= 16 else "f32"
+
+
+def choose(
+    forward: Forward, arrays: Mapping[int, Array], numbers: Numbers, seeds: Mapping[int, str]
+) -> Choice:
+    """`arrays` lacks the lists, and `seeds` has each seed's type."""
+
+    def claims(ops: Sequence[Op]) -> dict[int, Claim]:
+        places = dict.fromkeys(forward.places[op] for op in ops)
+        reaches = {p: [forward.reaches[op] for op in ops if forward.places[op] == p] for p in places}
+        unknown = Claim(Sharing.SHARED)
+        return {p: claim(arrays[p], reaches[p], numbers) if p in arrays else unknown for p in places}
+
+    stored = {forward.places[op] for op in forward.writes if op.kind is Kind.STORE}
+    written = claims([op for op in forward.writes if forward.places[op] in stored])
+    twins = []
+    for place in dict.fromkeys(forward.places[op] for op in forward.writes):
+        sharing = written[place].sharing if place in written else Sharing.ONCE
+        spent = sharing is not Sharing.ONCE  # only an element's last store gets its seed
+        twins.append(Twin(place, wide(seeds[place]) if spent else seeds[place], sharing))
+
+    products = []
+    for product in forward.products:
+        if is_whole(product, forward.reaches, arrays, numbers):
+            out = product.store
+            plain = out and written[out.place].covers and not out.flipped
+            same = out and plain and arrays[out.place].shape == product.shape(arrays)
+            products.append(product if same else product._replace(store=None))
+    activity = Activity(forward.program, forward.wrt, [product.op for product in products])
+
+    read = claims(activity.loads)
+    factors = {factor.place for product in products for factor in (product.left, product.right)}
+    for place, (sharing, _) in read.items():
+        final = sharing is Sharing.ONCE and place not in factors
+        element = (result_type if final else wide)(forward.inputs[place].element)
+        twins.append(Twin(place, element, sharing))
+    scalars = [
+        Twin(place, wide(each.element), Sharing.SHARED)
+        for place, each in forward.inputs.items()
+        if isinstance(each.spec, ScalarSpec)
+        if forward.program.body.parameters[place] in activity.values
+    ]
+
+    spending = {place for place, each in written.items() if each.sharing is not Sharing.ONCE}
+    taped = [
+        loop
+        for loop in forward.program.body.find(Kind.FOR)
+        if activity.changing(loop)
+        or any(forward.places[op] in spending for op in loop.regions[0].find(Kind.STORE))
+    ]
+    turns = {loop: most_turns(forward.counters[loop], numbers) for loop in taped}
+    shared = [op for op in activity.loads if read[forward.places[op]].sharing is Sharing.SHARED]
+    axis, deferred = _stride(activity, shared, numbers.grid)
+    recipe = Recipe(
+        (*twins, *scalars),
+        tuple(products),
+        len(numbers.grid),
+        axis if deferred or scalars or taped else None,
+        tuple(deferred),
+        tuple(taped),
+        tuple(loop for loop in taped if turns[loop] is None),
+    )
+    covered = frozenset(place for place, each in read.items() if each.covers)
+    return Choice(recipe, covered, {loop: RING if n is None else n for loop, n in turns.items()})
+
+
+def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tuple[int, list[Op]]:
+    """The axis along which most atomics can be saved, and the loads that don't move along it."""
+    fixed = [[op for op in loads if _is_fixed(activity, op, axis)] for axis in range(len(grid))]
+    saving = lambda axis: (sum(op.type.size for op in fixed[axis]) * (grid[axis] > 1), grid[axis])
+    axis = max(range(len(grid)), key=saving)
+    return axis, fixed[axis]
+
+
+def _is_fixed(activity: Activity, load: Op, axis: int) -> bool:
+    """Whether its address can be computed after the block's last turn, and is then safe to use."""
+    facts, body = activity.facts, activity.program.body
+    first = "view" in load.attrs and all(facts.number(i) == 0 for i in load.operands["index"])
+    if not (first or load in body.ops):
+        return False
+    for value in activity.flow.ancestors(address_inputs(load)).difference(body.parameters):
+        op, block = facts.producer.get(value), facts.made(value, "get_tile_block_id")
+        if not op or op.regions or op.kind in Kind.MEMORY or (block and block.results[axis] is value):
+            return False
+    return True

@@ -1,0 +1,314 @@
+"""Builds the backward program. Each region is computed again, and then its ops are taken back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from gpulab.derive.gradients import rules
+from gpulab.derive.gradients.activity import WRITES, Activity, last_values
+from gpulab.derive.gradients.forward import Forward
+from gpulab.derive.gradients.ownership import Sharing
+from gpulab.derive.gradients.parameters import Parameters
+from gpulab.derive.gradients.recipes import RING, Recipe
+from gpulab.derive.gradients.structuring import zeros
+from gpulab.derive.gradients.terms import Term, constant, is_float, wide
+from gpulab.derive.gradients.twins import Place
+from gpulab.tileir.counts import address_inputs
+from gpulab.tileir.dataflow import carried, initial
+from gpulab.tileir.ir import Op, Region, TileType, Value
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.printer.specs import ListSpec, ScalarSpec
+from gpulab.tileir.rewriting import Rewriter
+
+Values = Sequence[Value]
+
+
+class Reverser(Rewriter):
+    """`gradients` has, for a value of the forward program, the sum that it has got so far."""
+
+    def __init__(self, forward: Forward, recipe: Recipe) -> None:
+        super().__init__(lambda _, op: self._again(op))
+        self.forward, self.recipe = forward, recipe
+        self.activity = Activity(forward.program, forward.wrt, [p.op for p in recipe.products])
+        self.facts = self.activity.facts
+        self.twins = {twin.place: twin for twin in recipe.twins}
+        self.gradients: dict[Value, Term] = {}
+        self.sums = {op: Value(-1, op.type) for op in recipe.deferred}
+        self.makers: dict[Value, Op] = {}
+        self.grid: dict[str, Value] = {}  # what stands for the forward's block, and for their count
+        self.given = Parameters(self, forward, recipe)
+        self._kernel()
+
+    def add(self, op: Op, types: Iterable[TileType]) -> tuple[Value, ...]:
+        results = super().add(op, types)
+        self.makers.update(dict.fromkeys(results, self.last))
+        return results
+
+    def _kernel(self) -> None:
+        body, axis = self.forward.program.body, self.recipe.axis
+        if axis is None:
+            self._sweep(body, ())
+            return
+        places, counts = self.emit("get_tile_block_id"), self.emit("get_num_tile_blocks")
+        self.block = Term(self, places[0])
+        for along in range(1, self.recipe.rank):
+            self.block = self.block * Term(self, counts[along]) + Term(self, places[along])
+        self.grid["get_num_tile_blocks"] = self.given.blocks
+        outer = self._taken_by(body.ops)
+
+        def turn(block: Value, *sums: Value) -> Values:
+            self.grid["get_tile_block_id"] = block
+            return self._within(outer, sums, partial(self._sweep, body, ()))
+
+        totals = self.for_(places[axis], self.given.blocks, counts[axis], self._all(outer), turn)
+        self.last.attrs["counter"], self.grid["get_tile_block_id"] = "block", places[axis]
+        self._take(outer, totals)
+        needed = self.activity.flow.ancestors(v for op in self.sums for v in address_inputs(op))
+        self.run(op for op in body.walk() if not needed.isdisjoint(op.results))
+        for op, total in self.sums.items():
+            self._place(op).add(self.gradients[total])
+        for place in self.twins:
+            if isinstance(self.forward.inputs[place].spec, ScalarSpec):
+                self.given.add_to_scalar(place, self.gradients[body.parameters[place]])
+
+    # The forward pass again.
+
+    def _again(self, op: Op) -> Values | None:
+        if op.kind in WRITES:
+            return zeros(self, op.results)
+        if stand_in := self.grid.get(op.name):
+            return [stand_in if a == self.recipe.axis else v for a, v in enumerate(self.copy(op))]
+        return None
+
+    def _value(self, value: Value) -> Term:
+        number = self.facts.number(value)
+        if number is not None:
+            return constant(self, number, value.type.element)
+        return Term(self, self.new[self.facts.unbroadcast(value)])
+
+    def _factor(self, value: Value, element: str) -> Term:
+        """The value as a rule computes with it."""
+        number = self.facts.number(value)
+        if not is_float(value):
+            return self._value(value)
+        return self._value(value).cast(element) if number is None else constant(self, number, element)
+
+    # Sums of gradients.
+
+    def _give(self, value: Value, term: Term | None) -> None:
+        if term and (value in self.activity.values or value in self.sums.values()):
+            term = term.cast(wide(value.type.element))
+            self.gradients[value] = self.gradients[value] + term if value in self.gradients else term
+
+    def _of(self, value: Value) -> Term:
+        return self.gradients.get(value) or constant(self, 0, wide(value.type.element))
+
+    def _all(self, values: Values) -> list[Value]:
+        return [self._of(value).spread(value.type.shape).value for value in values]
+
+    def _take(self, values: Values, gradients: Values) -> None:
+        self.gradients.update((v, Term(self, d)) for v, d in zip(values, gradients, strict=True))
+
+    def _taken_by(self, ops: Sequence[Op]) -> list[Value]:
+        sums = (self.sums[each] for op in ops for each in op.walk() if each in self.sums)
+        return [*self.activity.taken_by(ops), *sums]
+
+    def _within(
+        self, outer: Values, sums: Values | None, work: Callable[[], Values | None]
+    ) -> Values:
+        """Does the work of a region, and returns what `outer` have then, and what it returns.
+
+        They start from `sums`, or from what they have outside it.
+        """
+        outside = self.gradients
+        self.gradients = {value: outside[value] for value in outer if value in outside}
+        if sums is not None:
+            self._take(outer, sums)
+        more = work() or ()
+        results, self.gradients = [*self._all(outer), *more], outside
+        return results
+
+    # Backwards.
+
+    def _sweep(self, region: Region, seeds: Sequence[Term | None]) -> None:
+        *ops, end = region.ops
+        for op in ops:
+            if op in self.recipe.taped:
+                self.substitute(op.results, self._record(op, self.inputs(op)[1]))
+            else:
+                self.run([op])
+        for value, seed in zip(end.inputs, seeds, strict=True):
+            self._give(value, seed)
+        for op in filter(self.activity.holds, reversed(ops)):
+            if op.kind is Kind.IF:
+                self._branch(op)
+            elif op.kind is Kind.FOR:
+                self._loop(op)
+            elif op.kind in WRITES:
+                self._give(op.operand("value"), self._seed(op))
+            elif op.kind is Kind.LOAD:
+                self._load(op, self._named(op))
+            elif op.results[0] in self.gradients:
+                self._operation(op, self._named(op))
+
+    def _named(self, op: Op) -> Term:
+        d, [name] = self._of(op.results[0]), op.attrs.get("names", (None,))
+        maker = self.makers.get(d.value)
+        if name and maker and not maker.kind & Kind.CONTROL and d.number is None:
+            maker.attrs.setdefault("names", (f"d_{name}",))
+        return d
+
+    def _operation(self, op: Op, d: Term) -> None:
+        meant = self.activity.meant(op)
+        if rule := rules.ELEMENTWISE.get(meant.name):
+            values = (self._factor(value, d.element) for value in (*op.results, *meant.inputs))
+            gradients = rule(d, *values)
+        elif op in self.activity.products:
+            gradients = None, None, d
+        else:
+            step = rules.Reversal(op, d, self._value, self._may_be_masked)
+            gradients = rules.WHOLE[op.name](step)
+        for value, gradient in zip(meant.inputs, gradients, strict=False):
+            self._give(value, gradient)
+
+    def _may_be_masked(self, factor: Value, product: Op) -> bool:
+        """False for data as it was loaded, if nothing later leaves out a part of the product."""
+        op = self.facts.producer.get(factor)
+        while op and op.kind in Kind.SHAPE | Kind.CAST and len(op.inputs) == 1:
+            op = self.facts.producer.get(op.inputs[0])
+        if not op or op.kind is not Kind.LOAD or getattr(op.attrs.get("view"), "padding", 0):
+            return True
+        later = map(self.facts.producer.get, self.activity.descendants(product.results))
+        return any(op and op.kind is Kind.SELECT for op in later)
+
+    def _place(self, op: Op) -> Place:
+        place = self.forward.places[op]
+        table = isinstance(self.forward.inputs[place].spec, ListSpec)
+        twin, element = self.given.twin(place), self.twins[place].element
+        return Place(self, self.activity.flow, op, twin, element, table)
+
+    def _seed(self, op: Op) -> Term:
+        """A store spends it, so that an earlier store to those elements gets none."""
+        place, sharing = self._place(op), self.twins[self.forward.places[op]].sharing
+        if op.kind is Kind.UPDATE or sharing is Sharing.ONCE:
+            return place.read()
+        nothing = constant(self, 0, place.element)
+        if sharing is Sharing.SHARED:
+            return place.exchange(nothing)
+        seed = place.read()
+        place.write(nothing)
+        return seed
+
+    def _load(self, op: Op, d: Term) -> None:
+        for padding in op.operands.get("padding", ()) if "mask" in op.operands else ():
+            self._give(padding, self._value(op.operand("mask")).where(0, d))
+        if op in self.sums:
+            self._give(self.sums[op], d)
+        elif op in self.activity.loads:
+            place, sharing = self._place(op), self.twins[self.forward.places[op]].sharing
+            if sharing is Sharing.SHARED:
+                place.add(d)
+            else:
+                place.write(d if sharing is Sharing.ONCE else place.read() + d)
+
+    def _branch(self, op: Op) -> None:
+        outer, seeds = self._taken_by([op]), list(map(self.gradients.get, op.results))
+        sweeps = (partial(self._sweep, side, seeds) for side in op.regions)
+        sides = (partial(self._within, outer, None, sweep) for sweep in sweeps)
+        self._take(outer, self.if_(self.new[op.inputs[0]], *sides))
+
+    # Loops. Their sums are neither carried nor saved: no gradient depends on a partial sum.
+
+    def _kept(self, loop: Op) -> list[int]:
+        return [i for i in range(len(loop.results)) if not self.activity.is_sum(loop, i)]
+
+    def _turn(self, loop: Op, counter: Value, state: Values, seeds: dict[int, Term]) -> None:
+        [body], values = loop.regions, self.inputs(loop)[3:]
+        for slot, value in zip(self._kept(loop), state, strict=True):
+            values[slot] = value
+        self.substitute(body.parameters, (counter, *values))
+        self._sweep(body, [seeds.get(slot) for slot in range(len(values))])
+
+    def _loop(self, loop: Op) -> None:
+        """If only sums have gradients, the order of the turns is free, and they run forwards."""
+        seeds = {i: self._of(v) for i, v in enumerate(loop.results) if v in self.activity.values}
+        for product in self.recipe.products:
+            if product.loop is loop and not product.store:
+                self.given.save_for(product, seeds[product.slot])
+        outer = [v for v in self._taken_by(loop.regions[0].ops) if v not in carried(loop)]
+        if loop in self.recipe.taped:
+            seeds |= self._backwards(loop, outer, seeds)
+        else:
+            self._forwards(loop, outer, seeds)
+        for slot, seed in seeds.items():
+            self._give(initial(loop)[slot], seed)
+
+    def _forwards(self, loop: Op, outer: Values, seeds: dict[int, Term]) -> None:
+        (start, stop, step, *first), kept, count = self.inputs(loop), self._kept(loop), len(outer)
+
+        def work(counter: Value, state: Values) -> Values:
+            self._turn(loop, counter, state, seeds)
+            return [self.new[last_values(loop)[slot]] for slot in kept]
+
+        def body(counter: Value, *values: Value) -> Values:
+            return self._within(outer, values[:count], partial(work, counter, values[count:]))
+
+        values = self.for_(start, stop, step, [*self._all(outer), *(first[i] for i in kept)], body)
+        self.last.attrs["counter"] = loop.attrs.get("counter")
+        self._take(outer, values[:count])
+
+    def _backwards(self, loop: Op, outer: Values, seeds: dict[int, Term]) -> dict[int, Term]:
+        """Returns the gradients of the changing variables' first values."""
+        start, stop, step = map(self._value, loop.inputs[:3])
+        changing, count = self.activity.changing(loop), len(outer)
+        variables = [carried(loop)[slot] for slot in changing]
+        turns = self._turns_before(loop, stop, "up")
+
+        def work(back: Term, gradients: Values) -> Values:
+            turn = turns - 1 - back
+            counter = turn if step.number == 1 else turn * step
+            counter = counter if start.number == 0 else start + counter
+            self.makers[counter.value].attrs["names"] = (loop.attrs.get("counter") or "turn",)
+            if loop in self.recipe.rings:
+                spent = back.apply("andi", back, RING - 1).compared("eq", 0)
+                again = lambda: self._record(loop, (counter + 1).value)[:0]
+                self.if_(back.apply("andi", spent, back.compared("gt", 0)).value, again)
+            index = self._on_tape(loop, turn)
+            state = [self.given.restored(loop, slot, index) for slot in self._kept(loop)]
+            now = {slot: Term(self, d) for slot, d in zip(changing, gradients, strict=True)}
+            self._turn(loop, counter.value, state, seeds | now)
+            return self._all(variables)
+
+        def body(back: Value, *values: Value) -> Values:
+            return self._within(outer, values[:count], partial(work, Term(self, back), values[count:]))
+
+        last = self._all([loop.results[slot] for slot in changing])
+        zero, one = (self.constant(n, turns.element) for n in (0, 1))
+        values = self.for_(zero, turns.value, one, [*self._all(outer), *last], body)
+        self.last.attrs["counter"] = "back"
+        self._take(outer, values[:count])
+        return {slot: Term(self, d) for slot, d in zip(changing, values[count:], strict=True)}
+
+    def _turns_before(self, loop: Op, counter: Term, rounding: str = "down") -> Term:
+        start, _, step = map(self._value, loop.inputs[:3])
+        way = counter if start.number == 0 else counter - start
+        return way if step.number == 1 else way.apply("divi", way, step, rounding=rounding)
+
+    def _on_tape(self, loop: Op, turn: Term) -> tuple[Value, Value]:
+        row = turn.apply("andi", turn, RING - 1) if loop in self.recipe.rings else turn
+        return self.block.value, row.cast("i32").value
+
+    def _record(self, loop: Op, stop: Value) -> Values:
+        """Runs the loop forwards, and saves its variables at the start of each turn."""
+        [region], (start, _, step, *first) = loop.regions, self.inputs(loop)
+
+        def body(counter: Value, *values: Value) -> Values:
+            index = self._on_tape(loop, self._turns_before(loop, Term(self, counter)))
+            for slot in self._kept(loop):
+                self.given.save(loop, slot, index, values[slot])
+            self.substitute(region.parameters, (counter, *values))
+            self.run(region.ops[:-1])
+            return [self.new[value] for value in last_values(loop)]
+
+        results = self.for_(start, stop, step, first, body)
+        self.last.attrs["counter"] = loop.attrs.get("counter")
+        return results

@@ -1,0 +1,122 @@
+"""Repeats an access on an array's twin: its gradient or its seed, which has strides of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from gpulab.derive.gradients.terms import Term, lanes
+from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.ir import Op, TileType, Value, ViewType
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.rewriting import Rewriter
+
+_RELAXED = {"order": "relaxed", "scope": "device"}
+
+
+class Place:
+    """The elements of the twin where `op` touches the array.
+
+    `twin` has the twin's parameter for each of the array's. A list's items come from a `table`.
+    """
+
+    def __init__(
+        self,
+        b: Rewriter,
+        flow: Dataflow,
+        op: Op,
+        twin: Mapping[Value, Value],
+        element: str,
+        table: bool,
+    ) -> None:
+        self.b, self.flow, self.op, self.element = b, flow, op, element
+        self._moved = dict(twin)
+        self._tables = set(twin) if table else set()
+        keys = (key for key in ("shape", "strides", "mask", "pointer") if key in op.operands)
+        self.address = {key: tuple(map(self._move, op.operands[key])) for key in keys}
+        self.view: ViewType | None = None
+        if view := op.attrs.get("view"):
+            self.view = replace(view, element=element, padding=None)
+            self.address["index"] = tuple(b.new[value] for value in op.operands["index"])
+        self.tile = view.tile if view else op.operand("pointer").type.shape
+
+    def _move(self, value: Value) -> Value:
+        """Computes a part of the address again, if it comes from the array's own parameters."""
+        if value not in self._moved:
+            op, new = self.flow.producer.get(value), self.b.new
+            self._moved[value] = new[value]
+            in_table = op and op.kind is Kind.LOAD and op.operand("pointer") in self._tables
+            if op and (in_table or op.kind in Kind.ELEMENTWISE | Kind.MOVE):
+                operands = {k: tuple(map(self._move, group)) for k, group in op.operands.items()}
+                if any(self._moved[each] is not new[each] for each in op.inputs):
+                    again = replace(op, operands=operands, attrs=op.attrs | {"names": (None,)})
+                    [self._moved[value]] = self.b.add(again, [value.type])
+        return self._moved[value]
+
+    def _access(self, verb: str, view: ViewType | None, **operands: tuple[Value, ...]) -> Op:
+        attrs: dict[str, Any] = {"order": "weak", "hints": self.op.attrs.get("hints", {})}
+        if view:
+            attrs |= {"view": view, "inbounds": self.op.attrs["inbounds"]}
+        return Op(f"{verb}_{'view' if view else 'ptr'}_tko", (), self.address | operands, attrs)
+
+    def read(self) -> Term:
+        """Lanes that the op doesn't touch get 0."""
+        padded = self.view and not (self.tile and all(self.op.attrs["inbounds"]))
+        view = replace(self.view, padding=0.0) if self.view and padded else self.view
+        [tile] = self.b.add(self._access("load", view), [TileType(self.element, self.tile)])
+        return Term(self.b, tile)
+
+    def _whole(self, term: Term) -> Value:
+        return term.cast(self.element).spread(self.tile).value
+
+    def write(self, term: Term) -> None:
+        self.b.add(self._access("store", self.view, value=(self._whole(term),)), [])
+
+    def add(self, term: Term) -> None:
+        """Atomically."""
+        view = self.view
+        if not (view and view.tile and view.steps == view.tile and view.sparse_axis is None):
+            self._atomic("addf", term)
+            return
+        back = tuple(map(view.order.index, range(len(view.tile))))
+        tile, index = (tuple(each[i] for i in back) for each in (view.tile, self.address["index"]))
+        value = Term(self.b, self._whole(term)).permuted(back).value
+        upright = replace(view, tile=tile, steps=tile, order=tuple(sorted(back)))
+        attrs = _RELAXED | {"mode": "addf", "view": upright, "inbounds": (False,) * len(tile)}
+        operands = self.address | {"index": index, "value": (value,)}
+        self.b.add(Op("atomic_red_view_tko", (), operands, attrs), [])
+
+    def exchange(self, term: Term) -> Term:
+        """Lanes that the op doesn't touch get 0."""
+        old, mask = self._atomic("xchg", term)
+        return Term(self.b, mask).where(old, 0) if mask else old
+
+    def _atomic(self, mode: str, term: Term) -> tuple[Term, Value | None]:
+        address = self._pointers(self.view) if self.view else self.address
+        operands = address | {"value": (self._whole(term),)}
+        op = Op("atomic_rmw_tko", (), operands, _RELAXED | {"mode": mode})
+        [old] = self.b.add(op, [TileType(self.element, self.tile)])
+        return Term(self.b, old), next(iter(address.get("mask", ())), None)
+
+    def _pointers(self, view: ViewType) -> dict[str, tuple[Value, ...]]:
+        """In the form that cuTile gives a gather, which the printer knows."""
+        b, tile = self.b, self.tile
+        if not tile:
+            return {"pointer": self.address["pointer"]}
+        offsets, tests = [], []
+        for axis in range(len(tile)):
+            along = view.order.index(axis)
+            index = Term(b, self.address["index"][along]).cast("i64")
+            if along == view.sparse_axis:
+                place = index.reshaped((tile[along],) + (1,) * (len(tile) - 1 - along))
+            else:
+                first = index if view.sparse_axis is not None else index * view.steps[along]
+                place = first + lanes(b, tile, along, "i64")
+            place = place.spread(tile)
+            size, stride = (Term(b, self.address[k][axis]).cast("i64") for k in ("shape", "strides"))
+            tests.append(place.apply("cmpi", place, size, predicate="lt", signed=False))
+            offsets.append(place * stride)
+        base = Term(b, self.address["pointer"][0]).spread(tile).value
+        pointers = b.op("offset", base, reduce(Term.__add__, offsets).value)
+        mask = reduce(lambda x, y: x.apply("andi", x, y), tests)
+        return {"pointer": (pointers,), "mask": (mask.value,)}
