@@ -3,7 +3,7 @@ import itertools
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import assert_equal, define, wide
+from support import assert_equal, define, marked_lines, wide
 
 import gpulab as gl
 from gpulab import linalg
@@ -207,6 +207,102 @@ def test_a_tile_may_hold_a_batch(xp):
     ):
         with pytest.raises(gl.CompileError, match=words):
             call.replace(**change)()
+
+
+def padded_solve(a, b, l, x, n, N: ct.Constant[int]):
+    i = ct.bid(0)
+    factor = linalg.tile_cholesky(ct.load(a, (i, 0, 0), (2, N, N)), n=n)  # <-
+    ct.store(l, (i, 0, 0), factor)
+    ct.store(x, (i, 0), linalg.tile_cholesky_solve(factor, ct.load(b, (i, 0), (2, N)), n=n))
+
+
+@gl.kernel
+def with_constant_n(a, b, l, x, n: ct.Constant, N: ct.Constant[int]):
+    padded_solve(a, b, l, x, n, N)
+
+
+with_run_time_n = gl.kernel(padded_solve)
+
+
+def padded_call(kernel, a, n, size):
+    a, b = gl.asarray(a), gl.asarray(sides(*a.shape[:-1], dtype=a.dtype))
+    l, x = gl.xp.zeros((2, size, size), a.dtype), gl.xp.ones((2, size), a.dtype)
+    return kernel[1].bind(a, b, l, x, n, size)
+
+
+@pytest.mark.parametrize("kernel", [with_constant_n, with_run_time_n])
+@pytest.mark.parametrize(("n", "size", "dtype"), [(7, 8, "f4"), (1, 4, "f8"), (37, 64, "f8")])
+def test_only_the_leading_part_of_a_tile_is_read(xp, kernel, n, size, dtype):
+    a = matrices((2,), n, dtype)
+    call = padded_call(kernel, with_nan_above(a), n, size)
+    b = gl.to_numpy(call.args["b"])
+    l, x = np.tile(np.eye(size), (2, 1, 1)), np.zeros((2, size))
+    l[:, :n, :n], x[:, :n] = np.linalg.cholesky(a), np.linalg.solve(a, b[..., None])[..., 0]
+    assert gl.check(call, expect={"l": l, "x": x})  # this padding is undefined
+    with_nan = lambda v: np.pad(
+        v, [(0, 0)] + [(0, size - n)] * (v.ndim - 1), constant_values=np.nan
+    )
+    call.replace(a=xp.asarray(with_nan(a)), b=xp.asarray(with_nan(b)))()
+    np.testing.assert_allclose(wide(call.args["l"]), l, atol=1e-5)
+    np.testing.assert_allclose(wide(call.args["x"]), x, atol=1e-4)
+
+
+def test_a_failure_leaves_the_padding_and_the_other_matrix_alone(xp):
+    a = matrices((2,), 7, "f4")
+    a[1, 3, 3] = -1
+    (call := padded_call(with_run_time_n, a, 7, 8))()
+    l, x = wide(call.args["l"]), wide(call.args["x"])
+    assert np.isnan(l[1, 3:7, 3]).all() and np.isnan(x[1, :7]).all() and np.isfinite(x[0]).all()
+    assert_equal(l[:, 7], [np.eye(8)[7]] * 2)
+    assert_equal(x[:, 7], [0, 0])
+    call.replace(n=0)()
+    assert_equal(call.args["l"], [np.eye(8)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "n", "size", "words"),
+    [
+        (with_constant_n, 9, 8, "`n` is 9. Give a whole number from 0 to 8"),
+        (with_constant_n, -1, 8, "`n` is -1"),
+        (with_constant_n, 7.0, 8, "`n` is 7.0"),
+        (with_run_time_n, 7.0, 8, "`n` must be one integer, not a tile of float32"),
+        (with_constant_n, 7, 7, "Use 8; .* pass n=7 to each of linalg's tile functions"),
+    ],
+)
+def test_a_bad_side_is_refused_at_the_users_line(kernel, n, size, words):
+    with pytest.raises(gl.CompileError, match=words) as caught:
+        padded_call(kernel, matrices((2,), 7, "f4"), n, size)()
+    assert {caught.value.line} == marked_lines(with_run_time_n)
+
+
+@pytest.mark.parametrize("n", [-1, 9])
+def test_a_bad_side_at_run_time_fails_an_assertion(n):
+    with pytest.raises(gl.LaunchError, match="`n` must be from 0 to the side of the tile"):
+        padded_call(with_run_time_n, matrices((2,), 7, "f4"), n, 8)()
+
+
+@gl.kernel
+def triangular(t, b, x, lower: ct.Constant, n: ct.Constant, N: ct.Constant[int]):
+    l, sides = ct.load(t, (0, 0), (N, N)), ct.load(b, (0, 0), (N, 4))
+    ct.store(x, (0, 0), linalg.tile_solve_triangular(l, sides, lower=lower, n=n))
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize(("n", "size"), [(8, 8), (5, 8), (40, 64)])
+def test_a_triangular_solve_reads_one_triangle(xp, lower, n, size):
+    l, b = np.linalg.cholesky(matrices((), n, "f8")), sides(n, 3, dtype="f8")
+    t = with_nan_above(l) if lower else with_nan_above(l).T
+    arrays = xp.asarray(t), xp.asarray(b), xp.zeros((n, 3))
+    call = triangular[1].bind(*arrays, lower, n if n < size else None, size)
+    assert gl.check(call, expect={"x": np.linalg.solve(l if lower else l.T, b)})
+    with pytest.raises(gl.CompileError, match="`lower` must be a constant True or False"):
+        call.replace(lower="U")()
+
+
+def test_the_padded_tile_functions_compile_for_a_gpu():
+    for kernel in (with_constant_n, with_run_time_n):
+        call = padded_call(kernel, matrices((2,), 3, "f4"), 3, 4)
+        assert gl.inspect(call, arch="sm_90").spill_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Has cuTile turn a kernel into bytecode, and rewords its errors."""
 
 import io
+import os
 import re
 from collections.abc import Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cuda.tile as ct
@@ -16,6 +18,8 @@ _NOT_A_POWER_OF_TWO = re.compile(
     r"(?:of \w+ \(([-\d, ]+)\) is not a power of two)|(?:must be power of 2, got:? \(?([-\d, ]+))"
 )
 _ON_ARRAYS = re.compile(r"(cholesky(?:_solve|_graph)?)\(\) is not supported in tile code")
+_ON_TILES = {"tile_cholesky", "tile_cholesky_solve", "tile_solve_triangular"}
+_LINALG_FILE = os.path.join("gpulab", "linalg", "tiles.py")
 
 
 def definition_of(kernel: ct.kernel) -> Location:
@@ -37,7 +41,8 @@ def export(kernel: ct.kernel, constraints: Sequence[Any], symbol: str, arch: str
             bytecode_version=tileir.VERSION,
         )
     except ct.TileError as error:
-        raise CompileError(_reworded(error.message), _location(error.loc) or definition) from None
+        message = _reworded(error.message, cutile.function_of(kernel))
+        raise CompileError(message, _location(error.loc) or definition) from None
     except (OSError, AssertionError, SyntaxError) as error:
         # Under `python -c`, Python 3.13 gives the command as the source of any `exec`.
         if not isinstance(error, OSError) and definition.file != "<string>":
@@ -52,17 +57,41 @@ def export(kernel: ct.kernel, constraints: Sequence[Any], symbol: str, arch: str
 
 
 def _location(loc: Any) -> Location | None:
-    while loc is not None and (loc.filename is None or in_cutile(loc.filename)):
+    """The innermost line that is the user's."""
+    while loc is not None and (
+        loc.filename is None or in_cutile(loc.filename) or loc.filename.endswith(_LINALG_FILE)
+    ):
         loc = loc.call_site
     return None if loc is None else Location(loc.filename, loc.line)
 
 
-def _reworded(message: str) -> str:
+def _uses_linalg(value: Any, seen: set[int]) -> bool:
+    """Whether a frozen function, or a helper of it, names one of linalg's tile functions."""
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, ModuleType) and value.__name__.endswith("(frozen)"):
+        return any(_uses_linalg(each, seen) for each in vars(value).values())
+    if not isinstance(value, FunctionType):
+        return False
+    names = value.__code__.co_names
+    return not _ON_TILES.isdisjoint([value.__name__, *names]) or any(
+        _uses_linalg(value.__globals__.get(name), seen) for name in names
+    )
+
+
+def _reworded(message: str, function: FunctionType) -> str:
     if found := _NOT_A_POWER_OF_TWO.search(message):
         sizes = map(int, re.findall(r"-?\d+", found[1] or found[2]))
         size = next(n for n in sizes if n < 1 or n & (n - 1))
         better = 1 << max(size - 1, 0).bit_length()
-        return f"tile size {size} is not a power of two. Use {better}; the edge is padded for you."
+        advice = f"Use {better}; the edge is padded for you."
+        if size > 0 and _uses_linalg(function, set()):
+            advice += (
+                f" If {size} is the side of a matrix, also pass n={size} to each of linalg's tile "
+                "functions, or they read that padding and give NaN."
+            )
+        return f"tile size {size} is not a power of two. {advice}"
     message = re.sub(r"\s*Unknown location", "", message)
     if message.startswith("Internal error"):
         return (
