@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gpulab.measure.sweeping import sweep
     from gpulab.measure.timing import bench
     from gpulab.measure.tuning import tune
+    from gpulab.pytorch.defining import torch_op
     from gpulab.runtime.call import Call
     from gpulab.runtime.kernel import Kernel, kernel, launch
     from gpulab.runtime.transfer import asarray, to_numpy
@@ -61,6 +62,7 @@ _HOMES = {
     "get": "graphs.scheduler",
     "map_chunks": "chunks.mapping",
     "to_zarr": "chunks.writing",
+    "torch_op": "pytorch.defining",
 }
 
 __all__ = [
@@ -95,6 +97,7 @@ __all__ = [
     "sweep",
     "to_numpy",
     "to_zarr",
+    "torch_op",
     "tune",
 ]
 

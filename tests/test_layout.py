@@ -9,7 +9,7 @@ PACKAGE = ROOT / "gpulab"
 LAYERS = [
     "errors", "cpython", "forking", "events", "results", "cache", "tileir", "frontend", "runtime",
     "backends", "measure", "derive", "callbacks", "stats", "graphs", "linalg", "chunks", "examples",
-    "notebook", "cli",
+    "pytorch", "notebook", "cli",
 ]  # fmt: skip
 LEVELS = {name: level for level, name in enumerate(LAYERS)}
 NOTEBOOK_PACKAGES = {"IPython", "ipywidgets", "anywidget", "bokeh", "traitlets"}
@@ -83,6 +83,7 @@ def test_each_layer_imports_only_those_above_it():
         for module, lazily in imports(file):
             top, second, *_ = *module.split("."), ""
             assert top not in NOTEBOOK_PACKAGES or layer == "notebook", (file, module)
+            assert top != "torch" or layer == "pytorch", (file, module)
             if top == "gpulab" and second in LEVELS and not (lazily and second == "notebook"):
                 assert LEVELS[second] <= LEVELS[layer], (file, module)
 

@@ -43,6 +43,26 @@ def test_we_can_tell_when_a_call_would_be_traced():
     assert pytorch.unwatched(pytorch.is_watched)() is False
 
 
+def test_opcheck_calls_an_operator_through_its_wrapper():
+    double = torch.library.custom_op(
+        "gpulab_tests::double",
+        lambda xs: 2 * xs[0],
+        mutates_args=(),
+        schema="(Tensor[] xs) -> Tensor",
+    )
+    double.register_fake(lambda xs: torch.empty_like(xs[0]))
+    overload, seen = torch.ops.gpulab_tests.double.default, set()
+
+    class Wrapper(pytorch.operator_base()):
+        def __call__(self, *, x):
+            seen.add(type(x).__name__)
+            return overload([x])
+
+    torch.library.opcheck(Wrapper(overload), (), {"x": torch.ones(2)})
+    assert seen >= {"Tensor", "FunctionalTensor"}
+    assert overload([torch.ones(1)]) == 2  # the operator itself is as it was
+
+
 @pytest.mark.gpu
 def test_the_quick_way_to_the_current_stream():
     current = pytorch.current_stream(0)

@@ -96,7 +96,8 @@ def refuse_tracers() -> None:
     if jit_traces() or (proxies and proxies.get_proxy_mode()):
         tracer = "torch.jit.trace" if jit_traces() else "torch.export or make_fx"
         raise LaunchError(
-            f"{tracer} would leave this work out. Wrap it in a torch.library.custom_op."
+            f"{tracer} would leave this work out. Wrap it in a torch.library.custom_op, as "
+            "gl.torch_op does for a tile kernel."
         )
 
 
@@ -122,3 +123,25 @@ def uncompiled(function: F) -> F:
         return function(*args, **kwargs)
 
     return cast(F, breaks_graph(entry))
+
+
+@cache
+def operator_base() -> type:
+    """A base for a callable that puts its arguments into a custom operator's schema, and calls that.
+
+    `torch.library.opcheck` takes only PyTorch's own classes. It takes this for one, and checks the
+    operator through the callable, so with the arguments that the user knows.
+    """
+    theirs = _modules["torch"].library.CustomOpDef
+
+    def start(self: Any, overload: Any) -> None:
+        self._opoverload = object.__new__(type(overload))
+        vars(self._opoverload).update(vars(overload), _op=self)
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        raise LaunchError(
+            "An operator from gl.torch_op takes no more rules. Give it `outputs` and `backward`."
+        )
+
+    rules = {name: refuse for name in vars(theirs) if name.startswith(("register_", "set_"))}
+    return type("OperatorBase", (theirs,), {"__init__": start, **rules})

@@ -1,0 +1,191 @@
+"""Names an operator's arguments, has the user's function make its outputs, and binds the launch."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import combinations, islice
+from typing import Any
+
+import torch
+
+from gpulab.errors import CompileError, LaunchError
+from gpulab.measure.autotuned.launching import AutotunedLauncher
+from gpulab.pytorch.packing import Operands, unpack
+from gpulab.runtime.binding import map_leaves
+from gpulab.runtime.kernel import Launcher
+from gpulab.runtime.tile_call import TileCall
+
+_MAX_GUESSES = 1000
+
+
+class NotGiven(LaunchError, KeyError):
+    """`outputs` has asked for an argument that it doesn't have."""
+
+
+class Inputs(dict):
+    """What `outputs` gets."""
+
+    def __missing__(self, name: str) -> Any:
+        raise NotGiven(
+            f"`outputs` reads args[{name!r}], but the operator was given {_listed(self)}."
+        )
+
+
+class Forward:
+    """A kernel with its grid and its `outputs`."""
+
+    def __init__(self, launcher: Launcher | AutotunedLauncher, outputs: Callable[..., Any]) -> None:
+        self.launcher, self.make_outputs = launcher, outputs
+        self.kernel = launcher.kernel if isinstance(launcher, Launcher) else launcher.owner.kernel
+        parameters = inspect.signature(self.kernel.function).parameters.values()
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._output_names: dict[str, Sequence[str]] = {}  # for each form
+        self._tensor_names: dict[str, Sequence[str]] = {}
+
+    def inputs(self, packed: Operands) -> Inputs:
+        """The arguments that aren't outputs, by name, with the kernel's defaults."""
+        args, kwargs = unpack(packed)
+        if (names := self._output_names.get(packed.form)) is not None:
+            return self._named(args, kwargs, names)
+        inputs = self._named(args, kwargs, names := self._learn_names(args, kwargs))
+        if repeated := [name for name in names if name in kwargs]:
+            raise self._misfit(f"`{repeated[0]}` is made by `outputs`, so don't pass it", names)
+        if len(args) > len(free := self._free(kwargs, names)):
+            raise self._misfit(
+                f"it was given {len(args)} positional arguments, with {len(free)} left to fill",
+                names,
+            )
+        if missing := [p for p in self.kernel.parameters if p not in inputs and p not in names]:
+            raise self._misfit(f"`{missing[0]}` is neither given nor made by `outputs`", names)
+        self._output_names[packed.form] = names
+        return inputs
+
+    def output_names(self, packed: Operands) -> Sequence[str]:
+        if packed.form not in self._output_names:
+            self.inputs(packed)
+        return self._output_names[packed.form]
+
+    def tensor_names(self, packed: Operands) -> Sequence[str]:
+        """In the order of `packed.tensors`, as a Call names its arrays: `x`, `xs[0]`, `pair.left`."""
+        if packed.form not in self._tensor_names:
+            self.output_names(packed)  # so that `outputs` is never shown the marks
+            marks = [object() for _ in packed.tensors]  # one tensor may be given twice
+            found = leaves(self.inputs(packed._replace(tensors=marks)))
+            names = {id(leaf): name for name, leaf in found.items()}
+            self._tensor_names[packed.form] = [names[id(mark)] for mark in marks]
+        return self._tensor_names[packed.form]
+
+    def outputs(self, inputs: Inputs, packed: Operands) -> dict[str, Any]:
+        made = self._checked(self.make_outputs(Inputs(inputs)))
+        if list(made) != (names := self.output_names(packed)):
+            raise LaunchError(
+                f"`outputs` gave {_listed(names)} before, and now {_listed(made)}. It must always "
+                "give the same names, in one order."
+            )
+        return made
+
+    def call(self, args: Mapping[str, Any]) -> TileCall:
+        """With all the kernel's arguments. It is to be made at once, so its arrays aren't noted."""
+        launcher, values = self.launcher, tuple(map(args.__getitem__, self.kernel.parameters))
+        if isinstance(launcher, Launcher):
+            return TileCall(self.kernel, launcher.grid, values, False)
+        return launcher.owner.call_for(launcher.grid, values)
+
+    def run(self, packed: Operands) -> list[Any]:
+        outputs = self.outputs(inputs := self.inputs(packed), packed)
+        call = self.call(inputs | outputs)
+        _refuse_shared_memory(packed.tensors, outputs)
+        allowed = set(map(id, outputs.values()))
+        if any(id(call.owners[place]) not in allowed for place in call.prepare().written):
+            _refuse_written_inputs(call, outputs)
+        call.submit()
+        return list(outputs.values())
+
+    def fake(self, packed: Operands) -> list[Any]:
+        return list(self.outputs(self.inputs(packed), packed).values())
+
+    def _free(self, kwargs: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+        return [p for p in self.kernel.parameters if p not in kwargs and p not in names]
+
+    def _named(self, args: list[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Inputs:
+        defaults = {name: x for name, x in self.defaults.items() if name not in names}
+        return Inputs(defaults | dict(zip(self._free(kwargs, names), args, strict=False)) | kwargs)
+
+    def _learn_names(self, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
+        """Positional arguments skip the outputs, whose names only a call of `outputs` tells.
+
+        That call needs the arguments' names in turn. So it gets guesses, until one lets it finish.
+        """
+        if unknown := [name for name in kwargs if name not in self.kernel.parameters]:
+            raise self._misfit(f"it has no parameter `{unknown[0]}`", ())
+        errors: list[Exception] = []
+        for guess in islice(self._guesses(len(args), kwargs), _MAX_GUESSES):
+            try:
+                made = self.make_outputs(self._named(args, kwargs, guess))
+            except Exception as error:
+                errors.append(error)
+            else:
+                return list(self._checked(made))
+        # A wrong guess most often lacks a name, so another error is more likely the user's own.
+        raise next((error for error in errors if not isinstance(error, NotGiven)), errors[0])
+
+    def _guesses(self, count: int, kwargs: Mapping[str, Any]) -> Iterator[Sequence[str]]:
+        """The parameters that `count` positional arguments may skip. At first they skip none."""
+        yield ()
+        pairs = zip(self.kernel.parameters, self.kernel.annotations, strict=True)
+        free = self._free(kwargs, ())
+        arrays = [name for name, kind in pairs if name in free and not kind.constant]
+        for skipped in range(1, len(free) - count + 1):
+            yield from combinations(arrays, skipped)
+
+    def _checked(self, made: Any) -> dict[str, Any]:
+        if not isinstance(made, Mapping) or not made:
+            found = "an empty one" if isinstance(made, Mapping) else f"a {type(made).__name__}"
+            raise LaunchError(
+                '`outputs` must return a dict of tensors by name, as in {"out": '
+                f'torch.empty_like(args["x"])}}, not {found}.'
+            )
+        for name, tensor in made.items():
+            if name not in self.kernel.parameters:
+                raise self._misfit(f"`outputs` gives `{name}`, which is no parameter of it", ())
+            if not isinstance(tensor, torch.Tensor):
+                raise LaunchError(
+                    f"`outputs` gives a {type(tensor).__name__} for `{name}`. It must be a tensor."
+                )
+        return dict(made)
+
+    def _misfit(self, cause: str, names: Sequence[str]) -> LaunchError:
+        taken = ", ".join(p for p in self.kernel.parameters if p not in names)
+        return LaunchError(f"{self.kernel.__name__}({taken}): {cause}.")
+
+
+def leaves(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With lists, tuples and dataclasses taken apart."""
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        map_leaves(found.__setitem__, name, value)
+    return found
+
+
+def _refuse_shared_memory(tensors: Sequence[Any], outputs: Mapping[str, Any]) -> None:
+    taken = [tensor.untyped_storage() for tensor in tensors]
+    for name, tensor in outputs.items():
+        if (storage := tensor.untyped_storage()) in taken:
+            raise LaunchError(
+                f"The output `{name}` shares its memory with an argument or another output. An "
+                "operator returns new tensors: make each by itself, as with torch.empty_like."
+            )
+        taken.append(storage)
+
+
+def _refuse_written_inputs(call: TileCall, outputs: Mapping[str, Any]) -> None:
+    with suppress(CompileError):  # a kernel that our reader can't follow still runs on a GPU
+        if names := sorted({array.name for array in call.effects().written} - outputs.keys()):
+            raise LaunchError(
+                f"{call.kernel.__name__} writes `{names[0]}`, and an operator must leave its inputs "
+                f"alone. Have `outputs` make `{names[0]}`, or store to another array."
+            )
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(f"`{name}`" for name in names) or "nothing"

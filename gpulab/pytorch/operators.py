@@ -1,0 +1,82 @@
+"""Registers a kernel's forward and backward with PyTorch, as two custom operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gpulab.errors import LaunchError
+from gpulab.frontend import pytorch
+from gpulab.pytorch.backward import gradients
+from gpulab.pytorch.forward import Forward
+from gpulab.pytorch.naming import new_name
+from gpulab.pytorch.packing import SCHEMA, Operands, pack
+
+
+class TorchOp(pytorch.operator_base()):  # type: ignore[misc]
+    """What `gl.torch_op` returns. It takes the kernel's arguments, less its outputs."""
+
+    def __init__(self, launcher: Any, outputs: Callable, backward: Callable | None) -> None:
+        self._given = launcher, outputs, backward
+        forward = Forward(launcher, outputs)
+        self.__name__, self.__doc__ = forward.kernel.__name__, forward.kernel.__doc__
+        name = new_name(forward.kernel, outputs, backward is not None)
+        _register(name, forward, backward)
+        self._operator = getattr(torch.ops.gpulab, name).default
+        super().__init__(self._operator)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        packed = pack(args, kwargs)
+        for tensor in packed.tensors:
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # PyTorch would drop it
+                raise LaunchError(f"The operator {self.__name__} has no forward-mode derivative.")
+        results = self._operator(*packed)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __repr__(self) -> str:
+        return f"<TorchOp {self._operator.name()}>"
+
+    def __deepcopy__(self, memo: Any) -> "TorchOp":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
+        return TorchOp, self._given
+
+
+def _register(name: str, forward: Forward, own: Callable | None) -> None:
+    def define(name: str, schema: str, real: Callable, fake: Callable) -> Any:
+        operator = torch.library.custom_op(f"gpulab::{name}", real, mutates_args=(), schema=schema)
+        operator.register_fake(fake)
+        return operator
+
+    def save(ctx: Any, inputs: tuple, output: list[Any]) -> None:
+        tensors, *ctx.others = inputs
+        ctx.count = len(tensors)
+        ctx.save_for_backward(*tensors, *(output if own else ()))
+
+    def differentiate(ctx: Any, seeds: list[Any]) -> tuple:
+        saved, (needs, *others) = list(ctx.saved_tensors), ctx.needs_input_grad
+        wanted = [place for place, need in enumerate(needs) if need]
+        found = iter(back(saved[: ctx.count], *ctx.others, saved[ctx.count :], seeds, wanted))
+        # PyTorch takes an empty list of numbers for one of tensors, and wants a list for it.
+        nothing: list[Any] = [[] if isinstance(each, list) else None for each in others]
+        return [next(found) if need else None for need in needs], *nothing
+
+    def refuse(ctx: Any, seeds: list[Any]) -> None:
+        raise LaunchError(f"The operator {forward.kernel.__name__} has no second derivative.")
+
+    # The backward launches kernels, which can't be traced, so it is an operator too.
+    back = define(
+        f"{name}_backward",
+        f"({SCHEMA}, Tensor[] results, Tensor[] seeds, int[] wanted) -> Tensor[]",
+        lambda *given: gradients(forward, own, Operands(*given[:4]), *given[4:]),
+        lambda tensors, *rest: [tensors[i].new_empty(tensors[i].shape) for i in rest[-1]],
+    )
+    back.register_autograd(refuse)
+    define(
+        name,
+        f"({SCHEMA}) -> Tensor[]",
+        lambda *given: forward.run(Operands(*given)),
+        lambda *given: forward.fake(Operands(*given)),
+    ).register_autograd(differentiate, setup_context=save)
