@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -63,3 +64,13 @@ def test_the_mistakes_are_the_ones_that_the_text_describes(shell):
         ["mismatch"],
         ["hang"],
     ]
+
+
+def test_the_gradients_train_the_model_and_find_the_length_without_pytorch(shell, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    _, _, distance, source, checks, _, _, length, last = map(shell.ok, code_cells("11-gradients"))
+    assert distance.value < 1e-4
+    assert "atomic_add" in source.text and set(checks.value) == {True}
+    assert shell.ns["loss"] < 0.01
+    assert length.value == pytest.approx(1.5, abs=0.1)
+    assert "needs PyTorch" in last.text
