@@ -110,7 +110,9 @@ class Backward:
             raise LaunchError(f"The seeds go in a dict by name, as in {{{self.of[0]!r}: dy}}.")
         for name in seeds:
             if name not in self.of:
-                raise LaunchError(f"`{name}` can't have a seed. The outputs are {_listed(self.of)}.")
+                raise LaunchError(
+                    f"`{name}` can't have a seed. The outputs are {_listed(self.of)}."
+                )
         checked = {place: self._checked(place, seeds) for place in self._seeded}
         layout = self._layout({place: element for place, (_, element) in checked.items()})
         given = {place: seed for place, (seed, _) in checked.items()}
@@ -180,7 +182,9 @@ def _prepared(call: TileCall, wrt: Sequence[str] | None, of: Sequence[str] | Non
     data = [access for access in known if access.in_list or lists.isdisjoint(access.parameters)]
     written = {place for access in data if access.writes for place in access.parameters}
     read = {place for access in data if not access.writes for place in access.parameters}
-    outputs = _chosen("of", of, [x for x in floats if x.place in written], "a float array that it writes")
+    outputs = _chosen(
+        "of", of, [x for x in floats if x.place in written], "a float array that it writes"
+    )
     if not outputs:
         raise LaunchError(f"{spec.name} writes no float array, so it has no gradient.")
     # Refusals that name a line come before those of `wrt`.

@@ -165,7 +165,9 @@ def claim(array: Array, reaches: Sequence[Reach | None], numbers: Numbers) -> Cl
     return Claim(Sharing.ONCE, whole and len(cells) == count)
 
 
-def _cells(array: Array, reach: Reach, cell: tuple[int, ...], numbers: Numbers) -> Mapping[str, Any]:
+def _cells(
+    array: Array, reach: Reach, cell: tuple[int, ...], numbers: Numbers
+) -> Mapping[str, Any]:
     """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
     touch = reach.touch
     runs = Runs(numbers, touch.counters, touch.when)

@@ -50,7 +50,9 @@ class _Room(NamedTuple):
 
 def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
     """For an array, or for the items of a list."""
-    return list(map(function, given, *others)) if isinstance(given, list) else function(given, *others)
+    return (
+        list(map(function, given, *others)) if isinstance(given, list) else function(given, *others)
+    )
 
 
 class Pass:
@@ -70,14 +72,18 @@ class Pass:
         self.recipe = layout.choice.recipe
         self.twins = {twin.place: twin for twin in self.recipe.twins}
         self.arrays = {place: self._seed(place, seed) for place, seed in seeds.items()}
-        factors = (each for product in self.recipe.products for each in (product.left, product.right))
+        factors = (
+            each for product in self.recipe.products for each in (product.left, product.right)
+        )
         self.factors = Counter(factor.place for factor in factors)
         self.filled = set(self.twins)
         rooms = {place: self._gradient(place) for place in forward.wrt}
         self.arrays |= {place: each_of(room, lambda x: x.array) for place, room in rooms.items()}
         self.handed: dict[Product, Any] = {}
         if derived := layout.derived:
-            self.calls.append(derived.kernel[layout.grid].bind(*map(self._given, derived.parameters)))
+            self.calls.append(
+                derived.kernel[layout.grid].bind(*map(self._given, derived.parameters))
+            )
         for product in self.recipe.products:
             self._factors(product)
         self.gradients = {place: self._result(place, room) for place, room in rooms.items()}

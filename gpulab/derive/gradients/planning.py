@@ -49,7 +49,11 @@ class Planner:
         return layout
 
     def _made(
-        self, device: Device, numbers: Numbers, arrays: Mapping[int, Array], seeds: Mapping[int, str]
+        self,
+        device: Device,
+        numbers: Numbers,
+        arrays: Mapping[int, Array],
+        seeds: Mapping[int, str],
     ) -> Layout:
         choice = choose(self.forward, arrays, numbers, seeds)
         derived, grid, axis = self._derived(choice.recipe), numbers.grid, choice.recipe.axis
@@ -61,7 +65,10 @@ class Planner:
         wanted = min(max(_SMALL_TAPES // max(each, 1), FEWEST_PER_SM * sms), BLOCKS_PER_SM * sms)
         along = min(grid[axis], max(wanted * grid[axis] // math.prod(grid), 1))
         launched = (*grid[:axis], along, *grid[axis + 1 :])
-        total, room = each * math.prod(launched), device.memory_bytes() or psutil.virtual_memory().total
+        total, room = (
+            each * math.prod(launched),
+            device.memory_bytes() or psutil.virtual_memory().total,
+        )
         if total > room:
             loop, _ = max(sizes, key=sizes.__getitem__)
             raise LaunchError(

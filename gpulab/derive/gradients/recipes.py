@@ -64,9 +64,13 @@ def choose(
 
     def claims(ops: Sequence[Op]) -> dict[int, Claim]:
         places = dict.fromkeys(forward.places[op] for op in ops)
-        reaches = {p: [forward.reaches[op] for op in ops if forward.places[op] == p] for p in places}
+        reaches = {
+            p: [forward.reaches[op] for op in ops if forward.places[op] == p] for p in places
+        }
         unknown = Claim(Sharing.SHARED)
-        return {p: claim(arrays[p], reaches[p], numbers) if p in arrays else unknown for p in places}
+        return {
+            p: claim(arrays[p], reaches[p], numbers) if p in arrays else unknown for p in places
+        }
 
     stored = {forward.places[op] for op in forward.writes if op.kind is Kind.STORE}
     written = claims([op for op in forward.writes if forward.places[op] in stored])
@@ -137,6 +141,11 @@ def _is_fixed(activity: Activity, load: Op, axis: int) -> bool:
         return False
     for value in activity.flow.ancestors(address_inputs(load)).difference(body.parameters):
         op, block = facts.producer.get(value), facts.made(value, "get_tile_block_id")
-        if not op or op.regions or op.kind in Kind.MEMORY or (block and block.results[axis] is value):
+        if (
+            not op
+            or op.regions
+            or op.kind in Kind.MEMORY
+            or (block and block.results[axis] is value)
+        ):
             return False
     return True

@@ -90,14 +90,18 @@ class Reverser(Rewriter):
         number = self.facts.number(value)
         if not is_float(value):
             return self._value(value)
-        return self._value(value).cast(element) if number is None else constant(self, number, element)
+        return (
+            self._value(value).cast(element) if number is None else constant(self, number, element)
+        )
 
     # Sums of gradients.
 
     def _give(self, value: Value, term: Term | None) -> None:
         if term and (value in self.activity.values or value in self.sums.values()):
             term = term.cast(wide(value.type.element))
-            self.gradients[value] = self.gradients[value] + term if value in self.gradients else term
+            self.gradients[value] = (
+                self.gradients[value] + term if value in self.gradients else term
+            )
 
     def _of(self, value: Value) -> Term:
         return self.gradients.get(value) or constant(self, 0, wide(value.type.element))
@@ -279,7 +283,9 @@ class Reverser(Rewriter):
             return self._all(variables)
 
         def body(back: Value, *values: Value) -> Values:
-            return self._within(outer, values[:count], partial(work, Term(self, back), values[count:]))
+            return self._within(
+                outer, values[:count], partial(work, Term(self, back), values[count:])
+            )
 
         last = self._all([loop.results[slot] for slot in changing])
         zero, one = (self.constant(n, turns.element) for n in (0, 1))

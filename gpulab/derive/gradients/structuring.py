@@ -145,7 +145,9 @@ class _Structurer(Rewriter):
         turns = [exit.inputs for exit in exits_of(op) if exit.kind is Kind.CONTINUE]
         places = [i for i, v in enumerate(carried(op)) if any(turn[i] is not v for turn in turns)]
         if any(state[i].type.element == "ptr" for i in places):
-            raise refusal(op, "this loop changes an array variable. Slice or index it in each turn.")
+            raise refusal(
+                op, "this loop changes an array variable. Slice or index it in each turn."
+            )
 
         def moving(values: Values) -> Values:
             return [values[i] for i in places]

@@ -55,7 +55,9 @@ class Term:
 
     def permuted(self, order: Shape) -> "Term":
         ranked = self.ranked(len(order))
-        return ranked if order == tuple(sorted(order)) else ranked._made("permute", permutation=order)
+        return (
+            ranked if order == tuple(sorted(order)) else ranked._made("permute", permutation=order)
+        )
 
     def cast(self, element: str) -> "Term":
         """To a float type, or from one integer type to another."""

@@ -113,7 +113,9 @@ class Place:
                 first = index if view.sparse_axis is not None else index * view.steps[along]
                 place = first + lanes(b, tile, along, "i64")
             place = place.spread(tile)
-            size, stride = (Term(b, self.address[k][axis]).cast("i64") for k in ("shape", "strides"))
+            size, stride = (
+                Term(b, self.address[k][axis]).cast("i64") for k in ("shape", "strides")
+            )
             tests.append(place.apply("cmpi", place, size, predicate="lt", signed=False))
             offsets.append(place * stride)
         base = Term(b, self.address["pointer"][0]).spread(tile).value

@@ -133,9 +133,7 @@ def modulo_of(facts: Facts, result: Value) -> Op | None:
         (_FLOAT_MODULO, "remf", ("cmpf lt", "y", 0.0)),
     ):
         found: dict[str, Value] = {}
-        if facts.match(pattern, result, found) and facts.match(
-            (name, "x", "y"), found["r"], found
-        ):
+        if facts.match(pattern, result, found) and facts.match((name, "x", "y"), found["r"], found):
             divisor = facts.number(found["y"])
             folded = divisor is not None and facts.number(found["negative"]) == (divisor < 0)
             if folded or facts.match(is_negative, found["negative"], found):
