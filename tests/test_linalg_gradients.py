@@ -96,7 +96,8 @@ def test_it_matches_central_differences(xp, name, side, n, size, dtype):
 
 def test_the_backward_of_a_padded_solve_passes_the_checker_and_compiles_for_a_gpu():
     back, seeds, _ = problem("both", "a.shape[1]", 3, 4, "float32")
-    assert (calls := back.calls(seeds))
+    calls = back.calls(seeds)
+    assert calls
     for call in calls:
         assert gl.check(call).findings == ()
         assert gl.inspect(call, arch="sm_90").registers > 0

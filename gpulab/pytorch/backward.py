@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from gpulab.errors import LaunchError
-from gpulab.pytorch.forward import Forward, leaves
+from gpulab.pytorch.forward import OpKernel, leaves
 from gpulab.pytorch.packing import Operands
 
 
 def gradients(
-    forward: Forward,
+    forward: OpKernel,
     own: Callable[..., Any] | None,
     packed: Operands,
     results: Sequence[Any],
@@ -39,7 +39,11 @@ def gradients(
 
 
 def _derived(
-    forward: Forward, packed: Operands, seeds: dict[str, Any], wanted: Sequence[int], wrt: list[str]
+    forward: OpKernel,
+    packed: Operands,
+    seeds: dict[str, Any],
+    wanted: Sequence[int],
+    wrt: list[str],
 ) -> Mapping[str, Any]:
     from gpulab.derive.gradients import grad
 

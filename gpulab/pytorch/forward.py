@@ -31,7 +31,7 @@ class Inputs(dict):
         )
 
 
-class Forward:
+class OpKernel:
     """A kernel with its grid and its `outputs`."""
 
     def __init__(self, launcher: Launcher | AutotunedLauncher, outputs: Callable[..., Any]) -> None:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
 from gpulab.pytorch.backward import gradients
-from gpulab.pytorch.forward import Forward
+from gpulab.pytorch.forward import OpKernel
 from gpulab.pytorch.naming import new_name
 from gpulab.pytorch.packing import SCHEMA, Operands, pack
 
@@ -19,7 +19,7 @@ class TorchOp(pytorch.operator_base()):  # type: ignore[misc]
 
     def __init__(self, launcher: Any, outputs: Callable, backward: Callable | None) -> None:
         self._given = launcher, outputs, backward
-        forward = Forward(launcher, outputs)
+        forward = OpKernel(launcher, outputs)
         self.__name__, self.__doc__ = forward.kernel.__name__, forward.kernel.__doc__
         name = new_name(forward.kernel, outputs, backward is not None)
         _register(name, forward, backward)
@@ -44,7 +44,7 @@ class TorchOp(pytorch.operator_base()):  # type: ignore[misc]
         return TorchOp, self._given
 
 
-def _register(name: str, forward: Forward, own: Callable | None) -> None:
+def _register(name: str, forward: OpKernel, own: Callable | None) -> None:
     def define(name: str, schema: str, real: Callable, fake: Callable) -> Any:
         operator = torch.library.custom_op(f"gpulab::{name}", real, mutates_args=(), schema=schema)
         operator.register_fake(fake)

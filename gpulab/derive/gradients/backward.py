@@ -83,7 +83,7 @@ class Backward:
     @property
     def source(self) -> str:
         """The kernels as a module of plain cuTile, for seeds of the outputs' own dtypes."""
-        derived, products = self._usual.derived, self._usual.choice.recipe.products
+        derived, products = self._usual.derived, self._usual.decision.recipe.products
         head = derived.source if derived else "import cuda.tile as ct\n"
         return f"{head}\n\n{kernels.product_source()}" if products else head
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.parameters import Parameter
+from gpulab.derive.gradients.parameters import DerivedParameter
 from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.reversing import Reverser
 from gpulab.derive.source import kernel_from
@@ -31,7 +31,7 @@ _loaded = lru_cache(256)(kernel_from)
 class Derived(NamedTuple):
     kernel: Kernel
     source: str
-    parameters: Sequence[Parameter]
+    parameters: Sequence[DerivedParameter]
 
 
 def derive(forward: Forward, recipe: Recipe) -> Derived | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpulab.derive.gradients import refusals
 from gpulab.derive.gradients.activity import WRITES, Activity
 from gpulab.derive.gradients.lowering import lowered
-from gpulab.derive.gradients.ownership import Reach
+from gpulab.derive.gradients.ownership import Footprint
 from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
 from gpulab.tileir.counts import address_inputs, control_inputs
@@ -41,7 +41,8 @@ class Input(NamedTuple):
     place: int
 
     @property
-    def count(self) -> int:
+    def width(self) -> int:
+        """How many of the program's parameters it has."""
         return 1 if isinstance(self.spec, ScalarSpec) else 1 + extent_count(self.spec)
 
     @property
@@ -63,7 +64,7 @@ def inputs_of(spec: KernelSpec) -> Iterator[Input]:
         for name, leaf in leaves(*parameter):
             if not isinstance(leaf, ConstantSpec):
                 yield (found := Input(name, leaf, place))
-                place += found.count
+                place += found.width
 
 
 class Forward:
@@ -92,10 +93,12 @@ class Forward:
         self.writes = program.body.find(WRITES)
 
     @cached_property
-    def reaches(self) -> dict[Op, Reach | None]:
+    def footprints(self) -> dict[Op, Footprint | None]:
         loops = [{*op.walk()} for op in self.program.body.find(Kind.LOOP)]
         return {
-            op: Reach.of(touch, accesses(self.program)[op].tile, sum(op in each for each in loops))
+            op: Footprint.of(
+                touch, accesses(self.program)[op].tile, sum(op in each for each in loops)
+            )
             for op, touch in touches(self.program).items()
         }
 

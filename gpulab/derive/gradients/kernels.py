@@ -55,7 +55,7 @@ def product(
     band, within = ct.bid(0) // (8 * columns), ct.bid(0) % (8 * columns)
     height = min(8, rows - 8 * band)
     i, j = 8 * band + within % height, within // height
-    acc = ct.zeros((TM, TN), ct.float64 if FACTORS == ct.float64 else ct.float32)
+    acc = ct.zeros((TM, TN), ct.float64 if FACTORS is ct.float64 else ct.float32)
     for k in range(ct.cdiv(a.shape[-2 if FLIP_A else -1], TK)):
         x = matrix_tile(a, (i, k), (TM, TK), FLIP_A).astype(FACTORS)
         y = matrix_tile(b, (k, j), (TK, TN), FLIP_B).astype(FACTORS)
@@ -72,7 +72,7 @@ _SMALL, _LARGE = Kernel(product), Kernel(product, num_worker_warps=8)
 
 
 def product_source() -> str:
-    return "\n\n".join(map(inspect.getsource, (matrix_tile, _SMALL.function)))
+    return f"{inspect.getsource(matrix_tile)}\n\n{inspect.getsource(_SMALL.function)}"
 
 
 def product_grid(args: dict) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ class Sharing(Enum):
     SHARED = auto()  # or nothing is known
 
 
-class Claim(NamedTuple):
+class Ownership(NamedTuple):
     sharing: Sharing
     covers: bool = False  # every element is touched, once
 
@@ -28,7 +28,7 @@ class Unlisted(Exception):
     """A formula doesn't hold for this launch, or there is too much to list."""
 
 
-class Numbers(NamedTuple):
+class LaunchNumbers(NamedTuple):
     """Those of one launch. `parameters` has one for each of the program's own."""
 
     grid: tuple[int, ...]
@@ -45,7 +45,7 @@ class Runs:
     They are `exact` unless a condition has been passed over.
     """
 
-    def __init__(self, numbers: Numbers, counters: Iterable[Form], when: Iterable[Form] = ()):
+    def __init__(self, numbers: LaunchNumbers, counters: Iterable[Form], when: Iterable[Form] = ()):
         self.numbers, self.exact = numbers, True
         self._require_room(count := math.prod(numbers.grid))
         self.blocks = np.arange(count)
@@ -113,7 +113,7 @@ class Runs:
         return self._evaluated(form)
 
 
-def most_turns(counter: Form | None, numbers: Numbers) -> int | None:
+def most_turns(counter: Form | None, numbers: LaunchNumbers) -> int | None:
     """Of a loop, in any block. None if the data decides."""
     if counter is None:
         return None
@@ -125,7 +125,7 @@ def most_turns(counter: Form | None, numbers: Numbers) -> int | None:
         return None
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """What one op touches. `loops` counts those around it, with or without a formula."""
 
     touch: Touch
@@ -133,48 +133,54 @@ class Reach(NamedTuple):
     loops: int
 
     @staticmethod
-    def of(touch: object, tile: tuple[int, ...], loops: int) -> "Reach | None":
+    def of(touch: object, tile: tuple[int, ...], loops: int) -> "Footprint | None":
         """None unless it is a box of the whole array, with a lane for each element."""
         if not isinstance(touch, Touch) or touch.origin.terms or (box := touch.box()) is None:
             return None
         fits = math.prod(length for _, length in box) == math.prod(tile)
-        return Reach(touch, box, loops) if fits else None
+        return Footprint(touch, box, loops) if fits else None
 
 
-def claim(array: Array, reaches: Sequence[Reach | None], numbers: Numbers) -> Claim:
-    known = [reach for reach in reaches if reach and len(reach.box) == len(array.shape)]
-    if len(known) < len(reaches):
-        return Claim(Sharing.SHARED)
+def ownership_of(
+    array: Array, footprints: Sequence[Footprint | None], numbers: LaunchNumbers
+) -> Ownership:
+    known = [
+        footprint
+        for footprint in footprints
+        if footprint and len(footprint.box) == len(array.shape)
+    ]
+    if len(known) < len(footprints):
+        return Ownership(Sharing.SHARED)
     if not known or not array.size:
-        return Claim(Sharing.ONCE, not array.size)
-    tiles = {tuple(length for _, length in reach.box) for reach in known}
+        return Ownership(Sharing.ONCE, not array.size)
+    tiles = {tuple(length for _, length in footprint.box) for footprint in known}
     cell = tuple(map(max, zip(*tiles, strict=True)))
     try:
-        listed = [_cells(array, reach, cell, numbers) for reach in known]
+        listed = [_cells(array, footprint, cell, numbers) for footprint in known]
     except Unlisted:
-        return Claim(Sharing.SHARED)
+        return Ownership(Sharing.SHARED)
     cells, blocks = (np.concatenate([each[key] for each in listed]) for key in ("cells", "blocks"))
     order = np.argsort(cells, kind="stable")
     again = np.diff(cells[order]) == 0
     if np.diff(blocks[order])[again].any():
-        return Claim(Sharing.SHARED)
-    if again.any() or any(len(reach.touch.counters) < reach.loops for reach in known):
-        return Claim(Sharing.BLOCK)
+        return Ownership(Sharing.SHARED)
+    if again.any() or any(len(footprint.touch.counters) < footprint.loops for footprint in known):
+        return Ownership(Sharing.BLOCK)
     count = math.prod(-(-n // length) for n, length in zip(array.shape, cell, strict=True))
     whole = len(tiles) == 1 and all(each["whole"] for each in listed)
-    return Claim(Sharing.ONCE, whole and len(cells) == count)
+    return Ownership(Sharing.ONCE, whole and len(cells) == count)
 
 
 def _cells(
-    array: Array, reach: Reach, cell: tuple[int, ...], numbers: Numbers
+    array: Array, footprint: Footprint, cell: tuple[int, ...], numbers: LaunchNumbers
 ) -> Mapping[str, Any]:
     """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
-    touch = reach.touch
+    touch = footprint.touch
     runs = Runs(numbers, touch.counters, touch.when)
     runs.require(touch.origin)
     cells, inside = np.zeros_like(runs.blocks), np.ones(len(runs.blocks), bool)
     whole = touch.exact and runs.exact
-    axes = zip(touch.axes, reach.box, cell, array.shape, array.strides, strict=True)
+    axes = zip(touch.axes, footprint.box, cell, array.shape, array.strides, strict=True)
     for axis, (first, length), width, size, stride in axes:
         runs.require(axis.position)
         start = runs.of(Form(first.terms))

@@ -21,7 +21,7 @@ Role = Literal["argument", "twin", "blocks", "tape", "product"]
 
 
 @dataclass(frozen=True, eq=False)
-class Parameter:
+class DerivedParameter:
     """`key` is an input's place, a tape's loop and variable, or a product."""
 
     name: str
@@ -52,10 +52,10 @@ def product_type(product: Product) -> str:
     return stored_type(factor_type(product.op.inputs[0].type.element))
 
 
-class Parameters:
+class DerivedParameters:
     def __init__(self, b: Rewriter, forward: Forward, recipe: Recipe) -> None:
         self.b, self.forward = b, forward
-        self.all: dict[tuple[Role, Any], Parameter] = {}
+        self.all: dict[tuple[Role, Any], DerivedParameter] = {}
         for place, each in forward.inputs.items():
             old = self._own(each)
             new = [b.parameter(value.type.element) for value in old]
@@ -67,13 +67,13 @@ class Parameters:
         self._note("blocks", "blocks", None, ScalarSpec("int32"), [self.blocks])
 
     def _own(self, given: Input) -> tuple[Value, ...]:
-        return self.forward.program.body.parameters[given.place : given.place + given.count]
+        return self.forward.program.body.parameters[given.place : given.place + given.width]
 
     def _note(self, name: str, role: Role, key: Any, spec: Any, values: list[Value]) -> None:
         name = re.sub(r"\W+", "_", name).rstrip("_") or "_"
         while any(name == each.name for each in self.all.values()):
             name += "_"
-        self.all[role, key] = Parameter(name, role, key, spec, tuple(values))
+        self.all[role, key] = DerivedParameter(name, role, key, spec, tuple(values))
 
     def _twin(self, given: Input, element: str) -> None:
         name, spec = f"d_{given.name}", given.spec
@@ -106,8 +106,10 @@ class Parameters:
         self.b.emit("atomic_rmw_tko", first, d.value, order="relaxed", scope="device", mode="addf")
 
     def save_for(self, product: Product, d: Term) -> None:
-        element, rank, b = product_type(product), len(product.index), self.b
-        index = [b.constant(i, "i32") if isinstance(i, int) else b.new[i] for i in product.index]
+        element, rank, b = product_type(product), len(product.tile_index), self.b
+        index = [
+            b.constant(i, "i32") if isinstance(i, int) else b.new[i] for i in product.tile_index
+        ]
         name = (product.op.attrs.get("names") or (None,))[0] or "product"
         array = self._array(f"d_{name}", "product", product, element, rank)
         tile = d.cast(element).spread(product.op.type.shape)

@@ -12,9 +12,9 @@ from gpulab.derive.gradients import kernels
 from gpulab.derive.gradients.deriving import Derived
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import Sharing
-from gpulab.derive.gradients.parameters import Parameter, product_type, tape_type
+from gpulab.derive.gradients.parameters import DerivedParameter, product_type, tape_type
 from gpulab.derive.gradients.products import Product
-from gpulab.derive.gradients.recipes import Choice, result_type
+from gpulab.derive.gradients.recipes import Decision, result_type
 from gpulab.derive.gradients.rules import factor_type
 from gpulab.derive.gradients.terms import wide
 from gpulab.runtime.arrays import Argument, Array, named_dtype
@@ -34,7 +34,7 @@ def sms_of(device: Device) -> int:
 class Layout(NamedTuple):
     """All of a backward pass that holds for any arrays of the same shapes and strides."""
 
-    choice: Choice
+    decision: Decision
     derived: Derived | None
     grid: tuple[int, ...]
     blocks: int  # of the forward, along the axis on which a block takes many
@@ -69,7 +69,7 @@ class Pass:
         self.forward, self.layout, self.arguments = forward, layout, arguments
         self.device, self.like = first.device, first.owner
         self.calls: list[Call] = []
-        self.recipe = layout.choice.recipe
+        self.recipe = layout.decision.recipe
         self.twins = {twin.place: twin for twin in self.recipe.twins}
         self.arrays = {place: self._seed(place, seed) for place, seed in seeds.items()}
         factors = (
@@ -137,7 +137,9 @@ class Pass:
         return wide(element) if self.factors[place] > 1 else result_type(element)
 
     def _gradient(self, place: int) -> Any:
-        whole = place in self.layout.choice.covered if place in self.twins else self.factors[place]
+        whole = (
+            place in self.layout.decision.covered if place in self.twins else self.factors[place]
+        )
         room = lambda like: self._room(like, self._type(place), None if whole else 0)
         return each_of(self.arguments[place], room)
 
@@ -153,7 +155,7 @@ class Pass:
 
         return each_of(self.arguments[place], finished, room)
 
-    def _given(self, parameter: Parameter) -> Any:
+    def _given(self, parameter: DerivedParameter) -> Any:
         key = parameter.key
         match parameter.role:
             case "argument":
@@ -161,7 +163,7 @@ class Pass:
             case "twin":
                 return self.arrays[key]
             case "tape":
-                type, turns = tape_type(*key), max(self.layout.choice.turns[key[0]], 1)
+                type, turns = tape_type(*key), max(self.layout.decision.turns[key[0]], 1)
                 return self._empty((math.prod(self.layout.grid), turns, *type.shape), type.element)
             case "product":
                 self.handed[key] = self._empty(key.shape(self.arguments), product_type(key))

@@ -9,7 +9,7 @@ import psutil
 
 from gpulab.derive.gradients.deriving import derive
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import Numbers
+from gpulab.derive.gradients.ownership import LaunchNumbers
 from gpulab.derive.gradients.parameters import tape_bytes
 from gpulab.derive.gradients.passes import Layout, sms_of
 from gpulab.derive.gradients.recipes import choose
@@ -38,7 +38,7 @@ class Planner:
         seeds: Mapping[int, str],
     ) -> Layout:
         """`seeds` has each one's type."""
-        numbers = Numbers(grid, [n for each in arguments.values() for n in _numbers(each)])
+        numbers = LaunchNumbers(grid, [n for each in arguments.values() for n in _numbers(each)])
         arrays = {place: x for place, x in arguments.items() if isinstance(x, Array)}
         steering = (numbers.parameters[place] for place in self.forward.steering)
         key = device, grid, *seeds.items(), *steering, *(x.shape for x in arrays.values())
@@ -51,16 +51,16 @@ class Planner:
     def _made(
         self,
         device: Device,
-        numbers: Numbers,
+        numbers: LaunchNumbers,
         arrays: Mapping[int, Array],
         seeds: Mapping[int, str],
     ) -> Layout:
-        choice = choose(self.forward, arrays, numbers, seeds)
-        derived, grid, axis = self._derived(choice.recipe), numbers.grid, choice.recipe.axis
+        decision = choose(self.forward, arrays, numbers, seeds)
+        derived, grid, axis = self._derived(decision.recipe), numbers.grid, decision.recipe.axis
         if derived is None or axis is None or 0 in grid:
-            return Layout(choice, derived, grid, 0, 0)
+            return Layout(decision, derived, grid, 0, 0)
         tapes = [parameter.key for parameter in derived.parameters if parameter.role == "tape"]
-        sizes = {tape: tape_bytes(*tape) * max(choice.turns[tape[0]], 1) for tape in tapes}
+        sizes = {tape: tape_bytes(*tape) * max(decision.turns[tape[0]], 1) for tape in tapes}
         each, sms = sum(sizes.values()), sms_of(device)
         wanted = min(max(_SMALL_TAPES // max(each, 1), FEWEST_PER_SM * sms), BLOCKS_PER_SM * sms)
         along = min(grid[axis], max(wanted * grid[axis] // math.prod(grid), 1))
@@ -72,13 +72,13 @@ class Planner:
         if total > room:
             loop, _ = max(sizes, key=sizes.__getitem__)
             raise LaunchError(
-                f"The gradient must save this loop's variables for {choice.turns[loop]:,} turns in "
+                f"The gradient must save this loop's variables for {decision.turns[loop]:,} turns in "
                 f"each of {math.prod(launched):,} blocks. That takes {total / 2**30:,.1f} GiB, and "
                 f"{device.place} has {room / 2**30:,.1f}. Split the loop over several launches, or "
                 "use smaller tiles.",
                 loop.location,
             )
-        return Layout(choice, derived, launched, grid[axis], total)
+        return Layout(decision, derived, launched, grid[axis], total)
 
 
 def _numbers(argument: Argument) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.derive.gradients.activity import Activity, last_values
-from gpulab.derive.gradients.ownership import Numbers, Reach, Runs, Unlisted
+from gpulab.derive.gradients.ownership import Footprint, LaunchNumbers, Runs, Unlisted
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import BITS, Op, Value
@@ -20,15 +20,16 @@ from gpulab.tileir.printer.arrays import Number
 
 
 class Factor(NamedTuple):
-    """An access to tiles of the array at `place`. `index` is a batch's, the row's and the column's.
+    """An access to tiles of the array at `place`.
 
-    Rows and columns are those of the product. It is `flipped` if the array has them the other way.
+    `tile_index` is a batch's, the row's and the column's. Rows and columns are those of the product.
+    It is `flipped` if the array has them the other way.
     """
 
     op: Op
     place: int
     flipped: bool
-    index: tuple[Number, ...]
+    tile_index: tuple[Number, ...]
 
     def oriented(self, by_axis: Sequence) -> tuple:
         return (*by_axis[:-2], *by_axis[-2:][:: -1 if self.flipped else 1])
@@ -45,8 +46,8 @@ class Product(NamedTuple):
     store: Factor | None
 
     @property
-    def index(self) -> tuple[Number, ...]:
-        return (*self.left.index[:-1], self.right.index[-1])
+    def tile_index(self) -> tuple[Number, ...]:
+        return (*self.left.tile_index[:-1], self.right.tile_index[-1])
 
     def shape(self, arrays: Mapping[int, Array]) -> tuple[int, ...]:
         left, right = (each.oriented(arrays[each.place].shape) for each in (self.left, self.right))
@@ -67,12 +68,12 @@ def find_products(activity: Activity) -> Iterator[Product]:
                 continue
             product = Product(op, loop, slot, left, right, _stored(activity, loop, slot))
             if (
-                left.index[-1] is right.index[-2] is body.parameters[0]
-                and left.index[:-2] == right.index[:-2]
-                and inside.isdisjoint(product.index)
+                left.tile_index[-1] is right.tile_index[-2] is body.parameters[0]
+                and left.tile_index[:-2] == right.tile_index[:-2]
+                and inside.isdisjoint(product.tile_index)
                 and {left.op, right.op} <= {*body.ops}
             ):
-                in_place = product.store and product.store.index == product.index
+                in_place = product.store and product.store.tile_index == product.tile_index
                 yield product if in_place else product._replace(store=None)
 
 
@@ -130,19 +131,19 @@ def _factor(activity: Activity, op: Op, flipped: bool) -> Factor | None:
         return None
     index = [activity.facts.plain(op.operands["index"][view.order.index(a)]) for a in range(rank)]
     factor = Factor(op, parameters.index(pointer), flipped ^ (long[0] > long[1]), ())
-    return factor._replace(index=factor.oriented(index))
+    return factor._replace(tile_index=factor.oriented(index))
 
 
 def is_whole(
     product: Product,
-    reaches: Mapping[Op, Reach | None],
+    footprints: Mapping[Op, Footprint | None],
     arrays: Mapping[int, Array],
-    numbers: Numbers,
+    numbers: LaunchNumbers,
 ) -> bool:
     """Whether this launch makes every tile of the product, once and over the whole inner axis."""
     factors = product.left, product.right
     left, right = (factor.oriented(arrays[factor.place].shape) for factor in factors)
-    first, second = (reaches[factor.op] for factor in factors)
+    first, second = (footprints[factor.op] for factor in factors)
     if not (first and second and first.touch.exact and 0 not in left + right):
         return False
     if left[:-2] != right[:-2] or left[-1] != right[-2]:
@@ -154,7 +155,7 @@ def is_whole(
         runs = Runs(numbers, first.touch.counters[:-1], first.touch.when)
         turns = runs.turns(first.touch.counters[-1])
         tiles = [runs.of(start) // n for start, n in box]
-        uncut = all(is_uncut(reaches[each.op], arrays[each.place], runs) for each in factors)
+        uncut = all(is_uncut(footprints[each.op], arrays[each.place], runs) for each in factors)
         listed = np.ravel_multi_index(tiles, counts)
     except (Unlisted, ValueError):  # the latter for a tile outside the product
         return False
@@ -162,9 +163,9 @@ def is_whole(
     return runs.exact and uncut and complete and bool((turns == -(-left[-1] // rows[-1][1])).all())
 
 
-def is_uncut(reach: Reach | None, array: Array, runs: Runs) -> bool:
+def is_uncut(footprint: Footprint | None, array: Array, runs: Runs) -> bool:
     """Whether the access sees the array with its own shape and strides."""
-    axes = reach.touch.axes if reach else ()
+    axes = footprint.touch.axes if footprint else ()
     return len(axes) == len(array.shape) and all(
         axis.size and (runs.of(axis.size) == size).all() and (runs.of(axis.stride) == stride).all()
         for axis, size, stride in zip(axes, array.shape, array.strides, strict=True)

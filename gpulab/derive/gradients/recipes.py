@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from gpulab.derive.gradients.activity import Activity
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import Claim, Numbers, Sharing, claim, most_turns
+from gpulab.derive.gradients.ownership import (
+    LaunchNumbers,
+    Ownership,
+    Sharing,
+    most_turns,
+    ownership_of,
+)
 from gpulab.derive.gradients.products import Product, is_whole
 from gpulab.derive.gradients.terms import wide
 from gpulab.runtime.arrays import Array
@@ -44,7 +50,7 @@ class Recipe:
     rings: tuple[Op, ...]
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     """`covered` gradients are written whole by the derived kernel, and `turns` are those to save."""
 
     recipe: Recipe
@@ -58,22 +64,23 @@ def result_type(element: str) -> str:
 
 
 def choose(
-    forward: Forward, arrays: Mapping[int, Array], numbers: Numbers, seeds: Mapping[int, str]
-) -> Choice:
+    forward: Forward, arrays: Mapping[int, Array], numbers: LaunchNumbers, seeds: Mapping[int, str]
+) -> Decision:
     """`arrays` lacks the lists, and `seeds` has each seed's type."""
 
-    def claims(ops: Sequence[Op]) -> dict[int, Claim]:
+    def owners(ops: Sequence[Op]) -> dict[int, Ownership]:
         places = dict.fromkeys(forward.places[op] for op in ops)
-        reaches = {
-            p: [forward.reaches[op] for op in ops if forward.places[op] == p] for p in places
+        footprints = {
+            p: [forward.footprints[op] for op in ops if forward.places[op] == p] for p in places
         }
-        unknown = Claim(Sharing.SHARED)
+        unknown = Ownership(Sharing.SHARED)
         return {
-            p: claim(arrays[p], reaches[p], numbers) if p in arrays else unknown for p in places
+            p: ownership_of(arrays[p], footprints[p], numbers) if p in arrays else unknown
+            for p in places
         }
 
     stored = {forward.places[op] for op in forward.writes if op.kind is Kind.STORE}
-    written = claims([op for op in forward.writes if forward.places[op] in stored])
+    written = owners([op for op in forward.writes if forward.places[op] in stored])
     twins = []
     for place in dict.fromkeys(forward.places[op] for op in forward.writes):
         sharing = written[place].sharing if place in written else Sharing.ONCE
@@ -82,14 +89,14 @@ def choose(
 
     products = []
     for product in forward.products:
-        if is_whole(product, forward.reaches, arrays, numbers):
+        if is_whole(product, forward.footprints, arrays, numbers):
             out = product.store
             plain = out and written[out.place].covers and not out.flipped
             same = out and plain and arrays[out.place].shape == product.shape(arrays)
             products.append(product if same else product._replace(store=None))
     activity = Activity(forward.program, forward.wrt, [product.op for product in products])
 
-    read = claims(activity.loads)
+    read = owners(activity.loads)
     factors = {factor.place for product in products for factor in (product.left, product.right)}
     for place, (sharing, _) in read.items():
         final = sharing is Sharing.ONCE and place not in factors
@@ -122,7 +129,7 @@ def choose(
         tuple(loop for loop in taped if turns[loop] is None),
     )
     covered = frozenset(place for place, each in read.items() if each.covers)
-    return Choice(recipe, covered, {loop: RING if n is None else n for loop, n in turns.items()})
+    return Decision(recipe, covered, {loop: RING if n is None else n for loop, n in turns.items()})
 
 
 def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tuple[int, list[Op]]:

@@ -7,11 +7,11 @@ from gpulab.derive.gradients import rules
 from gpulab.derive.gradients.activity import WRITES, Activity, last_values
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import Sharing
-from gpulab.derive.gradients.parameters import Parameters
+from gpulab.derive.gradients.parameters import DerivedParameters
 from gpulab.derive.gradients.recipes import RING, Recipe
 from gpulab.derive.gradients.structuring import zeros
 from gpulab.derive.gradients.terms import Term, constant, is_float, wide
-from gpulab.derive.gradients.twins import Place
+from gpulab.derive.gradients.twins import TwinAccess
 from gpulab.tileir.counts import address_inputs
 from gpulab.tileir.dataflow import carried, initial
 from gpulab.tileir.ir import Op, Region, TileType, Value
@@ -35,7 +35,7 @@ class Reverser(Rewriter):
         self.sums = {op: Value(-1, op.type) for op in recipe.deferred}
         self.makers: dict[Value, Op] = {}
         self.grid: dict[str, Value] = {}  # what stands for the forward's block, and for their count
-        self.given = Parameters(self, forward, recipe)
+        self.given = DerivedParameters(self, forward, recipe)
         self._kernel()
 
     def add(self, op: Op, types: Iterable[TileType]) -> tuple[Value, ...]:
@@ -179,16 +179,16 @@ class Reverser(Rewriter):
         op = self.facts.producer.get(factor)
         while op and op.kind in Kind.SHAPE | Kind.CAST and len(op.inputs) == 1:
             op = self.facts.producer.get(op.inputs[0])
-        if not op or op.kind is not Kind.LOAD or getattr(op.attrs.get("view"), "padding", 0):
+        if not op or op.kind is not Kind.LOAD or getattr(op.attrs.get("view"), "padding", None):
             return True
         later = map(self.facts.producer.get, self.activity.descendants(product.results))
         return any(op and op.kind is Kind.SELECT for op in later)
 
-    def _place(self, op: Op) -> Place:
+    def _place(self, op: Op) -> TwinAccess:
         place = self.forward.places[op]
         table = isinstance(self.forward.inputs[place].spec, ListSpec)
         twin, element = self.given.twin(place), self.twins[place].element
-        return Place(self, self.activity.flow, op, twin, element, table)
+        return TwinAccess(self, self.activity.flow, op, twin, element, table)
 
     def _seed(self, op: Op) -> Term:
         """A store spends it, so that an earlier store to those elements gets none."""

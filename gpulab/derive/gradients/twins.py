@@ -14,7 +14,7 @@ from gpulab.tileir.rewriting import Rewriter
 _RELAXED = {"order": "relaxed", "scope": "device"}
 
 
-class Place:
+class TwinAccess:
     """The elements of the twin where `op` touches the array.
 
     `twin` has the twin's parameter for each of the array's. A list's items come from a `table`.
@@ -33,6 +33,7 @@ class Place:
         self._moved = dict(twin)
         self._tables = set(twin) if table else set()
         keys = (key for key in ("shape", "strides", "mask", "pointer") if key in op.operands)
+        self.address: dict[str, tuple[Value, ...]]
         self.address = {key: tuple(map(self._move, op.operands[key])) for key in keys}
         self.view: ViewType | None = None
         if view := op.attrs.get("view"):
@@ -79,7 +80,8 @@ class Place:
             self._atomic("addf", term)
             return
         back = tuple(map(view.order.index, range(len(view.tile))))
-        tile, index = (tuple(each[i] for i in back) for each in (view.tile, self.address["index"]))
+        tile = tuple(view.tile[axis] for axis in back)
+        index = tuple(self.address["index"][axis] for axis in back)
         value = Term(self.b, self._whole(term)).permuted(back).value
         upright = replace(view, tile=tile, steps=tile, order=tuple(sorted(back)))
         attrs = _RELAXED | {"mode": "addf", "view": upright, "inbounds": (False,) * len(tile)}
