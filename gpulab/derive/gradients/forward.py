@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpulab.derive.gradients import refusals
 from gpulab.derive.gradients.activity import WRITES, Activity
 from gpulab.derive.gradients.lowering import lowered
-from gpulab.derive.gradients.ownership import Footprint
+from gpulab.derive.gradients.ownership import Coverage
 from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
 from gpulab.tileir.counts import address_inputs, control_inputs
@@ -93,10 +93,10 @@ class Forward:
         self.writes = program.body.find(WRITES)
 
     @cached_property
-    def footprints(self) -> dict[Op, Footprint | None]:
+    def coverages(self) -> dict[Op, Coverage | None]:
         loops = [{*op.walk()} for op in self.program.body.find(Kind.LOOP)]
         return {
-            op: Footprint.of(
+            op: Coverage.of(
                 touch, accesses(self.program)[op].tile, sum(op in each for each in loops)
             )
             for op, touch in touches(self.program).items()

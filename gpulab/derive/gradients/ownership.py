@@ -125,7 +125,7 @@ def most_turns(counter: Form | None, numbers: LaunchNumbers) -> int | None:
         return None
 
 
-class Footprint(NamedTuple):
+class Coverage(NamedTuple):
     """What one op touches. `loops` counts those around it, with or without a formula."""
 
     touch: Touch
@@ -133,30 +133,28 @@ class Footprint(NamedTuple):
     loops: int
 
     @staticmethod
-    def of(touch: object, tile: tuple[int, ...], loops: int) -> "Footprint | None":
+    def of(touch: object, tile: tuple[int, ...], loops: int) -> "Coverage | None":
         """None unless it is a box of the whole array, with a lane for each element."""
         if not isinstance(touch, Touch) or touch.origin.terms or (box := touch.box()) is None:
             return None
         fits = math.prod(length for _, length in box) == math.prod(tile)
-        return Footprint(touch, box, loops) if fits else None
+        return Coverage(touch, box, loops) if fits else None
 
 
 def ownership_of(
-    array: Array, footprints: Sequence[Footprint | None], numbers: LaunchNumbers
+    array: Array, coverages: Sequence[Coverage | None], numbers: LaunchNumbers
 ) -> Ownership:
     known = [
-        footprint
-        for footprint in footprints
-        if footprint and len(footprint.box) == len(array.shape)
+        coverage for coverage in coverages if coverage and len(coverage.box) == len(array.shape)
     ]
-    if len(known) < len(footprints):
+    if len(known) < len(coverages):
         return Ownership(Sharing.SHARED)
     if not known or not array.size:
         return Ownership(Sharing.ONCE, not array.size)
-    tiles = {tuple(length for _, length in footprint.box) for footprint in known}
+    tiles = {tuple(length for _, length in coverage.box) for coverage in known}
     cell = tuple(map(max, zip(*tiles, strict=True)))
     try:
-        listed = [_cells(array, footprint, cell, numbers) for footprint in known]
+        listed = [_cells(array, coverage, cell, numbers) for coverage in known]
     except Unlisted:
         return Ownership(Sharing.SHARED)
     cells, blocks = (np.concatenate([each[key] for each in listed]) for key in ("cells", "blocks"))
@@ -164,7 +162,7 @@ def ownership_of(
     again = np.diff(cells[order]) == 0
     if np.diff(blocks[order])[again].any():
         return Ownership(Sharing.SHARED)
-    if again.any() or any(len(footprint.touch.counters) < footprint.loops for footprint in known):
+    if again.any() or any(len(coverage.touch.counters) < coverage.loops for coverage in known):
         return Ownership(Sharing.BLOCK)
     count = math.prod(-(-n // length) for n, length in zip(array.shape, cell, strict=True))
     whole = len(tiles) == 1 and all(each["whole"] for each in listed)
@@ -172,15 +170,15 @@ def ownership_of(
 
 
 def _cells(
-    array: Array, footprint: Footprint, cell: tuple[int, ...], numbers: LaunchNumbers
+    array: Array, coverage: Coverage, cell: tuple[int, ...], numbers: LaunchNumbers
 ) -> Mapping[str, Any]:
     """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
-    touch = footprint.touch
+    touch = coverage.touch
     runs = Runs(numbers, touch.counters, touch.when)
     runs.require(touch.origin)
     cells, inside = np.zeros_like(runs.blocks), np.ones(len(runs.blocks), bool)
     whole = touch.exact and runs.exact
-    axes = zip(touch.axes, footprint.box, cell, array.shape, array.strides, strict=True)
+    axes = zip(touch.axes, coverage.box, cell, array.shape, array.strides, strict=True)
     for axis, (first, length), width, size, stride in axes:
         runs.require(axis.position)
         start = runs.of(Form(first.terms))

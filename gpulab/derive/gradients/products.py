@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.derive.gradients.activity import Activity, last_values
-from gpulab.derive.gradients.ownership import Footprint, LaunchNumbers, Runs, Unlisted
+from gpulab.derive.gradients.ownership import Coverage, LaunchNumbers, Runs, Unlisted
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import BITS, Op, Value
@@ -136,14 +136,14 @@ def _factor(activity: Activity, op: Op, flipped: bool) -> Factor | None:
 
 def is_whole(
     product: Product,
-    footprints: Mapping[Op, Footprint | None],
+    coverages: Mapping[Op, Coverage | None],
     arrays: Mapping[int, Array],
     numbers: LaunchNumbers,
 ) -> bool:
     """Whether this launch makes every tile of the product, once and over the whole inner axis."""
     factors = product.left, product.right
     left, right = (factor.oriented(arrays[factor.place].shape) for factor in factors)
-    first, second = (footprints[factor.op] for factor in factors)
+    first, second = (coverages[factor.op] for factor in factors)
     if not (first and second and first.touch.exact and 0 not in left + right):
         return False
     if left[:-2] != right[:-2] or left[-1] != right[-2]:
@@ -155,7 +155,7 @@ def is_whole(
         runs = Runs(numbers, first.touch.counters[:-1], first.touch.when)
         turns = runs.turns(first.touch.counters[-1])
         tiles = [runs.of(start) // n for start, n in box]
-        uncut = all(is_uncut(footprints[each.op], arrays[each.place], runs) for each in factors)
+        uncut = all(is_uncut(coverages[each.op], arrays[each.place], runs) for each in factors)
         listed = np.ravel_multi_index(tiles, counts)
     except (Unlisted, ValueError):  # the latter for a tile outside the product
         return False
@@ -163,9 +163,9 @@ def is_whole(
     return runs.exact and uncut and complete and bool((turns == -(-left[-1] // rows[-1][1])).all())
 
 
-def is_uncut(footprint: Footprint | None, array: Array, runs: Runs) -> bool:
+def is_uncut(coverage: Coverage | None, array: Array, runs: Runs) -> bool:
     """Whether the access sees the array with its own shape and strides."""
-    axes = footprint.touch.axes if footprint else ()
+    axes = coverage.touch.axes if coverage else ()
     return len(axes) == len(array.shape) and all(
         axis.size and (runs.of(axis.size) == size).all() and (runs.of(axis.stride) == stride).all()
         for axis, size, stride in zip(axes, array.shape, array.strides, strict=True)

@@ -70,12 +70,12 @@ def choose(
 
     def owners(ops: Sequence[Op]) -> dict[int, Ownership]:
         places = dict.fromkeys(forward.places[op] for op in ops)
-        footprints = {
-            p: [forward.footprints[op] for op in ops if forward.places[op] == p] for p in places
+        coverages = {
+            p: [forward.coverages[op] for op in ops if forward.places[op] == p] for p in places
         }
         unknown = Ownership(Sharing.SHARED)
         return {
-            p: ownership_of(arrays[p], footprints[p], numbers) if p in arrays else unknown
+            p: ownership_of(arrays[p], coverages[p], numbers) if p in arrays else unknown
             for p in places
         }
 
@@ -89,7 +89,7 @@ def choose(
 
     products = []
     for product in forward.products:
-        if is_whole(product, forward.footprints, arrays, numbers):
+        if is_whole(product, forward.coverages, arrays, numbers):
             out = product.store
             plain = out and written[out.place].covers and not out.flipped
             same = out and plain and arrays[out.place].shape == product.shape(arrays)
