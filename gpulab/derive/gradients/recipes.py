@@ -98,10 +98,12 @@ def choose(
 
     read = owners(activity.loads)
     factors = {factor.place for product in products for factor in (product.left, product.right)}
-    for place, (sharing, _) in read.items():
+    for place, (sharing, covers) in read.items():
         final = sharing is Sharing.ONCE and place not in factors
         element = (result_type if final else wide)(forward.inputs[place].element)
-        twins.append(Twin(place, element, sharing))
+        # A kernel that stores to only a part of an array would look faulty. It adds to the zeros.
+        adds = sharing is Sharing.ONCE and not covers
+        twins.append(Twin(place, element, Sharing.BLOCK if adds else sharing))
     scalars = [
         Twin(place, wide(each.element), Sharing.SHARED)
         for place, each in forward.inputs.items()

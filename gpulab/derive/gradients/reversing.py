@@ -212,7 +212,7 @@ class Reverser(Rewriter):
             if sharing is Sharing.SHARED:
                 place.add(d)
             else:
-                place.write(d if sharing is Sharing.ONCE else place.read() + d)
+                place.write(d if sharing is Sharing.ONCE else place.read().cast(d.element) + d)
 
     def _branch(self, op: Op) -> None:
         outer, seeds = self._taken_by([op]), list(map(self.gradients.get, op.results))
