@@ -55,7 +55,7 @@ def product(
     band, within = ct.bid(0) // (8 * columns), ct.bid(0) % (8 * columns)
     height = min(8, rows - 8 * band)
     i, j = 8 * band + within % height, within // height
-    acc = ct.zeros((TM, TN), ct.float64 if FACTORS is ct.float64 else ct.float32)
+    acc = ct.zeros((TM, TN), ct.float64 if ct.float64 == FACTORS else ct.float32)
     for k in range(ct.cdiv(a.shape[-2 if FLIP_A else -1], TK)):
         x = matrix_tile(a, (i, k), (TM, TK), FLIP_A).astype(FACTORS)
         y = matrix_tile(b, (k, j), (TK, TN), FLIP_B).astype(FACTORS)

@@ -16,8 +16,9 @@ def lowered(activity: Activity) -> Program:
     def rule(b: Rewriter, op: Op) -> Sequence[Value] | None:
         if activity.values.isdisjoint(op.results):
             return None
-        if op.kind in Kind.FOLD and not plain_fold(op):
-            return _fold(b, op)
+        if op.kind in Kind.FOLD:
+            length = op.inputs[0].type.shape[op.attrs["axis"]]
+            return None if plain_fold(op) and length > 1 else _fold(b, op)
         return _scaled_product(b, op) if "x_scale" in op.operands else None
 
     return rewrite(activity.program, rule)

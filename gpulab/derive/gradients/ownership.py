@@ -169,15 +169,28 @@ def ownership_of(
     return Ownership(Sharing.ONCE, whole and len(cells) == count)
 
 
+def _edge(touch: Touch, test: Form) -> tuple[int, Form] | None:
+    """The axis and the end, if the test is a mask such as `rows < n`."""
+    if test.atom and test.atom.name == "negative" and _has_lanes(test):
+        for along, axis in enumerate(touch.axes):
+            if not _has_lanes(end := axis.position - test.atom.arguments[0]):
+                return along, end
+    return None
+
+
 def _cells(
     array: Array, coverage: Coverage, cell: tuple[int, ...], numbers: LaunchNumbers
 ) -> Mapping[str, Any]:
     """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
     touch = coverage.touch
-    runs = Runs(numbers, touch.counters, touch.when)
+    edges = {test: edge for test in touch.when if (edge := _edge(touch, test))}
+    runs = Runs(numbers, touch.counters, (test for test in touch.when if test not in edges))
     runs.require(touch.origin)
     cells, inside = np.zeros_like(runs.blocks), np.ones(len(runs.blocks), bool)
     whole = touch.exact and runs.exact
+    for test, (along, end) in edges.items():
+        runs.require(test)
+        whole &= bool(np.all(runs.of(end) >= array.shape[along]))
     axes = zip(touch.axes, coverage.box, cell, array.shape, array.strides, strict=True)
     for axis, (first, length), width, size, stride in axes:
         runs.require(axis.position)

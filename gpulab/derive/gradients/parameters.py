@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Literal
 
 from gpulab.derive.gradients.forward import Forward, Input
@@ -29,6 +30,11 @@ class DerivedParameter:
     key: Any
     spec: ArraySpec | ListSpec | ScalarSpec
     values: tuple[Value, ...]
+
+
+def identifier(name: str) -> str:
+    """For the part of a tuple or a dataclass: `pair[0]` becomes `pair_0`."""
+    return re.sub(r"\W+", "_", name).rstrip("_") or "_"
 
 
 def stored_type(element: str) -> str:
@@ -70,9 +76,8 @@ class DerivedParameters:
         return self.forward.program.body.parameters[given.place : given.place + given.width]
 
     def _note(self, name: str, role: Role, key: Any, spec: Any, values: list[Value]) -> None:
-        name = re.sub(r"\W+", "_", name).rstrip("_") or "_"
-        while any(name == each.name for each in self.all.values()):
-            name += "_"
+        stem, taken = identifier(name), {each.name for each in self.all.values()}
+        name = next(each for n in count(1) if (each := stem + f"_{n}" * (n > 1)) not in taken)
         self.all[role, key] = DerivedParameter(name, role, key, spec, tuple(values))
 
     def _twin(self, given: Input, element: str) -> None:

@@ -7,7 +7,7 @@ from gpulab.derive.gradients import rules
 from gpulab.derive.gradients.activity import WRITES, Activity, last_values
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import Sharing
-from gpulab.derive.gradients.parameters import DerivedParameters
+from gpulab.derive.gradients.parameters import DerivedParameters, identifier
 from gpulab.derive.gradients.recipes import RING, Recipe
 from gpulab.derive.gradients.structuring import zeros
 from gpulab.derive.gradients.terms import Term, constant, is_float, wide
@@ -17,6 +17,7 @@ from gpulab.tileir.dataflow import carried, initial
 from gpulab.tileir.ir import Op, Region, TileType, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.specs import ListSpec, ScalarSpec
+from gpulab.tileir.printer.user_names import UserNames
 from gpulab.tileir.rewriting import Rewriter
 
 Values = Sequence[Value]
@@ -33,6 +34,11 @@ class Reverser(Rewriter):
         self.twins = {twin.place: twin for twin in recipe.twins}
         self.gradients: dict[Value, Term] = {}
         self.sums = {op: Value(-1, op.type) for op in recipe.deferred}
+        self.names = UserNames(self.facts)
+        self.sum_names = {
+            total: f"{identifier(forward.inputs[forward.places[op]].name)}_sum"
+            for op, total in self.sums.items()
+        }
         self.makers: dict[Value, Op] = {}
         self.grid: dict[str, Value] = {}  # what stands for the forward's block, and for their count
         self.given = DerivedParameters(self, forward, recipe)
@@ -107,7 +113,8 @@ class Reverser(Rewriter):
         return self.gradients.get(value) or constant(self, 0, wide(value.type.element))
 
     def _all(self, values: Values) -> list[Value]:
-        return [self._of(value).spread(value.type.shape).value for value in values]
+        whole = [self._of(value).spread(value.type.shape) for value in values]
+        return [self._named(*pair).value for pair in zip(values, whole, strict=True)]
 
     def _take(self, values: Values, gradients: Values) -> None:
         self.gradients.update((v, Term(self, d)) for v, d in zip(values, gradients, strict=True))
@@ -148,18 +155,22 @@ class Reverser(Rewriter):
             elif op.kind is Kind.FOR:
                 self._loop(op)
             elif op.kind in WRITES:
-                self._give(op.operand("value"), self._seed(op))
+                self._give(op.operand("value"), self._called("seed", self._seed(op)))
             elif op.kind is Kind.LOAD:
-                self._load(op, self._named(op))
+                self._load(op, self._named(op.results[0], self._of(op.results[0])))
             elif op.results[0] in self.gradients:
-                self._operation(op, self._named(op))
+                self._operation(op, self._named(op.results[0], self._of(op.results[0])))
 
-    def _named(self, op: Op) -> Term:
-        d, [name] = self._of(op.results[0]), op.attrs.get("names", (None,))
-        maker = self.makers.get(d.value)
-        if name and maker and not maker.kind & Kind.CONTROL and d.number is None:
-            maker.attrs.setdefault("names", (f"d_{name}",))
-        return d
+    def _named(self, value: Value, d: Term) -> Term:
+        """The gradient of `x` is called `d_x`."""
+        name = self.sum_names.get(value) or self.names.of_join(value)
+        return self._called(f"d_{name}", d) if name else d
+
+    def _called(self, name: str, term: Term) -> Term:
+        maker = self.makers.get(term.value)
+        if maker and not maker.kind & Kind.CONTROL and (term.number is None or term.shape):
+            maker.attrs.setdefault("names", (name,))
+        return term
 
     def _operation(self, op: Op, d: Term) -> None:
         meant = self.activity.meant(op)
@@ -188,7 +199,7 @@ class Reverser(Rewriter):
         place = self.forward.places[op]
         table = isinstance(self.forward.inputs[place].spec, ListSpec)
         twin, element = self.given.twin(place), self.twins[place].element
-        return TwinAccess(self, self.activity.flow, op, twin, element, table)
+        return TwinAccess(self, self.facts, op, twin, element, table)
 
     def _seed(self, op: Op) -> Term:
         """A store spends it, so that an earlier store to those elements gets none."""

@@ -13,6 +13,10 @@ Gradients = Sequence[Term | None]
 _LN2 = math.log(2)
 
 
+def _multiple(d: Term, result: Term, x: Term, y: Term) -> Gradients:
+    return (d.times(x) * 2, None) if x.value is y.value else (d.times(y), d.times(x))
+
+
 def _quotient(d: Term, result: Term, x: Term, y: Term) -> Gradients:
     share = d / y if y.number and math.isfinite(y.number) else d.times(1 / y)
     return share, -share.times(result)
@@ -47,7 +51,7 @@ def _integer_power(d: Term, result: Term, x: Term, n: Term) -> Gradients:
 ELEMENTWISE: dict[str, Callable[..., Gradients] | None] = {
     "addf": lambda d, result, x, y: (d, d),
     "subf": lambda d, result, x, y: (d, -d),
-    "mulf": lambda d, result, x, y: (d.times(y), d.times(x)),
+    "mulf": _multiple,
     "fma": lambda d, result, x, y, z: (d.times(y), d.times(x), d),
     "divf": _quotient,
     # Python's %, which cuTile makes of this op and several more.

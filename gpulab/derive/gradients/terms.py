@@ -1,7 +1,7 @@
 """Tiles with operators, which add their ops to a builder and broadcast as late as they can."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,15 @@ def is_float(value: Value) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """It stands for any tile that `value` can be broadcast to. `number` is that of a constant."""
+    """It stands for any tile that `value` can be broadcast to.
+
+    `number` is that of a constant, and `opposite` the term that it negates.
+    """
 
     b: Builder
     value: Value
     number: float | None = None
+    opposite: "Term | None" = None
 
     @property
     def shape(self) -> Shape:
@@ -103,6 +107,8 @@ class Term:
         return self.apply(verb + ("f" if is_float(self.value) else "i"), x, y)
 
     def __add__(self, other: "Term | float") -> "Term":
+        if isinstance(other, Term) and other.opposite:
+            return self - other.opposite
         return self._arithmetic("add", self, other)
 
     def __sub__(self, other: "Term | float") -> "Term":
@@ -121,7 +127,7 @@ class Term:
         return self.apply("divf", other, self)
 
     def __neg__(self) -> "Term":
-        return self.apply("negf")
+        return replace(self.apply("negf"), opposite=self)
 
 
 def constant(b: Builder, number: float, element: str) -> Term:

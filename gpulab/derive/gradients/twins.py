@@ -6,9 +6,9 @@ from functools import reduce
 from typing import Any
 
 from gpulab.derive.gradients.terms import Term, lanes
-from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import Op, TileType, Value, ViewType
 from gpulab.tileir.kinds import Kind
+from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.rewriting import Rewriter
 
 _RELAXED = {"order": "relaxed", "scope": "device"}
@@ -23,13 +23,13 @@ class TwinAccess:
     def __init__(
         self,
         b: Rewriter,
-        flow: Dataflow,
+        facts: Facts,
         op: Op,
         twin: Mapping[Value, Value],
         element: str,
         table: bool,
     ) -> None:
-        self.b, self.flow, self.op, self.element = b, flow, op, element
+        self.b, self.facts, self.op, self.element = b, facts, op, element
         self._moved = dict(twin)
         self._tables = set(twin) if table else set()
         keys = (key for key in ("shape", "strides", "mask", "pointer") if key in op.operands)
@@ -44,7 +44,7 @@ class TwinAccess:
     def _move(self, value: Value) -> Value:
         """Computes a part of the address again, if it comes from the array's own parameters."""
         if value not in self._moved:
-            op, new = self.flow.producer.get(value), self.b.new
+            op, new = self.facts.producer.get(value), self.b.new
             self._moved[value] = new[value]
             in_table = op and op.kind is Kind.LOAD and op.operand("pointer") in self._tables
             if op and (in_table or op.kind in Kind.ELEMENTWISE | Kind.MOVE):
@@ -74,19 +74,8 @@ class TwinAccess:
         self.b.add(self._access("store", self.view, value=(self._whole(term),)), [])
 
     def add(self, term: Term) -> None:
-        """Atomically."""
-        view = self.view
-        if not (view and view.tile and view.steps == view.tile and view.sparse_axis is None):
-            self._atomic("addf", term)
-            return
-        back = tuple(map(view.order.index, range(len(view.tile))))
-        tile = tuple(view.tile[axis] for axis in back)
-        index = tuple(self.address["index"][axis] for axis in back)
-        value = Term(self.b, self._whole(term)).permuted(back).value
-        upright = replace(view, tile=tile, steps=tile, order=tuple(sorted(back)))
-        attrs = _RELAXED | {"mode": "addf", "view": upright, "inbounds": (False,) * len(tile)}
-        operands = self.address | {"index": index, "value": (value,)}
-        self.b.add(Op("atomic_red_view_tko", (), operands, attrs), [])
+        """Atomically. A sum of whole tiles would use TMA, whose barriers can hang beside atomics."""
+        self._atomic("addf", term)
 
     def exchange(self, term: Term) -> Term:
         """Lanes that the op doesn't touch get 0."""
@@ -111,9 +100,12 @@ class TwinAccess:
             index = Term(b, self.address["index"][along]).cast("i64")
             if along == view.sparse_axis:
                 place = index.reshaped((tile[along],) + (1,) * (len(tile) - 1 - along))
+            elif self.facts.number(self.op.operands["index"][along]) == 0:
+                place = lanes(b, tile, along, "i64")
             else:
-                first = index if view.sparse_axis is not None else index * view.steps[along]
-                place = first + lanes(b, tile, along, "i64")
+                step = 1 if view.sparse_axis is not None else view.steps[along]
+                place = index * step if step > 1 else index
+                place = place + lanes(b, tile, along, "i64") if tile[along] > 1 else place
             place = place.spread(tile)
             size, stride = (
                 Term(b, self.address[k][axis]).cast("i64") for k in ("shape", "strides")
