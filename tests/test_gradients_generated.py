@@ -14,10 +14,11 @@ from support import define, wide
 
 import gpulab as gl
 
-CASES = map(generate, range(int(os.environ.get("GPULAB_SEEDS", "60"))))
-SOURCES = {
-    seed: case.source for seed, case in enumerate(CASES) if re.search(r"'b?float", case.source)
+HOISTED = 192, 245, 522, 587  # cuTile would move an inner loop of their backward passes
+CASES = {
+    seed: generate(seed) for seed in (*range(int(os.environ.get("GPULAB_SEEDS", "50"))), *HOISTED)
 }
+SOURCES = {seed: case.source for seed, case in CASES.items() if re.search(r"'b?float", case.source)}
 
 
 def call_of(source):
@@ -38,4 +39,5 @@ def test_in_its_own_dtypes_it_passes_the_checker_and_compiles_for_a_gpu(xp, seed
     for call in back.calls({"out": 1}):
         assert gl.check(call).findings == ()
         if call.kernel.__name__ == "kernel_backward":
-            assert gl.inspect(call, arch="sm_90").registers > 0
+            compiled = gl.inspect(call, arch="sm_90")
+            assert compiled.registers > 0

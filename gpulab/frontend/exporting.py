@@ -96,7 +96,9 @@ def _reworded(message: str, function: FunctionType) -> str:
     if message.startswith("Internal error"):
         return (
             f"cuTile's compiler has failed here, which is its own fault ({message}). Write this "
-            "another way. One known cause is a `for` loop that always returns in its first turn."
+            "another way. Known causes are a `for` loop that always returns in its first turn, and "
+            "an inner loop that starts from constants and needs its outer loop only for its bounds "
+            "or inside a branch. Put that loop under an `if` that tests the outer loop's counter."
         )
     if not message:
         return (

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpulab.derive.gradients import pinning
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.parameters import DerivedParameter
 from gpulab.derive.gradients.recipes import Recipe
@@ -50,7 +51,8 @@ def derive(forward: Forward, recipe: Recipe) -> Derived | None:
     # The backward pass holds more tiles at once, so the forward's occupancy would make it spill.
     hints = {name: hint for name, hint in forward.spec.hints.items() if name != "occupancy"}
     spec = KernelSpec(f"{forward.spec.name}_backward", {p.name: p.spec for p in kept}, hints)
-    source = print_kernel(replace(program, body=body), spec, _RULES, {"times": _TIMES})
+    helpers = {"times": _TIMES, "in_place": pinning.HELPER}
+    source = print_kernel(pinning.pinned(replace(program, body=body)), spec, _RULES, helpers)
     return Derived(_loaded(source), source, kept)
 
 
@@ -85,5 +87,14 @@ def _product(w: SourceWriter, op: Op) -> None:
         RULES[op.name](w, op)
 
 
+def _comparison(w: SourceWriter, op: Op) -> None:
+    if op.attrs.get("pins"):
+        counter = w.operands(op.inputs, w.dtype(*op.inputs))[0]
+        w.let(op.results[0], call("in_place", counter), "bool_")
+    else:
+        RULES[op.name](w, op)
+
+
 # cuTile may contract these sums as it likes.
-_RULES = RULES | {"mulf": _product, "addf": function("add", "+"), "subf": function("sub", "-")}
+_SUMS = {"addf": function("add", "+"), "subf": function("sub", "-")}
+_RULES = RULES | _SUMS | {"mulf": _product, "cmpi": _comparison}

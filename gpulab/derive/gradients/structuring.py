@@ -12,7 +12,6 @@ from gpulab.derive.gradients.refusals import refusal, repeats
 from gpulab.tileir.dataflow import carried, exits_of, initial
 from gpulab.tileir.ir import Op, Program, Region, Value
 from gpulab.tileir.kinds import Kind
-from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.rewriting import Rewriter, rewrite
 
 Values = Sequence[Value]
@@ -22,8 +21,7 @@ Ends = Mapping[Kind, Callable[[Values], Values]]
 
 
 def structured(program: Program) -> Program:
-    program = _without_returns_in_loops(program)
-    b = _Structurer(Facts(program))
+    program, b = _without_returns_in_loops(program), _Structurer()
 
     def body(*parameters: Value) -> Values:
         b.substitute(program.body.parameters, parameters)
@@ -91,10 +89,6 @@ def _can_end(ops: Sequence[Op], kinds: set[Kind]) -> bool:
 
 
 class _Structurer(Rewriter):
-    def __init__(self, facts: Facts) -> None:
-        super().__init__()
-        self.facts = facts
-
     def block(self, ops: Sequence[Op], ends: Ends, like: Values) -> Values:
         """Returns values of the same types as `like`."""
         for place, op in enumerate(ops):
@@ -168,18 +162,10 @@ class _Structurer(Rewriter):
             return self.block(region.ops, {Kind.CONTINUE: moving}, values)
 
         start, stop, step = bounds
-        if self._has_one_turn(op):  # cuTile's compiler can fail on such a loop inside another
-            return merged(body(start, *moving(state)))
         results = self.for_(start, stop, step, moving(state), body)
         self.last.attrs["counter"] = op.attrs.get("counter")
         self.last.location = op.location
         return merged(results)
-
-    def _has_one_turn(self, loop: Op) -> bool:
-        if loop.kind is not Kind.FOR:
-            return False
-        start, stop, step = map(self.facts.number, loop.inputs[:3])
-        return start is not None and stop is not None and 0 < stop - start <= (step or 1)
 
     def _while(self, op: Op, end: Callable[[Values], Values], like: Values) -> Values:
         """The whole turns, and then the part of one that leads to a `break`."""
