@@ -184,3 +184,20 @@ def test_a_fault_of_cutiles_own_is_named_as_such():
     with pytest.raises(gl.CompileError, match=r"its own fault.*always returns") as caught:
         returns_at_once[1](np.zeros(1, "i4"), 2)
     assert {caught.value.line} == marked_lines(returns_at_once)
+
+
+def test_the_advice_for_a_loop_that_cutile_hoists_works():
+    @gl.kernel
+    def triangles(out, GUARDED: ct.Constant[bool]):
+        for i in range(out.shape[0]):
+            total = 0
+            if not GUARDED or i >= 0:
+                for j in range(i):
+                    total += j
+            ct.store(out, (i,), total)
+
+    out = np.zeros(5, "i4")
+    with pytest.raises(gl.CompileError, match="under an `if` that tests the outer loop's counter"):
+        triangles[1](out, False)
+    triangles[1](out, True)
+    assert out.tolist() == [0, 0, 1, 3, 6]
