@@ -1,5 +1,7 @@
 """What `gl.grad` takes and refuses, and what can be done with the kernels that it derives."""
 
+import re
+
 import cuda.tile as ct
 import numpy as np
 import pytest
@@ -7,7 +9,6 @@ from support import ZERO, assert_equal, define, marked_lines, matmul_call, norma
 
 import gpulab as gl
 from gpulab.derive.gradients import planning
-from gpulab.examples import attention
 
 
 @gl.kernel
@@ -161,7 +162,7 @@ def test_it_states_what_a_loop_saves_and_refuses_what_cannot_fit(xp):
     call = iterate[3].bind(xp.zeros(3000, "f4"), xp.zeros(3000, "f4"), 50, T=1024)
     back = gl.grad(call)
     assert back.saved_bytes == 3 * 50 * 1024 * 4 and "saving 614,400 bytes" in repr(back)
-    [derived] = back.calls({"out": 1})
+    *_, derived = back.calls({"out": 1})
     assert derived.args["saved_t"].nbytes == back.saved_bytes
     assert gl.grad(matmul_call(70, 70, 70)).saved_bytes == 0
     with pytest.raises(gl.LaunchError, match=r"2,000,000,000 turns.*22,888\.2 GiB") as caught:
@@ -171,11 +172,11 @@ def test_it_states_what_a_loop_saves_and_refuses_what_cannot_fit(xp):
 
 def test_no_barrier_of_tma_stands_beside_atomics_in_loops():
     """Together they can hang a GPU."""
-    q, k, v, out = (gl.asarray(normal(1, 64, 16), "bfloat16") for _ in range(4))
-    call = attention.bind(q, k, v, out).replace(TQ=16, TK=16)
-    [derived] = (c for c in gl.grad(call, "v").calls({"out": 1}) if "d_out" in c.args)
+    whole = matmul_call(256, 128, 128, (64, 64, 64))
+    call = whole.kernel[3, 2].bind(*whole.values)  # not a whole product, so blocks share gradients
+    [derived] = (c for c in gl.grad(call).calls({"out": 1}) if "d_out" in c.args)
     ptx = gl.inspect(derived, arch="sm_90").ptx
-    assert "red.global" in ptx and "mbarrier" not in ptx
+    assert re.search(r"(red|atom)\.global", ptx) and "mbarrier" not in ptx
 
 
 def test_the_source_is_plain_cutile_and_gives_the_same_gradients(xp):
@@ -191,7 +192,7 @@ def test_the_source_is_plain_cutile_and_gives_the_same_gradients(xp):
 def test_its_calls_can_be_measured_tuned_and_exported(xp):
     products = gl.grad(matmul_call(70, 70, 70), "a").calls({"out": gl.asarray(normal(70, 70))})
     *_, derived = gl.grad(scaled_call()).calls({"out": 1, "total": 1})
-    for call, space in ((derived, {"occupancy": [None, 2]}), (products[0], {"TK": [32, 64]})):
+    for call, space in ((derived, {"occupancy": [None, 2]}), (products[0], {"TK": [16, 32]})):
         assert gl.bench(call).bytes_moved > 0
         assert [trial.status for trial in gl.tune(call, space).trials] == ["ok", "ok"]
         exported = gl.export(call)

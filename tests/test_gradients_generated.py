@@ -13,6 +13,7 @@ from generated import generate
 from support import define, wide
 
 import gpulab as gl
+from gpulab.tileir import Kind
 
 HOISTED = 192, 245, 522, 587  # cuTile would move an inner loop of their backward passes
 CASES = {
@@ -39,5 +40,7 @@ def test_in_its_own_dtypes_it_passes_the_checker_and_compiles_for_a_gpu(xp, seed
     for call in back.calls({"out": 1}):
         assert gl.check(call).findings == ()
         if call.kernel.__name__ == "kernel_backward":
-            compiled = gl.inspect(call, arch="sm_90")
+            compiled, loops = gl.inspect(call, arch="sm_90"), call.program().body.find(Kind.LOOP)
+            if any(loop.regions[0].find(Kind.UPDATE) for loop in loops):
+                assert "mbarrier" not in compiled.ptx  # it could hang the GPU
             assert compiled.registers > 0

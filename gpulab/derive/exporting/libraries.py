@@ -11,7 +11,12 @@ from gpulab.frontend import cutile
 from gpulab.frontend.freezing import in_library
 
 USUAL_NAMES = {"cuda.tile": "ct", "numpy": "np", "cupy": "cp"}
-_CARRIED_OF_OURS = ("gpulab.examples.", "gpulab.linalg.", "gpulab.derive.exporting.guards.")
+_CARRIED_OF_OURS = (
+    "gpulab.examples.",
+    "gpulab.linalg.",
+    "gpulab.derive.exporting.guards.",
+    "gpulab.derive.gradients.kernels.",
+)
 
 
 def is_ours(module: str | None) -> bool:

@@ -66,14 +66,14 @@ def _finished(program: Program, tapes: set[Value]) -> Program:
         if not (needed := {op for op in idle if op.operand("pointer") in read}):
             break
         idle -= needed
-    # Beside TMA, atomics in loops can hang the GPU.
+    # The barriers that come with TMA and with loads ahead can hang the GPU beside atomics in loops.
     plain = any(loop.regions[0].find(Kind.UPDATE) for loop in program.body.find(Kind.LOOP))
 
     def rule(b: Rewriter, op: Op) -> Sequence[Value]:
         attrs = dict(op.attrs)
         if plain and "view" in attrs and op.kind is not Kind.UPDATE:
             given = attrs.get("hints", {}).get("default", {})
-            attrs["hints"] = {"default": given | {"allow_tma": False}}
+            attrs["hints"] = {"default": given | {"allow_tma": False, "latency": 1}}
         return () if op in idle else b.copy(replace(op, attrs=attrs, location=None, call_site=None))
 
     return without_dead_code(rewrite(program, rule))
