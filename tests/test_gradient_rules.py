@@ -44,7 +44,7 @@ BODIES = {
     "a tile that all blocks read": f"put(out, get(x) * ct.load(y, (0, 0), {ROWS}))",
     "a tile read twice": f"put(out, get(x) * ct.load(x, (2 - b, 0), {ROWS}))",
     "one element": "put(out, get(x) * ct.load(y, (b, 2), ()))",
-    "a transposed load": f"""
+    "a transposed load": """
         t = ct.load(y, (0, 0), (8, 4), order=(1, 0), padding_mode=ZERO)
         put(out, get(x) * t.transpose())""",
     "a padding of -inf": """

@@ -66,11 +66,12 @@ def test_the_mistakes_are_the_ones_that_the_text_describes(shell):
     ]
 
 
-def test_the_gradients_train_the_model_and_find_the_length_without_pytorch(shell, monkeypatch):
+def test_the_gradients_train_and_fit_without_pytorch(shell, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
-    _, _, distance, source, checks, _, _, length, last = map(shell.ok, code_cells("11-gradients"))
+    _, _, distance, _, checks, _, _, length, _ = map(shell.ok, code_cells("11-gradients"))
+    printed = capsys.readouterr().out
     assert distance.value < 1e-4
-    assert "atomic_add" in source.text and set(checks.value) == {True}
+    assert "atomic_add" in printed and set(checks.value) == {True}
     assert shell.ns["loss"] < 0.01
     assert length.value == pytest.approx(1.5, abs=0.1)
-    assert "needs PyTorch" in last.text
+    assert "needs PyTorch" in printed
