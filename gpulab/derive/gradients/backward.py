@@ -96,14 +96,14 @@ class Backward:
     def __call__(self, seeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays. The inputs must still hold what the forward pass read."""
         made = self._pass(seeds)
-        for call in made.calls:
-            call()
+        for launcher, values in made.launches:
+            launcher(*values)
         return dict(zip(self.wrt, made.gradients.values(), strict=True))
 
     @uncompiled
     def calls(self, seeds: Mapping[str, Any]) -> list[Call]:
         """Those that calling it would make, in order, bound to new arrays."""
-        return self._pass(seeds).calls
+        return [launcher.bind(*values) for launcher, values in self._pass(seeds).launches]
 
     def _pass(self, seeds: Mapping[str, Any]) -> Pass:
         if not isinstance(seeds, Mapping):

@@ -18,6 +18,10 @@ def fill(out: ct.IndexedWithInt64, value: float) -> None:
 
 @Kernel
 def copy(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
+    if x.ndim == 1:
+        tile = ct.load(x, (ct.bid(0),), (LANES,), allow_tma=False)
+        ct.store(out, (ct.bid(0),), tile.astype(out.dtype), allow_tma=False)
+        return
     rest = ct.astype(ct.bid(0), ct.int64) * LANES + ct.arange(LANES, dtype=ct.int64)
     index: tuple = ()
     for axis in ct.static_iter(range(x.ndim - 1, -1, -1)):

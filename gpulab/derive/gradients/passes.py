@@ -1,4 +1,4 @@
-"""One backward pass: its new arrays, and the calls that fill them."""
+"""One backward pass: its new arrays, and the launches that fill them."""
 
 import math
 from collections import Counter
@@ -19,8 +19,8 @@ from gpulab.derive.gradients.rules import factor_type
 from gpulab.derive.gradients.terms import wide
 from gpulab.runtime.arrays import Argument, Array, named_dtype
 from gpulab.runtime.backend import Device
-from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe
+from gpulab.runtime.kernel import Launcher
 from gpulab.runtime.tensors import is_tensor
 from gpulab.tileir.ir import BITS
 from gpulab.tileir.printer.literals import dtype_name
@@ -68,7 +68,7 @@ class Pass:
     ) -> None:
         self.forward, self.layout, self.arguments = forward, layout, arguments
         self.device, self.like = first.device, first.owner
-        self.calls: list[Call] = []
+        self.launches: list[tuple[Launcher, tuple]] = []
         self.recipe = layout.decision.recipe
         self.twins = {twin.place: twin for twin in self.recipe.twins}
         self.arrays = {place: self._seed(place, seed) for place, seed in seeds.items()}
@@ -81,9 +81,8 @@ class Pass:
         self.arrays |= {place: each_of(room, lambda x: x.array) for place, room in rooms.items()}
         self.handed: dict[Product, Any] = {}
         if derived := layout.derived:
-            self.calls.append(
-                derived.kernel[layout.grid].bind(*map(self._given, derived.parameters))
-            )
+            values = tuple(map(self._given, derived.parameters))
+            self.launches.append((derived.kernel[layout.grid], values))
         for product in self.recipe.products:
             self._factors(product)
         self.gradients = {place: self._result(place, room) for place, room in rooms.items()}
@@ -111,7 +110,7 @@ class Pass:
 
     def _over(self, shape: tuple[int, ...], kernel: Any, *values: Any) -> None:
         if size := math.prod(shape):
-            self.calls.append(kernel[ct.cdiv(size, kernels.LANES)].bind(*values))
+            self.launches.append((kernel[ct.cdiv(size, kernels.LANES)], values))
 
     def _seed(self, place: int, given: Any) -> Any:
         """The user's own, unless the kernel would change it or can't read it as it is."""
@@ -189,6 +188,6 @@ class Pass:
                 out, ((x, flip_x), (y, flip_y)) = self.arrays[factor.place], pair
                 kernel, tiles = kernels.product_tiles(out.shape, BITS[element], sms_of(self.device))
                 adds, dtype = factor.place in self.filled, getattr(ct, dtype_name(element))
-                launcher = kernel[kernels.product_grid]
-                self.calls.append(launcher.bind(x, y, out, flip_x, flip_y, adds, dtype, *tiles))
+                values = x, y, out, flip_x, flip_y, adds, dtype, *tiles
+                self.launches.append((kernel[kernels.product_grid], values))
                 self.filled.add(factor.place)
