@@ -132,6 +132,11 @@ def test_it_takes_only_a_call_whose_output_is_apart():
         ),
         ("ct.atomic_xchg(out, ct.arange(4, dtype=ct.int32), t)  # <-", "only a sum has one"),
         (
+            """fold = lambda a, b: a + ct.full((1,), b, ct.float32).item()  # <-
+    ct.store(out, (0,), ct.scan(t, 0, fold, 0.0))""",
+            "may only compute on scalars",
+        ),
+        (
             """for _ in range(x.shape[0]):  # <-
         x = x.slice(0, 1, x.shape[0])
         t += ct.load(x, (0,), (4,), padding_mode=ct.PaddingMode.ZERO)

@@ -158,3 +158,19 @@ def test_a_float16_gradient_is_summed_in_float32(xp):
     ones = gl.asarray(np.ones((5000, 4)), "float16")  # in float16, 2048 + 1 is 2048
     back = gl.grad(rms[5000].bind(ones, ones[0].copy(), ones.copy(), N=4), "w")
     np.testing.assert_array_equal(wide(back({"out": 1})["w"]), 5000)
+
+
+def test_a_product_with_scales():
+    @gl.kernel
+    def scaled(a, a_scale, b, b_scale, out):
+        x, y = ct.load(a, (0, 0), (4, 64)), ct.load(b, (0, 0), (64, 8))
+        s, t = ct.load(a_scale, (0, 0), (4, 2)), ct.load(b_scale, (0, 0), (2, 8))
+        ct.store(out, (0, 0), ct.mma_scaled(x, s, y, t, ct.zeros((4, 8), ct.float32)))
+
+    a, b = arrays("float8_e4m3fn", (4, 64), (64, 8))
+    s, t = (gl.asarray(2 ** np.rint(normal(*n)), "float8_e8m0fnu") for n in ((4, 2), (2, 8)))
+    call = scaled[1].bind(a, s, b, t, np.zeros((4, 8), "f4"))
+    reference = lambda a, s, b, t: (
+        (a * s.repeat_interleave(32, 1)) @ (b * t.repeat_interleave(32, 0))
+    )
+    assert_matches(call, reference, ["a", "a_scale", "b", "b_scale"], "float16")
