@@ -70,8 +70,8 @@ def test_a_kernel_is_derived_once_for_all_lengths(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"wrt": "y"}, "`wrt` names `y`, which isn't a float array.*It has `x`, `w`, `by`"),
-        ({"wrt": "keys"}, "`wrt` names `keys`"),
+        ({"wrt": "y"}, "`wrt` names `y`, which isn't a float input.*It has `x`, `w`, `by`"),
+        ({"wrt": "keys"}, "`wrt` names `keys`, which is int32"),
         ({"wrt": "out"}, "`wrt` names `out`"),
         ({"wrt": "T"}, "`wrt` names `T`"),
         ({"wrt": []}, "one or more parameters"),
@@ -92,6 +92,7 @@ def test_bad_names_are_refused(options, words):
         ({"out": 1, "total": 1, "x": 1}, "`x` can't have a seed"),
         ({"out": np.zeros(19, "f4"), "total": 1}, r"shape \(20,\), but its seed has \(19,\)"),
         ({"out": np.zeros(20, "i4"), "total": 1}, "must hold floats"),
+        ({"out": np.zeros(20, "f4")[::-1], "total": 1}, r"`seeds\['out'\]` has a negative stride"),
         ({"out": [0.0] * 20, "total": 1}, "an array or a number, not a list"),
     ],
 )
@@ -104,6 +105,12 @@ def test_it_takes_only_a_call_whose_output_is_apart():
     call = scaled_call()
     with pytest.raises(gl.LaunchError, match="bind"):
         gl.grad(scaled)
+    with pytest.raises(gl.LaunchError, match=r"`by`, which is int32\. Pass a float"):
+        gl.grad(call.replace(by=2), "by")
+    with pytest.raises(gl.LaunchError, match=r"not a Backward. `back.calls\(seeds\)`"):
+        gl.check(gl.grad(call))
+    with pytest.raises(gl.LaunchError, match=r"give gl\.bench a lambda"):
+        gl.bench(gl.grad(call))
     with pytest.raises(gl.LaunchError, match="`out` shares memory with `x`"):
         gl.grad(call.replace(out=call.args["x"]))
 
@@ -202,6 +209,28 @@ def test_its_calls_can_be_measured_tuned_and_exported(xp):
         assert [trial.status for trial in gl.tune(call, space).trials] == ["ok", "ok"]
         exported = gl.export(call)
         assert "import gpulab" not in exported and callable(define(exported)["launch"])
+
+
+def test_tuned_hints_go_back_into_it(xp):
+    back, seeds = gl.grad(scaled_call().replace(num_worker_warps=8)), {"out": 1, "total": 1}
+    tuned = back.replace(occupancy=2).replace(num_worker_warps=None)
+    hints = lambda each: {k: v for k, v in each.calls(seeds)[-1].kernel.hints.items() if v}
+    assert hints(tuned).items() ^ hints(back).items() == {("occupancy", 2), ("num_worker_warps", 8)}
+    assert "occupancy=2" in tuned.source and "occupancy" not in back.source
+    assert_equal(tuned(seeds)["x"], back(seeds)["x"])
+    with pytest.raises(gl.LaunchError, match="`T` is no hint"):
+        back.replace(T=16)
+
+
+def test_a_loop_with_little_to_save_keeps_many_turns():
+    @gl.kernel
+    def halve(x, out):
+        t = ct.load(x, (0,), (4,))
+        while ct.max(t) > 1:
+            t = ct.sqrt(t)
+        ct.store(out, (0,), t)
+
+    assert gl.grad(halve[1].bind(normal(4), normal(4))).saved_bytes == 4096 * 16
 
 
 def test_its_calls_get_panels(xp, shell):

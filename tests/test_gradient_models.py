@@ -5,7 +5,7 @@ import math
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import ZERO, cover_2d, matmul, normal, wide
+from support import ZERO, cover_2d, define, matmul, normal, wide
 
 import gpulab as gl
 from gpulab.examples import attention, gemm, layer_norm, softmax, twist
@@ -95,6 +95,7 @@ def test_the_twist(xp):
     reference = lambda a, b: F.gelu(a @ b, approximate="tanh")
     calls = assert_matches(twist.bind(a, b, out), reference, ["a", "b"], "bfloat16")
     assert names(calls) == ["twist_backward", "product", "product"]
+    assert gl.grad(twist.bind(a, b, out)).saved_bytes == out.nbytes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -152,6 +153,55 @@ def test_a_batch_of_products_with_a_transposed_factor(xp):
     call = scores[2, 3, 3].bind(*arrays("float32", (3, 20, 13), (3, 35, 13), (3, 20, 35)))
     calls = assert_matches(call, lambda a, b: a @ b.mT, ["a", "b"], "float32")
     assert names(calls) == ["product", "product"]
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        ("acc = ct.mma(x, y, acc)", "float32"),
+        ("acc += x @ y", "bfloat16"),
+        ("acc = ct.mma(x, y, ct.zeros((16, 16), ct.float32)) + acc", "float16"),
+    ],
+)
+def test_a_linear_layer_on_a_batch_in_each_spelling(xp, step, dtype):
+    source = f"""
+        @gl.kernel
+        def linear(a, b, out):
+            h, i, j, acc = ct.bid(2), ct.bid(0), ct.bid(1), ct.zeros((16, 16), ct.float32)
+            for k in range(ct.cdiv(a.shape[2], 8)):
+                x = ct.load(a, (h, i, k), (1, 16, 8), padding_mode=ZERO).reshape((16, 8))
+                y = ct.load(b, (j, k), (16, 8), padding_mode=ZERO).transpose()
+                {step}
+            ct.store(out, (h, i, j), acc[None].astype(out.dtype))
+    """
+    given = arrays(dtype, (3, 70, 13), (35, 13), (3, 70, 35))
+    call = define(source, ZERO=ZERO)["linear"][5, 3, 3].bind(*given)
+    assert names(assert_matches(call, F.linear, ["a", "b"], dtype)) == ["product", "product"]
+
+
+@pytest.mark.parametrize("inner", [32, 16], ids=["whole", "in part"])
+@pytest.mark.parametrize(
+    "store",
+    [
+        "ct.store(out, (0, 0), ct.where(rows < 10, acc, 0.0))",
+        "ct.scatter(out, (rows, rows.transpose()), acc, mask=rows < 10)",
+    ],
+)
+def test_masked_rows_of_a_product_may_hold_nan(xp, store, inner):
+    source = f"""
+        @gl.kernel
+        def kernel(a, b, out):
+            acc, rows = ct.zeros((16, 16), ct.float32), ct.arange(16, dtype=ct.int32)[:, None]
+            for k in range({inner} // 8):
+                acc = ct.mma(ct.load(a, (0, k), (16, 8)), ct.load(b, (k, 0), (8, 16)), acc)
+            {store}
+    """
+    a, b, out = arrays("float32", (16, 32), (32, 16), (16, 16))
+    a[10:] = np.nan
+    call = define(source)["kernel"][1].bind(a, b, out)
+    reference = lambda a, b: F.pad(a[:10, :inner] @ b[:inner], (0, 0, 0, 6))
+    calls = assert_matches(call, reference, ["a", "b"], "float32")
+    assert ("product" in names(calls)) == (inner == 32)
 
 
 def test_a_float16_gradient_is_summed_in_float32(xp):

@@ -8,7 +8,7 @@ from differences import assert_matches_differences
 from support import ZERO, define, wide
 
 import gpulab as gl
-from gpulab.derive.gradients import planning, rules
+from gpulab.derive.gradients import planning, recipes, rules
 from gpulab.tileir import Kind
 from gpulab.tileir.table import OPS
 
@@ -177,7 +177,8 @@ def test_every_op_on_floats_has_a_rule():
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_a_kernel(xp, name):
+def test_a_kernel(xp, monkeypatch, name):
+    monkeypatch.setattr(recipes, "RING_BYTES", 0)
     back = assert_matches_differences(body_call(name))
     for call in back.calls({"out": uniform(11, 7)}):
         assert gl.check(call).findings == ()

@@ -215,6 +215,44 @@ def test_one_tensor_may_be_two_arguments_and_a_seed_two_gradients(backward):
     assert set(torch.library.opcheck(op, (leaf(11), leaf(11), 8)).values()) == {"SUCCESS"}
 
 
+def test_a_list_gets_a_derived_gradient_for_each_item(device):
+    @gl.kernel
+    def square_of_sum(xs, out):
+        total = ct.zeros((8,), ct.float32)
+        for i in range(len(xs)):
+            total += ct.load(xs[i], (0,), (8,))
+        ct.store(out, (0,), total * total)
+
+    op = gl.torch_op(square_of_sum[1], outputs=lambda a: {"out": torch.empty_like(a["xs"][0])})
+    a, b = torch.arange(8.0, device=device, requires_grad=True), torch.ones(8, device=device)
+    op([a, b, a]).sum().backward()
+    close(a.grad, 4 * (2 * a + b).detach())
+
+
+def test_a_global_that_changes_before_the_backward_is_refused():
+    source = """
+        @gl.kernel
+        def scaled(x, out):
+            ct.store(out, (0,), GAIN * ct.load(x, (0,), (4,)))
+    """
+    space, x = define(source, GAIN=1.0), torch.ones(4, requires_grad=True)
+    op = gl.torch_op(space["scaled"][1], outputs=like_x)
+    y, space["GAIN"] = op(x), 5.0
+    with pytest.raises(gl.LaunchError, match="has changed since the forward pass"):
+        y.sum().backward()
+    op(x).sum().backward()
+    assert x.grad.tolist() == [5] * 4
+
+
+def test_a_kept_output_is_refused_before_it_is_overwritten():
+    kept = torch.empty(5)
+    op = gl.torch_op(exp[1], outputs=lambda args: {"out": kept})
+    first = op(torch.zeros(5))
+    with pytest.raises(gl.LaunchError, match="an earlier result"):
+        op(torch.ones(5))
+    assert first.tolist() == [1] * 5
+
+
 def test_an_input_that_the_kernel_never_reads_has_a_gradient_of_zero():
     @gl.kernel
     def first(a, b, out):
@@ -392,7 +430,10 @@ def test_a_bad_definition_is_refused(launcher, options, words):
         (lambda op, x, w: op(x, w, x, 0.5, 8), "5 positional arguments, with 4 left"),
         (lambda op, x, w: op(x, w, out=x, eps=0.5, N=8), "`out` is made by `outputs`"),
         (lambda op, x, w: op(x, w, 0.5, n=8), "no parameter `n`"),
-        (lambda op, x, w: op(w=w, eps=0.5, N=8), r"reads args\['x'\], but .* given `w`, `eps`"),
+        (
+            lambda op, x, w: op(w=w, eps=0.5, N=8),
+            r"reads args\['x'\], which is none of the arguments",
+        ),
         (lambda op, x, w: op(x, np.ones(7), 0.5, 8), "Argument 2 is a ndarray, .* Pass a tensor"),
         (lambda op, x, w: op(x, w, eps={}, N=8), "`eps` is a dict"),
         (lambda op, x, w: op(x, w.to(torch.complex64), 0.5, 8), "`w` has dtype complex64"),

@@ -61,8 +61,10 @@ def _derived(
     call = forward.call(inputs | outputs)
     read, written = ({array.name for array in arrays} for arrays in call.effects())
     seeds = {name: seed for name, seed in seeds.items() if name in written}
-    used = [name for name in wrt if name in read and seeds]
-    return dict.fromkeys(wrt) | (dict(grad(call, wrt=used)(seeds)) if used else {})
+    lists = (name for name, value in inputs.items() if isinstance(value, list))
+    wholes = {item: name for name in lists for item in leaves({name: inputs[name]})}
+    used = [wholes.get(name, name) for name in wrt if name in read and seeds]
+    return dict.fromkeys(wrt) | (leaves(grad(call, wrt=used)(seeds)) if used else {})
 
 
 def _flattened(given: Any, inputs: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

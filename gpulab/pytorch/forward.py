@@ -1,6 +1,7 @@
 """Names an operator's arguments, has the user's function make its outputs, and binds the launch."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from gpulab.errors import CompileError, LaunchError
+from gpulab.frontend.build import Build
 from gpulab.measure.autotuned.launching import AutotunedLauncher
 from gpulab.pytorch.packing import Operands, unpack
 from gpulab.runtime.binding import map_leaves
@@ -27,7 +29,8 @@ class Inputs(dict):
 
     def __missing__(self, name: str) -> Any:
         raise NotGiven(
-            f"`outputs` reads args[{name!r}], but the operator was given {_listed(self)}."
+            f"`outputs` reads args[{name!r}], which is none of the arguments that the operator was "
+            "given. They have the names of the kernel's parameters."
         )
 
 
@@ -41,6 +44,7 @@ class OpKernel:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._output_names: dict[str, Sequence[str]] = {}  # for each form
         self._tensor_names: dict[str, Sequence[str]] = {}
+        self._last: list[weakref.ref] = []  # the outputs of the last call
 
     def inputs(self, packed: Operands) -> Inputs:
         """The arguments that aren't outputs, by name, with the kernel's defaults."""
@@ -56,7 +60,10 @@ class OpKernel:
                 names,
             )
         if missing := [p for p in self.kernel.parameters if p not in inputs and p not in names]:
-            raise self._misfit(f"`{missing[0]}` is neither given nor made by `outputs`", names)
+            cause = f"`{missing[0]}` is neither given nor made by `outputs`"
+            if not isinstance(self.launcher, Launcher):
+                cause += ". A tuned constant needs a value too, from which the search starts"
+            raise self._misfit(cause, names)
         self._output_names[packed.form] = names
         return inputs
 
@@ -94,12 +101,22 @@ class OpKernel:
     def run(self, packed: Operands) -> list[Any]:
         outputs = self.outputs(inputs := self.inputs(packed), packed)
         call = self.call(inputs | outputs)
-        _refuse_shared_memory(packed.tensors, outputs)
+        earlier = [tensor for each in self._last if (tensor := each()) is not None]
+        _refuse_shared_memory([*packed.tensors, *earlier], outputs)
+        self._last = [weakref.ref(tensor) for tensor in outputs.values()]
         allowed = set(map(id, outputs.values()))
         if any(id(call.owners[place]) not in allowed for place in call.prepare().written):
             _refuse_written_inputs(call, outputs)
         call.submit()
         return list(outputs.values())
+
+    def require_unchanged(self, then: Build) -> None:
+        now = self.kernel.build()
+        if now is not then and now.frozen.fingerprint() != then.frozen.fingerprint():
+            raise LaunchError(
+                f"A global or a helper of {self.kernel.__name__} has changed since the forward pass, "
+                "so the gradient would be another function's. Pass such a value as an argument."
+            )
 
     def fake(self, packed: Operands) -> list[Any]:
         return list(self.outputs(self.inputs(packed), packed).values())
@@ -172,8 +189,9 @@ def _refuse_shared_memory(tensors: Sequence[Any], outputs: Mapping[str, Any]) ->
     for name, tensor in outputs.items():
         if (storage := tensor.untyped_storage()) in taken:
             raise LaunchError(
-                f"The output `{name}` shares its memory with an argument or another output. An "
-                "operator returns new tensors: make each by itself, as with torch.empty_like."
+                f"The output `{name}` shares its memory with an argument, another output or an "
+                "earlier result. An operator returns new tensors: make each by itself and at each "
+                "call, as with torch.empty_like."
             )
         taken.append(storage)
 

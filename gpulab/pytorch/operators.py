@@ -52,10 +52,12 @@ def _register(name: str, forward: OpKernel, own: Callable | None) -> None:
 
     def save(ctx: Any, inputs: tuple, output: list[Any]) -> None:
         tensors, *ctx.others = inputs
-        ctx.count = len(tensors)
+        ctx.count, ctx.build = len(tensors), forward.kernel.build()
         ctx.save_for_backward(*tensors, *(output if own else ()))
 
     def differentiate(ctx: Any, seeds: list[Any]) -> tuple:
+        if own is None:
+            forward.require_unchanged(ctx.build)
         saved, (needs, *others) = list(ctx.saved_tensors), ctx.needs_input_grad
         wanted = [place for place, need in enumerate(needs) if need]
         found = iter(back(saved[: ctx.count], *ctx.others, saved[ctx.count :], seeds, wanted))

@@ -164,7 +164,7 @@ def require_call(call: Any, function: str) -> None:
     if not isinstance(call, Call):
         raise LaunchError(
             f"gl.{function} takes a Call, not {'None' if call is None else f'a {type(call).__name__}'}. "
-            "Make one with kernel[grid].bind(...)."
+            + getattr(type(call), "HOW_TO_GET_CALLS", "Make one with kernel[grid].bind(...).")
         )
 
 

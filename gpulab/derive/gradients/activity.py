@@ -47,6 +47,13 @@ class Activity:
     def descendants(self, values: Iterable[Value]) -> set[Value]:
         return self.flow.ancestors(values, self._users.__getitem__)
 
+    def may_be_masked(self, product: Op) -> bool:
+        """Whether something later may leave out a part of it."""
+        later = self.descendants(product.results)
+        masked = (op for op in self.program.body.find(WRITES) if "mask" in op.operands)
+        chosen = (op for op in map(self.facts.producer.get, later) if op and op.kind is Kind.SELECT)
+        return any(chosen) or any(op.operand("value") in later for op in masked)
+
     def meant(self, op: Op) -> Op:
         """The op whose rule and operands count: for the last op of a `%`, its remainder."""
         return (op.kind is Kind.SELECT and modulo_of(self.facts, op.results[0])) or op

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpulab.derive.gradients.recipes import result_type
 from gpulab.derive.source import general_program
 from gpulab.errors import LaunchError
 from gpulab.frontend.constraints import may_overlap_itself
+from gpulab.frontend.hinting import HINTS, require_valid
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
@@ -38,9 +40,11 @@ class _Prepared(NamedTuple):
 class Backward:
     """The backward pass of a call. Calling it with seeds returns the gradients, by name.
 
-    `wrt` and `of` name the inputs and the outputs. `saved_bytes` is the memory that the saved values
-    of its loops take while it runs.
+    `wrt` and `of` name the inputs and the outputs. `saved_bytes` is the memory that it takes while it
+    runs for its loops' saved values, and for what the derived kernel hands to products.
     """
+
+    HOW_TO_GET_CALLS = "`back.calls(seeds)` lists its launches."
 
     def __init__(self, call: TileCall, prepared: _Prepared) -> None:
         self.call, self._planner, self._of = call, prepared.planner, prepared.of
@@ -50,8 +54,12 @@ class Backward:
         self.of = tuple(each.name for each in prepared.of)
         self._seeded = sorted({forward.places[op] for op in forward.writes})
         self._require_apart(prepared.read, prepared.written)
-        self._usual = self._layout({p: self._usual_type(p) for p in self._seeded})
+        self._hints: tuple[tuple[str, Any], ...] = ()
+        self._usual = self._usual_layout()
         self.saved_bytes = self._usual.saved_bytes
+
+    def _usual_layout(self) -> Layout:
+        return self._layout({place: self._usual_type(place) for place in self._seeded})
 
     def _usual_type(self, place: int) -> str:
         return result_type(self._forward.inputs[place].element)
@@ -78,7 +86,8 @@ class Backward:
                 )
 
     def _layout(self, seeds: Mapping[int, str]) -> Layout:
-        return self._planner.layout(self.call.device, self.call.grid, self._arguments, seeds)
+        call = self.call
+        return self._planner.layout(call.device, call.grid, self._arguments, seeds, self._hints)
 
     @property
     def source(self) -> str:
@@ -93,7 +102,7 @@ class Backward:
         return f"<Backward of {self.call.kernel.__name__}, {ends}{saved}>"
 
     @uncompiled
-    def __call__(self, seeds: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, seeds: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """New arrays. The inputs must still hold what the forward pass read."""
         made = self._pass(seeds)
         for launcher, values in made.launches:
@@ -105,9 +114,25 @@ class Backward:
         """Those that calling it would make, in order, bound to new arrays."""
         return [launcher.bind(*values) for launcher, values in self._pass(seeds).launches]
 
-    def _pass(self, seeds: Mapping[str, Any]) -> Pass:
+    def replace(self, **hints: Any) -> "Backward":
+        """With these hints on the derived kernel, as `gl.tune` has found them for its call."""
+        if unknown := [name for name in hints if name not in HINTS]:
+            raise LaunchError(
+                f"`{unknown[0]}` is no hint ({', '.join(HINTS)}). To change an argument, replace "
+                "it in the forward's call, and give that to gl.grad."
+            )
+        require_valid(hints)
+        other = copy(self)
+        other._hints = tuple((dict(self._hints) | hints).items())
+        other._usual = other._usual_layout()
+        return other
+
+    def _pass(self, seeds: Mapping[str, Any] | None) -> Pass:
         if not isinstance(seeds, Mapping):
-            raise LaunchError(f"The seeds go in a dict by name, as in {{{self.of[0]!r}: dy}}.")
+            raise LaunchError(
+                f"The seeds go in a dict by name, as in back({{{self.of[0]!r}: dy}}). To time that, "
+                "give gl.bench a lambda."
+            )
         for name in seeds:
             if name not in self.of:
                 raise LaunchError(
@@ -142,7 +167,7 @@ def _seed_type(out: Array, seed: Any) -> str:
         raise LaunchError(
             f"The seed for `{out.name}` must be an array or a number, not a {type(seed).__name__}."
         )
-    array = describe(f"d_{out.name}", seed)
+    array = describe(f"seeds[{out.name!r}]", seed)
     common_device([out, array])
     if array.shape != out.shape:
         raise LaunchError(f"`{out.name}` has shape {out.shape}, but its seed has {array.shape}.")
@@ -191,7 +216,11 @@ def _prepared(call: TileCall, wrt: Sequence[str] | None, of: Sequence[str] | Non
     free = [x for x in floats if x.place not in written]
     usual = [x for x in free if x.place in read or isinstance(x.spec, ScalarSpec)]
     overwritten = [x for x in floats if x.place in written & read]
-    kind = "a float array that it doesn't write, or a run-time float"
+    for each in inputs_of(spec):
+        if each.name in (wrt or ()) and not each.is_float:
+            cure = " Pass a float, as in 2.0." if isinstance(each.spec, ScalarSpec) else ""
+            raise LaunchError(f"`wrt` names `{each.name}`, which is {each.dtype}.{cure}")
+    kind = "a float input (an array that it only reads, or a run-time number)"
     inputs = usual if wrt is None else _chosen("wrt", wrt, free + overwritten, kind)
     forward = Forward(program, spec, [x.place for x in inputs], [x.place for x in outputs])
     _chosen("wrt", wrt, free, kind)

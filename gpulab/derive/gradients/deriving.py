@@ -1,9 +1,9 @@
 """From a recipe to a kernel: the backward program, trimmed, printed and loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpulab.derive.gradients import pinning
 from gpulab.derive.gradients.forward import Forward
@@ -35,8 +35,8 @@ class Derived(NamedTuple):
     parameters: Sequence[DerivedParameter]
 
 
-def derive(forward: Forward, recipe: Recipe) -> Derived | None:
-    """None if other kernels do all the work."""
+def derive(forward: Forward, recipe: Recipe, given: Mapping[str, Any]) -> Derived | None:
+    """None if other kernels do all the work. The `given` hints replace the forward's."""
     reverser = Reverser(forward, recipe)
     candidates = list(reverser.given.all.values())
     program = reverser.program()
@@ -50,6 +50,7 @@ def derive(forward: Forward, recipe: Recipe) -> Derived | None:
     body = Region(tuple(new[value] for each in kept for value in each.values), program.body.ops)
     # The backward pass holds more tiles at once, so the forward's occupancy would make it spill.
     hints = {name: hint for name, hint in forward.spec.hints.items() if name != "occupancy"}
+    hints = {name: hint for name, hint in (hints | dict(given)).items() if hint is not None}
     spec = KernelSpec(f"{forward.spec.name}_backward", {p.name: p.spec for p in kept}, hints)
     helpers = {"times": _TIMES, "in_place": pinning.HELPER}
     source = print_kernel(pinning.pinned(replace(program, body=body)), spec, _RULES, helpers)

@@ -85,7 +85,7 @@ class Forward:
         source = print_kernel(program, spec)
         self.by_offsets = any(sign in source for sign in _SIGNS_OF_OFFSETS)
         program = structured(without_dead_code(_plain(program, outputs)))
-        program = lowered(Activity(program, wrt))
+        program = without_dead_code(lowered(Activity(program, wrt)))
         program = _without_idle_writes(Activity(program, wrt), of)
         self.program, self.activity = program, Activity(program, wrt)
         refusals.require_no_bit_casts(self.activity)

@@ -16,28 +16,40 @@ def fill(out: ct.IndexedWithInt64, value: float) -> None:
     ct.store(out, (ct.bid(0),), tile, allow_tma=False)
 
 
-@Kernel
-def copy(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
-    if x.ndim == 1:
-        tile = ct.load(x, (ct.bid(0),), (LANES,), allow_tma=False)
-        ct.store(out, (ct.bid(0),), tile.astype(out.dtype), allow_tma=False)
-        return
+def elements(x: ct.Array) -> tuple:
+    """The indices of this block's."""
     rest = ct.astype(ct.bid(0), ct.int64) * LANES + ct.arange(LANES, dtype=ct.int64)
     index: tuple = ()
     for axis in ct.static_iter(range(x.ndim - 1, -1, -1)):
         index = (rest % x.shape[axis] if axis else rest, *index)
         rest = rest // x.shape[axis]
-    ct.scatter(out, index, ct.gather(x, index).astype(out.dtype))
+    return index
 
 
-def matrix_tile(x: ct.Array, index: tuple, shape: tuple, flipped: bool) -> ct.Tile:
-    """Of this block's matrix in the batch, or of its transpose."""
+@Kernel
+def copy(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
+    if x.ndim == 1:
+        tile = ct.load(x, (ct.bid(0),), (LANES,), allow_tma=False)
+        ct.store(out, (ct.bid(0),), tile.astype(out.dtype), allow_tma=False)
+    else:
+        ct.scatter(out, elements(x), ct.gather(x, elements(x)).astype(out.dtype))
+
+
+@Kernel
+def finite(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
+    tile = ct.gather(x, elements(x))
+    tile = tile if x.dtype == ct.float64 else tile.astype(ct.float32)
+    ct.scatter(out, elements(x), ct.where(ct.abs(tile) < math.inf, tile, 0).astype(out.dtype))
+
+
+def matrix_tile(x: ct.Array, place: int, index: tuple, shape: tuple, flipped: bool) -> ct.Tile:
+    """Of the matrix at `place` in a batch, or of the only one, or of its transpose."""
     zero = ct.PaddingMode.ZERO
     if x.ndim == 2:
         tile = ct.load(x, index, shape, order=(1, 0) if flipped else (0, 1), padding_mode=zero)
     else:
         order = (0, 2, 1) if flipped else (0, 1, 2)
-        tile = ct.load(x, (ct.bid(1), *index), (1, *shape), order=order, padding_mode=zero)
+        tile = ct.load(x, (place, *index), (1, *shape), order=order, padding_mode=zero)
     return tile.reshape(shape)
 
 
@@ -60,12 +72,15 @@ def product(
     height = min(8, rows - 8 * band)
     i, j = 8 * band + within % height, within // height
     acc = ct.zeros((TM, TN), ct.float64 if ct.float64 == FACTORS else ct.float32)
-    for k in range(ct.cdiv(a.shape[-2 if FLIP_A else -1], TK)):
-        x = matrix_tile(a, (i, k), (TM, TK), FLIP_A).astype(FACTORS)
-        y = matrix_tile(b, (k, j), (TK, TN), FLIP_B).astype(FACTORS)
+    # A batch of products with one result is summed.
+    steps, summed = ct.cdiv(a.shape[-2 if FLIP_A else -1], TK), a.ndim > out.ndim
+    for step in range(steps * a.shape[0] if summed else steps):
+        place, k = (step // steps, step % steps) if summed else (ct.bid(1), step)
+        x = matrix_tile(a, place, (i, k), (TM, TK), FLIP_A).astype(FACTORS)
+        y = matrix_tile(b, place, (k, j), (TK, TN), FLIP_B).astype(FACTORS)
         acc = ct.mma(x, y, acc)
     if ADD:
-        acc += matrix_tile(out, (i, j), (TM, TN), False)
+        acc += matrix_tile(out, ct.bid(1), (i, j), (TM, TN), False)
     if out.ndim == 2:
         ct.store(out, (i, j), acc.astype(out.dtype))
     else:

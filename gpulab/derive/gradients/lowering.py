@@ -1,13 +1,14 @@
-"""Writes the ops that have no rule in terms of those that do."""
+"""Writes the ops that have no rule in terms of those that do, and sums of products in one way."""
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 
 from gpulab.derive.gradients.activity import Activity
 from gpulab.derive.gradients.refusals import refusal
 from gpulab.derive.gradients.rules import plain_fold
 from gpulab.derive.gradients.terms import Term
-from gpulab.tileir.ir import Op, Program, TileType, Value
+from gpulab.tileir.ir import BITS, Op, Program, TileType, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.rewriting import Rewriter, rewrite
 
@@ -19,9 +20,31 @@ def lowered(activity: Activity) -> Program:
         if op.kind in Kind.FOLD:
             length = op.inputs[0].type.shape[op.attrs["axis"]]
             return None if plain_fold(op) and length > 1 else _fold(b, op)
+        if parts := _added_product(activity, op):
+            return [b.op("mmaf", *(b.new[value] for value in parts))]
         return _scaled_product(b, op) if "x_scale" in op.operands else None
 
     return rewrite(activity.program, rule)
+
+
+def _added_product(activity: Activity, op: Op) -> tuple[Value, ...] | None:
+    """The operands of the `mma` that does the work of a loop's `acc += x @ y`."""
+    facts, summands = activity.facts, activity.facts.made(op.results[0], "addf")
+    for total, value in permutations(summands.inputs if summands else (), 2):
+        while (cast := facts.made(value, "ftof")) and len(facts.users[value]) == 1:
+            if BITS[value.type.element] < 16:
+                break
+            value = cast.inputs[0]
+        product = facts.made(value, "mmaf")
+        alone = product and len(facts.users[value]) == 1 and value.type == total.type
+        if (
+            product
+            and alone
+            and total in facts.incoming
+            and facts.number(product.operand("acc")) == 0
+        ):
+            return product.operand("x"), product.operand("y"), total
+    return None
 
 
 def _fold(b: Rewriter, op: Op) -> list[Value]:

@@ -1,6 +1,8 @@
 """The parameters of a derived kernel: the forward's own, their twins, and room for saved values."""
 
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from gpulab.derive.gradients.products import Product
 from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.rules import factor_type
 from gpulab.derive.gradients.terms import Term
+from gpulab.runtime.arrays import Array
 from gpulab.tileir.builder import ArrayParameter
 from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import BITS, FLOAT_BITS, Op, TileType, Value
@@ -56,6 +59,13 @@ def tape_bytes(loop: Op, slot: int) -> int:
 def product_type(product: Product) -> str:
     """That in which the gradient of its sum is handed to the kernels for its factors."""
     return stored_type(factor_type(product.op.inputs[0].type.element))
+
+
+def product_bytes(product: Product, arrays: Mapping[int, Array]) -> int:
+    """For that gradient, and for the copies of its factors that hold no NaN."""
+    size = 0 if product.store else math.prod(product.shape(arrays))
+    factors = (arrays[each.place] for each in (product.left, product.right) if product.masked)
+    return size * BITS[product_type(product)] // 8 + sum(x.size * x.dtype.itemsize for x in factors)
 
 
 class DerivedParameters:

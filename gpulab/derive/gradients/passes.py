@@ -169,6 +169,13 @@ class Pass:
                 return self.handed[key]
         return self.layout.blocks
 
+    def _factor(self, array: Any, masked: bool) -> Any:
+        if not masked:
+            return array.owner
+        clean = self.device.empty(self.like, array.shape, array.dtype)
+        self._over(array.shape, kernels.finite, array.owner, clean)
+        return clean
+
     def _factors(self, product: Product) -> None:
         """Of `left @ right`, they are `d @ right.T` and `left.T @ d`."""
         left, right, store = product.left, product.right, product.store
@@ -176,13 +183,10 @@ class Pass:
         element = product.op.inputs[0].type.element
         if not (store and self.twins[store.place].element == element):
             element = factor_type(element)
-        a, b = (getattr(self.arguments[each.place], "owner", None) for each in (left, right))
-        jobs = (
-            (left, [(d, False), (b, not right.flipped)]),
-            (right, [(a, not left.flipped), (d, False)]),
-        )
-        for factor, pair in jobs:
+        for factor, other in ((left, right), (right, left)):
             if factor.place in self.forward.wrt:
+                known = self._factor(self.arguments[other.place], product.masked), not other.flipped
+                pair = [(d, False), known] if factor is left else [known, (d, False)]
                 if factor.flipped:
                     pair = [(array, not flipped) for array, flipped in reversed(pair)]
                 out, ((x, flip_x), (y, flip_y)) = self.arrays[factor.place], pair

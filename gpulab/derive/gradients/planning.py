@@ -10,7 +10,7 @@ import psutil
 from gpulab.derive.gradients.deriving import derive
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import LaunchNumbers
-from gpulab.derive.gradients.parameters import tape_bytes
+from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
 from gpulab.derive.gradients.passes import Layout, sms_of
 from gpulab.derive.gradients.recipes import choose
 from gpulab.errors import LaunchError
@@ -27,7 +27,7 @@ _KEPT = 256
 class Planner:
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
-        self._derived = lru_cache(None)(lambda recipe: derive(forward, recipe))
+        self._derived = lru_cache(None)(lambda recipe, hints: derive(forward, recipe, dict(hints)))
         self._layouts: dict[tuple, Layout] = {}
 
     def layout(
@@ -36,16 +36,17 @@ class Planner:
         grid: tuple[int, ...],
         arguments: Mapping[int, Argument],
         seeds: Mapping[int, str],
+        hints: tuple[tuple[str, Any], ...],
     ) -> Layout:
         """`seeds` has each one's type."""
         numbers = LaunchNumbers(grid, [n for each in arguments.values() for n in _numbers(each)])
         arrays = {place: x for place, x in arguments.items() if isinstance(x, Array)}
         steering = (numbers.parameters[place] for place in self.forward.steering)
-        key = device, grid, *seeds.items(), *steering, *(x.shape for x in arrays.values())
+        key = device, grid, hints, *seeds.items(), *steering, *(x.shape for x in arrays.values())
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _KEPT:
                 self._layouts.clear()
-            layout = self._layouts[key] = self._made(device, numbers, arrays, seeds)
+            layout = self._layouts[key] = self._made(device, numbers, arrays, seeds, hints)
         return layout
 
     def _made(
@@ -54,21 +55,25 @@ class Planner:
         numbers: LaunchNumbers,
         arrays: Mapping[int, Array],
         seeds: Mapping[int, str],
+        hints: tuple[tuple[str, Any], ...],
     ) -> Layout:
         decision = choose(self.forward, arrays, numbers, seeds)
-        derived, grid, axis = self._derived(decision.recipe), numbers.grid, decision.recipe.axis
+        derived, grid, axis = (
+            self._derived(decision.recipe, hints),
+            numbers.grid,
+            decision.recipe.axis,
+        )
+        handed = sum(product_bytes(each, arrays) for each in decision.recipe.products)
         if derived is None or axis is None or 0 in grid:
-            return Layout(decision, derived, grid, 0, 0)
+            return Layout(decision, derived, grid, 0, handed)
         tapes = [parameter.key for parameter in derived.parameters if parameter.role == "tape"]
         sizes = {tape: tape_bytes(*tape) * max(decision.turns[tape[0]], 1) for tape in tapes}
         each, sms = sum(sizes.values()), sms_of(device)
         wanted = min(max(_SMALL_TAPES // max(each, 1), FEWEST_PER_SM * sms), BLOCKS_PER_SM * sms)
         along = min(grid[axis], max(wanted * grid[axis] // math.prod(grid), 1))
         launched = (*grid[:axis], along, *grid[axis + 1 :])
-        total, room = (
-            each * math.prod(launched),
-            device.memory_bytes() or psutil.virtual_memory().total,
-        )
+        total = each * math.prod(launched)
+        room = device.memory_bytes() or psutil.virtual_memory().total
         if total > room:
             loop, _ = max(sizes, key=sizes.__getitem__)
             raise LaunchError(
@@ -78,7 +83,7 @@ class Planner:
                 "use smaller tiles.",
                 loop.location,
             )
-        return Layout(decision, derived, launched, grid[axis], total)
+        return Layout(decision, derived, launched, grid[axis], total + handed)
 
 
 def _numbers(argument: Argument) -> Iterator[Any]:

@@ -36,7 +36,10 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`op` adds to variable `slot` of `loop`. With a `store`, the sum is an output as it stands."""
+    """`op` adds to variable `slot` of `loop`. With a `store`, the sum is an output as it stands.
+
+    If it is `masked`, a factor may hold NaN where the gradient is 0.
+    """
 
     op: Op
     loop: Op
@@ -44,6 +47,7 @@ class Product(NamedTuple):
     left: Factor
     right: Factor
     store: Factor | None
+    masked: bool
 
     @property
     def tile_index(self) -> tuple[Number, ...]:
@@ -66,10 +70,11 @@ def find_products(activity: Activity) -> Iterator[Product]:
             left, right = (_loaded(activity, op.operand(name)) for name in "xy")
             if not (left and right and total in activity.values and activity.is_sum(loop, slot)):
                 continue
-            product = Product(op, loop, slot, left, right, _stored(activity, loop, slot))
+            store, masked = _stored(activity, loop, slot), activity.may_be_masked(op)
+            product = Product(op, loop, slot, left, right, store, masked)
             if (
                 left.tile_index[-1] is right.tile_index[-2] is body.parameters[0]
-                and left.tile_index[:-2] == right.tile_index[:-2]
+                and right.tile_index[:-2] in ((), left.tile_index[:-2])
                 and inside.isdisjoint(product.tile_index)
                 and {left.op, right.op} <= {*body.ops}
             ):
@@ -146,7 +151,7 @@ def is_whole(
     first, second = (coverages[factor.op] for factor in factors)
     if not (first and second and first.touch.exact and 0 not in left + right):
         return False
-    if left[:-2] != right[:-2] or left[-1] != right[-2]:
+    if right[:-2] not in ((), left[:-2]) or left[-1] != right[-2]:
         return False
     rows, columns = product.left.oriented(first.box), product.right.oriented(second.box)
     box = (*rows[:-1], columns[-1])

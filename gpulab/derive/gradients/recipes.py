@@ -21,7 +21,9 @@ from gpulab.tileir.ir import BITS, Op
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.specs import ScalarSpec
 
-RING = 64  # how many turns are saved of a loop whose length the data decides
+# Of a loop whose length the data decides, a block saves as many turns as fit in so many bytes, within
+# these bounds.
+RING_BYTES, RING_TURNS = 2**18, (64, 4096)
 
 
 class Twin(NamedTuple):
@@ -38,7 +40,7 @@ class Recipe:
 
     A block takes many of the forward's along the grid's `axis`, and writes what it has summed for
     `deferred` loads at its end. `taped` loops run backwards from saved values, which for `rings`
-    are computed again as they run out.
+    are so many at a time, and are computed again as they run out.
     """
 
     twins: tuple[Twin, ...]
@@ -47,7 +49,7 @@ class Recipe:
     axis: int | None
     deferred: tuple[Op, ...]
     taped: tuple[Op, ...]
-    rings: tuple[Op, ...]
+    rings: tuple[tuple[Op, int], ...]
 
 
 class Decision(NamedTuple):
@@ -119,6 +121,7 @@ def choose(
         or any(forward.places[op] in spending for op in loop.regions[0].find(Kind.STORE))
     ]
     turns = {loop: most_turns(forward.counters[loop], numbers) for loop in taped}
+    rings = {loop: _ring(activity, loop) for loop in taped if turns[loop] is None}
     shared = [op for op in activity.loads if read[forward.places[op]].sharing is Sharing.SHARED]
     axis, deferred = _stride(activity, shared, numbers.grid)
     recipe = Recipe(
@@ -128,10 +131,18 @@ def choose(
         axis if deferred or scalars or taped else None,
         tuple(deferred),
         tuple(taped),
-        tuple(loop for loop in taped if turns[loop] is None),
+        tuple(rings.items()),
     )
     covered = frozenset(place for place, each in read.items() if each.covers)
-    return Decision(recipe, covered, {loop: RING if n is None else n for loop, n in turns.items()})
+    return Decision(
+        recipe, covered, {loop: rings[loop] if n is None else n for loop, n in turns.items()}
+    )
+
+
+def _ring(activity: Activity, loop: Op) -> int:
+    kept = (v.type for i, v in enumerate(loop.results) if not activity.is_sum(loop, i))
+    fit = 8 * RING_BYTES // max(sum(type.size * BITS[type.element] for type in kept), 1)
+    return 1 << min(max(fit, RING_TURNS[0]), RING_TURNS[1]).bit_length() - 1
 
 
 def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tuple[int, list[Op]]:

@@ -45,8 +45,10 @@ def require_repeatable(program: Program, outputs: Collection[Op], names: Mapping
                 line = f" in line {op.location.line}" if op.location else ""
                 raise refusal(
                     writers[place],
-                    f"it overwrites `{names[place]}`, which it reads{line}, so those values are "
-                    "gone afterwards. Write to another array, or add with ct.atomic_add.",
+                    f"it overwrites `{names[place]}`, which it reads{line}, and the backward pass "
+                    "must read the same values. Write to another array, or add with ct.atomic_add. "
+                    "If it reads what it has stored, keep that in a tile or use two launches. If it "
+                    "only keeps a statistic there, leave that array out of `of`.",
                 )
     for op in outputs:
         if op.kind is Kind.UPDATE and not op.is_atomic_float_add:

@@ -8,7 +8,7 @@ from gpulab.derive.gradients.activity import WRITES, Activity, last_values
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import Sharing
 from gpulab.derive.gradients.parameters import DerivedParameters, identifier
-from gpulab.derive.gradients.recipes import RING, Recipe
+from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.structuring import zeros
 from gpulab.derive.gradients.terms import Term, constant, is_float, wide
 from gpulab.derive.gradients.twins import TwinAccess
@@ -32,6 +32,7 @@ class Reverser(Rewriter):
         self.activity = Activity(forward.program, forward.wrt, [p.op for p in recipe.products])
         self.facts = self.activity.facts
         self.twins = {twin.place: twin for twin in recipe.twins}
+        self.rings = dict(recipe.rings)
         self.gradients: dict[Value, Term] = {}
         self.sums = {op: Value(-1, op.type) for op in recipe.deferred}
         self.names = UserNames(self.facts)
@@ -192,8 +193,7 @@ class Reverser(Rewriter):
             op = self.facts.producer.get(op.inputs[0])
         if not op or op.kind is not Kind.LOAD or getattr(op.attrs.get("view"), "padding", None):
             return True
-        later = map(self.facts.producer.get, self.activity.descendants(product.results))
-        return any(op and op.kind is Kind.SELECT for op in later)
+        return self.activity.may_be_masked(product)
 
     def _place(self, op: Op) -> TwinAccess:
         place = self.forward.places[op]
@@ -283,8 +283,8 @@ class Reverser(Rewriter):
             counter = turn if step.number == 1 else turn * step
             counter = counter if start.number == 0 else start + counter
             self.makers[counter.value].attrs["names"] = (loop.attrs.get("counter") or "turn",)
-            if loop in self.recipe.rings:
-                spent = back.apply("andi", back, RING - 1).compared("eq", 0)
+            if ring := self.rings.get(loop):
+                spent = back.apply("andi", back, ring - 1).compared("eq", 0)
                 again = lambda: self._record(loop, (counter + 1).value)[:0]
                 self.if_(back.apply("andi", spent, back.compared("gt", 0)).value, again)
             index = self._on_tape(loop, turn)
@@ -311,7 +311,7 @@ class Reverser(Rewriter):
         return way if step.number == 1 else way.apply("divi", way, step, rounding=rounding)
 
     def _on_tape(self, loop: Op, turn: Term) -> tuple[Value, Value]:
-        row = turn.apply("andi", turn, RING - 1) if loop in self.recipe.rings else turn
+        row = turn.apply("andi", turn, self.rings[loop] - 1) if loop in self.rings else turn
         return self.block.value, row.cast("i32").value
 
     def _record(self, loop: Op, stop: Value) -> Values:
