@@ -9,7 +9,7 @@ comma := ,
 PYTORCH := 2.13.0
 INSTALLED := pyproject.toml extension/bundle/package.json
 
-.PHONY: lab test-env pytorch test lint extension beside-pytorch lowest
+.PHONY: lab test-env pytorch test lint extension node-modules beside-pytorch lowest
 
 lab: $(VENV)/has-lab$(GPU)
 	$(VENV)/bin/gpulab lab lab
@@ -28,9 +28,11 @@ lint: $(VENV)/has-test$(GPU)
 	$(VENV)/bin/mypy
 
 # Needs Node 20 or later. Commit what this builds: extension/bundle and gpulab/notebook/static.
-extension: $(VENV)/has-test$(GPU)
-	cd extension && npm ci --no-audit --no-fund && npm run lint
+extension: $(VENV)/has-test$(GPU) node-modules
+	cd extension && npm run lint
 	cd extension && PATH="$(abspath $(VENV))/bin:$$PATH" npm run build
+
+node-modules: extension/node_modules/has-all
 
 # Resolves only, beside the newest PyTorch and the first whose build on PyPI is for CUDA 13.
 beside-pytorch: $(UV)
@@ -60,6 +62,10 @@ $(VENV)/has-pytorch-$(PYTORCH): | $(VENV)/has-test$(GPU)
 	$(VENV)/bin/pip download --quiet --no-deps --dest $(VENV)/wheels torch==$(PYTORCH)
 	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu)]" $(VENV)/wheels/torch-*.whl
 	rm -r $(VENV)/wheels
+	touch $@
+
+extension/node_modules/has-all: extension/package.json extension/package-lock.json
+	cd extension && npm ci --no-audit --no-fund
 	touch $@
 
 $(UV): | $(VENV)/bin/pip
