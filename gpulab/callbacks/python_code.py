@@ -115,7 +115,10 @@ class PythonCode:
     @cached_property
     def dispatcher(self) -> Any:
         """The function under `numba.njit`. It releases the GIL."""
-        return self._decorated(numba.njit(error_model="numpy", nogil=True), {})
+        return self._decorated(self._jitted, {})
+
+    def _jitted(self, function: FunctionType, **options: Any) -> Any:
+        return numba.njit(error_model="numpy", nogil=True, **options)(function)
 
     def return_type(self, argument_types: Sequence[Any]) -> Any:
         """Compiles `dispatcher` for these Numba types, and gives the type that it returns."""

@@ -64,6 +64,15 @@ def resolved(function: Callable[..., Any]) -> Any:
     return without_jit(code_of(function)) if inspect.isfunction(inner) else function
 
 
+class _InnerCall(PythonCode):
+    """Only compiled code calls it, so it needs no wrappers, which would be most of its code."""
+
+    def _jitted(self, function: FunctionType, **options: Any) -> Any:
+        if function.__code__ is self.function.__code__:
+            options |= numba_internals.NOT_FOR_PYTHON
+        return super()._jitted(function, **options)
+
+
 class _GpuTask(PythonCode):
     def refuse_exceptions(self) -> None:
         """A task may raise: the kernel sees that, and ends the run."""
@@ -119,7 +128,7 @@ class TaskOp:
         listed = [*map(_source, args), *(f"{k}={_source(v)}" for k, v in keywords.items())]
         source = f"def call({', '.join(self._parameters)}): return f({', '.join(listed)})"
         names = {f"default_{name}": value for name, value in defaults.items()}
-        return PythonCode(_defined(source, "call", f=function, **names))
+        return _InnerCall(_defined(source, "call", f=function, **names))
 
     @contextmanager
     def _compiling(self, *, gpu: bool) -> Iterator[None]:
