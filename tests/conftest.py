@@ -24,7 +24,7 @@ gc.set_threshold(2000, 10, 100)  # full collections would take a twentieth of th
 # These files start first, so that no worker is left with one at the end.
 LONGEST = {
     "browser", "chunks", "extension", "generated", "graph_browser", "notebooks", "package",
-    "stale_views",
+    "stale_views", "tolerance", "torch_op", "tune",
 }  # fmt: skip
 
 
