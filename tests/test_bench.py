@@ -136,7 +136,8 @@ def test_a_large_gather_is_estimated_from_a_sample(xp, entries, monkeypatch):
     keys = np.random.default_rng(0).integers(0, entries, 2**22, "i4")
     call = looks_up[4096].bind(xp.zeros(entries, "f4"), xp.asarray(keys), xp.zeros(2**22, "f4"))
     timing = timing_of(call, [1.0])
-    assert timing.bytes_moved == pytest.approx(4 * (2**23 + len(np.unique(keys))), rel=0.03)
+    distinct = np.count_nonzero(np.bincount(keys))
+    assert timing.bytes_moved == pytest.approx(4 * (2**23 + distinct), rel=0.03)
     assert "estimated on this data, from" in str(timing)
 
 

@@ -353,10 +353,10 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_zarr_to_zarr(lazy, zarr, layout, tmp_path):
-    x = normal(4, 25, 31)
+    x = normal(4, 25, 29)
     source = zarr.create_array(tmp_path / "source", data=x, **layout)
     assert isinstance(gl.map_chunks(smooth[boxes], source), da.Array)
-    result = gl.map_chunks(smooth[boxes], lazy(source, (1, 7, 10)), depth=(0, 1, 1))
+    result = gl.map_chunks(smooth[boxes], lazy(source, (1, 10, 14)), depth=(0, 1, 1))
     made = gl.to_zarr(result, tmp_path / "new", **layout)
     assert (made.metadata.zarr_format, made.shards) == (
         layout.get("zarr_format", 3),
