@@ -46,6 +46,15 @@ def file_lines(function: FunctionType) -> list[str]:
     return lines
 
 
+def own_lines(function: FunctionType) -> list[str]:
+    """From its first decorator on. There are none if it has no source.
+
+    For a cell's code, `inspect.getsource` would first search every loaded module, twice.
+    """
+    rest = file_lines(function)[function.__code__.co_firstlineno - 1 :]
+    return list(inspect.getblock(rest))
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -78,7 +87,7 @@ class Frozen:
         """Equal for the same source and the same values, wherever the source stands."""
         values = [(name, value) for _, name, value in self._names]
         values += [("", value) for _, value in self._cells]
-        parts = [_source(function.__code__) for function in self._copies]
+        parts = [_source(function) for function in self.functions]
         parts += [f"{name}={_stable_repr(value)}" for name, value in values]
         parts += [_stable_repr(function.__defaults__) for function in self._copies]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()
@@ -156,11 +165,8 @@ class Frozen:
                     self._watch(fields[name], attributes, (*path, value))
 
 
-def _source(code: CodeType) -> str:
-    try:
-        return inspect.getsource(code)
-    except OSError:
-        return code.co_code.hex()
+def _source(function: FunctionType) -> str:
+    return "".join(own_lines(function)) or function.__code__.co_code.hex()
 
 
 def _stable_repr(value: Any) -> str:

@@ -1,11 +1,9 @@
 """Tile IR, PTX and SASS, with the source lines that each of their lines comes from."""
 
-import inspect
 import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
@@ -14,6 +12,7 @@ from gpulab.backends.cuda import toolchain
 from gpulab.backends.cuda.cubin import ptx_lines, symbol_number
 from gpulab.backends.cuda.native_call import MachineCode
 from gpulab.errors import Location
+from gpulab.frontend.freezing import own_lines
 
 Origins = tuple[Location, ...]
 
@@ -65,12 +64,10 @@ class Listings:
     def source(self) -> dict[Location, str]:
         """The lines of the kernel and of its helpers."""
         lines: dict[Location, str] = {}
-        for code in (function.__code__ for function in self._functions):
-            with suppress(OSError):  # a helper that the kernel never calls needs no source
-                text, first = inspect.getsourcelines(code)
-                lines |= {
-                    Location(code.co_filename, n): x.rstrip() for n, x in enumerate(text, first)
-                }
+        for function in self._functions:
+            code = function.__code__
+            for number, text in enumerate(own_lines(function), code.co_firstlineno):
+                lines[Location(code.co_filename, number)] = text.rstrip()
         return lines
 
     @cached_property

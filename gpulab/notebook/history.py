@@ -1,16 +1,15 @@
 """The times of a kernel's earlier edits, and what each edit changed."""
 
 import difflib
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 
 import numpy as np
 
+from gpulab.frontend.freezing import own_lines
 from gpulab.measure.pasting import literal
 from gpulab.measure.timing import Timing
 from gpulab.results import clock_of
@@ -75,9 +74,8 @@ def _words(functions: Sequence[FunctionType]) -> list[str]:
     """Of each body. A decorator's hints are among the settings."""
     words: list[str] = []
     for function in functions:
-        with suppress(OSError):
-            text = re.sub(r"(?s)^\s*@.*?\bdef |#[^\n]*", "", inspect.getsource(function.__code__))
-            words += re.findall(r"[\w.]+|\S", text)
+        text = re.sub(r"(?s)^\s*@.*?\bdef |#[^\n]*", "", "".join(own_lines(function)))
+        words += re.findall(r"[\w.]+|\S", text)
     return words
 
 
