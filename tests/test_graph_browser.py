@@ -1,6 +1,7 @@
 """The graph view in real JupyterLab, with no GPU."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,11 @@ plan = grid(60_000_000)"""
 
 def states(view):
     return json.loads(view.get_attribute("data-states"))
+
+
+def output(cell):
+    """JupyterLab may draw the text after the cell has ended."""
+    return cell.locator(".jp-OutputArea-output", has_text=re.compile(r"\S")).inner_text()
 
 
 def point(canvas, x, y):
@@ -57,7 +63,7 @@ print(t.done, (t.end_ns[dag.sources] <= t.start_ns[dag.targets]).all(), (t.end_n
     assert any(set(tally) == {"waiting", "ready", "running", "done"} for tally in seen)
     expect(view).to_contain_text("Replay")
     expect(view).to_contain_text("bounds this run")
-    done, ordered, by_half = lab.run(2).locator(".jp-OutputArea-output").inner_text().split()
+    done, ordered, by_half = output(lab.run(2)).split()
     assert (states(view), ordered) == ({"done": int(done)}, "True")
 
     view.get_by_label("Time", exact=True).fill("500")
@@ -100,11 +106,12 @@ def test_an_interrupt_leaves_the_view_true(lab):  # noqa: F811
     )
     lab.run(0)
     view = lab.run(1, wait=False).locator(".gpulab-graph")
-    expect(view).to_contain_text("2 of 25 done")
+    midway = re.compile(r"(?<!\d)([2-9]|1\d) of 25 done")  # two tasks may end at once
+    expect(view).to_contain_text(midway)
     lab.command("notebook:interrupt-kernel")
     expect(view).to_contain_text("Interrupted.")
     lab.wait_until_idle()
-    done = int(lab.run(2).locator(".jp-OutputArea-output").inner_text())
+    done = int(output(lab.run(2)))
     assert states(view)["done"] == done < 25
     assert "running" not in states(view)
 
