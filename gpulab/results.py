@@ -1,6 +1,6 @@
 """What all results share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,10 @@ def percent(share: float) -> str:
     if 0 < share < 0.095:
         return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
     return "99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def listed(phrases: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend.build import Build
 from gpulab.measure.autotuned.launching import AutotunedLauncher
 from gpulab.pytorch.packing import Operands, unpack
+from gpulab.results import quoted
 from gpulab.runtime.binding import map_leaves
 from gpulab.runtime.kernel import Launcher
 from gpulab.runtime.tile_call import TileCall
@@ -86,7 +87,7 @@ class OpKernel:
         made = self._checked(self.make_outputs(Inputs(inputs)))
         if list(made) != (names := self.output_names(packed)):
             raise LaunchError(
-                f"`outputs` gave {_listed(names)} before, and now {_listed(made)}. It must always "
+                f"`outputs` gave {quoted(names)} before, and now {quoted(made)}. It must always "
                 "give the same names, in one order."
             )
         return made
@@ -203,7 +204,3 @@ def _refuse_written_inputs(call: TileCall, outputs: Mapping[str, Any]) -> None:
                 f"{call.kernel.__name__} writes `{names[0]}`, and an operator must leave its inputs "
                 f"alone. Have `outputs` make `{names[0]}`, or store to another array."
             )
-
-
-def _listed(names: Any) -> str:
-    return ", ".join(f"`{name}`" for name in names) or "nothing"

@@ -115,10 +115,13 @@ class Activity:
         ways = (through(op, op.operand(name)) for name in _SUMMANDS.get(op.name, ()))
         return next(filter(None, ways), None)
 
+    def kept(self, loop: Op) -> list[int]:
+        """The places of the loop's variables that aren't sums."""
+        return [i for i in range(len(loop.results)) if not self.is_sum(loop, i)]
+
     def changing(self, loop: Op) -> list[int]:
         """The places of the loop's variables whose gradients change from turn to turn."""
-        variables = enumerate(carried(loop))
-        return [i for i, value in variables if value in self.values and not self.is_sum(loop, i)]
+        return [i for i in self.kept(loop) if carried(loop)[i] in self.values]
 
 
 def last_values(loop: Op) -> tuple[Value, ...]:

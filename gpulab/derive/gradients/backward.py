@@ -16,6 +16,7 @@ from gpulab.errors import LaunchError
 from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.frontend.hinting import HINTS, require_valid
 from gpulab.frontend.pytorch import uncompiled
+from gpulab.results import quoted
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, is_array
@@ -135,9 +136,7 @@ class Backward:
             )
         for name in seeds:
             if name not in self.of:
-                raise LaunchError(
-                    f"`{name}` can't have a seed. The outputs are {_listed(self.of)}."
-                )
+                raise LaunchError(f"`{name}` can't have a seed. The outputs are {quoted(self.of)}.")
         checked = {place: self._checked(place, seeds) for place in self._seeded}
         layout = self._layout({place: element for place, (_, element) in checked.items()})
         given = {place: seed for place, (seed, _) in checked.items()}
@@ -235,11 +234,7 @@ def _chosen(what: str, names: Sequence[str] | None, among: list[Input], kind: st
     for name in names or ():
         parts = [x for x in among if re.match(rf"{re.escape(name)}($|[.\[])", x.name)]
         if not parts:
-            choices = _listed([x.name for x in among]) or "none"
+            choices = quoted([x.name for x in among]) or "none"
             raise LaunchError(f"`{what}` names `{name}`, which isn't {kind}. It has {choices}.")
         found += (x for x in parts if x not in found)
     return among if names is None else found
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)

@@ -50,7 +50,7 @@ def derive(forward: Forward, recipe: Recipe, given: Mapping[str, Any]) -> Derive
     body = Region(tuple(new[value] for each in kept for value in each.values), program.body.ops)
     # The backward pass holds more tiles at once, so the forward's occupancy would make it spill.
     hints = {name: hint for name, hint in forward.spec.hints.items() if name != "occupancy"}
-    hints = {name: hint for name, hint in (hints | dict(given)).items() if hint is not None}
+    hints = {name: hint for name, hint in ({**hints, **given}).items() if hint is not None}
     spec = KernelSpec(f"{forward.spec.name}_backward", {p.name: p.spec for p in kept}, hints)
     helpers = {"times": _TIMES, "in_place": pinning.HELPER}
     source = print_kernel(pinning.pinned(replace(program, body=body)), spec, _RULES, helpers)
@@ -72,7 +72,7 @@ def _finished(program: Program, tapes: set[Value]) -> Program:
 
     def rule(b: Rewriter, op: Op) -> Sequence[Value]:
         attrs = dict(op.attrs)
-        if plain and "view" in attrs and op.kind is not Kind.UPDATE:
+        if plain and "view" in attrs:
             given = attrs.get("hints", {}).get("default", {})
             attrs["hints"] = {"default": given | {"allow_tma": False, "latency": 1}}
         return () if op in idle else b.copy(replace(op, attrs=attrs, location=None, call_site=None))

@@ -32,14 +32,16 @@ def copy(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
         tile = ct.load(x, (ct.bid(0),), (LANES,), allow_tma=False)
         ct.store(out, (ct.bid(0),), tile.astype(out.dtype), allow_tma=False)
     else:
-        ct.scatter(out, elements(x), ct.gather(x, elements(x)).astype(out.dtype))
+        index = elements(x)
+        ct.scatter(out, index, ct.gather(x, index).astype(out.dtype))
 
 
 @Kernel
 def finite(x: ct.IndexedWithInt64, out: ct.IndexedWithInt64) -> None:
-    tile = ct.gather(x, elements(x))
+    index = elements(x)
+    tile = ct.gather(x, index)
     tile = tile if x.dtype == ct.float64 else tile.astype(ct.float32)
-    ct.scatter(out, elements(x), ct.where(ct.abs(tile) < math.inf, tile, 0).astype(out.dtype))
+    ct.scatter(out, index, ct.where(ct.abs(tile) < math.inf, tile, 0).astype(out.dtype))
 
 
 def matrix_tile(x: ct.Array, place: int, index: tuple, shape: tuple, flipped: bool) -> ct.Tile:

@@ -30,19 +30,13 @@ def lowered(activity: Activity) -> Program:
 def _added_product(activity: Activity, op: Op) -> tuple[Value, ...] | None:
     """The operands of the `mma` that does the work of a loop's `acc += x @ y`."""
     facts, summands = activity.facts, activity.facts.made(op.results[0], "addf")
+    alone = lambda value: len(facts.users[value]) == 1
     for total, value in permutations(summands.inputs if summands else (), 2):
-        while (cast := facts.made(value, "ftof")) and len(facts.users[value]) == 1:
-            if BITS[value.type.element] < 16:
-                break
-            value = cast.inputs[0]
+        while facts.made(value, "ftof") and alone(value) and BITS[value.type.element] >= 16:
+            value = facts.producer[value].inputs[0]
         product = facts.made(value, "mmaf")
-        alone = product and len(facts.users[value]) == 1 and value.type == total.type
-        if (
-            product
-            and alone
-            and total in facts.incoming
-            and facts.number(product.operand("acc")) == 0
-        ):
+        fits = alone(value) and value.type == total.type and total in facts.incoming
+        if product and fits and facts.number(product.operand("acc")) == 0:
             return product.operand("x"), product.operand("y"), total
     return None
 

@@ -140,7 +140,7 @@ def choose(
 
 
 def _ring(activity: Activity, loop: Op) -> int:
-    kept = (v.type for i, v in enumerate(loop.results) if not activity.is_sum(loop, i))
+    kept = (loop.results[slot].type for slot in activity.kept(loop))
     fit = 8 * RING_BYTES // max(sum(type.size * BITS[type.element] for type in kept), 1)
     return 1 << min(max(fit, RING_TURNS[0]), RING_TURNS[1]).bit_length() - 1
 

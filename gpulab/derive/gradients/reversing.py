@@ -158,9 +158,12 @@ class Reverser(Rewriter):
             elif op.kind in WRITES:
                 self._give(op.operand("value"), self._called("seed", self._seed(op)))
             elif op.kind is Kind.LOAD:
-                self._load(op, self._named(op.results[0], self._of(op.results[0])))
+                self._load(op, self._of_result(op))
             elif op.results[0] in self.gradients:
-                self._operation(op, self._named(op.results[0], self._of(op.results[0])))
+                self._operation(op, self._of_result(op))
+
+    def _of_result(self, op: Op) -> Term:
+        return self._named(op.results[0], self._of(op.results[0]))
 
     def _named(self, value: Value, d: Term) -> Term:
         """The gradient of `x` is called `d_x`."""
@@ -233,12 +236,9 @@ class Reverser(Rewriter):
 
     # Loops. Their sums are neither carried nor saved: no gradient depends on a partial sum.
 
-    def _kept(self, loop: Op) -> list[int]:
-        return [i for i in range(len(loop.results)) if not self.activity.is_sum(loop, i)]
-
     def _turn(self, loop: Op, counter: Value, state: Values, seeds: dict[int, Term]) -> None:
         [body], values = loop.regions, self.inputs(loop)[3:]
-        for slot, value in zip(self._kept(loop), state, strict=True):
+        for slot, value in zip(self.activity.kept(loop), state, strict=True):
             values[slot] = value
         self.substitute(body.parameters, (counter, *values))
         self._sweep(body, [seeds.get(slot) for slot in range(len(values))])
@@ -258,7 +258,11 @@ class Reverser(Rewriter):
             self._give(initial(loop)[slot], seed)
 
     def _forwards(self, loop: Op, outer: Values, seeds: dict[int, Term]) -> None:
-        (start, stop, step, *first), kept, count = self.inputs(loop), self._kept(loop), len(outer)
+        (start, stop, step, *first), kept, count = (
+            self.inputs(loop),
+            self.activity.kept(loop),
+            len(outer),
+        )
 
         def work(counter: Value, state: Values) -> Values:
             self._turn(loop, counter, state, seeds)
@@ -288,7 +292,7 @@ class Reverser(Rewriter):
                 again = lambda: self._record(loop, (counter + 1).value)[:0]
                 self.if_(back.apply("andi", spent, back.compared("gt", 0)).value, again)
             index = self._on_tape(loop, turn)
-            state = [self.given.restored(loop, slot, index) for slot in self._kept(loop)]
+            state = [self.given.restored(loop, slot, index) for slot in self.activity.kept(loop)]
             now = {slot: Term(self, d) for slot, d in zip(changing, gradients, strict=True)}
             self._turn(loop, counter.value, state, seeds | now)
             return self._all(variables)
@@ -320,7 +324,7 @@ class Reverser(Rewriter):
 
         def body(counter: Value, *values: Value) -> Values:
             index = self._on_tape(loop, self._turns_before(loop, Term(self, counter)))
-            for slot in self._kept(loop):
+            for slot in self.activity.kept(loop):
                 self.given.save(loop, slot, index, values[slot])
             self.substitute(region.parameters, (counter, *values))
             self.run(region.ops[:-1])

@@ -1,8 +1,8 @@
 """Lays the module out."""
 
 import ast
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from gpulab.tileir.printer.header import Header
 from gpulab.tileir.printer.naming import Names
@@ -66,13 +66,6 @@ def _bracketed(indent: str, head: str, items: list[str], tail: str = "") -> list
     return [f"{indent}{head}(", *rows, f"{indent}){tail}"]
 
 
-def _copied(node: Any) -> Any:
-    """Several times quicker than `copy.deepcopy`."""
-    if isinstance(node, ast.AST):
-        return type(node)(**{name: _copied(value) for name, value in ast.iter_fields(node)})
-    return list(map(_copied, node)) if isinstance(node, list) else node
-
-
 class _Typesetter:
     def __init__(self, names: Names, body: Block) -> None:
         self.names = names.of
@@ -80,7 +73,7 @@ class _Typesetter:
         self.renaming = Substitution({key: ast.Name(name) for key, name in names.of.items()})
 
     def text(self, node: ast.AST) -> str:
-        return ast.unparse(self.renaming.visit(_copied(node)))
+        return ast.unparse(self.renaming.visit(copy.deepcopy(node)))
 
     def target(self, variable: Variable) -> str:
         return self.names[variable.key]
