@@ -202,6 +202,8 @@ def test_masked_rows_of_a_product_may_hold_nan(xp, store, inner):
     reference = lambda a, b: F.pad(a[:10, :inner] @ b[:inner], (0, 0, 0, 6))
     calls = assert_matches(call, reference, ["a", "b"], "float32")
     assert ("product" in names(calls)) == (inner == 32)
+    if inner == 32:  # a factor is copied without its NaNs, for the other's gradient
+        assert gl.grad(call).saved_bytes - gl.grad(call, "a").saved_bytes == a.nbytes
 
 
 def test_a_float16_gradient_is_summed_in_float32(xp):

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, permutations
 from typing import Any, Literal
 
 from gpulab.derive.gradients.forward import Forward, Input
@@ -61,10 +61,11 @@ def product_type(product: Product) -> str:
     return stored_type(factor_type(product.op.inputs[0].type.element))
 
 
-def product_bytes(product: Product, arrays: Mapping[int, Array]) -> int:
+def product_bytes(product: Product, arrays: Mapping[int, Array], wrt: Sequence[int]) -> int:
     """For that gradient, and for the copies of its factors that hold no NaN."""
     size = 0 if product.store else math.prod(product.shape(arrays))
-    factors = (arrays[each.place] for each in (product.left, product.right) if product.masked)
+    pairs = permutations((product.left.place, product.right.place)) if product.masked else ()
+    factors = (arrays[other] for place, other in pairs if place in wrt)
     return size * BITS[product_type(product)] // 8 + sum(x.size * x.dtype.itemsize for x in factors)
 
 

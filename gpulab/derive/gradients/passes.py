@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cuda.tile as ct
 import numpy as np
 
+from gpulab.backends.cuda.architectures import DEFAULT, architecture
 from gpulab.derive.gradients import kernels
 from gpulab.derive.gradients.deriving import Derived
 from gpulab.derive.gradients.forward import Forward
@@ -27,8 +28,8 @@ from gpulab.tileir.printer.literals import dtype_name
 
 
 def sms_of(device: Device) -> int:
-    """The CPU backend runs what an H100 would."""
-    return getattr(device, "sms", 132)
+    """The CPU backend runs what a typical card of the default architecture would."""
+    return getattr(device, "sms", architecture(DEFAULT).sms)
 
 
 class Layout(NamedTuple):

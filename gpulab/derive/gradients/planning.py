@@ -63,7 +63,8 @@ class Planner:
             numbers.grid,
             decision.recipe.axis,
         )
-        handed = sum(product_bytes(each, arrays) for each in decision.recipe.products)
+        products = decision.recipe.products
+        handed = sum(product_bytes(each, arrays, self.forward.wrt) for each in products)
         if derived is None or axis is None or 0 in grid:
             return Layout(decision, derived, grid, 0, handed)
         tapes = [parameter.key for parameter in derived.parameters if parameter.role == "tape"]
