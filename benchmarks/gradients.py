@@ -82,11 +82,11 @@ def causal():
         *(each[None] for each in qkv), is_causal=True
     )[0]
     peer = backward_of(fused, (q, k, v), seed)
-    for side in (128, 64):
-        back = gl.grad(attention.bind(q, k, v, out).replace(TQ=side, TK=side), ["q", "k", "v"])
-        compare(f"tiles of {side}", back, seed, {"PyTorch": peer}, None, 2e-2)
-        detail = f"saved values {back.saved_bytes / 2**20:.0f}; PyTorch {peak_mib(peer):.0f}"
-        report.figure("    MiB at the peak", peak_mib(lambda b=back: b({"out": seed})), detail)
+    # With the forward's tiles of 128, it needs more shared memory than an H100 has.
+    back = gl.grad(attention.bind(q, k, v, out).replace(TQ=64, TK=64), ["q", "k", "v"])
+    compare("speed", back, seed, {"PyTorch": peer}, None, 2e-2)
+    detail = f"saved values {back.saved_bytes / 2**20:.0f}; PyTorch {peak_mib(peer):.0f}"
+    report.figure("MiB at the peak", peak_mib(lambda: back({"out": seed})), detail)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 from support import ZERO, assert_equal, define, marked_lines, matmul_call, normal, wide
 
 import gpulab as gl
+from gpulab.backends.cuda import toolchain
 from gpulab.derive.gradients import planning
 
 
@@ -168,6 +169,20 @@ def test_a_bit_cast_off_the_path_is_allowed(xp):
 
     x = gl.asarray([1, -1, -0.0, 2], "float32")
     assert_equal(gl.grad(signed[1].bind(x, x, x * 0))({"out": 1})["x"], [1, -1, -1, 1])
+
+
+def test_a_backward_that_the_assembler_refuses_says_what_to_change(monkeypatch):
+    back = gl.grad(iterate[1].bind(normal(2), normal(2), 3, T=2))
+
+    def refuse(call):  # all that tileiras says of attention's at tiles of 128, after half a minute
+        raise toolchain._failure("tileiras", "error: failed to compile Tile IR program\n", 5)
+
+    monkeypatch.setattr(back.call.device, "compile", refuse)
+    with pytest.raises(
+        gl.CompileError, match=r"of iterate .* shared memory.*call\.replace"
+    ) as caught:
+        back({"out": 1})
+    assert caught.value.location.file == __file__
 
 
 def test_it_states_what_a_loop_saves_and_refuses_what_cannot_fit(xp):

@@ -188,6 +188,14 @@ def test_a_backward_may_launch_kernels_and_read_the_outputs(device):
         assert_same_function(function, torch.exp, leaf(21, device=device))
 
 
+def test_a_backward_may_be_derived_with_other_tiles_and_hints(device):
+    def backward(args, seeds):
+        return gl.grad(exp[cover].bind(**args).replace(T=4)).replace(occupancy=4)(seeds)
+
+    op = gl.torch_op(exp[cover], outputs=like_x, backward=backward)
+    assert_same_function(op, torch.exp, leaf(21, device=device))
+
+
 def test_a_derived_backward_lets_the_output_be_changed_in_place():
     op = gl.torch_op(exp[cover], outputs=like_x)
     assert_same_function(lambda x: op(x).mul_(2), lambda x: 2 * x.exp(), leaf(21))

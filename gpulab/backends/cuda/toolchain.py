@@ -29,6 +29,11 @@ CURE = "In gpulab's folder, run: pip install ."  # it knows which versions go to
 _TIMEOUT_S = 300.0
 _ERROR = re.compile(r'(?:"(?P<file>[^"]+)":(?P<line>\d+):\d+.*?)?error\s*:\s*(?P<message>.*)')
 _SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max\)")
+# tileiras drops what its ptxas has said.
+_CAUSES = {
+    "failed to compile Tile IR program": ". It gives no reason. A known cause is tiles that need "
+    "more shared memory than a block may have, so try smaller ones."
+}
 
 
 @dataclass(frozen=True)
@@ -137,7 +142,8 @@ def _failure(tool: str, output: str, status: int) -> CompileError:
         )
     if error := _ERROR.search(output):
         location = Location(error["file"], int(error["line"])) if error["file"] else None
-        return CompileError(f"{tool}: {error['message'].strip()}", location)
+        message = error["message"].strip()
+        return CompileError(f"{tool}: {message}{_CAUSES.get(message, '')}", location)
     return CompileError(f"{tool} failed with status {status}. {output.strip()[-300:]}")
 
 

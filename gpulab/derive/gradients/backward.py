@@ -12,7 +12,7 @@ from gpulab.derive.gradients.passes import Layout, Pass, each_of
 from gpulab.derive.gradients.planning import Planner
 from gpulab.derive.gradients.recipes import result_type
 from gpulab.derive.source import general_program
-from gpulab.errors import LaunchError
+from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.frontend.hinting import HINTS, require_valid
 from gpulab.frontend.pytorch import uncompiled
@@ -106,8 +106,16 @@ class Backward:
     def __call__(self, seeds: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """New arrays. The inputs must still hold what the forward pass read."""
         made = self._pass(seeds)
-        for launcher, values in made.launches:
-            launcher(*values)
+        try:
+            for launcher, values in made.launches:
+                launcher(*values)
+        except CompileError as error:
+            raise CompileError(
+                f"The backward pass of {self.call.kernel.__name__} can't be compiled. "
+                f"{error.message} It holds more tiles at once than the forward, and has their sizes: "
+                "give gl.grad `call.replace(...)` with others. For gl.torch_op, do that in a `backward`.",
+                self.call.kernel.build().definition,
+            ) from None
         return dict(zip(self.wrt, made.gradients.values(), strict=True))
 
     @uncompiled
