@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from gpulab.runtime.call import Call
     from gpulab.runtime.kernel import Kernel, kernel, launch
     from gpulab.runtime.transfer import asarray, to_numpy
+    from gpulab.stats.costs import objective
     from gpulab.stats.fitting import minimize
     from gpulab.stats.integration import integrate
     from gpulab.stats.sampling import sample
@@ -56,6 +57,7 @@ _HOMES = {
     "cfunc": "callbacks.functions",
     "CudaModule": "callbacks.modules",
     "minimize": "stats.fitting",
+    "objective": "stats.costs",
     "integrate": "stats.integration",
     "sample": "stats.sampling",
     "Graph": "graphs.graph",
@@ -95,6 +97,7 @@ __all__ = [
     "launch",
     "map_chunks",
     "minimize",
+    "objective",
     "profile",
     "sample",
     "sweep",

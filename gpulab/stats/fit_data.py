@@ -55,18 +55,22 @@ def _device(name: str, value: Any) -> Device:
     return describe(name, masks.resolved(value)).device
 
 
-def rows_of(arrays: dict[str, Any], device: Device) -> Any:
-    """Integers are widened, and no value is rounded. The device's `xp` may then use the rows."""
+def rows_of(arrays: dict[str, Any], device: Device, *, copy: bool = False) -> Any:
+    """Integers are widened, and no value is rounded. The device's `xp` may then use the rows.
+
+    Without `copy`, they may share the memory of `data`.
+    """
     arrays = {name: masks.resolved(value) for name, value in arrays.items()}
     with device.working_on([*filter(is_array, arrays.values())], ours=True):
-        return _table(arrays, device)
+        return _table(arrays, device, copy)
 
 
-def _table(arrays: dict[str, Any], device: Device) -> Any:
+def _table(arrays: dict[str, Any], device: Device, copy: bool) -> Any:
     xp, found = device.xp, [_real(name, value, device) for name, value in arrays.items()]
     if "data" in arrays:
         dtype = np.dtype(np.int64) if found[0].dtype.kind in "iu" else found[0].dtype
-        return xp.ascontiguousarray(_exactly("data", found[0], dtype))
+        rows = _exactly("data", found[0], dtype)
+        return rows.copy(order="C") if copy else xp.ascontiguousarray(rows)
     for name, column in zip(arrays, found, strict=True):
         if column.shape != found[0].shape[:1]:
             raise LaunchError(

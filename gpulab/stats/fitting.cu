@@ -1,20 +1,21 @@
-// The loops of gl.minimize. DIMS is the number of parameters; with data, a row is WIDTH of ROW.
+// The loops of gl.minimize and gl.objective. DIMS is the number of parameters; with data, a row
+// is WIDTH of ROW.
 
 #ifdef ROW
 
 constexpr int THREADS = 256;
 extern "C" __device__ double objective(const double* p, const ROW* row);
 
-// parts[point][block] is one block's share of the sum. The blocks that start together have
-// the same rows and different points, so the rows come from the cache.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sums(const double* __restrict__ points, const ROW* __restrict__ data, long long rows,
-         double* __restrict__ parts) {
-  double p[DIMS], total = 0;
-#pragma unroll
-  for (int i = 0; i < DIMS; ++i) p[i] = points[blockIdx.x * DIMS + i];
-  for (long long i = blockIdx.y * THREADS + threadIdx.x; i < rows; i += gridDim.y * THREADS)
-    total += objective(p, data + i * WIDTH);
+struct Point {
+  double p[DIMS];
+};
+
+// Writes the share of the sum that falls to one of `blocks` blocks.
+__device__ __forceinline__ void sum_part(Point point, const ROW* __restrict__ data, long long rows,
+                                         unsigned block, unsigned blocks, double* part) {
+  double total = 0;
+  for (long long i = block * THREADS + threadIdx.x; i < rows; i += blocks * THREADS)
+    total += objective(point.p, data + i * WIDTH);
 
   __shared__ double warps[THREADS / 32];
   for (int reach = 16; reach; reach /= 2) total += __shfl_xor_sync(~0u, total, reach);
@@ -22,8 +23,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
   if (threadIdx.x == 0) {
     for (int warp = 1; warp < THREADS / 32; ++warp) total += warps[warp];
-    parts[blockIdx.x * gridDim.y + blockIdx.y] = total;
+    *part = total;
   }
+}
+
+// parts[point][block] is one block's share of the sum. The blocks that start together have
+// the same rows and different points, so the rows come from the cache.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sums(const Point* __restrict__ points, const ROW* __restrict__ data, long long rows,
+         double* __restrict__ parts) {
+  double* part = parts + blockIdx.x * gridDim.y + blockIdx.y;
+  sum_part(points[blockIdx.x], data, rows, blockIdx.y, gridDim.y, part);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_at(Point point, const ROW* __restrict__ data, long long rows, double* __restrict__ parts) {
+  sum_part(point, data, rows, blockIdx.x, gridDim.x, parts + blockIdx.x);
 }
 
 #else

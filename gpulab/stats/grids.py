@@ -33,23 +33,29 @@ class Mixture:
         grids, dims, edges = self.edges.shape
         return grids, dims, edges - 1
 
+    @property
+    def can_split(self) -> bool:
+        """One axis has none to be correlated with."""
+        return self.shape[0] < _MOST_GRIDS and self.shape[1] > 1
+
     def refined(
         self, totals: np.ndarray, power: float, count: float, picks: np.ndarray | None
     ) -> "Mixture":
         """The next round's, from a tally of weights to that power, worth `count` equal draws.
 
-        `picks` are the uniform numbers of draws chosen by weight. Without them no grid is split.
+        Each column of `picks` has the uniform numbers of a draw that was chosen by weight. Without
+        them no grid is split.
         """
         masses = totals[:, 0, :, 0].sum(axis=1) / totals[:, 0, :, 0].sum()
         parts, room = [], _MOST_GRIDS - len(masses)
         for grid, (edges, mass) in enumerate(zip(self.edges, masses, strict=True)):
             halves = []
             if picks is not None and room:
-                own = np.searchsorted(np.cumsum(self.chances)[:-1], picks[:, -1]) == grid
-                halves = _halves(picks[own, : len(edges)], count * mass)
+                own = np.searchsorted(np.cumsum(self.chances)[:-1], picks[-1]) == grid
+                halves = _halves(picks[: len(edges)].compress(own, axis=1), count * mass)
             room -= bool(halves)
             for half in halves:
-                share = mass * len(half) / own.sum()
+                share = mass * half.shape[1] / own.sum()
                 parts.append(
                     (_refined(edges, _tally(half, self.shape[2]), 1, count * share), share)
                 )
@@ -60,21 +66,26 @@ class Mixture:
 
 
 def _halves(places: np.ndarray, count: float) -> list[np.ndarray]:
-    """The two sides of the main axis of these points, if it stands out from chance. Else none."""
-    dims = places.shape[1]
-    if min(count, len(places)) < 20 + 2 * dims:
+    """The two sides of the main axis of these points, if it stands out from chance. Else none.
+
+    A point is a column: NumPy is several times slower along rows as short as a point.
+    """
+    dims, size = places.shape
+    if min(count, size) < 20 + 2 * dims:
         return []
-    scores = (places - places.mean(axis=0)) / places.std(axis=0)
+    offsets = places - places.mean(axis=1, keepdims=True)
     # At this size, waking BLAS's threads for `@` would cost more than the whole round.
-    spreads, axes = np.linalg.eigh(np.einsum("ni,nj->ij", scores, scores) / len(scores))
-    if spreads[-1] < (1 + np.sqrt(dims / min(count, len(places)))) ** 2 + _LEAST_CORRELATION:
+    products = np.einsum("in,jn->ij", offsets, offsets)
+    lengths = np.sqrt(products.diagonal())
+    spreads, axes = np.linalg.eigh(products / lengths / lengths[:, None])
+    if spreads[-1] < (1 + np.sqrt(dims / min(count, size))) ** 2 + _LEAST_CORRELATION:
         return []
-    side = (scores * axes[:, -1]).sum(axis=1) > 0
-    return [places[side], places[~side]]
+    side = np.einsum("in,i->n", offsets, axes[:, -1] / lengths) > 0
+    return [places[:, side], places[:, ~side]]
 
 
 def _tally(places: np.ndarray, bins: int) -> np.ndarray:
-    found = np.array([np.bincount(axis, minlength=bins) for axis in (places.T * bins).astype(int)])
+    found = np.array([np.bincount(axis, minlength=bins) for axis in (places * bins).astype(int)])
     return np.stack([found, np.ones_like(found)], axis=-1)
 
 
@@ -83,11 +94,12 @@ def _refined(edges: np.ndarray, totals: np.ndarray, power: float, count: float) 
         return edges
     dims, bins = totals.shape[:2]
     # The noise of all the axes multiplies, so more of them need a wider blur.
-    smooth = _blurred(totals, max(min(dims / count / 2, 0.15), 0.7 / bins))
-    means = (smooth[..., 0] / np.maximum(smooth[..., 1], 1e-3)) ** (1 / power)
+    sums, counts = _blurred(totals, max(min(dims / count / 2, 0.15), 0.7 / bins))
+    means = (sums / np.maximum(counts, 1e-3)) ** (1 / power)
     wanted = _KEPT_SHARE + (1 - _KEPT_SHARE) * _unit(means)
     wanted += min(0.05, _SPREAD_SHARE / dims) * _unit(np.diff(edges) ** 0.7)
-    reached = np.pad(np.cumsum(_unit(wanted), axis=1), ((0, 0), (1, 0)))
+    reached = np.zeros(edges.shape)
+    np.cumsum(_unit(wanted), axis=1, out=reached[:, 1:])
     places = np.arange(bins + 1.0)
     found = np.array([np.interp(places, *each) for each in zip(reached, edges, strict=True)])
     found[:, -1] = edges[:, -1]
@@ -99,8 +111,11 @@ def _unit(rows: np.ndarray) -> np.ndarray:
 
 
 def _blurred(totals: np.ndarray, width: float) -> np.ndarray:
-    """Along the bins, by a Gaussian whose width is a share of them all. The ends reflect."""
-    bins = totals.shape[1]
-    spectrum = np.fft.rfft(np.concatenate([totals, totals[:, ::-1]], axis=1), axis=1)
-    spectrum *= np.exp(-0.5 * (np.pi * width * np.arange(bins + 1)) ** 2)[:, None]
-    return np.maximum(np.fft.irfft(spectrum, axis=1)[:, :bins], 0)
+    """The sums and the counts, each blurred along the bins by a Gaussian.
+
+    Its width is a share of all the bins, and the ends reflect.
+    """
+    bins, rows = totals.shape[1], np.ascontiguousarray(totals.transpose(2, 0, 1), np.float64)
+    spectrum = np.fft.rfft(np.concatenate([rows, rows[..., ::-1]], axis=2))
+    spectrum *= np.exp(-0.5 * (np.pi * width * np.arange(bins + 1)) ** 2)
+    return np.maximum(np.fft.irfft(spectrum)[..., :bins], 0)

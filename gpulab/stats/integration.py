@@ -3,17 +3,29 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from gpulab.errors import LaunchError
 from gpulab.results import Result
-from gpulab.stats import vegas
+from gpulab.stats import moments, objectives, vegas
 from gpulab.stats.digits import with_error
-from gpulab.stats.objectives import whole_number
+from gpulab.stats.grids import Mixture
 
 _LEAST_SQUARES = 5  # of the values over the largest of them, summed
+
+
+@dataclass(frozen=True)
+class FinalDraws:
+    """All that it takes to make an integral's points again: the draws from `first` to `end`."""
+
+    box: np.ndarray
+    key: np.uint64
+    mixture: Mixture
+    first: int
+    end: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,45 +34,87 @@ class Integral(Result):
 
     value: float
     error: float
+    _draws: FinalDraws | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return " ± ".join(with_error(self.value, self.error))
 
 
 def integrate(
-    f: Callable[[Any], float], bounds: Any, *, samples: int = 10**6, seed: int | None = None
+    f: Callable[..., float],
+    bounds: Any,
+    *,
+    args: Any = (),
+    samples: int | None = None,
+    seed: int | None = None,
+    reuse: Integral | None = None,
 ) -> Integral:
-    """The integral of `f(x)` over a box, from `samples` values of it in all.
+    """The integral of `f(x, *args)` over a box, by adaptive Monte Carlo on `gl.xp`'s device.
 
-    Up to a third of them shape the grids, or two thirds for a hard peak, and are then dropped. The
-    rest are independent draws, so the value has no bias and the error is their own scatter.
+    Args:
+        f: The integrand. `x` is a 1-D array, with a value for each axis.
+        bounds: A finite (low, high) for each axis.
+        args: Numbers and 1-D arrays for `f`. New values of the same types need no compile.
+        samples: The number of values of `f` in all, a million by default. Up to a third of them
+            shape the grids, or two thirds for a hard peak, and are then dropped. The rest are
+            independent draws, so the value has no bias and the error is their own scatter.
+        seed: The same seed gives the same answer. With None, each call draws other points.
+        reuse: An earlier result over the same bounds, whose very points are used again, in place
+            of `samples` and `seed`. The value is then as smooth in `args` as `f` is, which a
+            minimiser needs of a likelihood's normalisation.
 
-        gl.integrate(lambda x: math.exp(-x[0] * x[1]), [(0, 1), (0, 2)], seed=0).value
+    Returns:
+        An `Integral`, with `value` and `error`.
+
+    Example:
+        def decay(x, rate):
+            return math.exp(-rate * x[0])
+
+        first = gl.integrate(decay, [(0, 5)], args=(1.0,), seed=0)
+        gl.integrate(decay, [(0, 5)], args=(1.1,), reuse=first).value
     """
-    samples = whole_number("samples", samples, 1000, 10**13)
-    with vegas.sampler_for(f, bounds, seed, signed=True) as sampler:
-        sampler.adapt(samples // 3, 2)
-        rows = []
-        while count := min(samples - sampler.drawn, sampler.proposals.batch):
-            batch = sampler.draw(count)
-            values = batch.values
-            values /= batch.peak or 1  # squares then neither overflow nor vanish
-            values -= (mean := float(values.sum()) / count)
-            values *= values
-            rows.append((count, batch.peak, mean, float(values.sum())))
-    counts, peaks, means, squares = np.array(rows).T
-    if not (peak := peaks.max()):
-        _warn(f"The function was 0 at all {int(counts.sum()):,} points")
-        return Integral(0.0, 0.0)
-    total, means, squares = counts.sum(), means * (peaks / peak), squares * (peaks / peak) ** 2
-    mean = counts @ means / total
-    scatter = squares.sum() + counts @ (means - mean) ** 2
-    error = math.sqrt(scatter / (total * (total - 1)))
-    if scatter + total * mean**2 < _LEAST_SQUARES:
-        _warn("A few points carry the whole result, so its error can't be trusted")
-    return Integral(float(mean * peak), float(max(error, 1e-14 * abs(mean)) * peak))
+    box = objectives.box(bounds, open_ends=False)
+    if reuse is None:
+        draws, key = None, vegas.key_of(seed)
+        end = objectives.whole_number("samples", 1e6 if samples is None else samples, 1000, 10**13)
+    else:
+        draws = _draws_of(reuse, box, samples, seed)
+        key, end = draws.key, draws.end
+    with vegas.sampler_for(f, box, key, args, signed=True) as sampler:
+        if draws is None:
+            sampler.adapt(end // 3, 2)
+            draws = FinalDraws(box, key, sampler.mixture, sampler.drawn, end)
+        sampler.mixture, sampler.drawn, rows = draws.mixture, draws.first, []
+        while size := min(end - sampler.drawn, sampler.proposals.batch):
+            rows.append(sampler.moments(size))
+    count, peak, mean, scatter = moments.merged(np.array(rows)).tolist()
+    if not peak:
+        _warn(f"The function was 0 at all {int(count):,} points", reuse)
+        return Integral(0.0, 0.0, draws)
+    if scatter + count * mean**2 < _LEAST_SQUARES:
+        _warn("A few points carry the whole result, so its error can't be trusted", reuse)
+    error = math.sqrt(scatter / (count * (count - 1)))
+    return Integral(mean * peak, max(error, 1e-14 * abs(mean)) * peak, draws)
 
 
-def _warn(cause: str) -> None:
+def _draws_of(reuse: Any, box: np.ndarray, samples: Any, seed: Any) -> FinalDraws:
+    if not isinstance(reuse, Integral) or reuse._draws is None:
+        raise LaunchError(f"`reuse` is {reuse!r:.60}. Give an earlier result of gl.integrate.")
+    if samples is not None or seed is not None:
+        name = "seed" if samples is None else "samples"
+        raise LaunchError(
+            f"`reuse` fixes the points, so `{name}` belongs in the call that made it."
+        )
+    if not np.array_equal(box, reuse._draws.box):
+        raise LaunchError(
+            f"`bounds` is {box.T.tolist()}, but the points of `reuse` fill "
+            f"{reuse._draws.box.T.tolist()}. If the bounds vary, change variables to a fixed box."
+        )
+    return reuse._draws
+
+
+def _warn(cause: str, reuse: Integral | None) -> None:
     cure = "Use more samples, or draw the bounds closer around any narrow peak."
+    if reuse is not None:
+        cure = "The points of `reuse` don't suit these `args`. Make it again, nearer to them."
     warnings.warn(f"{cause}. {cure}", RuntimeWarning, stacklevel=3)

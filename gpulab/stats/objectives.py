@@ -1,4 +1,4 @@
-"""What minimize, integrate and sample share: a function of a 1-D array, on either backend."""
+"""What fits, integrals and samples share: a function of a 1-D array, on either backend."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -61,7 +61,7 @@ def reporting(code: PythonCode, compiled_function: Callable[..., T]) -> Callable
 def try_once(code: PythonCode, *arguments: Any) -> None:
     """Calls the function in Python, whose errors say more than compiled code's."""
     code.require_arity(len(arguments))
-    code.refuse_exceptions()
+    once(code, ("raises nothing",), code.refuse_exceptions)
     copies = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
     for array in (a for a in copies if isinstance(a, np.ndarray)):
         array.flags.writeable = False

@@ -1,5 +1,6 @@
 """The loops of fits, compiled around the user's function for the CPU."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,10 @@ from gpulab.stats.proposals import CpuProposals
 from gpulab.stats.searches import Searches, Sums, total
 
 
-def proposals(code: PythonCode, key: np.uint64, dims: int, device: Device) -> CpuProposals:
-    return CpuProposals(code, key)
+def proposals(
+    code: PythonCode, args: tuple, key: np.uint64, dims: int, device: Device
+) -> CpuProposals:
+    return CpuProposals(code, args, key)
 
 
 def run_alone(code: PythonCode, searches: Searches, device: Device) -> None:
@@ -82,3 +85,17 @@ def sums_over(code: PythonCode, data: np.ndarray, dims: int, device: Device) -> 
         return total(np.stack(parts, axis=1))
 
     return sums
+
+
+def sum_at(
+    code: PythonCode, data: np.ndarray, dims: int, device: Device
+) -> Callable[[np.ndarray], float]:
+    """As `sums_over`, for one point at a time."""
+    sums = sums_over(code, data, dims, device)
+    return lambda p: float(sums(p[None])[0])
+
+
+def value_at(code: PythonCode) -> Callable[[np.ndarray], float]:
+    """As `sum_at`, for a function that takes no data. One value is never worth a launch."""
+    f = reporting(code, objectives.on_cpu(code, VECTOR))
+    return lambda p: float(f(p))

@@ -11,17 +11,19 @@ import numpy as np
 from numba import carray, types
 
 from gpulab import cache
-from gpulab.backends.cuda import images, linking
+from gpulab.backends.cuda import images, linking, sharing, streams
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.callbacks import guarding, numba_cache
 from gpulab.callbacks.python_code import PythonCode, c_type
-from gpulab.stats import newton
+from gpulab.stats import moments, newton
 from gpulab.stats.grids import Mixture
 from gpulab.stats.newton import HESSIAN, NUMBERS, advance, point
 from gpulab.stats.objectives import once
+from gpulab.stats.proposals import NOTHING
 from gpulab.stats.searches import Searches, Sums, total
 
 _THREADS = 256  # as in fitting.cu and proposals.cu
+_BLOCK_VALUES = 16 * _THREADS  # for one row of moments, as in proposals.cu
 
 
 def image_around(
@@ -31,11 +33,14 @@ def image_around(
     dims: int,
     row: tuple[np.dtype, tuple[int, ...]] | None = None,
     more: Callable[[str], list[bytes]] = lambda arch: [],
+    args: tuple = (),
 ) -> images.Image:
     """A .cu file of this package, with the function inlined as `objective(point[, row])`.
 
-    `row` is the dtype and the shape of a row of data. `more` gives further LTO-IR.
+    `row` is the dtype and the shape of a row of data. `more` gives further LTO-IR. With `args`
+    it is `objective(point, reals, wholes)`, which reads values like these from their `_words`.
     """
+    unpacking = _unpacking(args)
 
     def build() -> images.Image:
         guarding.enable(gpu=True)
@@ -46,12 +51,35 @@ def image_around(
             parameters += ", r"
             given += f", carray(r, {row[1]})" if row[1] else ", r[0]"
             options += [f"-DROW={c_type(element)}", f"-DWIDTH={int(np.prod(row[1]))}"]
+        if args:
+            pointers += [types.CPointer(types.float64), types.CPointer(types.int64)]
+            parameters, given = f"{parameters}, reals, wholes", f"{given}, {unpacking}"
+            options.append("-DARGS")
         adapter = code.adapted(parameters, f"f({given})", carray=numba.carray)
         objects = [adapter.ltoir(types.float64(*pointers), "objective", arch), *more(arch)]
         source = linking.packaged(__package__, file)
         return linking.build(source, arch=arch, ltoir=objects, file=file, options=options)
 
-    return once(code, (file, arch, dims, row), build)
+    return once(code, (file, arch, dims, row, unpacking), build)
+
+
+def _words(args: tuple) -> np.ndarray:
+    """The values one after another, in 64 bits each."""
+    parts = (each.astype(np.int64) if each.dtype.kind == "b" else each for each in args)
+    return np.concatenate([part.reshape(-1).view(np.int64) for part in parts])
+
+
+def _unpacking(args: tuple) -> str:
+    """Python expressions for the arguments, from two pointers to their `_words`."""
+    found, start = [], 0
+    for each in args:
+        pointer, end = "reals" if each.dtype.kind == "f" else "wholes", start + each.size
+        if each.ndim:
+            found.append(f"carray({pointer}, {end})[{start}:]")
+        else:
+            found.append(f"{pointer}[{start}]" + " != 0" * (each.dtype.kind == "b"))
+        start = end
+    return ", ".join(found)
 
 
 def run_alone(code: PythonCode, searches: Searches, gpu: Gpu) -> None:
@@ -100,10 +128,14 @@ def values_of(code: PythonCode, dims: int, gpu: Gpu) -> Sums:
     return sums_over(summed, gpu.xp.zeros(1), dims, gpu)
 
 
-def sums_over(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Sums:
+def _summing(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> tuple[images.Image, int]:
+    """The blocks are the same for any number of points, so that equal points give equal sums."""
     image = image_around(code, "fitting.cu", gpu.arch, dims, (data.dtype, data.shape[1:]))
-    # The same for any number of points, so that equal points give equal sums.
-    blocks = min(-(-len(data) // (8 * _THREADS)), 8 * gpu.sms)
+    return image, min(-(-len(data) // (8 * _THREADS)), 8 * gpu.sms)
+
+
+def sums_over(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Sums:
+    image, blocks = _summing(code, data, dims, gpu)
 
     def sums(points: np.ndarray) -> np.ndarray:
         given, parts = gpu.xp.asarray(points), gpu.xp.empty((len(points), blocks))
@@ -113,14 +145,30 @@ def sums_over(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Sums:
     return sums
 
 
+def sum_at(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Callable[[np.ndarray], float]:
+    """One launch and no copy: the point is a parameter, and the blocks write to the host."""
+    image, blocks = _summing(code, data, dims, gpu)
+
+    def summed(p: np.ndarray) -> float:
+        parts, point = sharing.pinned_words(blocks).view(np.float64), np.void(p.tobytes())
+        try:
+            image.run("sum_at", (blocks,), _THREADS, point, data, len(data), parts.ctypes.data)
+        finally:  # also after Ctrl-C, since `parts` goes back to a pool
+            streams.finish(gpu.xp.cuda.get_current_stream().ptr)
+        return float(total(parts[None])[0])
+
+    return summed
+
+
 class GpuProposals:
     """As `CpuProposals`."""
 
     batch = 2**24
 
-    def __init__(self, code: PythonCode, key: np.uint64, dims: int, gpu: Gpu) -> None:
+    def __init__(self, code: PythonCode, args: tuple, key: np.uint64, dims: int, gpu: Gpu) -> None:
         self.key, self._xp = key, gpu.xp
-        self._image = image_around(code, "proposals.cu", gpu.arch, dims)
+        self._image = image_around(code, "proposals.cu", gpu.arch, dims, args=args)
+        self._args = self._xp.asarray(_words(args)) if args else 0
         self._sent: tuple[Mixture | None, tuple] = None, ()
 
     def _run(self, name: str, grid: tuple[int, ...], mixture: Mixture, *arguments: Any) -> None:
@@ -132,8 +180,15 @@ class GpuProposals:
 
     def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
         values, extras = self._xp.empty(count), self._xp.empty(count) if extra else 0
-        self._run("weigh", (-(-count // _THREADS),), mixture, first, count, values, extra, extras)
+        grid = (-(-count // _THREADS),)
+        self._run("weigh", grid, mixture, self._args, first, count, values, extra, extras)
         return values, extras
+
+    def moments(self, mixture: Mixture, first: int, count: int) -> np.ndarray:
+        values, _ = self.weigh(mixture, first, count, NOTHING)
+        rows = self._xp.empty((-(-count // _BLOCK_VALUES), 4))
+        self._image.run("moments", (len(rows),), _THREADS, values, count, rows)
+        return moments.merged(rows.get())
 
     def locate(self, mixture: Mixture, draws: Any) -> Any:
         points, count = self._xp.empty((len(draws), mixture.shape[1])), len(draws)

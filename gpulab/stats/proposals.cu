@@ -3,7 +3,15 @@
 using u64 = unsigned long long;
 constexpr int THREADS = 256, MAX_BINS = 1024;
 enum { NOTHING, WEIGHTS, SCORES };
+
+#ifdef ARGS
+extern "C" __device__ double objective(const double* x, const double* reals,
+                                       const long long* wholes);
+#define VALUE_AT(x, args) objective(x, (const double*)(args), (const long long*)(args))
+#else
 extern "C" __device__ double objective(const double* x);
+#define VALUE_AT(x, args) objective(x)
+#endif
 
 // Each kernel begins with these. `edges` has bins + 1 edges for each of a grid's DIMS axes.
 #define MIXTURE \
@@ -55,14 +63,55 @@ __device__ __forceinline__ double place(u64 key, const double* edges, const doub
   return weight / density;
 }
 
-extern "C" __global__ void weigh(MIXTURE, u64 first, long long count, double* values,
-                                 long long extra, double* extras) {
+extern "C" __global__ void weigh(MIXTURE, const void* __restrict__ args, u64 first, long long count,
+                                 double* values, long long extra, double* extras) {
   long long i = blockIdx.x * (long long)THREADS + threadIdx.x;
   if (i >= count) return;
   double x[DIMS], weight = place(key, edges, chances, grids, bins, first + i, x);
-  double value = values[i] = weight * objective(x);
+  double value = values[i] = weight * VALUE_AT(x, args);
   if (extra == WEIGHTS) extras[i] = weight;
   if (extra == SCORES) extras[i] = value / uniform(key, first + i, DIMS);
+}
+
+// Gives each thread of the block the same total, or with LARGEST the same maximum.
+template <bool LARGEST>
+__device__ double over_block(double value) {
+  __shared__ double warps[THREADS / 32];
+  auto join = [](double a, double b) { return LARGEST ? fmax(a, b) : a + b; };
+  for (int reach = 16; reach; reach /= 2) value = join(value, __shfl_xor_sync(~0u, value, reach));
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = warps[0];
+  for (int warp = 1; warp < THREADS / 32; ++warp) value = join(value, warps[warp]);
+  return value;
+}
+
+// Each block writes a row of moments.py, for EACH * THREADS of the values or for those that remain.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    moments(const double* __restrict__ values, long long count, double* __restrict__ rows) {
+  constexpr int EACH = 16;
+  long long start = blockIdx.x * (long long)(EACH * THREADS);
+  int size = count - start < EACH * THREADS ? count - start : EACH * THREADS;
+  double own[EACH], peak = 0, sum = 0, scatter = 0;
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    int index = i * THREADS + threadIdx.x;
+    own[i] = index < size ? values[start + index] : 0;
+    peak = fmax(peak, fabs(own[i]));
+  }
+  peak = over_block<true>(peak);
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) sum += own[i] /= peak > 0 ? peak : 1;
+  double mean = over_block<false>(sum) / size;
+#pragma unroll
+  for (int i = 0; i < EACH; ++i)
+    if (i * THREADS + threadIdx.x < size) scatter += (own[i] - mean) * (own[i] - mean);
+  scatter = over_block<false>(scatter);
+  if (threadIdx.x == 0) {
+    double* row = rows + 4 * blockIdx.x;
+    row[0] = size, row[1] = peak, row[2] = mean, row[3] = scatter;
+  }
 }
 
 extern "C" __global__ void locate(MIXTURE, const u64* draws, long long count, double* points) {

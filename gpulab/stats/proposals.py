@@ -12,7 +12,7 @@ import numpy as np
 
 from gpulab.callbacks import numba_cache
 from gpulab.callbacks.python_code import PythonCode
-from gpulab.stats import objectives
+from gpulab.stats import moments, objectives
 from gpulab.stats.grids import Mixture
 from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reporting
 
@@ -34,8 +34,8 @@ def _uniform(key: Any, draw: Any, axis: Any, dims: int) -> Any:
 
 
 def uniforms(key: np.uint64, draws: np.ndarray, dims: int) -> np.ndarray:
-    """All the numbers of each of these draws, as a row on the host."""
-    return _uniform.py_func(key, draws[:, None], np.arange(dims + 2), dims)
+    """All the numbers of each of these draws, as a column on the host."""
+    return _uniform.py_func(key, draws, np.arange(dims + 2)[:, None], dims)
 
 
 @numba.njit(inline="always")
@@ -98,16 +98,23 @@ def _tally(key: Any, first: int, chances: Any, shares: Any, totals: Any) -> None
             totals[grid, axis, bin_, 1] += 1
 
 
-def _cpu_loop(code: PythonCode) -> Any:
-    f = objectives.on_cpu(code, VECTOR)
+def _cpu_loop(code: PythonCode, kinds: tuple) -> Any:
+    f = objectives.on_cpu(code, VECTOR, *kinds)
 
     def weigh(
-        key: Any, first: int, edges: Any, chances: Any, values: Any, extra: int, extras: Any
+        args: tuple,
+        key: Any,
+        first: int,
+        edges: Any,
+        chances: Any,
+        values: Any,
+        extra: int,
+        extras: Any,
     ) -> None:
         x, found = np.empty(edges.shape[1]), np.empty(edges.shape[1], np.int64)
         for i in range(len(values)):
             weight = _place(key, first + i, edges, chances, x, found)
-            values[i] = weight * f(x)
+            values[i] = weight * f(x, *args)
             if extra == WEIGHTS:
                 extras[i] = weight
             elif extra == SCORES:
@@ -119,11 +126,10 @@ def _cpu_loop(code: PythonCode) -> Any:
 class CpuProposals:
     batch = 2**20
 
-    def __init__(self, code: PythonCode, key: np.uint64) -> None:
-        self.key, self._loop = (
-            key,
-            reporting(code, once(code, ("weigh",), partial(_cpu_loop, code))),
-        )
+    def __init__(self, code: PythonCode, args: tuple, key: np.uint64) -> None:
+        kinds = tuple(map(numba.typeof, args))
+        loop = once(code, ("weigh", kinds), partial(_cpu_loop, code, kinds))
+        self.key, self._loop = key, partial(reporting(code, loop), args)
 
     def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
         """f over the mixture's density at each draw, and the `extra` that is asked for."""
@@ -132,6 +138,10 @@ class CpuProposals:
         work = lambda a, b: self._loop(self.key, first + a, *grids, values[a:b], extra, extras[a:b])
         in_threads(work, count, _PIECE)
         return values, extras
+
+    def moments(self, mixture: Mixture, first: int, count: int) -> np.ndarray:
+        """Of the values that `weigh` gives, as a row of moments.py."""
+        return moments.of(self.weigh(mixture, first, count, NOTHING)[0])
 
     def locate(self, mixture: Mixture, draws: Any) -> Any:
         points = np.empty((len(draws), mixture.shape[1]))

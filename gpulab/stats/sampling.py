@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab.errors import LaunchError
-from gpulab.stats import vegas
-from gpulab.stats.objectives import whole_number
+from gpulab.stats import objectives, vegas
 from gpulab.stats.proposals import SCORES
 
 _MAX_POINTS = 10**9
@@ -13,10 +12,27 @@ _MAX_BATCHES = 2**12
 _LEAST_DRAWS = 2**18  # so that a small sample has seen the highest weights too
 
 
-def sample(f: Callable[[Any], float], bounds: Any, n: int, *, seed: int | None = None) -> Any:
-    """An (n, dims) array on `gl.xp`'s device, with a density in proportion to `f(x)`."""
-    n = whole_number("n", n, 0, _MAX_POINTS)
-    with vegas.sampler_for(f, bounds, seed, signed=False) as sampler:
+def sample(
+    f: Callable[..., float], bounds: Any, n: int, *, args: Any = (), seed: int | None = None
+) -> Any:
+    """Independent points in a box, with a density in proportion to `f(x, *args)`.
+
+    Args:
+        f: The density, which needn't be normalised. `x` is a 1-D array, with a value for each axis.
+        bounds: A finite (low, high) for each axis.
+        n: The number of points.
+        args: Numbers and 1-D arrays for `f`. New values of the same types need no compile.
+        seed: The same seed gives the same points. With None, each call draws others.
+
+    Returns:
+        An (n, dims) array on `gl.xp`'s device.
+
+    Example:
+        gl.sample(lambda x, rate: math.exp(-rate * x[0]), [(0, 5)], 1000, args=(2.0,), seed=0)
+    """
+    n = objectives.whole_number("n", n, 0, _MAX_POINTS)
+    box = objectives.box(bounds, open_ends=False)
+    with vegas.sampler_for(f, box, vegas.key_of(seed), args, signed=False) as sampler:
         xp, most = sampler.xp, sampler.proposals.batch
         sampler.adapt(max(3 * n, 2**19), 4)
         draws, scores, ceiling = xp.empty(0, "i8"), xp.empty(0), 0.0

@@ -12,7 +12,7 @@ from gpulab.callbacks.python_code import PythonCode
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
 from gpulab.runtime.transfer import to_numpy
-from gpulab.stats import objectives
+from gpulab.stats import arguments, moments, objectives
 from gpulab.stats.grids import Mixture
 from gpulab.stats.proposals import NOTHING, WEIGHTS, uniforms
 
@@ -37,12 +37,14 @@ class Sampler:
     def __init__(
         self,
         code: PythonCode,
+        args: tuple,
         proposals: Any,
         box: np.ndarray,
         xp: Any,
         signed: bool,
     ) -> None:
-        self._code, self.proposals, self.xp, self._signed = code, proposals, xp, signed
+        self._code, self._args, self._signed = code, args, signed
+        self.proposals, self.xp = proposals, xp
         self.box, self.mixture, self.drawn = box, Mixture.even(box, 1), 0
 
     def draw(self, count: int, extra: int = NOTHING) -> Draws:
@@ -55,13 +57,24 @@ class Sampler:
             raise self._fault(first, values, values < 0, "A density can't be negative")
         return Draws(first, values, extras, max(-low, high))
 
+    def moments(self, count: int) -> np.ndarray:
+        """Of the next draws' values, as a row of moments.py."""
+        row = self.proposals.moments(self.mixture, self.drawn, count)
+        if not math.isfinite(row[moments.MEAN]):
+            self.draw(count)  # the same draws, of which it names the one that is at fault
+        self.drawn += count
+        return row
+
     def _fault(self, first: int, values: Any, wrong: Any, rule: str) -> LaunchError:
         index = self.xp.flatnonzero(wrong)[:1]
         value, x = float(values[index][0]), self.proposals.locate(self.mixture, first + index)[0]
-        objectives.try_once(self._code, to_numpy(x))  # a GPU gives NaN for an index out of range
+        # A GPU gives NaN for an index out of range.
+        objectives.try_once(self._code, to_numpy(x), *self._args)
         shown = "negative" if math.isfinite(value) else "NaN" if math.isnan(value) else "infinite"
         place = ", ".join(f"{each:.6g}" for each in x.tolist())
-        return LaunchError(f"The function is {shown} at [{place}]. {rule} within the bounds.")
+        given = ", ".join(np.array2string(np.asarray(each), threshold=8) for each in self._args)
+        where = f"[{place}], with the args {given}" if given else f"[{place}]"
+        return LaunchError(f"The function is {shown} at {where}. {rule} within the bounds.")
 
     def adapt(self, budget: int, power: int) -> None:
         """Follows the mean of that power of the weighted values, for `budget` draws at most.
@@ -82,7 +95,8 @@ class Sampler:
             wanted = min(max(max(15 * dims, 100) * grids, draws / 100), draws / 4)
             shares, exponent, count = self._tempered(batch, min(3 * exponent, power), wanted)
             totals = self.proposals.tally(self.mixture, batch.first, shares)
-            picks = self._picks(batch.first, shares) if done < rounds - _SETTLING else None
+            may_split = done < rounds - _SETTLING and self.mixture.can_split
+            picks = self._picks(batch.first, shares) if may_split else None
             self.mixture = self.mixture.refined(totals, max(exponent, 1), count, picks)
             steady = exponent == power and len(self.mixture.chances) == grids
             counts = [*counts, count] if steady else []
@@ -122,15 +136,19 @@ def _has_settled(counts: list[float]) -> bool:
     return len(counts) > 3 and counts[-1] < 1.03 * counts[-4]
 
 
-@contextmanager
-def sampler_for(
-    f: Callable[..., float], bounds: Any, seed: Any, *, signed: bool
-) -> Iterator[Sampler]:
-    """A sampler on `gl.xp`'s device, which is current meanwhile."""
-    code, box = objectives.guarded(f), objectives.box(bounds, open_ends=False)
+def key_of(seed: Any) -> np.uint64:
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
         raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
-    [key] = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    objectives.try_once(code, box.mean(axis=0))
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+
+
+@contextmanager
+def sampler_for(
+    f: Callable[..., float], box: np.ndarray, key: np.uint64, args: Any, *, signed: bool
+) -> Iterator[Sampler]:
+    """A sampler on `gl.xp`'s device, which is current meanwhile."""
+    code, args = objectives.guarded(f), arguments.extra(args)
+    objectives.try_once(code, box.mean(axis=0), *args)
     with objectives.working_on(device := devices.default_device()) as part:
-        yield Sampler(code, part.proposals(code, key, box.shape[1], device), box, device.xp, signed)
+        proposals = part.proposals(code, args, key, box.shape[1], device)
+        yield Sampler(code, args, proposals, box, device.xp, signed)
