@@ -13,16 +13,17 @@ from gpulab.results import Result
 from gpulab.stats import moments, objectives, vegas
 from gpulab.stats.digits import with_error
 from gpulab.stats.grids import Mixture
+from gpulab.stats.proposals import DrawKey
 
 _LEAST_SQUARES = 5  # of the values over the largest of them, summed
 
 
 @dataclass(frozen=True)
 class FinalDraws:
-    """All that it takes to make an integral's points again: the draws from `first` to `end`."""
+    """An integral's grids, and the numbers of the draws that it made from them."""
 
     box: np.ndarray
-    key: np.uint64
+    key: DrawKey
     mixture: Mixture
     first: int
     end: int
@@ -59,9 +60,10 @@ def integrate(
             shape the grids, or two thirds for a hard peak, and are then dropped. The rest are
             independent draws, so the value has no bias and the error is their own scatter.
         seed: The same seed gives the same answer. With None, each call draws other points.
-        reuse: An earlier result over the same bounds, whose very points are used again, in place
-            of `samples` and `seed`. The value is then as smooth in `args` as `f` is, which a
-            minimiser needs of a likelihood's normalisation.
+        reuse: In place of `samples` and `seed`, an earlier result over the same bounds. Its grids
+            are filled with evenly spread points, which are the same in each call. The value is
+            then as smooth in `args` as `f` is, which a likelihood's normalisation must be. The
+            error is that of independent points, and in a few dimensions far too cautious.
 
     Returns:
         An `Integral`, with `value` and `error`.
@@ -79,7 +81,7 @@ def integrate(
         end = objectives.whole_number("samples", 1e6 if samples is None else samples, 1000, 10**13)
     else:
         draws = _draws_of(reuse, box, samples, seed)
-        key, end = draws.key, draws.end
+        key, end = DrawKey(draws.key.bits, even=True), draws.end
     with vegas.sampler_for(f, box, key, args, signed=True) as sampler:
         if draws is None:
             sampler.adapt(end // 3, 2)
@@ -107,7 +109,7 @@ def _draws_of(reuse: Any, box: np.ndarray, samples: Any, seed: Any) -> FinalDraw
         )
     if not np.array_equal(box, reuse._draws.box):
         raise LaunchError(
-            f"`bounds` is {box.T.tolist()}, but the points of `reuse` fill "
+            f"`bounds` is {box.T.tolist()}, but the grids of `reuse` cover "
             f"{reuse._draws.box.T.tolist()}. If the bounds vary, change variables to a fixed box."
         )
     return reuse._draws
@@ -116,5 +118,5 @@ def _draws_of(reuse: Any, box: np.ndarray, samples: Any, seed: Any) -> FinalDraw
 def _warn(cause: str, reuse: Integral | None) -> None:
     cure = "Use more samples, or draw the bounds closer around any narrow peak."
     if reuse is not None:
-        cure = "The points of `reuse` don't suit these `args`. Make it again, nearer to them."
+        cure = "The grids of `reuse` don't suit these `args`. Make it again, nearer to them."
     warnings.warn(f"{cause}. {cure}", RuntimeWarning, stacklevel=3)

@@ -13,12 +13,12 @@ from gpulab.runtime.backend import Device
 from gpulab.stats import newton, objectives
 from gpulab.stats.newton import COUNT, advance, point
 from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reporting
-from gpulab.stats.proposals import CpuProposals
+from gpulab.stats.proposals import CpuProposals, DrawKey
 from gpulab.stats.searches import Searches, Sums, total
 
 
 def proposals(
-    code: PythonCode, args: tuple, key: np.uint64, dims: int, device: Device
+    code: PythonCode, args: tuple, key: DrawKey, dims: int, device: Device
 ) -> CpuProposals:
     return CpuProposals(code, args, key)
 

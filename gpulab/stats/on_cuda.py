@@ -1,5 +1,6 @@
 """What on_cpu.py offers, as kernels with the user's function inlined. The GPU must be current."""
 
+import struct
 from collections.abc import Callable
 from functools import cache as memoize
 from functools import partial
@@ -19,7 +20,7 @@ from gpulab.stats import moments, newton
 from gpulab.stats.grids import Mixture
 from gpulab.stats.newton import HESSIAN, NUMBERS, advance, point
 from gpulab.stats.objectives import once
-from gpulab.stats.proposals import NOTHING
+from gpulab.stats.proposals import NOTHING, STEPS, DrawKey
 from gpulab.stats.searches import Searches, Sums, total
 
 _THREADS = 256  # as in fitting.cu and proposals.cu
@@ -160,13 +161,20 @@ def sum_at(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> Callable[[np.nda
     return summed
 
 
+@memoize
+def _steps_on(gpu: Gpu) -> Any:
+    return gpu.constant(STEPS)
+
+
 class GpuProposals:
     """As `CpuProposals`."""
 
     batch = 2**24
 
-    def __init__(self, code: PythonCode, args: tuple, key: np.uint64, dims: int, gpu: Gpu) -> None:
+    def __init__(self, code: PythonCode, args: tuple, key: DrawKey, dims: int, gpu: Gpu) -> None:
         self.key, self._xp = key, gpu.xp
+        steps = _steps_on(gpu).data.ptr if key.even else 0
+        self._packed_key = np.void(struct.pack("<QQ", int(key.bits), steps))
         self._image = image_around(code, "proposals.cu", gpu.arch, dims, args=args)
         self._args = self._xp.asarray(_words(args)) if args else 0
         self._sent: tuple[Mixture | None, tuple] = None, ()
@@ -174,7 +182,7 @@ class GpuProposals:
     def _run(self, name: str, grid: tuple[int, ...], mixture: Mixture, *arguments: Any) -> None:
         if self._sent[0] is not mixture:
             arrays = map(self._xp.asarray, (mixture.edges, mixture.chances))
-            self._sent = mixture, (self.key, *arrays, mixture.shape[0], mixture.shape[2])
+            self._sent = mixture, (self._packed_key, *arrays, mixture.shape[0], mixture.shape[2])
         if grid[0]:
             self._image.run(name, grid, _THREADS, *self._sent[1], *arguments)
 

@@ -13,20 +13,28 @@ extern "C" __device__ double objective(const double* x);
 #define VALUE_AT(x, args) objective(x)
 #endif
 
+// DrawKey in proposals.py. `steps` is null unless the draws are even.
+struct Key {
+  u64 bits;
+  const u64* steps;
+};
+
 // Each kernel begins with these. `edges` has bins + 1 edges for each of a grid's DIMS axes.
 #define MIXTURE \
-  u64 key, const double *__restrict__ edges, const double *__restrict__ chances, long long grids, \
+  Key key, const double *__restrict__ edges, const double *__restrict__ chances, long long grids, \
       long long bins
 
 // One of SplitMix64's outputs, strictly between 0 and 1. A draw has DIMS + 2 of them.
-__device__ double uniform(u64 key, u64 draw, int axis) {
-  u64 z = key + (draw * (DIMS + 2) + axis) * 0x9E3779B97F4A7C15ull;
+__device__ double uniform(Key key, u64 draw, int axis) {
+  u64 z = key.bits + ((key.steps ? 0 : draw) * (DIMS + 2) + axis) * 0x9E3779B97F4A7C15ull;
   z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
   z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-  return (((z ^ z >> 31) >> 12) + 0.5) * 0x1p-52;
+  z ^= z >> 31;
+  if (key.steps) z += draw * key.steps[axis];
+  return ((z >> 12) + 0.5) * 0x1p-52;
 }
 
-__device__ int grid_of(u64 key, u64 draw, const double* chances, int grids) {
+__device__ int grid_of(Key key, u64 draw, const double* chances, int grids) {
   int grid = 0;
   if (grids > 1)
     for (double left = uniform(key, draw, DIMS + 1) - chances[0]; left > 0 && grid < grids - 1;)
@@ -35,7 +43,7 @@ __device__ int grid_of(u64 key, u64 draw, const double* chances, int grids) {
 }
 
 // Fills x, and returns one over the density there. `bins` is a power of two.
-__device__ __forceinline__ double place(u64 key, const double* edges, const double* chances,
+__device__ __forceinline__ double place(Key key, const double* edges, const double* chances,
                                         int grids, int bins, u64 draw, double* x) {
   int own = grid_of(key, draw, chances, grids);
   double weight = 1;

@@ -4,8 +4,9 @@ A draw depends only on the key, its number and the grids, so threads may take an
 and a point can be made again instead of stored. proposals.cu has the same steps for a GPU.
 """
 
+import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ from gpulab.callbacks import numba_cache
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.stats import moments, objectives
 from gpulab.stats.grids import Mixture
-from gpulab.stats.objectives import VECTOR, compiled, in_threads, once, reporting
+from gpulab.stats.objectives import MAX_DIMS, VECTOR, compiled, in_threads, once, reporting
 
 # What may come beside a draw's value: one over the grid's density, or the value over a uniform number.
 NOTHING, WEIGHTS, SCORES = range(3)
@@ -24,16 +25,41 @@ _GAMMA, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94
 _part = numba_cache.njit(error_model="numpy", nogil=True)
 
 
+class DrawKey(NamedTuple):
+    """Draws are independent, or with `even` they fill the box as evenly as they can.
+
+    Even ones start at a random place, and each number then moves by its own irrational step, modulo
+    1. Each draw is still uniform, so a mean has no bias.
+    """
+
+    bits: np.uint64
+    even: bool = False
+
+
+def _steps(count: int) -> np.ndarray:
+    """In units of 2**-64: the golden ratio, then the roots of the primes, less 5, which it holds."""
+    primes = [n for n in range(2, 8 * count) if n != 5 and all(n % k for k in range(2, n))]
+    golden = math.isqrt(5 << 126) + 2**63
+    roots = [math.isqrt(prime << 128) for prime in primes[: count - 1]]
+    return np.array([each % 2**64 for each in (golden, *roots)], _U)
+
+
+STEPS = _steps(MAX_DIMS + 2)
+
+
 @_part
 def _uniform(key: Any, draw: Any, axis: Any, dims: int) -> Any:
     """A draw has a number for each axis, then one for its score, and one that picks its grid."""
-    z = key + _U(draw * (dims + 2) + axis) * _GAMMA
+    z = key.bits + _U((0 if key.even else draw) * (dims + 2) + axis) * _GAMMA
     z = (z ^ z >> _U(30)) * _MIX_1
     z = (z ^ z >> _U(27)) * _MIX_2
-    return (np.int64((z ^ z >> _U(31)) >> _U(12)) + 0.5) * 2.0**-52
+    z ^= z >> _U(31)
+    if key.even:
+        z += _U(draw) * STEPS[axis]
+    return (np.int64(z >> _U(12)) + 0.5) * 2.0**-52
 
 
-def uniforms(key: np.uint64, draws: np.ndarray, dims: int) -> np.ndarray:
+def uniforms(key: DrawKey, draws: np.ndarray, dims: int) -> np.ndarray:
     """All the numbers of each of these draws, as a column on the host."""
     return _uniform.py_func(key, draws, np.arange(dims + 2)[:, None], dims)
 
@@ -126,7 +152,7 @@ def _cpu_loop(code: PythonCode, kinds: tuple) -> Any:
 class CpuProposals:
     batch = 2**20
 
-    def __init__(self, code: PythonCode, args: tuple, key: np.uint64) -> None:
+    def __init__(self, code: PythonCode, args: tuple, key: DrawKey) -> None:
         kinds = tuple(map(numba.typeof, args))
         loop = once(code, ("weigh", kinds), partial(_cpu_loop, code, kinds))
         self.key, self._loop = key, partial(reporting(code, loop), args)

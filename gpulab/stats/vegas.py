@@ -14,7 +14,7 @@ from gpulab.runtime import devices
 from gpulab.runtime.transfer import to_numpy
 from gpulab.stats import arguments, moments, objectives
 from gpulab.stats.grids import Mixture
-from gpulab.stats.proposals import NOTHING, WEIGHTS, uniforms
+from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey, uniforms
 
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
@@ -136,15 +136,15 @@ def _has_settled(counts: list[float]) -> bool:
     return len(counts) > 3 and counts[-1] < 1.03 * counts[-4]
 
 
-def key_of(seed: Any) -> np.uint64:
+def key_of(seed: Any) -> DrawKey:
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
         raise LaunchError(f"`seed` is {seed!r}. Give a whole number from 0, or None.")
-    return np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+    return DrawKey(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
 
 
 @contextmanager
 def sampler_for(
-    f: Callable[..., float], box: np.ndarray, key: np.uint64, args: Any, *, signed: bool
+    f: Callable[..., float], box: np.ndarray, key: DrawKey, args: Any, *, signed: bool
 ) -> Iterator[Sampler]:
     """A sampler on `gl.xp`'s device, which is current meanwhile."""
     code, args = objectives.guarded(f), arguments.extra(args)
