@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -131,7 +132,8 @@ def test_the_examples_in_the_docs_run(xp, shell, page, monkeypatch):
     monkeypatch.setattr("gpulab.measure.auto.searching._rounds", lambda timed: (1, 0))
     assert code_blocks(page)
     for block in code_blocks(page):
-        shell.ok(block)
+        if "iminuit" not in block or find_spec("iminuit"):  # a GPU's host may lack it
+            shell.ok(block)
 
 
 @pytest.mark.smoke

@@ -42,6 +42,10 @@ def squared_error(p, row):
     return (row[1] - p[0]) ** 2
 
 
+def level(x, heights):
+    return heights[1]
+
+
 def doubled(x):
     return 2 * x
 
@@ -125,6 +129,14 @@ WAITING = {
     "bench": (benched, np.asarray),
     "minimize": (
         lambda x: lambda: gl.minimize(squared_error, [0.0], data=x[2:]).x,
+        lambda a: a[2, 1],
+    ),
+    "objective": (
+        lambda x: lambda: gl.objective(squared_error, x[2:])([0.0]),
+        lambda a: (a[2:, 1] ** 2).sum(),
+    ),
+    "args": (
+        lambda x: lambda: gl.integrate(level, [(0, 1)], args=(x[2],), samples=1000).value,
         lambda a: a[2, 1],
     ),
 }
