@@ -61,6 +61,17 @@ def rows():
         compare(name, back, seed, peers, 0.9, 1e-4)
 
 
+def narrow():
+    """The softmax in bf16, as derived and with tuned hints"""
+    x, out, seed = (normal(32768, 4096) for _ in range(3))
+    back = gl.grad(softmax.bind(x, out))
+    peers = {"torch.compile": backward_of(compiled(lambda x: x.softmax(1)), [x], seed)}
+    [derived] = back.calls({"out": seed})
+    hints = gl.tune(derived, {"num_worker_warps": [None, 8], "occupancy": [None, 4]}).config
+    for name, each in {"as derived": back, str(hints): back.replace(**hints)}.items():
+        compare(name, each, seed, peers, None, 2e-2)
+
+
 def matmul():
     """The bf16 GEMM at 4096: the derived backward's speed over that of two cuBLAS calls"""
     a, b, out, seed = (normal(4096, 4096) for _ in range(4))
@@ -90,4 +101,4 @@ def causal():
 
 
 if __name__ == "__main__":
-    report.main(rows, matmul, causal)
+    report.main(rows, narrow, matmul, causal)

@@ -218,13 +218,49 @@ def test_a_slow_compile_is_not_waited_for_past_the_budget(xp, clock, monkeypatch
         return "Too late."
 
     monkeypatch.setattr(GuidedSearch, "_compile", slowly)
-    monkeypatch.setattr("gpulab.measure.auto.searching._BUDGET_S", 0.01)
     try:
-        tuning = gl.tune(add_call(2**18, 32), "auto")
+        tuning = gl.tune(add_call(2**18, 32), "auto", seconds=0.01)
     finally:
         over.set()
     assert [trial.config for trial in tried(tuning)] == [tuning.config] == [{"T": 32}]
-    assert "stopped early" in tuning.notes[0]
+    assert "its 0.01 s were up" in tuning.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("space", "seconds", "words"),
+    [
+        ("auto", 0, "positive"),
+        ("auto", "5", "positive"),
+        ("auto", 1e99, "finite"),
+        (None, 5, "whole"),
+    ],
+)
+def test_a_budget_that_cannot_be_kept_is_refused(space, seconds, words):
+    with pytest.raises(gl.LaunchError, match=f"`seconds` .*{words}"):
+        gl.tune(add_call(64, 32), space, seconds=seconds)
+
+
+def test_a_narrow_expect_is_named_as_a_possible_cause(xp):
+    @gl.kernel
+    def difference(x, out):
+        t = ct.load(x, (0,), (64,)).astype(ct.float32)
+        ct.store(out, (0,), ((t + 100) - 100).astype(out.dtype))
+
+    x = xp.linspace(1, 2, 64, dtype="f2")
+    call, stepwise = difference[1].bind(x, 0 * x), {"out": (x + 100) - 100}
+    tuning = gl.tune(call, [{}], expect=stepwise)
+    assert "first [1]: 1.01562, not 1." in tuning.trials[0].message
+    for said in (*tuning.notes, str(gl.check(call, expect=stepwise))):
+        assert "`out` in float16, so it has rounding errors of its own" in said
+    wide = gl.tune(call, [{}], expect={"out": stepwise["out"].astype("f4")})
+    assert tuning.notes and wide.best is None and not wide.notes
+
+
+def test_no_note_asks_to_edit_a_kernel_that_is_not_the_users():
+    fill, *_, derived = gl.grad(add_call(2**13, 32), "a").calls({"out": 1})
+    assert not tile_sizes(fill).notes
+    [note] = tile_sizes(derived).notes
+    assert "derived" in note and "size 32" in note and "the call that it came from" in note
 
 
 def test_a_wrong_expect_stops_the_search_at_its_first_trial(xp):

@@ -34,6 +34,8 @@ def test_it_runs_in_a_real_kernel_with_no_gpu(name, tmp_path):
 def test_it_runs_on_a_gpu(name, shell):
     if "zarr" in name:
         pytest.importorskip("zarr")
+    if "fit" in name:
+        pytest.importorskip("iminuit")
     outcomes = [shell.ok(cell) for cell in code_cells(name)]
     assert any(outcome.bundles or outcome.value is not None for outcome in outcomes)
 

@@ -14,7 +14,7 @@ from gpulab.frontend import cutile, hinting
 from gpulab.runtime.call import Call
 from gpulab.runtime.kernel import Kernel
 from gpulab.tileir import Program
-from gpulab.tileir.printer import print_kernel
+from gpulab.tileir.printer import PRINTED, print_kernel
 from gpulab.tileir.printer.specs import (
     ArraySpec,
     ConstantSpec,
@@ -37,7 +37,7 @@ def kernel_from(source: str) -> Kernel:
     """Runs printed source, and returns the kernel that it defines."""
     file = f"<printed {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     cpython.remember_source(file, source.splitlines(True))  # cuTile reads it
-    namespace: dict[str, Any] = {"__name__": "printed"}
+    namespace: dict[str, Any] = {"__name__": PRINTED}
     exec(compile(source, file, "exec"), namespace)
     kernels = [value for value in namespace.values() if isinstance(value, ct.kernel)]
     if len(kernels) != 1:

@@ -26,6 +26,15 @@ class Expected:
     def of(cls, array: np.ndarray) -> "Expected":
         return cls(numbers(array.view(f"i{array.itemsize}"), array.dtype), array.dtype)
 
+    def caveat(self, name: str) -> str:
+        """A reference in a narrow float rounds after each step, and may be the one that is wrong."""
+        if self.dtype.kind in "biu" or self.dtype.itemsize > 2:
+            return ""
+        return (
+            f"`expect` gives `{name}` in {self.dtype}, so it has rounding errors of its own. If the "
+            "differences are small, compute it in float32 or float64."
+        )
+
 
 def expectations(call: Call, expect: Expect | None) -> dict[str, Expected]:
     """`expect` on the host, checked against the call's arrays."""

@@ -97,7 +97,10 @@ class Comparer:
         elif from_cpu:
             cure = _UNDEFINED if tolerance.slack is None else f"{_AMPLIFIED} {_UNDEFINED}"
         else:
-            cure = self._hint(name, element, location, got, expected, shown, tolerance)
+            hint = self._hint(name, element, location, got, expected, shown, tolerance)
+            cure = (
+                hint or right.caveat(name) or "Compare the kernel's steps with those of `expect`."
+            )
         message = f"{fact} The worst is {worst}.{written} {cure}"
         if origin:
             self.traced[message] = origin
@@ -154,8 +157,7 @@ class Comparer:
                 pattern = (
                     f"The wrong values are {abs(offset):.3g} too {'high' if offset > 0 else 'low'}."
                 )
-        hints = " ".join(filter(None, (pattern, self._padding(store))))
-        return hints or "Compare the kernel's steps with those of `expect`."
+        return " ".join(filter(None, (pattern, self._padding(store))))
 
     def _padding(self, store: Location | None) -> str:
         flow = Dataflow(self.call.program())

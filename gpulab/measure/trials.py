@@ -153,8 +153,12 @@ class _Bench:
         if unordered and closeness.only_reordered(got, expected, tolerance, left):
             return Verdict(True, f"`{name}` has the right values, in the order of its atomics.")
         first = [int(i) for i in np.unravel_index(int(wrong.argmax()), wrong.shape)]
+        found, right = (each[tuple(first)].item() for each in (got, expected))
+        style = ".6g" if isinstance(found, float) else ""
         return Verdict(
-            False, f"{count:,} of the {got.size:,} elements of `{name}` are wrong, first {first}."
+            False,
+            f"{count:,} of the {got.size:,} elements of `{name}` are wrong, first {first}: "
+            f"{found:{style}}, not {right:{style}}.",
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from itertools import starmap
+from threading import TIMEOUT_MAX
 from typing import Any
 
 import cuda.tile as ct
@@ -15,7 +16,7 @@ import numpy as np
 from gpulab import __version__, cache, events
 from gpulab.backends.cuda import gpus, toolchain
 from gpulab.errors import Error, LaunchError
-from gpulab.measure.auto.searching import GuidedSearch, most_trials
+from gpulab.measure.auto.searching import BUDGET_S, GuidedSearch, most_trials
 from gpulab.measure.auto.sizes import TileSizes, tile_sizes
 from gpulab.measure.closeness import Precision
 from gpulab.measure.expecting import Expect, Expected, expectations
@@ -101,6 +102,7 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     timeout_s: float | None = None,
+    seconds: float | None = None,
 ) -> Tuning:
     """Tries configurations of constants and hints on copies, and returns the fastest right one.
 
@@ -109,8 +111,8 @@ def tune(
 
     An answer is checked against `expect`, `rtol` and `atol`, which are as in `gl.check`, or else
     against that of `call` as it is. A trial that runs past `timeout_s` is stopped; by default it
-    gets a generous multiple of the untuned time. An automatic search starts no trial after 25 s,
-    nor once `call` as it is has failed to give `expect`.
+    gets a generous multiple of the untuned time. An automatic search starts no trial after `seconds`,
+    25 by default, nor once `call` as it is has failed to give `expect`.
 
         tuning = gl.tune(matmul[grid].bind(a, b, out, TM=32, TN=32, TK=32), "auto")
         tuning.best()
@@ -119,7 +121,7 @@ def tune(
     call = require_tiled(call, "tune")
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
     namespace = caller.f_globals | dict(caller.f_locals) if caller else {}
-    return tune_as(call, call, namespace, space, expect, (rtol, atol), timeout_s)
+    return tune_as(call, call, namespace, space, expect, (rtol, atol), timeout_s, seconds)
 
 
 def tune_as(
@@ -130,14 +132,18 @@ def tune_as(
     expect: Expect | None = None,
     tolerance: tuple[float | None, float | None] = (None, None),
     timeout_s: float | None = None,
+    seconds: float | None = None,
     fresh: bool = False,
 ) -> Tuning:
     """Tunes `call`, which may be on a snapshot of `original`. The winner is on the original.
 
     With `fresh`, any space is also checked on random data, as an automatic one is.
     """
-    if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
-        raise LaunchError(f"`timeout_s` must be a positive number, not {timeout_s!r}.")
+    for name, limit in {"timeout_s": timeout_s, "seconds": seconds}.items():
+        if limit is not None and not (isinstance(limit, int | float) and 0 < limit <= TIMEOUT_MAX):
+            raise LaunchError(f"`{name}` must be a positive number, and finite, not {limit!r}.")
+    if seconds and not is_automatic(space):
+        raise LaunchError('`seconds` is for the space "auto". Any other space is tried whole.')
     Precision.require_valid(*tolerance)
     sizes = tile_sizes(call) if is_automatic(space) else None
     configs = [] if sizes else configs_of(call, space)
@@ -147,12 +153,18 @@ def tune_as(
     events.emit(TuningStarted(call.kernel.__name__, count, call.device.name, job=job))
     try:
         with intercepted(None):
-            tuning = _guided(sizes, judging, job) if sizes else _whole(call, configs, judging, job)
+            if sizes:
+                tuning = _guided(sizes, judging, seconds or BUDGET_S, job)
+            else:
+                tuning = _whole(call, configs, judging, job)
         if winner := tuning.winner:
             grid = sizes.call.given_grid if sizes else original.given_grid
             best = TileCall(original.kernel, grid, original.values).replace(**winner.config)
             config, code = dict(winner.config), code_for(best, namespace)
             tuning = replace(tuning, best=best, config=config, code=code)
+        elif any(trial.status == "wrong" for trial in tuning.trials):
+            caveats = (right.caveat(name) for name, right in judging.expected.items())
+            tuning = replace(tuning, notes=(*tuning.notes, *filter(None, caveats)))
         return tuning
     finally:
         events.emit(TuningDone(tuning, job=job))
@@ -176,15 +188,15 @@ def _whole(call: TileCall, configs: list[Config], judging: Judging, job: int) ->
     return Tuning(None, None, tuple(trials), device, bool(known), interrupted, notes=notes)
 
 
-def _guided(sizes: TileSizes, judging: Judging, job: int) -> Tuning:
+def _guided(sizes: TileSizes, judging: Judging, budget_s: float, job: int) -> Tuning:
     device, start = sizes.call.device.name, sizes.call
     identity = _identity(start, [*sizes.probes.values()], judging.expected)
-    key = cache.key("automatic", device, identity, [*sizes.probes], judging[1:])
+    key = cache.key("automatic", device, identity, [*sizes.probes], judging[1:], float(budget_s))
     if stored := cache.load(key):
         rows, notes = json.loads(stored)
         trials, notes = list(starmap(Trial, rows)), (*sizes.notes, *notes)
         return Tuning(None, None, tuple(trials), device, cached=True, notes=notes)
-    search = GuidedSearch(sizes, judging)
+    search = GuidedSearch(sizes, judging, budget_s)
     trials, interrupted = search.run(job)
     whole = not (interrupted or search.stopped or search.shaken)
     if whole and any(trial.status == "ok" for trial in trials):

@@ -8,6 +8,8 @@ from functools import partial
 from types import FunctionType, MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from cuda.tile import DType
+
 from gpulab.errors import CompileError, LaunchError, Location
 from gpulab.frontend import pytorch
 from gpulab.runtime import tensors
@@ -169,4 +171,5 @@ def require_call(call: Any, function: str) -> None:
 
 
 def _brief(value: Any) -> str:
-    return repr(value) if isinstance(value, int | float | str) else f"<{type(value).__name__}>"
+    short = isinstance(value, int | float | str | DType)
+    return repr(value) if short else f"<{type(value).__name__}>"

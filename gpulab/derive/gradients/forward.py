@@ -91,6 +91,13 @@ class Forward:
         refusals.require_no_bit_casts(self.activity)
         self.places = {op: access.parameters[0] for op, access in accesses(program).items()}
         self.writes = program.body.find(WRITES)
+        self._activities: dict[tuple[Op, ...], Activity] = {(): self.activity}
+
+    def activity_beside(self, products: Sequence[Product]) -> Activity:
+        """What remains to do when other kernels take these."""
+        if (ops := tuple(product.op for product in products)) not in self._activities:
+            self._activities[ops] = Activity(self.program, self.wrt, ops)
+        return self._activities[ops]
 
     @cached_property
     def coverages(self) -> dict[Op, Coverage | None]:

@@ -98,7 +98,8 @@ class Runs:
 
     def _evaluated(self, form: Form) -> np.ndarray:
         with np.errstate(divide="ignore"):  # a proviso finds that
-            return np.broadcast_to(form.evaluate(self._value), self.blocks.shape)
+            found = form.evaluate(self._value)
+        return found if np.ndim(found) else np.full(len(self.blocks), found)
 
     def require(self, form: Form) -> None:
         """Checks run by run that the kernel's integers agree with the form."""

@@ -96,7 +96,7 @@ def choose(
             plain = out and written[out.place].covers and not out.flipped
             same = out and plain and arrays[out.place].shape == product.shape(arrays)
             products.append(product if same else product._replace(store=None))
-    activity = Activity(forward.program, forward.wrt, [product.op for product in products])
+    activity = forward.activity_beside(products)
 
     read = owners(activity.loads)
     factors = {factor.place for product in products for factor in (product.left, product.right)}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from gpulab.derive.gradients import rules
-from gpulab.derive.gradients.activity import WRITES, Activity, last_values
+from gpulab.derive.gradients.activity import WRITES, last_values
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.ownership import Sharing
 from gpulab.derive.gradients.parameters import DerivedParameters, identifier
@@ -29,7 +29,7 @@ class Reverser(Rewriter):
     def __init__(self, forward: Forward, recipe: Recipe) -> None:
         super().__init__(lambda _, op: self._again(op))
         self.forward, self.recipe = forward, recipe
-        self.activity = Activity(forward.program, forward.wrt, [p.op for p in recipe.products])
+        self.activity = forward.activity_beside(recipe.products)
         self.facts = self.activity.facts
         self.twins = {twin.place: twin for twin in recipe.twins}
         self.rings = dict(recipe.rings)

@@ -20,8 +20,8 @@ from gpulab.runtime.tile_call import TileCall
 
 _GAIN = 0.99  # a round that beats the best by less has found nothing
 _IDLE_ROUNDS = 3  # such rounds in a row end the search
-_LAST_ROUND_S = 18.0  # no round starts later, but for the first two
-_BUDGET_S = 25.0  # no trial starts later, but for that of the call as it is
+_LAST_ROUND = 0.72  # of the budget: no round starts later, but for the first two
+BUDGET_S = 25.0  # by default, no trial starts later, but for that of the call as it is
 
 
 def _rounds(timed: bool) -> tuple[int, int]:
@@ -39,12 +39,12 @@ class GuidedSearch(Search):
 
     patience_s = 20.0  # a compile that takes longer is one that spills
 
-    def __init__(self, sizes: TileSizes, judging: Judging) -> None:
+    def __init__(self, sizes: TileSizes, judging: Judging, budget_s: float = BUDGET_S) -> None:
         super().__init__(sizes.call, [], [], judging, {})
         self.sizes, self.reach = sizes, reach_of(sizes.call)
         gpu = gpu_for(self.call.device)
         self.sms = gpu.sms if gpu else self.arch.sms
-        self.start, self.stopped = time.monotonic(), False
+        self.start, self.budget_s, self.stopped = time.monotonic(), budget_s, False
 
     def _explore(self) -> None:
         needs = self._needs(self.call)
@@ -70,7 +70,7 @@ class GuidedSearch(Search):
                     self._leave_alone(name)
             now = min(filter(None, (trial.score for trial in self.trials)), default=best)
             best, idle = now, 0 if now < _GAIN * best else idle + 1
-            late = turn and self._elapsed_s() > _LAST_ROUND_S
+            late = turn and self._elapsed_s() > _LAST_ROUND * self.budget_s
             if self.stopped or late or not found or idle >= _IDLE_ROUNDS:
                 return
 
@@ -98,13 +98,13 @@ class GuidedSearch(Search):
                     f"{self.trials[0].message} Mend the kernel or `expect`; `gl.check` shows more."
                 )
         while waiting and not self.stopped:
-            left_s = _BUDGET_S - self._elapsed_s()
+            left_s = self.budget_s - self._elapsed_s()
             if left_s > 0 and (ready := wait(waiting.values(), left_s, FIRST_COMPLETED).done):
                 yield waiting.pop(min(map(compiling.__getitem__, ready)))
             else:
                 self._stop(
-                    f"The search stopped early: its {_BUDGET_S:g} s were up. Another gets further, "
-                    "since compiled code is kept, and a given space has no such limit."
+                    f"The search stopped early: its {self.budget_s:g} s were up. Another gets further, "
+                    "since compiled code is kept, and gl.tune's `seconds` gives it longer."
                 )
         for index in waiting:
             self._record(index, "skipped", None, "The search stopped before it.")

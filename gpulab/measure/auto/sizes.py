@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpulab.errors import Error
+from gpulab.frontend.freezing import in_library
 from gpulab.measure.auto.folds import own_fold
 from gpulab.measure.auto.grids import DerivedGrid, derived_grid
 from gpulab.measure.auto.reach import Footing, Numbers, footings, place_of, reach_of
 from gpulab.results import listed
 from gpulab.runtime.tile_call import TileCall
+from gpulab.tileir.printer import PRINTED
 from gpulab.tileir.touches import Touch
 
 _MAX_SIZE = 2**16
@@ -164,7 +166,12 @@ def _literals(call: TileCall, changed: set[tuple]) -> Iterator[str]:
     if found:
         sizes = [str(size) for size in dict.fromkeys(length for _, length in found)]
         are = "sizes {} are" if sizes[1:] else "size {} is"
-        yield (
-            f"{found[0][0]}: the tile {are.format(listed(sizes))} written into the kernel, and "
-            "can't be tuned there. Pass each size as a parameter, such as `T: ct.Constant[int]`."
-        )
+        fact = f"the tile {are.format(listed(sizes))} written into the kernel"
+        module = call.kernel.function.__module__
+        if module == PRINTED:
+            yield f"This kernel is derived, and {fact}. Change that in the call that it came from."
+        elif not in_library(module, call.kernel.function.__code__.co_filename):
+            yield (
+                f"{found[0][0]}: {fact}, and can't be tuned there. Pass each size as a parameter, "
+                "such as `T: ct.Constant[int]`."
+            )

@@ -13,6 +13,7 @@ from gpulab.tileir.printer.specs import ArraySpec, ConstantSpec, KernelSpec, Lis
 from gpulab.tileir.printer.writer import Rule, SourceWriter
 
 __all__ = ["ArraySpec", "ConstantSpec", "KernelSpec", "ListSpec", "ScalarSpec", "print_kernel"]
+PRINTED = "printed"  # the name of the module in which such source is run
 
 
 def print_kernel(
