@@ -77,11 +77,24 @@ class Graph(Result):
         inputs: Iterable[Hashable] = (),
         engine: str = "auto",
         timeout_s: float = _TIMEOUT_S,
+        fuse: bool = False,
+        scratch: Sequence[Any] = (),
     ) -> Plan:
         """A plan for one key or a list of keys. With none, it is for the keys that no task needs.
 
         The keys in `inputs` can take other values in a run. The watchdog ends a run in which one
         task takes more than `timeout_s`.
+
+        For recorded launches, `fuse` merges those that provably give the same arrays as one kernel,
+        and on a GPU run faster so. The arrays in `scratch` only carry values from one launch to
+        another: a run must write them before it reads them, and may leave anything in them.
+        `plan.calls` has the launches that remain.
+
+            with gl.Graph.record() as graph:
+                add[grid](x, residual, t)
+                rms_norm[rows](t, weight, out)
+            plan = graph.compile(fuse=True, scratch=[t])
+            plan.run()  # one launch, which never touches t
         """
         if not isinstance(engine, str) or engine not in ENGINES:
             raise GraphError(f"Unknown engine {brief(engine)}. Use one of {', '.join(ENGINES)}.")
@@ -90,11 +103,30 @@ class Graph(Result):
         refuse_collection(inputs)
         if isinstance(inputs, str) or not isinstance(inputs, Iterable):
             raise GraphError(f"`inputs` is a list of keys. Write inputs=[{brief(inputs)}].")
-        return self._plan(keys, flat_keys(list(inputs)), engine, float(timeout_s))
+        if not isinstance(fuse, bool):
+            raise GraphError(f"`fuse` is True or False, not {brief(fuse)}.")
+        if not isinstance(scratch, list | tuple):
+            raise GraphError(
+                f"`scratch` is a list of arrays, not a {type(scratch).__name__}. Write scratch=[t]."
+            )
+        return self._plan(keys, flat_keys(list(inputs)), engine, float(timeout_s), fuse, scratch)
 
-    def _plan(self, keys: Any, inputs: list[Hashable], engine: str, timeout_s: float) -> Plan:
+    def _plan(
+        self,
+        keys: Any,
+        inputs: list[Hashable],
+        engine: str,
+        timeout_s: float,
+        fuse: bool,
+        scratch: Sequence[Any],
+    ) -> Plan:
         from gpulab.graphs.functions.plan import FunctionPlan
 
+        if fuse or scratch:
+            raise GraphError(
+                f"`{'fuse' if fuse else 'scratch'}` is for recorded launches, and this is a graph "
+                "of functions."
+            )
         if keys is None and (keys := self._own_keys) is None:
             dag = self.dag
             needed = set(dag.sources.tolist())
@@ -131,11 +163,19 @@ class RecordedGraph(Graph):
     def dag(self) -> Dag:
         return recording.launch_dag(self.calls, range(len(self.calls)))
 
-    def _plan(self, keys: Any, inputs: list[Hashable], engine: str, timeout_s: float) -> Plan:
+    def _plan(
+        self,
+        keys: Any,
+        inputs: list[Hashable],
+        engine: str,
+        timeout_s: float,
+        fuse: bool,
+        scratch: Sequence[Any],
+    ) -> Plan:
         if inputs:
             raise GraphError(recording.NO_INPUTS)
         if keys is None:
-            return LaunchPlan(self.calls, range(len(self.calls)), engine)
+            return LaunchPlan(self.calls, range(len(self.calls)), engine, fuse, scratch)
         needed: set[Any] = set(flat_keys(keys))
         if missing := needed - self.dependencies.keys():
             raise GraphError(f"The graph has no launch {brief(missing.pop())}.")
@@ -143,7 +183,7 @@ class RecordedGraph(Graph):
             if key in needed:
                 needed |= self.dependencies[key]
         kept = [key for key in range(len(self.calls)) if key in needed]
-        return LaunchPlan([self.calls[key] for key in kept], kept, engine)
+        return LaunchPlan([self.calls[key] for key in kept], kept, engine, fuse, scratch)
 
     def __str__(self) -> str:
         return f"Graph of {len(self.calls):,} recorded launch{'es' * (len(self.calls) != 1)}"

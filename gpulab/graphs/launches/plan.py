@@ -5,6 +5,7 @@ from typing import Any
 
 from gpulab.errors import DeviceError, Error, GraphError
 from gpulab.frontend.pytorch import uncompiled
+from gpulab.graphs.dag import Dag
 from gpulab.graphs.launches import recording
 from gpulab.graphs.plan import Plan
 from gpulab.runtime import devices, tensors
@@ -13,9 +14,16 @@ from gpulab.runtime.call import Call
 
 
 class LaunchPlan(Plan):
-    """`calls` keeps the arrays alive."""
+    """`calls` has the launches that a run makes, in order. It keeps their arrays alive."""
 
-    def __init__(self, calls: Sequence[Call], keys: Sequence[Hashable], engine: str) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        keys: Sequence[Hashable],
+        engine: str,
+        fuse: bool = False,
+        scratch: Sequence[Any] = (),
+    ) -> None:
         device = _device(calls, engine)
         self.calls = [call.on({}) for call in calls]
         for key, call in zip(keys, self.calls, strict=True):
@@ -31,9 +39,24 @@ class LaunchPlan(Plan):
         self._places = tensors.places_of(array for call in self.calls for array in call.arrays)
         # If a tensor is given other memory, a second one keeps the old for the work in flight.
         self._aliases = [tensor.detach() for tensor, *_ in self._places]
-        self.dag = recording.launch_dag(self.calls, keys)
+        self.dag, remark = self._arranged(keys, device, fuse, scratch)
         self._engine = _engine_for(device)(self.calls, self.dag, device, self._aliases)
-        self.engine, self.reason = self._engine.name, self._engine.reason
+        self.engine, self.reason = self._engine.name, f"{self._engine.reason} {remark}".strip()
+
+    def _arranged(
+        self, keys: Sequence[Hashable], device: Device, fuse: bool, scratch: Sequence[Any]
+    ) -> tuple[Dag, str]:
+        """Puts the merged launches in `calls`. Returns their graph, and a remark on the fusion."""
+        if self.calls and (fuse or scratch):
+            from gpulab.derive.fusion.grouping import require_written_first
+            from gpulab.graphs.launches import fusing
+
+            arrays = fusing.scratch_arrays(scratch, device)
+            if fuse:
+                self.calls, dag = fusing.fused(self.calls, keys, arrays)
+                return dag, fusing.summary(len(keys), len(dag))
+            require_written_first(self.calls, keys, arrays)
+        return recording.launch_dag(self.calls, keys), ""
 
     @uncompiled
     def run(

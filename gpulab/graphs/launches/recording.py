@@ -2,29 +2,59 @@
 
 import re
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import ref
 
 import numpy as np
 
+from gpulab.derive.fusion.extents import Extent
 from gpulab.graphs.dag import Dag, brief
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
 
 MAX_LAUNCHES = 65_536
 NO_INPUTS = "Recorded launches take no inputs. Write into their arrays instead."
-_MAX_OVERLAP_WORK = 100_000
 
 is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)
+
+
+class Merger(NamedTuple):
+    """The names of the kernels that a launch was made from, and how it was timed beside them."""
+
+    kernels: tuple[str, ...]
+    timed: str
+
+
+class WeakCalls:
+    """They keep no array alive, and a pickled copy has none."""
+
+    def __init__(self, calls: Sequence[Call] = ()) -> None:
+        self._calls = list(map(ref, calls))
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return WeakCalls, ()
+
+    def get(self, task: int) -> Call | None:
+        return self._calls[task]() if self._calls else None
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchDag(Dag):
+    """After fusion, `refusals` says for each entry of `sources` why its two launches stay apart."""
+
+    calls: WeakCalls = field(default_factory=WeakCalls)
+    mergers: Mapping[int, Merger] = field(default_factory=dict)
+    refusals: Sequence[str] = ()
 
 
 @dataclass(eq=False)
 class _Accessed:
     """Some elements in memory, and the launches that have had them as an argument."""
 
-    layout: np.ndarray
+    extent: Extent
     overlapping: list["_Accessed"] = field(default_factory=list)
     users: list[int] = field(default_factory=list)
     writers: list[int] = field(default_factory=list)
@@ -39,37 +69,17 @@ class _Views:
     def find(self, array: Array) -> _Accessed:
         key = array.address, array.shape, array.strides, array.dtype.itemsize
         if key not in self._known:
-            view = self._known[key] = _Accessed(_layout(array))
+            view = self._known[key] = _Accessed(Extent.of(array))
             count = len(self._views)
             near = (self._first[:count] < array.end) & (self._end[:count] > array.address)
             for other in map(self._views.__getitem__, np.flatnonzero(near)):
-                if _overlap(view.layout, other.layout):
+                if view.extent.overlaps(other.extent):
                     view.overlapping.append(other)
                     other.overlapping.append(view)
             view.overlapping.append(view)
             self._views.append(view)
             self._first[count], self._end[count] = array.address, array.end
         return self._known[key]
-
-
-def _layout(array: Array) -> np.ndarray:
-    """For NumPy's exact test of overlap. The address may be a GPU's: nothing reads through it."""
-    size = array.dtype.itemsize
-    interface = {
-        "data": (array.address, True),
-        "shape": array.shape,
-        "strides": tuple(stride * size for stride in array.strides),
-        "typestr": f"<u{size}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=_MAX_OVERLAP_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
@@ -101,7 +111,7 @@ def conflicts(calls: Sequence[Call], *, every: bool = True) -> list[set[int]]:
     return found
 
 
-def launch_dag(calls: Sequence[Call], keys: Sequence[Hashable]) -> Dag:
+def launch_dag(calls: Sequence[Call], keys: Sequence[Hashable]) -> LaunchDag:
     """With only the edges that no path of other edges implies."""
     ancestors: list[int] = []  # each is a set of tasks, as bits
     waits: list[list[int]] = []
@@ -114,7 +124,8 @@ def launch_dag(calls: Sequence[Call], keys: Sequence[Hashable]) -> Dag:
         ancestors.append(reached)
         waits.append(direct[::-1])
     dag = Dag.of(keys, [call.kernel.__name__ for call in calls], waits)
-    return replace(dag, arguments=_arguments(calls))
+    edges = dag.keys, dag.names, dag.functions, dag.starts, dag.sources, dag.levels
+    return LaunchDag(*edges, _arguments(calls), WeakCalls(calls))
 
 
 def _arguments(calls: Sequence[Call]) -> list[str]:

@@ -48,8 +48,10 @@ def function(name: str, symbol: str | None = None, default_rounding: str = "even
     return rule
 
 
-def float_sum(name: str, symbol: str) -> Rule:
-    """cuTile would contract a product that feeds only this op, unless something comes between."""
+def float_sum(
+    name: str, symbol: str, between: str = "ct.expand_dims({product}, 0).reshape({shape})"
+) -> Rule:
+    """cuTile would contract a product that feeds only this op, unless something comes `between`."""
 
     def rule(w: SourceWriter, op: Op) -> None:
         dtype = w.dtype(*op.inputs)
@@ -59,7 +61,7 @@ def float_sum(name: str, symbol: str) -> Rule:
                 shared = value in product.results and w.facts.live_uses(value) > 1
                 if shared or options(product) != options(op):
                     break
-                texts[place] = f"ct.expand_dims({texts[place]}, 0).reshape({value.type.shape})"
+                texts[place] = between.format(product=texts[place], shape=value.type.shape)
         w.let(op.results[0], _applied(name, symbol, texts, options(op)), dtype)
 
     return rule

@@ -32,6 +32,11 @@ def loop_counters(program: Program) -> dict[Op, Form | None]:
     return {op: forms.get(op.regions[0].parameters[0]) for op in program.body.find(Kind.FOR)}
 
 
+def integer_forms(program: Program) -> dict[Value, Form | None]:
+    """Each value equals its form but for a multiple of 2**bits, where the form's provisos hold."""
+    return _walked(program)[0].forms
+
+
 def _walked(program: Program) -> tuple["_Walk", set[Value]]:
     """With the values that depend on data."""
     known = accesses(program)

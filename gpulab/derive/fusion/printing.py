@@ -1,0 +1,88 @@
+"""From a merged stage to cuTile source, and to the call of that kernel."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.rewriting import Rewriter
+from gpulab.tileir.touches import Form, integer_forms
+from itertools import count
+
+from gpulab.derive.fusion.merging import trimmed
+from gpulab.derive.fusion.stages import Stage, StageArgument, StageBuilder
+from gpulab.derive.source import kernel_from
+from gpulab.runtime.call import Call
+from gpulab.tileir.counts import address_inputs, control_inputs
+from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.ir import INTEGER_BITS, Op, Value
+from gpulab.tileir.printer import ConstantSpec, KernelSpec, print_kernel
+from gpulab.tileir.printer.arithmetic import float_sum
+from gpulab.tileir.printer.rules import RULES
+
+_ROUNDED = '''\
+def rounded(product):
+    """Keeps cuTile from joining a product and a sum into one fma, which would round otherwise."""
+    return ct.expand_dims(product, 0).reshape(product.shape)
+'''
+_RULES = RULES | {
+    "addf": float_sum("add", "+", "rounded({product})"),
+    "subf": float_sum("sub", "-", "rounded({product})"),
+}
+_loaded = lru_cache(256)(kernel_from)
+
+
+def call_of(stage: Stage) -> Call:
+    """The proofs hold for these shapes and for the integers that steer it, so it asserts them."""
+    flow = Dataflow(stage.program)
+    used = {value for op in stage.program.body.walk() for value in op.inputs}
+    steering = flow.ancestors(
+        value for op in flow.ops for value in (*address_inputs(op), *control_inputs(op))
+    )
+    kept = [each for each, values in stage.parameters.items() if values[0] in used]
+    kept.sort(key=lambda each: (not each.is_array, each.is_array and each.extent in stage.written))
+    fixed = [
+        each
+        for each in kept
+        if each.elements[0] in INTEGER_BITS and stage.parameters[each][0] in steering
+    ]
+    b = StageBuilder(each for each in kept if each not in fixed)
+    b.rule = partial(_tidied, flow, integer_forms(stage.program))
+    for each, values in stage.parameters.items():
+        if each in b.arguments:
+            b.substitute(values, b.given(each))
+            continue
+        for slot, value in enumerate(values):
+            if value in used:
+                b.substitute([value], [_stand_in(b, each, slot)])
+    b.run(stage.program.body.ops[:-1])
+
+    named: dict[str, StageArgument] = {}
+    for each in kept:
+        names = (each.name + f"_{n}" * (n > 1) for n in count(1))
+        named[next(name for name in names if name not in named)] = each
+    specs = {name: ConstantSpec(x.value) if x in fixed else x.spec for name, x in named.items()}
+    spec = KernelSpec(stage.name, specs, stage.hints)
+    kernel = _loaded(print_kernel(b.program(), spec, _RULES, {"rounded": _ROUNDED}))
+    values = (each.value.owner if each.is_array else each.value for each in kept)
+    return kernel[trimmed(stage.grid)].bind(*values)
+
+
+def _tidied(
+    flow: Dataflow, forms: Mapping[Value, Form | None], b: Rewriter, op: Op
+) -> Sequence[Value] | None:
+    """The positions in the tile at index 0 need no `0 * T +` before them."""
+    match flow.operands_of(op.results[0], "addi") if op.results else ():
+        case [start, lanes] if (made := flow.producer.get(lanes)) and made.kind is Kind.IOTA:
+            if (form := forms.get(start)) and form.number == 0 and not form.provisos:
+                return [b.new[lanes]]
+    return None
+
+
+def _stand_in(b: StageBuilder, gone: StageArgument, slot: int) -> Value:
+    """For a number of an argument that is dropped: an equal length of another, which reads better."""
+    number, element = gone.numbers[slot], gone.elements[slot]
+    if gone.is_array and slot <= len(gone.extent.shape):
+        for other in reversed(b.arguments):
+            alike = other.is_array and other.extent.shape == gone.extent.shape
+            if alike and other.elements == gone.elements:
+                return b.given(other)[slot]
+    return b.constant(number, element)
