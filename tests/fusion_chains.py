@@ -85,7 +85,11 @@ class _Chain:
         counts = -(-self.m // tile[0]), -(-self.n // tile[1])
         if self.pick([True, False]):
             return tile, counts, "i, j = ct.bid(0), ct.bid(1)"
-        return tile, counts[0] * counts[1], f"i, j = ct.bid(0) // {counts[1]}, ct.bid(0) % {counts[1]}"
+        return (
+            tile,
+            counts[0] * counts[1],
+            f"i, j = ct.bid(0) // {counts[1]}, ct.bid(0) % {counts[1]}",
+        )
 
     def unary(self):
         x, (tile, grid, index) = self.source(), self.tiles()

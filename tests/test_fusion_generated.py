@@ -1,6 +1,7 @@
 """Seeded chains give the same arrays fused and unfused. GPULAB_SEEDS=1000 takes more of them."""
 
 import os
+import re
 
 import fusion_chains
 import numpy as np
@@ -22,13 +23,14 @@ def recorded(chain):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_chain_gives_the_same_arrays(xp, seed):
-    chain = support.define(fusion_chains.generate(seed))
+    chain = support.define(source := fusion_chains.generate(seed))
     (apart, expected), (graph, got) = recorded(chain), recorded(chain)
     unfused = apart.compile()
     plan = graph.compile(fuse=True, scratch=[got[name] for name in chain["scratch"]])
-    # A GPU's sums take another order in another kernel, and a narrow dtype can round that up.
+    # A sum may take another order in another kernel, and a narrow dtype can round that up.
     narrow = any(array.dtype.itemsize == 2 for array in got.values())
-    tolerance = 0 if xp is np else 0.04 if narrow else 1e-4
+    exact = xp is np and not re.search(r"sum\(|mma\(", source)
+    tolerance = 0 if exact else 0.02 if narrow else 2e-5
     for _ in range(2):  # the second run finds what the first has left
         unfused.run()
         plan.run()

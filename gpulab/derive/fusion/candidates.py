@@ -1,20 +1,20 @@
 """The launches that may be merged, each read once however often it is repeated."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
+from gpulab.derive.fusion.elementwise import formula_of
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.forwarding import forwarded
 from gpulab.derive.fusion.places import Survey
 from gpulab.derive.fusion.raising import raised
 from gpulab.derive.fusion.refusals import require_mergeable
 from gpulab.derive.fusion.stages import Stage, Unfusable, stage_of
-from gpulab.derive.fusion.elementwise import formula_of
-from dataclasses import replace
+from gpulab.runtime.call import Call
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.rewriting import Rewriter, rewrite
-from gpulab.runtime.call import Call
 
 
 class Candidate:
@@ -57,14 +57,18 @@ def _zero_padded(stage: Stage) -> Stage:
     """Undefined padding reads as zero in practice, and a sum may rely on that without knowing."""
     survey = Survey(stage)
     loads = [op for op in stage.targets if op.kind is Kind.LOAD and survey.place(op)]
-    loose = [op for op in loads if op.attrs["view"].padding is None and not any(op.attrs["inbounds"])]
+    loose = [
+        op for op in loads if op.attrs["view"].padding is None and not any(op.attrs["inbounds"])
+    ]
     if not loose or formula_of(survey):
         return stage
 
     def rule(b: Rewriter, op: Op) -> Sequence[Value] | None:
         if op not in loose or not any(map(any, survey.overhangs(op))):
             return None
-        return b.copy(replace(op, attrs=op.attrs | {"view": replace(op.attrs["view"], padding=0.0)}))
+        return b.copy(
+            replace(op, attrs=op.attrs | {"view": replace(op.attrs["view"], padding=0.0)})
+        )
 
     return stage.with_program(rewrite(stage.program, rule))
 

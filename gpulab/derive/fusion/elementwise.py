@@ -132,10 +132,12 @@ class _FormulaFinder:
         ops, writes = self.stage.program.body.ops, []
         wanted: dict[Value, dict[Along, None]] = defaultdict(dict)
         for op in self.stores:
-            _require("view" in op.attrs and len(op.attrs["view"].tile) == len(self.shape))
+            access = self._access(op, None)
+            _require(access.spans(self.shape))
             view = op.attrs["view"]
-            along = tuple(a if n > 1 else None for a, n in zip(view.order, view.tile, strict=True))
-            writes.append((self._access(op, along), (op.operand("value"), along)))
+            axes = zip(view.order, view.tile, strict=True)
+            along = tuple(access.axes[axis] if length > 1 else None for axis, length in axes)
+            writes.append((access, (op.operand("value"), along)))
             wanted[op.operand("value")][along] = None
 
         found: list[tuple[tuple[Value, Along], Step | Op, list[tuple[Value, Along]]]] = []
@@ -160,7 +162,6 @@ class _FormulaFinder:
         formula = ElementFormula(self.shape, steps, [(to, numbers[key]) for to, key in writes])
         _require(len(formula.written) == len(writes))
         for write, _ in writes:
-            _require(write.spans(self.shape))
             for read in formula.reads:
                 if read.extent == write.extent:
                     _require(read.axes == write.axes and ops.index(read.op) < ops.index(write.op))
@@ -213,23 +214,24 @@ class _FormulaFinder:
                     return axis
         return None
 
-    def _access(self, op: Op, along: Along) -> ElementAccess:
+    def _access(self, op: Op, along: Along | None) -> ElementAccess:
+        """For a store, `along` is None: its indices alone say how its axes run."""
         if (place := self.survey.place(op)) is None:
             raise _NotElementwise
         axes: list[int | None] = []
-        fixed, order, rank = [], op.attrs["view"].order, len(self.shape)
-        for own, (value, length, size) in enumerate(zip(*place[1:], place.extent.shape, strict=True)):
-            index, given = self._in_each_block(self.survey.forms.get(value)), along[order.index(own)]
+        fixed, order, shape = [], op.attrs["view"].order, place.extent.shape
+        for own, (value, length) in enumerate(zip(place.index, place.tile, strict=True)):
+            index = self._in_each_block(self.survey.forms.get(value))
             steady = bool((index == index[0]).all())
-            if given is not None:
+            if along is not None and (given := along[order.index(own)]) is not None:
                 choices = [given]
-            elif steady:  # Only an array like the output is taken to follow an axis of length 1.
-                choices = [own] * (place.extent.shape == self.shape)
+            elif along is not None and steady:  # it stays, unless the array is like the output
+                choices = [own] * (shape == self.shape)
             else:
-                choices = list(range(rank))
-            axis = next((k for k in choices if self._follows(k, index, length, size)), None)
-            _require(axis is not None or (length == 1 and steady and 0 <= index[0] < size))
-            _require(axis is None or axis not in axes)
+                choices = sorted(range(len(self.shape)), key=lambda axis: axis != own)
+            free = (axis for axis in choices if axis not in axes)
+            axis = next((k for k in free if self._follows(k, index, length, shape[own])), None)
+            _require(axis is not None or (length == 1 and steady and 0 <= index[0] < shape[own]))
             axes.append(axis)
             fixed.append(int(index[0]) if axis is None else 0)
         return ElementAccess(op, self.stage.arrays[place.extent], tuple(axes), tuple(fixed))

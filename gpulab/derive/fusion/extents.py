@@ -43,6 +43,15 @@ class Extent(NamedTuple):
         """Whether it is contiguous, with its last axis innermost."""
         return _packed(self.axes[::-1])
 
+    @property
+    def may_overlap_itself(self) -> bool:
+        reach = 0
+        for stride, n in sorted(self.axes):
+            if stride <= reach:
+                return True
+            reach += (n - 1) * stride
+        return False
+
     def holds(self, other: "Extent") -> bool:
         """Whether it is sure to have every element of the other."""
         if _packed(sorted(self.axes)):

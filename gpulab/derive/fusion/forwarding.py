@@ -59,8 +59,7 @@ def forwarded(stage: Stage) -> Stage:
         source, view = sources[op], op.attrs["view"]
         value = tiles.in_array_order(b, b.new[_tile(source)], source)
         if view.padding is not None and repr(view.padding) != repr(paddings.get(source)):
-            place = place._replace(index=tuple(b.new[each] for each in place.index))
-            value = tiles.padded(b, value, place, view.padding, survey.overhangs(op))
+            value = tiles.padded(b, value, place.copied(b), view.padding, survey.overhangs(op))
         value = tiles.permuted(b, value, view.order)
         return [tiles.named(b, value, names.of_result(op.results[0]))]
 

@@ -93,7 +93,9 @@ class _Grouper:
             if not ancestors.isdisjoint(first.members):
                 ancestors |= first.waits
                 indirect |= first.waits
-            if not (direct or (siblings and not through and first.launch.read & second.launch.read)):
+            if not (
+                direct or (siblings and not through and first.launch.read & second.launch.read)
+            ):
                 continue
             try:
                 if through:
@@ -143,11 +145,12 @@ class _Grouper:
             stage = without_scratch(forwarded(stage), need)
             if not second.follows(first) and _loads(stage) >= sum(_loads(s.stage) for s in surveys):
                 raise Unfusable("they would share no load")
-            return self._judged(stage, [first.launch.call, second.launch.call])
+            return self._judged(stage, [first.launch, second.launch])
         # The last way is for kernels that aren't elementwise, so another's reason says more.
         raise failures[max(len(failures) - 2, 0)]
 
-    def _judged(self, stage: Stage, apart: Sequence[Call]) -> Candidate:
+    def _judged(self, stage: Stage, parts: Sequence[Candidate]) -> Candidate:
+        apart, stages = [each.call for each in parts], [each.required().stage for each in parts]
         judge = apart[0].device.backend.part_of(__package__)
         calls, problem = {}, ""
         for variant in judge.variants(stage):
@@ -161,7 +164,7 @@ class _Grouper:
         key, merged = (*calls, *map(_work, apart)), list(calls.values())
         if key not in self._verdicts:
             try:
-                self._verdicts[key] = judge.fastest(stage, merged, apart)
+                self._verdicts[key] = judge.fastest(stages, merged, apart)
             except Unfusable as slower:
                 self._verdicts[key] = None, str(slower)
         best, said = self._verdicts[key]

@@ -50,7 +50,9 @@ def _shared(host: Stage, guest: Stage | ElementFormula) -> list[Extent]:
         for theirs in guest.read | guest.written:
             if (ours in host.written or theirs in guest.written) and ours.overlaps(theirs):
                 if ours != theirs:
-                    raise Unfusable(f"they see the memory of {host.called(ours)} by different views")
+                    raise Unfusable(
+                        f"they see the memory of {host.called(ours)} by different views"
+                    )
                 found.append(ours)
     return found
 
@@ -161,7 +163,11 @@ def _anchors(
     ops = list(targets)[:: -1 if after else 1]
     for op in sorted(ops, key=lambda op: (targets[op] not in shared, targets[op] not in axes)):
         place = host.place(op)
-        if place and (place.extent in axes or place.extent.shape == guest.shape) and host.covers(op):
+        if (
+            place
+            and (place.extent in axes or place.extent.shape == guest.shape)
+            and host.covers(op)
+        ):
             yield op, place, axes.get(place.extent, tuple(range(len(guest.shape))))
 
 
@@ -197,7 +203,7 @@ def _attached_at(
     stage, top = host.stage, host.stage.program.body
     paths = dict(_paths(top, {}))
     *_, region = paths[anchor]
-    first = last = paths[anchor][region]
+    first = last = own = paths[anchor][region]
 
     def on_the_tile(op: Op, access: ElementAccess) -> bool:
         index, tile = [], []
@@ -205,7 +211,7 @@ def _attached_at(
             index.append(fixed if axis is None else host.label(place.index[along.index(axis)]))
             tile.append(1 if axis is None else place.tile[along.index(axis)])
         # Tiles that differ only along an axis which the array lacks would share its elements.
-        lacked = [own for own, axis in enumerate(along) if axis not in access.axes]
+        lacked = [i for i, axis in enumerate(along) if axis not in access.axes]
         if lacked and (
             host.strays(anchor) or any(place.tile[i] < place.extent.shape[i] for i in lacked)
         ):
@@ -219,8 +225,9 @@ def _attached_at(
             ours = (access for access in guest.accesses if access.extent == extent)
             close = region in paths[op] and all(on_the_tile(op, access) for access in ours)
             if close or region is top:
-                in_order = after or paths[op][region] >= first
+                in_order = after or paths[op][region] >= own
                 last = max(last, paths[op][region])
+                first = min(first, paths[op][region]) if close else first
             else:
                 gap = paths[anchor][top] - paths[op][top]
                 in_order = gap > 0 if after else gap < 0
@@ -228,8 +235,8 @@ def _attached_at(
                 raise Unfusable(f"the accesses to {stage.called(extent)} can't be kept in order")
             unsure += [extent] * (not close and extent not in unsure)
     if after and any(map(jumps, region.ops[first : last + 1])):
-        raise Unfusable(f"{stage.name} may leave before its last access")
-    b, at = _builder(stage, guest, after), region.ops[last if after else first]
+        raise Unfusable(f"{stage.name} may leave between its accesses")
+    b, at = _builder(stage, guest, after), region.ops[last if after else own]
 
     def rule(_: Rewriter, op: Op) -> Sequence[Value] | None:
         if op is not at:

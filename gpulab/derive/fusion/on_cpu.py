@@ -10,5 +10,7 @@ def variants(stage: Stage) -> list[Stage]:
     return [stage]
 
 
-def fastest(stage: Stage, merged: Sequence[Call], apart: Sequence[Call]) -> tuple[int, str]:
+def fastest(
+    parts: Sequence[Stage], merged: Sequence[Call], apart: Sequence[Call]
+) -> tuple[int, str]:
     return 0, ""

@@ -1,6 +1,7 @@
 """Which tiles of its array an access touches, in one launch."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,15 +13,21 @@ from gpulab.derive.gradients.ownership import Coverage, Ownership, Runs, Unliste
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
 from gpulab.tileir.kinds import Kind
+from gpulab.tileir.rewriting import Rewriter
 from gpulab.tileir.touches import Form, Touch, integer_forms, touches
 
 
-class TilePlace(NamedTuple):
+@dataclass(frozen=True)
+class TilePlace:
     """One of the tiles that an array is cut into. Both tuples are in the order of its axes."""
 
     extent: Extent
     index: tuple[Value, ...]
     tile: tuple[int, ...]
+
+    def copied(self, b: Rewriter) -> "TilePlace":
+        """With the values of the program that is being built."""
+        return TilePlace(self.extent, tuple(b.new[value] for value in self.index), self.tile)
 
 
 class TileStarts(NamedTuple):
@@ -82,10 +89,8 @@ class Survey:
         shape, strides = (tuple(map(self.label, op.operands[x])) for x in ("shape", "strides"))
         if view.sparse_axis is not None or view.steps != view.tile or not extent.shape:
             return None
-        if shape != extent.shape or any(
-            n > 1 and given != own
-            for n, given, own in zip(shape, strides, extent.strides, strict=True)
-        ):
+        steps = zip(extent.shape, strides, extent.strides, strict=False)
+        if shape != extent.shape or any(n > 1 and given != own for n, given, own in steps):
             return None
         order = [view.order.index(axis) for axis in range(len(shape))]
         index = op.operands["index"]

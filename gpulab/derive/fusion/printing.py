@@ -1,22 +1,24 @@
 """From a merged stage to cuTile source, and to the call of that kernel."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
-from gpulab.tileir.kinds import Kind
-from gpulab.tileir.rewriting import Rewriter
-from gpulab.tileir.touches import Form, integer_forms
 from itertools import count
 
 from gpulab.derive.fusion.merging import trimmed
 from gpulab.derive.fusion.stages import Stage, StageArgument, StageBuilder
+from gpulab.derive.gradients.ownership import Runs, Unlisted
 from gpulab.derive.source import kernel_from
 from gpulab.runtime.call import Call
 from gpulab.tileir.counts import address_inputs, control_inputs
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
-from gpulab.tileir.printer import ConstantSpec, KernelSpec, print_kernel
+from gpulab.tileir.kinds import Kind
+from gpulab.tileir.printer import ConstantSpec, KernelSpec, ScalarSpec, print_kernel
 from gpulab.tileir.printer.arithmetic import float_sum
 from gpulab.tileir.printer.rules import RULES
+from gpulab.tileir.rewriting import Rewriter
+from gpulab.tileir.touches import Form, integer_forms
 
 _ROUNDED = '''\
 def rounded(product):
@@ -32,6 +34,7 @@ _loaded = lru_cache(256)(kernel_from)
 
 def call_of(stage: Stage) -> Call:
     """The proofs hold for these shapes and for the integers that steer it, so it asserts them."""
+    stage, stops = _with_stops_as_arguments(stage)
     flow = Dataflow(stage.program)
     used = {value for op in stage.program.body.walk() for value in op.inputs}
     steering = flow.ancestors(
@@ -43,6 +46,7 @@ def call_of(stage: Stage) -> Call:
         each
         for each in kept
         if each.elements[0] in INTEGER_BITS and stage.parameters[each][0] in steering
+        if each not in stops
     ]
     b = StageBuilder(each for each in kept if each not in fixed)
     b.rule = partial(_tidied, flow, integer_forms(stage.program))
@@ -62,8 +66,37 @@ def call_of(stage: Stage) -> Call:
     specs = {name: ConstantSpec(x.value) if x in fixed else x.spec for name, x in named.items()}
     spec = KernelSpec(stage.name, specs, stage.hints)
     kernel = _loaded(print_kernel(b.program(), spec, _RULES, {"rounded": _ROUNDED}))
-    values = (each.value.owner if each.is_array else each.value for each in kept)
-    return kernel[trimmed(stage.grid)].bind(*values)
+    given = (each.value.owner if each.is_array else each.value for each in kept)
+    return kernel[trimmed(stage.grid)].bind(*given)
+
+
+def _with_stops_as_arguments(stage: Stage) -> tuple[Stage, list[StageArgument]]:
+    """Static shapes would have the compiler unroll loops that were tuned as loops."""
+    forms, runs = integer_forms(stage.program), Runs(stage.numbers._replace(grid=(1,)), ())
+    known: dict[int, StageArgument] = {}
+    stops: dict[Op, StageArgument] = {}
+    for loop in stage.program.body.find(Kind.FOR):
+        form = forms.get(loop.inputs[1])
+        symbols = {atom.name for atom in form.atoms() if not atom.arguments} if form else set()
+        if form and symbols == {"parameter"} and loop.inputs[1].type.element == "i32":
+            with suppress(Unlisted):
+                if abs(stop := int(runs.of(form)[0])) < 2**31:
+                    new = StageArgument("stop", ScalarSpec("int32"), stop)
+                    stops[loop] = known.setdefault(stop, new)
+    b = StageBuilder([*stage.arguments, *known.values()])
+
+    def rule(_: Rewriter, op: Op) -> Sequence[Value] | None:
+        if op not in stops:
+            return None
+        results = b.copy(op)
+        start, _stop, *rest = b.last.inputs
+        b.last.operands = {"values": (start, *b.given(stops[op]), *rest)}
+        return results
+
+    b.rule = rule
+    b.adopt(stage.program, stage.arguments)
+    new_stage = b.stage(stage, stage.kernels)
+    return new_stage.with_program(new_stage.program), list(known.values())
 
 
 def _tidied(

@@ -3,7 +3,6 @@
 from itertools import permutations
 
 from gpulab.derive.fusion.stages import Stage, Unfusable
-from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.tileir.counts import DataDependence, address_inputs
 from gpulab.tileir.dataflow import exits_of
 from gpulab.tileir.effects import accesses
@@ -29,7 +28,7 @@ def require_mergeable(stage: Stage) -> None:
     if any(loop.regions[0].find(Kind.UPDATE) for loop in body.find(Kind.LOOP)):
         raise Unfusable(f"{stage.name} has atomics in a loop")
     for extent in stage.written:
-        if may_overlap_itself(*zip(*((n, s) for s, n in extent.axes or [(1, 1)]), strict=True)):
+        if extent.may_overlap_itself:
             raise Unfusable(f"the elements of {stage.called(extent)} may overlap each other")
     require_apart(stage)
 
@@ -45,7 +44,9 @@ def require_timeable(stage: Stage) -> None:
     data = DataDependence(stage.program, lambda op: False)
     for loop in stage.program.body.find(Kind.LOOP):
         if loop in data.ops and _may_run_long(loop, data):
-            raise Unfusable(f"{stage.name} can't be timed safely: its data decides how long it loops")
+            raise Unfusable(
+                f"{stage.name} can't be timed safely: its data decides how long it loops"
+            )
     for op, extent in stage.targets.items():
         if data.values.isdisjoint(address_inputs(op)):
             continue

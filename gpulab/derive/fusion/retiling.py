@@ -39,7 +39,7 @@ class Retiler:
         self, b: StageBuilder, formula: ElementFormula, anchor: Op, place: TilePlace, along: Along
     ) -> None:
         self.b, self.formula, self.anchor, self.along = b, formula, anchor, along
-        self.place = place._replace(index=tuple(b.new[value] for value in place.index))
+        self.place = place.copied(b)
         self._spread: dict[Value, Value] = {}
 
     def compute(self, padding: float | None = None) -> list[Value]:
@@ -112,4 +112,8 @@ class Retiler:
             value = tiles.reshaped(b, value, tuple(tile[axis] for axis in followed))
             value = tiles.permuted(b, value, [followed.index(axis) for axis in sorted(followed)])
         lengths = tuple(n if axis in followed else 1 for axis, n in enumerate(tile))
-        return self._whole(tiles.reshaped(b, value, lengths)) if followed else tiles.reshaped(b, value, ())
+        return (
+            self._whole(tiles.reshaped(b, value, lengths))
+            if followed
+            else tiles.reshaped(b, value, ())
+        )

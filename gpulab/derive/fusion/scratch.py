@@ -11,9 +11,9 @@ from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import TileStarts
 from gpulab.errors import GraphError
 from gpulab.runtime.arrays import Array
+from gpulab.runtime.tile_call import targets_of
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.kinds import Kind
-from gpulab.runtime.tile_call import targets_of
 
 MAX_MERGED = 32  # launches in one kernel
 _NEXT_RUN = -1
@@ -79,9 +79,8 @@ class ScratchUse:
                 for theirs in each.written
                 if theirs.overlaps(extent) and theirs.overlaps(scratch)
             ]
-            if writes and not _reads_a_gap(launch, extent, scratch, writes):
-                continue
-            if not writes and not scratch.holds(extent) and not _reads_a_gap(launch, extent, scratch, []):
+            untouched = not writes and scratch.holds(extent)
+            if not (untouched or _reads_a_gap(launch, extent, scratch, writes)):
                 continue
             call = launch.call
             name = next(a.name for a in call.effects().read if Extent.of(a) == extent)
@@ -110,7 +109,12 @@ def _may_write_first(launch: Candidate, extent: Extent) -> bool:
         if op.kind is Kind.STORE and any(map(extent.overlaps, touched)):
             return True
         if op.kind is not Kind.STORE and extent in touched:
-            return False
+            # In a loop, a branch or a mask may skip the load until an earlier turn has stored.
+            around = [each for each in program.body.find(Kind.CONTROL) if op in each.walk()]
+            guarded = "mask" in op.operands or any(each.kind is Kind.IF for each in around)
+            inside = (x for each in around if each.kind in Kind.LOOP for x in each.walk())
+            stored = (a for x in inside if x.kind is Kind.STORE for a in targets[x])
+            return guarded and any(extent.overlaps(Extent.of(array)) for array in stored)
     return True
 
 

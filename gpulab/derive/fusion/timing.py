@@ -3,16 +3,16 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from gpulab.derive.fusion.refusals import require_timeable
 from gpulab.derive.fusion.stages import Stage, Unfusable
 from gpulab.errors import DeviceError
 from gpulab.measure.copies import MemorySpan
 from gpulab.results import duration
-from gpulab.runtime.arrays import overlapping_groups
+from gpulab.runtime.arrays import Array, overlapping_groups
 from gpulab.runtime.backend import nothing
 from gpulab.runtime.call import Call, intercepted
-
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.rewriting import Rewriter, rewrite
@@ -44,9 +44,15 @@ def variants(stage: Stage) -> list[Stage]:
     return found
 
 
-def fastest(stage: Stage, merged: Sequence[Call], apart: Sequence[Call]) -> tuple[int, str]:
-    """The place of the best of `merged`, and its time in words. It must beat the launches `apart`."""
-    require_timeable(stage)
+def fastest(
+    parts: Sequence[Stage], merged: Sequence[Call], apart: Sequence[Call]
+) -> tuple[int, str]:
+    """The place of the best of `merged`, and its time in words.
+
+    It must beat the launches `apart`, whose stages are `parts`.
+    """
+    for stage in parts:
+        require_timeable(stage)
     separate, *times = times_us(apart, *([call] for call in merged))
     said = f"{duration(min(times))} merged, and {duration(separate)} apart"
     if min(times) >= separate:
@@ -75,7 +81,7 @@ def times_us(*sequences: Sequence[Call]) -> list[float]:
 
 def _on_copies(calls: Sequence[Call]) -> dict[Call, Call]:
     """Arrays that share memory share its copy, within a call and between calls."""
-    device, views = calls[0].device, {}
+    device, views = calls[0].device, dict[Array, Any]()
     with device.current():
         device.wait()
         for group in overlapping_groups(array for call in calls for array in call.arrays):
@@ -83,7 +89,9 @@ def _on_copies(calls: Sequence[Call]) -> dict[Call, Call]:
             try:
                 memory = span.allocate(device)
             except DeviceError:
-                raise Unfusable("there is no room for the copies that it would be timed on") from None
+                raise Unfusable(
+                    "there is no room for the copies that it would be timed on"
+                ) from None
             span.copy_to(memory)
             views |= {a: device.typed(span.view(memory, a, "u"), a.dtype) for a in group}
         device.wait()

@@ -4,4 +4,13 @@ from gpulab.tileir.touches.forms import Atom, Form
 from gpulab.tileir.touches.touch import Touch, TouchedAxis, Unknown
 from gpulab.tileir.touches.walk import integer_forms, loop_counters, touches
 
-__all__ = ["Atom", "Form", "Touch", "TouchedAxis", "Unknown", "integer_forms", "loop_counters", "touches"]
+__all__ = [
+    "Atom",
+    "Form",
+    "Touch",
+    "TouchedAxis",
+    "Unknown",
+    "integer_forms",
+    "loop_counters",
+    "touches",
+]
