@@ -6,12 +6,12 @@ from itertools import permutations
 
 from gpulab.derive.fusion.elementwise import ElementAccess, ElementFormula, ElementIndex
 from gpulab.derive.fusion.extents import Extent
-from gpulab.derive.fusion.stages import Stage, StageArgument, array_argument
+from gpulab.derive.fusion.stages import LaunchStage, StageArgument, array_argument
 from gpulab.runtime.describing import describe
 from gpulab.tileir.printer.specs import ArraySpec
 
 
-def aligned(formula: ElementFormula, host: Stage) -> ElementFormula:
+def aligned(formula: ElementFormula, host: LaunchStage) -> ElementFormula:
     """It is as it was where no such restatement is known."""
     for theirs in (host.arrays[extent] for extent in dict.fromkeys(host.targets.values())):
         for ours in dict.fromkeys(access.extent for access in formula.accesses):

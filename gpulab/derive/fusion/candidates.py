@@ -10,14 +10,14 @@ from gpulab.derive.fusion.forwarding import forwarded
 from gpulab.derive.fusion.places import Survey
 from gpulab.derive.fusion.raising import raised
 from gpulab.derive.fusion.refusals import require_mergeable
-from gpulab.derive.fusion.stages import Stage, Unfusable, stage_of
+from gpulab.derive.fusion.stages import LaunchStage, Unfusable, stage_of
 from gpulab.runtime.call import Call
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.rewriting import Rewriter, rewrite
 
 
-class Candidate:
+class MergeCandidate:
     """A call, with its survey if it can be merged. `timed` has its time beside that of its parts."""
 
     def __init__(self, call: Call, survey: Survey | None = None, timed: str = "") -> None:
@@ -53,7 +53,7 @@ class Candidate:
         return {Extent.of(array) for array in arrays if array.size}
 
 
-def _zero_padded(stage: Stage) -> Stage:
+def _zero_padded(stage: LaunchStage) -> LaunchStage:
     """Undefined padding reads as zero in practice, and a sum may rely on that without knowing."""
     survey = Survey(stage)
     loads = [op for op in stage.targets if op.kind is Kind.LOAD and survey.place(op)]
@@ -73,9 +73,9 @@ def _zero_padded(stage: Stage) -> Stage:
     return stage.with_program(rewrite(stage.program, rule))
 
 
-def candidates_of(calls: Sequence[Call]) -> list[Candidate]:
-    known: dict[Hashable, Candidate] = {}
-    return [known.setdefault(_signature(call), Candidate(call)) for call in calls]
+def candidates_of(calls: Sequence[Call]) -> list[MergeCandidate]:
+    known: dict[Hashable, MergeCandidate] = {}
+    return [known.setdefault(_signature(call), MergeCandidate(call)) for call in calls]
 
 
 def _signature(call: Call) -> Hashable:

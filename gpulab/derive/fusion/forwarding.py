@@ -7,7 +7,7 @@ from gpulab.derive.fusion import tiles
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.merging import Need, jumps
 from gpulab.derive.fusion.places import Survey
-from gpulab.derive.fusion.stages import Stage
+from gpulab.derive.fusion.stages import LaunchStage
 from gpulab.tileir.ir import Op, Region, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.facts import Facts
@@ -15,7 +15,7 @@ from gpulab.tileir.printer.user_names import UserNames
 from gpulab.tileir.rewriting import Rewriter, rewrite
 
 
-def forwarded(stage: Stage) -> Stage:
+def forwarded(stage: LaunchStage) -> LaunchStage:
     """No tile is loaded that was just loaded or stored, and none is stored only to be replaced."""
     survey = Survey(stage)
     sources: dict[Op, Op] = {}
@@ -81,7 +81,7 @@ def _tile(access: Op) -> Value:
     return (access.results or access.operands["value"])[0]
 
 
-def without_scratch(stage: Stage, need: Need) -> Stage:
+def without_scratch(stage: LaunchStage, need: Need) -> LaunchStage:
     """Drops the stores that nothing reads, unless the stage would be left with none."""
     while True:
         ops, loops = list(stage.targets), stage.program.body.find(Kind.LOOP)

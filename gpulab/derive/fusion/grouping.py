@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from gpulab.derive.fusion import merging
-from gpulab.derive.fusion.candidates import Candidate, candidates_of
+from gpulab.derive.fusion.candidates import MergeCandidate, candidates_of
 from gpulab.derive.fusion.forwarding import forwarded, without_scratch
 from gpulab.derive.fusion.places import Survey
 from gpulab.derive.fusion.printing import call_of
 from gpulab.derive.fusion.refusals import require_apart
 from gpulab.derive.fusion.scratch import MAX_MERGED, ScratchUse
-from gpulab.derive.fusion.stages import Stage, Unfusable
+from gpulab.derive.fusion.stages import LaunchStage, Unfusable
 from gpulab.errors import CompileError, LaunchError
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
@@ -27,7 +27,7 @@ class MergedGroup:
 
     members: frozenset[int]
     waits: frozenset[int]
-    launch: Candidate
+    launch: MergeCandidate
 
     def follows(self, other: "MergedGroup") -> bool:
         return not self.waits.isdisjoint(other.members)
@@ -71,7 +71,7 @@ class _Grouper:
     def __init__(self, scratch: ScratchUse) -> None:
         self.scratch = scratch
         self.refusals: list[tuple[int, int, str]] = []
-        self._tried: dict[tuple, Candidate | str] = {}
+        self._tried: dict[tuple, MergeCandidate | str] = {}
         self._verdicts: dict[tuple, tuple[int | None, str]] = {}
 
     def sweep(self, groups: Sequence[MergedGroup], siblings: bool) -> list[MergedGroup]:
@@ -132,7 +132,7 @@ class _Grouper:
             raise Unfusable(found)
         return MergedGroup(members, (first.waits | second.waits) - members, found)
 
-    def _best(self, first: MergedGroup, second: MergedGroup, need: merging.Need) -> Candidate:
+    def _best(self, first: MergedGroup, second: MergedGroup, need: merging.Need) -> MergeCandidate:
         """The first way that is proved is the one that is judged."""
         surveys, failures = (first.launch.required(), second.launch.required()), []
         for way in merging.ways(*surveys, need):
@@ -149,7 +149,7 @@ class _Grouper:
         # The last way is for kernels that aren't elementwise, so another's reason says more.
         raise failures[max(len(failures) - 2, 0)]
 
-    def _judged(self, stage: Stage, parts: Sequence[Candidate]) -> Candidate:
+    def _judged(self, stage: LaunchStage, parts: Sequence[MergeCandidate]) -> MergeCandidate:
         apart, stages = [each.call for each in parts], [each.required().stage for each in parts]
         judge = apart[0].device.backend.part_of(__package__)
         calls, problem = {}, ""
@@ -170,10 +170,10 @@ class _Grouper:
         best, said = self._verdicts[key]
         if best is None:
             raise Unfusable(said)
-        return Candidate(merged[best], Survey(stage), said)
+        return MergeCandidate(merged[best], Survey(stage), said)
 
 
-def _loads(stage: Stage) -> int:
+def _loads(stage: LaunchStage) -> int:
     return len(stage.program.body.find(Kind.LOAD))
 
 

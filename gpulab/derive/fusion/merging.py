@@ -17,7 +17,7 @@ from gpulab.derive.fusion.elementwise import Along, ElementAccess, ElementFormul
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import Survey, TilePlace
 from gpulab.derive.fusion.retiling import Retiler, keeps_zero
-from gpulab.derive.fusion.stages import Stage, StageBuilder, Unfusable
+from gpulab.derive.fusion.stages import LaunchStage, StageBuilder, Unfusable
 from gpulab.derive.gradients.ownership import Sharing
 from gpulab.tileir.ir import Op, Region, Value
 from gpulab.tileir.kinds import Kind
@@ -30,7 +30,7 @@ Need = Callable[[Extent], str | None]
 Path = Mapping[Region, int]  # the regions around an op, outermost first, and its place in each
 
 
-def ways(first: Survey, second: Survey, need: Need) -> Iterator[Callable[[], Stage]]:
+def ways(first: Survey, second: Survey, need: Need) -> Iterator[Callable[[], LaunchStage]]:
     """The most promising first. Each raises Unfusable if it can't be proved."""
     kernels = first.stage.kernels + second.stage.kernels
     if follower := formula_of(second):
@@ -43,7 +43,7 @@ def ways(first: Survey, second: Survey, need: Need) -> Iterator[Callable[[], Sta
     yield partial(in_turn, first.stage, second.stage)
 
 
-def _shared(host: Stage, guest: Stage | ElementFormula) -> list[Extent]:
+def _shared(host: LaunchStage, guest: LaunchStage | ElementFormula) -> list[Extent]:
     """The arrays that both touch and either writes. They may share no other written memory."""
     found = []
     for ours in dict.fromkeys(host.targets.values()):
@@ -57,23 +57,25 @@ def _shared(host: Stage, guest: Stage | ElementFormula) -> list[Extent]:
     return found
 
 
-def _builder(host: Stage, guest: ElementFormula, after: bool) -> StageBuilder:
+def _builder(host: LaunchStage, guest: ElementFormula, after: bool) -> StageBuilder:
     given = [*host.arguments, *guest.arguments] if after else [*guest.arguments, *host.arguments]
     written = [host.arrays[extent] for extent in host.written]
     return StageBuilder(given, written + [access.argument for access, _ in guest.writes])
 
 
-def _crossing(stage: Stage, extent: Extent) -> Unfusable:
+def _crossing(stage: LaunchStage, extent: Extent) -> Unfusable:
     return Unfusable(f"an element of {stage.called(extent)} may pass from one block to another")
 
 
-def _require_no_atomics(stage: Stage, extents: Sequence[Extent], named_by: Stage) -> None:
+def _require_no_atomics(
+    stage: LaunchStage, extents: Sequence[Extent], named_by: LaunchStage
+) -> None:
     for op, extent in stage.targets.items():
         if op.kind is Kind.UPDATE and extent in extents:
             raise Unfusable(f"{named_by.called(extent)} is updated by atomics")
 
 
-def _require_owned(merged: Stage, extents: Sequence[Extent], named_by: Stage) -> None:
+def _require_owned(merged: LaunchStage, extents: Sequence[Extent], named_by: LaunchStage) -> None:
     """No element of these arrays is touched by two blocks."""
     _require_no_atomics(merged, extents, named_by)
     survey = Survey(merged)
@@ -82,7 +84,7 @@ def _require_owned(merged: Stage, extents: Sequence[Extent], named_by: Stage) ->
             raise _crossing(named_by, extent)
 
 
-def in_turn(first: Stage, second: Stage) -> Stage:
+def in_turn(first: LaunchStage, second: LaunchStage) -> LaunchStage:
     shared = _shared(first, second)
     if first.grid != second.grid:
         grids = (" × ".join(map(str, trimmed(each.grid))) for each in (first, second))
@@ -102,7 +104,9 @@ def trimmed(grid: tuple[int, ...]) -> tuple[int, ...]:
     return trimmed(grid[:-1]) if len(grid) > 1 and grid[-1] == 1 else grid
 
 
-def recomputed(host: Survey, guest: ElementFormula, kernels: tuple[str, ...], need: Need) -> Stage:
+def recomputed(
+    host: Survey, guest: ElementFormula, kernels: tuple[str, ...], need: Need
+) -> LaunchStage:
     stage, results = host.stage, [access.extent for access, _ in guest.writes]
     for extent in _shared(stage, guest):
         if extent in stage.written:
@@ -136,7 +140,9 @@ def recomputed(host: Survey, guest: ElementFormula, kernels: tuple[str, ...], ne
     return b.stage(stage, kernels)
 
 
-def attached(host: Survey, guest: ElementFormula, kernels: tuple[str, ...], after: bool) -> Stage:
+def attached(
+    host: Survey, guest: ElementFormula, kernels: tuple[str, ...], after: bool
+) -> LaunchStage:
     stage = host.stage
     shared, failures = _shared(stage, guest), []
     for anchor, place, along in _anchors(host, guest, shared, after):
@@ -196,7 +202,7 @@ def _attached_at(
     anchor: Op,
     place: TilePlace,
     along: Along,
-) -> Stage:
+) -> LaunchStage:
     """Each run of the anchor's region has a tile of its own. An access to that very tile needs
     only to be on the right side of the guest. Any other must also be proved to stay in its block.
     """

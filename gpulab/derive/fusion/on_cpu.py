@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from gpulab.derive.fusion.stages import Stage
+from gpulab.derive.fusion.stages import LaunchStage
 from gpulab.runtime.call import Call
 
 
-def variants(stage: Stage) -> list[Stage]:
+def variants(stage: LaunchStage) -> list[LaunchStage]:
     return [stage]
 
 
 def fastest(
-    parts: Sequence[Stage], merged: Sequence[Call], apart: Sequence[Call]
+    parts: Sequence[LaunchStage], merged: Sequence[Call], apart: Sequence[Call]
 ) -> tuple[int, str]:
     return 0, ""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.derive.fusion.extents import Extent
-from gpulab.derive.fusion.stages import Stage
+from gpulab.derive.fusion.stages import LaunchStage
 from gpulab.derive.gradients.ownership import Coverage, Ownership, Runs, Unlisted, ownership_of
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
@@ -41,7 +41,7 @@ class TileStarts(NamedTuple):
 class Survey:
     """What is known of one stage's accesses."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: LaunchStage) -> None:
         self.stage = stage
         self._ownership: dict[tuple[Op, ...], Ownership] = {}
 

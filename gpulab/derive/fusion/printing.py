@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from itertools import count
 
 from gpulab.derive.fusion.merging import trimmed
-from gpulab.derive.fusion.stages import Stage, StageArgument, StageBuilder
+from gpulab.derive.fusion.stages import LaunchStage, StageArgument, StageBuilder
 from gpulab.derive.gradients.ownership import Runs, Unlisted
 from gpulab.derive.source import kernel_from
 from gpulab.runtime.call import Call
@@ -32,7 +32,7 @@ _RULES = RULES | {
 _loaded = lru_cache(256)(kernel_from)
 
 
-def call_of(stage: Stage) -> Call:
+def call_of(stage: LaunchStage) -> Call:
     """The proofs hold for these shapes and for the integers that steer it, so it asserts them."""
     stage, stops = _with_stops_as_arguments(stage)
     flow = Dataflow(stage.program)
@@ -70,7 +70,7 @@ def call_of(stage: Stage) -> Call:
     return kernel[trimmed(stage.grid)].bind(*given)
 
 
-def _with_stops_as_arguments(stage: Stage) -> tuple[Stage, list[StageArgument]]:
+def _with_stops_as_arguments(stage: LaunchStage) -> tuple[LaunchStage, list[StageArgument]]:
     """Static shapes would have the compiler unroll loops that were tuned as loops."""
     forms, runs = integer_forms(stage.program), Runs(stage.numbers._replace(grid=(1,)), ())
     known: dict[int, StageArgument] = {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gpulab.derive.fusion.places import Survey
-from gpulab.derive.fusion.stages import Stage
+from gpulab.derive.fusion.stages import LaunchStage
 from gpulab.derive.fusion.tiles import reshaped
 from gpulab.tileir.builder import ArrayParameter
 from gpulab.tileir.ir import Op, Value
@@ -17,7 +17,7 @@ from gpulab.tileir.touches.forms import call, constant
 _PADDINGS = ("0.0", "-0.0", "nan", "inf", "-inf")  # those that a load can have
 
 
-def raised(stage: Stage) -> Stage:
+def raised(stage: LaunchStage) -> LaunchStage:
     gathers = [op for op in stage.program.body.find(Kind.LOAD | Kind.STORE) if _by_pointers(op)]
     if not gathers:
         return stage

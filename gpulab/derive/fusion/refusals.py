@@ -2,7 +2,7 @@
 
 from itertools import permutations
 
-from gpulab.derive.fusion.stages import Stage, Unfusable
+from gpulab.derive.fusion.stages import LaunchStage, Unfusable
 from gpulab.tileir.counts import DataDependence, address_inputs
 from gpulab.tileir.dataflow import exits_of
 from gpulab.tileir.effects import accesses
@@ -16,7 +16,7 @@ _EFFECTS = {
 }
 
 
-def require_mergeable(stage: Stage) -> None:
+def require_mergeable(stage: LaunchStage) -> None:
     body = stage.program.body
     for kind, does in _EFFECTS.items():
         if body.find(kind):
@@ -33,13 +33,13 @@ def require_mergeable(stage: Stage) -> None:
     require_apart(stage)
 
 
-def require_apart(stage: Stage) -> None:
+def require_apart(stage: LaunchStage) -> None:
     for one, other in permutations(dict.fromkeys(stage.targets.values()), 2):
         if one in stage.written and one.overlaps(other):
             raise Unfusable(f"{stage.called(one)} overlaps `{stage.arrays[other].name}`")
 
 
-def require_timeable(stage: Stage) -> None:
+def require_timeable(stage: LaunchStage) -> None:
     """Before the plan has run, an array of indices or of counts may hold anything."""
     data = DataDependence(stage.program, lambda op: False)
     for loop in stage.program.body.find(Kind.LOOP):

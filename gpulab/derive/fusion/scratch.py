@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gpulab.derive.fusion.candidates import Candidate
+from gpulab.derive.fusion.candidates import MergeCandidate
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import TileStarts
 from gpulab.errors import GraphError
@@ -24,7 +24,7 @@ class ScratchUse:
     """Launches are known by their places in `launches`, and called by their `keys`."""
 
     def __init__(
-        self, launches: Sequence[Candidate], keys: Sequence[Hashable], scratch: Sequence[Array]
+        self, launches: Sequence[MergeCandidate], keys: Sequence[Hashable], scratch: Sequence[Array]
     ) -> None:
         self.launches, self.keys = launches, keys
         self.scratch = {Extent.of(array): array.name for array in scratch if array.size}
@@ -92,13 +92,13 @@ class ScratchUse:
             )
 
 
-def _fills(launch: Candidate, extent: Extent) -> bool:
+def _fills(launch: MergeCandidate, extent: Extent) -> bool:
     survey = launch.survey
     ops = survey.stage.ops_on(extent) if survey else ()
     return any(op.kind is Kind.STORE and survey and survey.covers(op) for op in ops)
 
 
-def _may_write_first(launch: Candidate, extent: Extent) -> bool:
+def _may_write_first(launch: MergeCandidate, extent: Extent) -> bool:
     """Whether the launch itself may write the array before it reads it, or not read it at all."""
     if (tiled := launch.call.tiled) is None or 0 in tiled.grid:
         return tiled is not None or any(map(extent.overlaps, launch.written))
@@ -118,7 +118,7 @@ def _may_write_first(launch: Candidate, extent: Extent) -> bool:
     return True
 
 
-def _tiles(launch: Candidate, extent: Extent, kinds: Kind) -> Iterator[TileStarts | None]:
+def _tiles(launch: MergeCandidate, extent: Extent, kinds: Kind) -> Iterator[TileStarts | None]:
     if (survey := launch.survey) is None:
         yield None
     else:
@@ -126,7 +126,10 @@ def _tiles(launch: Candidate, extent: Extent, kinds: Kind) -> Iterator[TileStart
 
 
 def _reads_a_gap(
-    launch: Candidate, extent: Extent, scratch: Extent, writes: Sequence[tuple[Candidate, Extent]]
+    launch: MergeCandidate,
+    extent: Extent,
+    scratch: Extent,
+    writes: Sequence[tuple[MergeCandidate, Extent]],
 ) -> bool:
     """Whether a tile's first or last element is scratch, and outside the box around each write."""
     extents = [extent, scratch, *(theirs for _, theirs in writes)]

@@ -55,7 +55,7 @@ class StageArgument:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class LaunchStage:
     """`kernels` has the name of each launch that went into it. `grid` has three lengths."""
 
     program: Program
@@ -112,7 +112,7 @@ class Stage:
     def called(self, extent: Extent) -> str:
         return f"`{self.arrays[extent].name}` of {self.name}"
 
-    def with_program(self, program: Program) -> "Stage":
+    def with_program(self, program: Program) -> "LaunchStage":
         return replace(self, program=without_dead_code(program))
 
 
@@ -144,8 +144,8 @@ class StageBuilder(Rewriter):
         self.substitute(program.body.parameters, values)
         self.run(program.body.ops[:-1])
 
-    def stage(self, like: Stage, kernels: tuple[str, ...]) -> Stage:
-        return Stage(self.program(), self.arguments, like.grid, like.hints, kernels)
+    def stage(self, like: LaunchStage, kernels: tuple[str, ...]) -> LaunchStage:
+        return LaunchStage(self.program(), self.arguments, like.grid, like.hints, kernels)
 
 
 def _identity(argument: StageArgument) -> Any:
@@ -166,7 +166,7 @@ def array_argument(name: str, spec: ArraySpec, array: Array) -> StageArgument:
     return StageArgument(name, replace(spec, shape=tuple(array.shape), strides=strides), array)
 
 
-def stage_of(call: Call) -> Stage:
+def stage_of(call: Call) -> LaunchStage:
     name = call.kernel.__name__
     if call.tiled is None:
         raise Unfusable(f"{name} is not a tile kernel")
@@ -187,4 +187,4 @@ def stage_of(call: Call) -> Stage:
     b = StageBuilder(arguments, (each for each in arguments if each.value in written))
     b.adopt(program, arguments)
     grid = (*call.grid, 1, 1)[:3]
-    return Stage(without_dead_code(b.program()), b.arguments, grid, spec.hints, (spec.name,))
+    return LaunchStage(without_dead_code(b.program()), b.arguments, grid, spec.hints, (spec.name,))

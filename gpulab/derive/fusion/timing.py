@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpulab.derive.fusion.refusals import require_timeable
-from gpulab.derive.fusion.stages import Stage, Unfusable
+from gpulab.derive.fusion.stages import LaunchStage, Unfusable
 from gpulab.errors import DeviceError
 from gpulab.measure.copies import MemorySpan
 from gpulab.results import duration
@@ -21,7 +21,7 @@ _BUDGET_S = 0.02
 _LARGE_TILE = 4096  # elements: 32 for each thread of the default four warps
 
 
-def variants(stage: Stage) -> list[Stage]:
+def variants(stage: LaunchStage) -> list[LaunchStage]:
     """Each part's hints were chosen for less work, so the merged kernel tries others too.
 
     TMA stages each tile in shared memory. With several loads and no product to feed, that leaves
@@ -45,7 +45,7 @@ def variants(stage: Stage) -> list[Stage]:
 
 
 def fastest(
-    parts: Sequence[Stage], merged: Sequence[Call], apart: Sequence[Call]
+    parts: Sequence[LaunchStage], merged: Sequence[Call], apart: Sequence[Call]
 ) -> tuple[int, str]:
     """The place of the best of `merged`, and its time in words.
 
