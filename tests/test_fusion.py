@@ -220,6 +220,17 @@ def test_a_long_chain_that_swaps_two_scratch_arrays(xp):
     assert [source(call).count("ct.store(") for call in plan.calls] == [1, 1]
 
 
+def test_two_chains_that_use_one_scratch_array_in_turn_come_apart(xp):
+    def launch(x, y, b, t, first, second):
+        for a, out in ((x, first), (y, second)):
+            EXP(a, t)
+            MATMUL(t, b, out, 16, 16, 16)
+
+    plan, got = fused(launch, "t", 1e-4, b=(45, 45))
+    assert plan.dag.keys == [(0, 1), (2, 3)]
+    assert plan.dag.depth == 1 and not uses(plan, got["t"])
+
+
 def test_the_merged_kernel_is_an_ordinary_one(xp):
     plan, got = fused(norm_chain, "t u", weight=(45,))
     [call], right = plan.calls, wide(got["out"])

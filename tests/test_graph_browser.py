@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import test_fusion_view as fusion
 from jupyter_lab import lab, server  # noqa: F401
 
 pytestmark = pytest.mark.browser
@@ -127,6 +128,24 @@ def test_a_recorded_launch_shows_its_arguments(lab):  # noqa: F811
     expect(view.get_by_role("tooltip")).to_contain_text("a = array 1, float32[1000]")
     expect(view.get_by_role("tooltip")).to_contain_text("T = 256")
     lab.screenshot("graph-launch", view)
+
+
+def test_fusion_is_shown_and_a_click_opens_a_launch(lab):  # noqa: F811
+    lab.open(f"{fusion.SETUP}plan = {fusion.FUSED}\nplan")
+    cell = lab.run(0)
+    view = cell.locator(".gpulab-graph")
+    expect(view).to_contain_text("was merged from add + rms_norm + silu")
+    canvas = view.get_by_role("img", name="Graph")
+
+    canvas.click(position=point(canvas, 0.25, 0.5))
+    expect(cell.locator(".gpulab-tabs")).to_contain_text("def add_rms_norm_silu(")
+    expect(cell.locator(".gpulab-frame")).to_contain_text("registers")
+    canvas.hover(position=point(canvas, 0.5, 0.5))
+    expect(view.get_by_role("tooltip")).to_contain_text("Not merged")
+    expect(view.get_by_role("tooltip")).to_contain_text("their grids differ")
+    lab.screenshot("graph-fused", cell)
+    canvas.click(position=point(canvas, 0.75, 0.5))
+    expect(cell.locator(".gpulab-tabs")).to_contain_text("def matmul(")
 
 
 def test_a_large_graph_is_groups_until_zoomed(lab):  # noqa: F811

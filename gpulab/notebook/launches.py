@@ -27,19 +27,21 @@ def snapshot_cap(device: Device) -> int:
 
 
 class Launch:
-    """A kernel's first launch in a cell.
+    """A kernel's first launch in a cell, or a recorded launch that was clicked.
 
     `call` is on a snapshot, unless `no_data` says why there is none; then it is hollow.
     """
 
     _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, no_data: str = "") -> None:
         self.count = 0
         self.host_seconds: float | None = None
         self.call: Any = call
         self.kernel = call.kernel  # a snapshot's is pinned, and no variable holds that
-        self.no_data = ""
+        self.no_data = no_data
+        if no_data:
+            return
         try:
             self._make_room(size := sum(region.size for region in regions(call)))
             self.call = Copy(call, everything=True).call

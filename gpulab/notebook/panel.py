@@ -22,7 +22,7 @@ from gpulab.notebook.views.code import code_view
 from gpulab.notebook.views.leads import ValuesTab, show_with_values
 from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
-from gpulab.notebook.views.tabs import show_tabs
+from gpulab.notebook.views.tabs import Pages, show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tune_button import TuneButton
 from gpulab.results import clock_of
@@ -60,20 +60,20 @@ class Panel:
         self._values.listen(self.report.value)
         self.show_summary()
         buttons = [TuneButton(self._tune_snapshot)] if self.launch.call.tiled else []
-        frame = show_tabs(
-            {
-                "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
-                "Occupancy": lambda: occupancy_view(self.resources.require()),
-                "Memory": self._memory,
-                "Code": lambda: code_view(self.launch, self.resources.require()),
-                "Checks": self._checks,
-                "Values": lambda: self._values.page(self._tiled_call("Values are read from")),
-            },
-            *buttons,
-        )
+        frame = show_tabs(self.pages(), *buttons)
         for button in buttons:
             button.when_done = frame.save
         self._values.join(frame)
+
+    def pages(self) -> Pages:
+        return {
+            "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
+            "Occupancy": lambda: occupancy_view(self.resources.require()),
+            "Memory": self._memory,
+            "Code": lambda: code_view(self.launch, self.resources.require()),
+            "Checks": self._checks,
+            "Values": lambda: self._values.page(self._tiled_call("Values are read from")),
+        }
 
     def _show_quietly(self, token: str) -> None:
         self._values.token = token

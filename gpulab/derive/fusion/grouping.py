@@ -1,8 +1,9 @@
 """Chooses which launches to merge, two at a time, and keeps the reason for each pair that stays."""
 
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from gpulab.derive.fusion import merging
@@ -32,6 +33,9 @@ class MergedGroup:
     def follows(self, other: "MergedGroup") -> bool:
         return not self.waits.isdisjoint(other.members)
 
+    def reads_from(self, other: "MergedGroup") -> bool:
+        return any(ours.overlaps(x) for ours in self.launch.read for x in other.launch.written)
+
 
 @dataclass(frozen=True)
 class Fusion:
@@ -44,20 +48,25 @@ class Fusion:
 def fuse(
     calls: Sequence[Call],
     keys: Sequence[Hashable],
-    waits: Sequence[Collection[int]],
+    conflicts: Callable[[Sequence[Call]], Sequence[Collection[int]]],
     scratch: Sequence[Array],
 ) -> Fusion:
-    """`waits` has, for each call, enough of the earlier ones to imply all that it must follow."""
+    """`conflicts` gives, for each call, enough earlier ones to imply all that it must follow."""
     launches = candidates_of(calls)
     grouper = _Grouper(ScratchUse(launches, keys, scratch))
-    groups = [
-        MergedGroup(frozenset([place]), frozenset(waits[place]), launch)
-        for place, launch in enumerate(launches)
-    ]
-    # Launches that only share an input come second, since that gains less and may block a chain.
-    for siblings in (False, True):
-        groups = grouper.sweep(groups, siblings)
-    places = {member: place for place, group in enumerate(groups) for member in group.members}
+    groups = [MergedGroup(frozenset([i]), frozenset(), each) for i, each in enumerate(launches)]
+    # Launches that pass data on come first, since another merger gains less and may block theirs.
+    for sweep in count():
+        # A merged launch no longer touches its scratch arrays, so it may wait for less.
+        earlier = conflicts([group.launch.call for group in groups])
+        before = [
+            replace(group, waits=frozenset(min(groups[i].members) for i in waits))
+            for group, waits in zip(groups, earlier, strict=True)
+        ]
+        groups = grouper.sweep(before, only_flows=sweep == 0)
+        if sweep and len(groups) == len(before):
+            break
+    places = {min(group.members): place for place, group in enumerate(groups)}
     return Fusion(groups, {(places[a], places[b]): why for a, b, why in grouper.refusals})
 
 
@@ -74,16 +83,17 @@ class _Grouper:
         self._tried: dict[tuple, MergeCandidate | str] = {}
         self._verdicts: dict[tuple, tuple[int | None, str]] = {}
 
-    def sweep(self, groups: Sequence[MergedGroup], siblings: bool) -> list[MergedGroup]:
+    def sweep(self, groups: Sequence[MergedGroup], only_flows: bool) -> list[MergedGroup]:
+        self.refusals = []
         done: list[MergedGroup] = []
         for group in groups:
             done.append(group)
             place: int | None = len(done) - 1
             while place is not None:
-                place = self._merge_back(done, place, siblings)
+                place = self._merge_back(done, place, only_flows)
         return done
 
-    def _merge_back(self, groups: list[MergedGroup], place: int, siblings: bool) -> int | None:
+    def _merge_back(self, groups: list[MergedGroup], place: int, only_flows: bool) -> int | None:
         """Merges the group there with an earlier one if it can, and returns the result's place."""
         second = groups[place]
         ancestors, indirect = set(second.waits), set[int]()
@@ -93,9 +103,11 @@ class _Grouper:
             if not ancestors.isdisjoint(first.members):
                 ancestors |= first.waits
                 indirect |= first.waits
-            if not (
-                direct or (siblings and not through and first.launch.read & second.launch.read)
-            ):
+            if only_flows:
+                wanted = direct and second.reads_from(first)
+            else:
+                wanted = direct or not (through or first.launch.read.isdisjoint(second.launch.read))
+            if not wanted:
                 continue
             try:
                 if through:

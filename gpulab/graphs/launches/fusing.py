@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpulab.derive.fusion import grouping
@@ -13,7 +14,7 @@ from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, is_array
 
-_TOO_FAR = f"they are more than {grouping.WINDOW} launches apart"
+_TOO_FAR = f"they are {grouping.WINDOW} launches apart, or more"
 
 
 def scratch_arrays(scratch: Sequence[Any], device: Device) -> list[Array]:
@@ -37,7 +38,7 @@ def fused(
     calls: Sequence[Call], keys: Sequence[Hashable], scratch: Sequence[Array]
 ) -> tuple[list[Call], LaunchDag]:
     """A merged launch's key is the tuple of its parts' keys."""
-    fusion = grouping.fuse(calls, keys, recording.conflicts(calls, every=False), scratch)
+    fusion = grouping.fuse(calls, keys, partial(recording.conflicts, every=False), scratch)
     remaining, names, mergers = [], [], {}
     for task, group in enumerate(fusion.groups):
         members = sorted(group.members)

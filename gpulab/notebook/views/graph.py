@@ -9,13 +9,15 @@ from gpulab import events
 from gpulab.errors import Error
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.graph import Graph
+from gpulab.graphs.launches.recording import LaunchDag
 from gpulab.graphs.plan import Plan
 from gpulab.graphs.runs import RunEnded, RunProgress, RunStarted
 from gpulab.graphs.trace import NEVER, Trace
 from gpulab.notebook import markup
-from gpulab.notebook.outputs import show_static, show_view
+from gpulab.notebook.outputs import Frame, show_static, show_view
 from gpulab.notebook.views import graph_scenes as scenes
 from gpulab.notebook.views.base import View, asset
+from gpulab.notebook.views.graph_launches import LaunchDetails, fusion_notes
 from gpulab.notebook.views.graph_picture import picture
 from gpulab.notebook.views.graph_scenes import DagScene, Timeline, Times
 from gpulab.results import clock_of
@@ -51,6 +53,8 @@ class GraphView(View):
             "names": [name[:40] for name in dag.names],
             "colours": scenes.COLOURS,
             "pitch": self._scene.layout.pitch,
+            "opens": isinstance(dag, LaunchDag),
+            "notes": fusion_notes(dag) if isinstance(dag, LaunchDag) else [],
         }
         marks = self._scene.marks(self._flags, self._path_before)
         super().__init__(
@@ -71,7 +75,8 @@ class GraphView(View):
         if self.status["phase"] == "live":  # a picture would hold up the run
             return markup.aside(self.text)
         timeline = Timeline(self._times, (0, self._times.now)) if self._times else None
-        return markup.aside(self.text) + picture(self._overview, timeline)
+        notes = "".join(map(markup.aside, self.about["notes"]))
+        return markup.aside(self.text) + picture(self._overview, timeline) + notes
 
     def progress(self, trace: Trace, elapsed_ns: int) -> None:
         self._times = Times(trace, max(trace.span_ns, elapsed_ns, 1))
@@ -102,6 +107,9 @@ class GraphView(View):
         found: dict[str, Any] = {"task": task, "key": brief(self.dag.keys[task])}
         if self.dag.arguments:
             found["launch"] = self.dag.arguments[task]
+        if isinstance(self.dag, LaunchDag) and (merger := self.dag.mergers.get(task)):
+            lines = [f"merged from {' + '.join(merger.kernels)}", merger.timed, found["launch"]]
+            found["launch"] = "\n".join(filter(None, lines))
         if self._times and (trace := self._times.trace).start_ns[task] != NEVER:
             found["start"] = int(trace.start_ns[task])
             found["worker"] = f"{trace.worker_kind} {trace.worker[task]}"
@@ -149,8 +157,13 @@ class GraphView(View):
             self._draw()
 
 
-def _show(view: GraphView) -> None:
-    show_view(view, view.text)
+def _show(view: GraphView) -> Frame:
+    if not isinstance(view.dag, LaunchDag):
+        return show_view(view, view.text)
+    frame = show_view(view, view.text, [details := LaunchDetails(view.dag)])
+    details.save = lambda: frame.save(view.text)
+    view.observe(lambda change: details.select(change["new"]), "selected")
+    return frame
 
 
 def show_graph(graph: Graph) -> None:
@@ -178,7 +191,7 @@ def show_trace(trace: Trace) -> None:
 
 def follow_run(started: RunStarted) -> None:
     view = _run_view(started.dag, started.engine)
-    frame = show_view(view, view.text)
+    frame = _show(view)
 
     def listen(event: events.Event) -> None:
         if event.job != started.job:

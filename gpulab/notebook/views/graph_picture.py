@@ -44,6 +44,11 @@ def _draw_dag(draw: ImageDraw.ImageDraw, scene: DagScene, timeline: Timeline | N
         fills[scene.each(np.logical_or, failed)] = _RED
     for box, fill in zip(boxes.tolist(), fills.tolist(), strict=True):
         (draw.rectangle if scene.grouped else draw.ellipse)(box, tuple(fill))
+    for box, fill, parts in zip(boxes, fills.tolist(), scene.parts, strict=False):
+        if parts:  # a ring marks a merged launch
+            draw.ellipse(
+                (box + half[0] * np.array([-0.5, -0.5, 0.5, 0.5])).tolist(), None, tuple(fill), 3
+            )
 
 
 def _draw_timeline(image: Image.Image, timeline: Timeline) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpulab.graphs.dag import Dag, brief
+from gpulab.graphs.launches.recording import LaunchDag
 from gpulab.graphs.trace import NEVER, Trace, packed
 from gpulab.notebook.views.graph_layout import layout_of
 
@@ -122,8 +123,25 @@ class DagScene:
             [axis[end] for end in ends for axis in (self.layout.x, self.layout.y)]
         )
 
+    @cached_property
+    def parts(self) -> list[int]:
+        """For each mark, how many launches were merged into it, or 0."""
+        mergers = self.dag.mergers if isinstance(self.dag, LaunchDag) else {}
+        if self.grouped or not mergers:
+            return []
+        return [
+            len(mergers[task].kernels) if task in mergers else 0 for task in self.tasks.tolist()
+        ]
+
+    @cached_property
+    def refusals(self) -> list[str]:
+        """For each edge that is drawn, why fusion has left it. There are none with no fusion."""
+        given = self.dag.refusals if isinstance(self.dag, LaunchDag) else ()
+        return [given[edge] for edge in self.edges] if given else []
+
     def shape(self) -> dict:
         tasks = self.tasks[self._firsts]
+        reasons = {why: number for number, why in enumerate(dict.fromkeys(self.refusals))}
         return {
             "grouped": self.grouped,
             "size": list(map(float, self.size)),
@@ -134,6 +152,9 @@ class DagScene:
             "function": _bytes(self.dag.functions[tasks], "i4"),
             "mix": _bytes(self.mixes * 255 if self.grouped else [], "u1"),
             "lines": _bytes(self.lines, "f4"),
+            "parts": _bytes(self.parts, "u1"),
+            "reasons": list(reasons),
+            "reason": _bytes([reasons[why] for why in self.refusals], "i4"),
             "keys": [] if self.grouped else [brief(self.dag.keys[task])[:40] for task in tasks],
         }
 

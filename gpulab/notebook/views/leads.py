@@ -1,7 +1,7 @@
 """Makes a report's findings open Values when they are clicked, wherever their HTML stands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 from uuid import uuid4
 
 import traitlets
@@ -9,7 +9,7 @@ import traitlets
 from gpulab.measure.checking import Report
 from gpulab.measure.debugger import Debugger
 from gpulab.notebook.attempts import Attempt, answer
-from gpulab.notebook.outputs import Frame, show_view
+from gpulab.notebook.outputs import show_view
 from gpulab.notebook.views.base import Box, View, asset, note
 from gpulab.notebook.views.values import Lead, ValuesView
 from gpulab.runtime.tile_call import TileCall
@@ -37,12 +37,21 @@ class Opener(View):
         self.observe(lambda _: follow(leads[self.clicked[0]]), "clicked")
 
 
+class TabsHolder(Protocol):
+    """A box whose `view` has a panel's tabs."""
+
+    view: Any
+    children: Any
+
+    def save(self) -> None: ...
+
+
 class ValuesTab:
     """A panel's. `token` is for the HTML of the report that it listens to."""
 
     def __init__(self) -> None:
         self.token = ""
-        self._frame: Frame | None = None
+        self._frame: TabsHolder | None = None
         self._openers: tuple[Opener, ...] = ()
         self._debugger: Debugger | None = None
         self._view: ValuesView | None = None
@@ -55,8 +64,7 @@ class ValuesTab:
             if self._frame:
                 self.join(self._frame)
 
-    def join(self, frame: Frame) -> None:
-        """That of the panel's tabs."""
+    def join(self, frame: TabsHolder) -> None:
         self._frame = frame
         frame.children += self._openers
 

@@ -6,9 +6,17 @@ import { ANCESTOR, CRITICAL, FAILED, SELECTED } from "./state";
 import type { GraphView } from "./view";
 
 type Tally = Partial<Record<TaskState, number>>;
-type Outstanding = [x: number, y: number, state: TaskState, flags: number];
+type Outstanding = [x: number, y: number, state: TaskState, flags: number, ringed: boolean];
 
 const OPACITY = { waiting: 0.2, ready: 0.45, running: 1, done: 1, stopped: 0.45, failed: 1 };
+const AMBER = "#e08a00", CROSS = 4;
+
+function cross(context: Context, x: number, y: number, arm: number): void {
+  for (const side of [-arm, arm]) {
+    context.moveTo(x - arm, y - side);
+    context.lineTo(x + arm, y + side);
+  }
+}
 
 export class DagPane extends Pane {
   private radius = 0;
@@ -56,6 +64,7 @@ export class DagPane extends Pane {
     this.cell = [width, height];
     const densest = shape.count.reduce((a, b) => Math.max(a, b), 1), outstanding: Outstanding[] = [];
     this.drawLines(context);
+    this.drawCrosses(context);
     shape.x.forEach((_, mark) => {
       const state = this.state(mark), flags = marks.flags[mark];
       const x = this.toX(shape.x[mark]), y = this.toY(shape.y[mark]);
@@ -75,7 +84,10 @@ export class DagPane extends Pane {
         context.lineWidth = Math.min(this.radius / 2.5, 2);
         context.stroke();
       }
-      if (state === "running" || state === "failed" || flags & SELECTED) outstanding.push([x, y, state, flags]);
+      if (shape.parts[mark]) this.drawMerged(context, x, y, shape.parts[mark]);
+      if (state === "running" || state === "failed" || flags & SELECTED) {
+        outstanding.push([x, y, state, flags, shape.parts[mark] > 0]);
+      }
     });
     context.globalAlpha = 1;
     for (const each of outstanding) this.drawOutstanding(context, each);
@@ -83,7 +95,8 @@ export class DagPane extends Pane {
     const [left, right, top, bottom] = this.window, whole = right - left + bottom - top === 2;
     const shown = counted(shape.count.reduce((a, b) => a + b, 0));
     this.note.textContent = shape.grouped ? `${shown} tasks in groups: zoom in for each`
-      : whole ? "Ctrl + wheel zooms, a click selects" : `${shown} tasks in view`;
+      : whole ? `Ctrl + wheel zooms, a click selects${this.view.scene.about.opens ? " a launch and opens it" : ""}`
+      : `${shown} tasks in view`;
     return tally;
   }
 
@@ -107,18 +120,44 @@ export class DagPane extends Pane {
     }
   }
 
-  private drawOutstanding(context: Context, [x, y, state, flags]: Outstanding): void {
-    const radius = this.radius + (flags & SELECTED ? 4 : 1.5);
+  private middle(edge: number): [x: number, y: number] {
+    const [x, y, toX, toY] = this.view.scene.shape.lines.slice(4 * edge, 4 * edge + 4);
+    return [this.toX((x + toX) / 2), this.toY((y + toY) / 2)];
+  }
+
+  /** On each edge that fusion has left. */
+  private drawCrosses(context: Context): void {
+    const arm = Math.min(CROSS, this.radius / 2);
+    context.globalAlpha = 1;
+    context.strokeStyle = AMBER;
+    context.lineWidth = arm / 2;
+    this.view.scene.shape.reason.forEach((_, edge) => {
+      context.beginPath();
+      cross(context, ...this.middle(edge), arm);
+      context.stroke();
+    });
+  }
+
+  /** A ring, and inside it the number of launches. */
+  private drawMerged(context: Context, x: number, y: number, parts: number): void {
+    context.lineWidth = this.radius / 6;
+    context.beginPath();
+    context.arc(x, y, 1.28 * this.radius, 0, 2 * Math.PI);
+    context.stroke();
+    if (this.radius < 7) return;
+    context.fillStyle = "white";
+    context.textAlign = "center";
+    context.fillText(String(parts), x, y + 0.5);
+  }
+
+  private drawOutstanding(context: Context, [x, y, state, flags, ringed]: Outstanding): void {
+    const radius = this.radius + (flags & SELECTED ? 4 : 1.5) + (ringed ? 0.3 * this.radius : 0);
     context.strokeStyle = state === "failed" ? RED : this.ink;
     context.lineWidth = this.view.scene.shape.grouped ? 1 : clamp(this.radius / 3, 1, 2.5);
     context.beginPath();
     if (state === "failed") {
-      const arm = Math.max(radius + 2, 7);
       context.lineWidth = 3;
-      for (const side of [-arm, arm]) {
-        context.moveTo(x - arm, y - side);
-        context.lineTo(x + arm, y + side);
-      }
+      cross(context, x, y, Math.max(radius + 2, 7));
     } else if (this.view.scene.shape.grouped) {
       context.rect(...this.groupBox(x, y));
     } else context.arc(x, y, radius, 0, 2 * Math.PI);
@@ -133,9 +172,23 @@ export class DagPane extends Pane {
     context.textAlign = "center";
     shape.keys.forEach((key, mark) => {
       const text = key.length > letters ? `${key.slice(0, letters - 1)}…` : key;
-      const y = Math.min(this.toY(shape.y[mark]) + this.radius + 9, this.height - 5);
+      const y = Math.min(this.toY(shape.y[mark]) + this.radius + (shape.parts[mark] ? 15 : 9), this.height - 5);
       context.fillText(text, this.toX(shape.x[mark]), y);
     });
+  }
+
+  /** The nearest edge that fusion has left, if the pointer is on one. */
+  private edgeAt(x: number, y: number): Found | null {
+    const { lines, reason, reasons } = this.view.scene.shape;
+    let found: Found | null = null, nearest = 2 * CROSS;
+    reason.forEach((number, edge) => {
+      const [fromX, fromY] = [this.toX(lines[4 * edge]), this.toY(lines[4 * edge + 1])];
+      const [dx, dy] = [this.toX(lines[4 * edge + 2]) - fromX, this.toY(lines[4 * edge + 3]) - fromY];
+      const share = clamp(((x - fromX) * dx + (y - fromY) * dy) / (dx * dx + dy * dy), 0, 1);
+      const distance = Math.hypot(fromX + share * dx - x, fromY + share * dy - y);
+      if (distance < nearest) [found, nearest] = [{ reason: reasons[number] }, distance];
+    });
+    return found;
   }
 
   protected at(x: number, y: number): Found | null {
@@ -145,7 +198,7 @@ export class DagPane extends Pane {
       const distance = Math.hypot(this.toX(shape.x[mark]) - x, this.toY(shape.y[mark]) - y);
       if (distance < nearest) [best, nearest] = [mark, distance];
     });
-    if (best < 0) return null;
+    if (best < 0) return this.edgeAt(x, y);
     const state = this.view.scene.status.phase === "graph" ? undefined : this.state(best);
     if (shape.grouped) return { count: shape.count[best], state };
     return { task: shape.task[best], key: shape.keys[best], function: shape.function[best], state };

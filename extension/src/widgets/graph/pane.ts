@@ -10,11 +10,12 @@ export type Context = CanvasRenderingContext2D;
 export type Rectangle = [left: number, top: number, width: number, height: number];
 export type TaskState = "waiting" | "ready" | "running" | "done" | "stopped" | "failed";
 
-/** What is under the pointer: a task, or a group of `count` tasks. */
+/** What is under the pointer: a task, a group of `count` tasks, or an edge that fusion has left. */
 export interface Found extends Details {
   function?: number;
   count?: number;
   state?: TaskState;
+  reason?: string;
 }
 
 export const RED = "#e5484d";

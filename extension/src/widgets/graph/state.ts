@@ -24,6 +24,10 @@ interface About {
   names: string[];
   colours: string[];
   pitch: [x: number, y: number];
+  /** Whether a click opens a task's panel. */
+  opens: boolean;
+  /** On what fusion has merged, and what it hasn't. */
+  notes: string[];
 }
 
 interface Status {
@@ -50,6 +54,11 @@ interface Shape {
   /** For each edge, the x and y of both ends. */
   lines: Packed<"f4">;
   keys: string[];
+  /** After fusion: for each mark, how many launches were merged into it, or 0. */
+  parts: Packed<"u1">;
+  /** After fusion: for each edge, which of `reasons` keeps its two launches apart. */
+  reason: Packed<"i4">;
+  reasons: string[];
 }
 
 /** What a timeline has in either form. */

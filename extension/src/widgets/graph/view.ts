@@ -13,6 +13,9 @@ const REPLAY_MS = 6000, SCRUB_STEPS = 1000;
 
 const entry = (name: string, attributes: Attributes) => html("span", {}, html("i", attributes), name);
 
+/** With its `names` set as code. */
+const prose = (text: string) => text.split("`").map((part, n) => (n % 2 ? html("code", {}, part) : part));
+
 export class GraphView {
   readonly element: HTMLElement;
   scene: Scene;
@@ -61,7 +64,7 @@ export class GraphView {
     });
     this.dag = new DagPane(this);
     this.schedule = new TimelinePane(this);
-    const { heading, names, colours, tasks } = this.scene.about;
+    const { heading, names, colours, tasks, notes } = this.scene.about;
     const shown = names.length > colours.length ? [...names.slice(0, colours.length - 1), "others"] : names;
     const legend = shown.map((name, n) => entry(name, { style: `background:${colours[n]}` }));
     this.progress.max = Math.max(tasks, 1);
@@ -69,7 +72,9 @@ export class GraphView {
       "div", { class: "gpulab-view gpulab-graph" },
       html("div", { class: "gpulab-heading" }, heading), this.controls,
       html("div", { class: "gpulab-panes" }, this.dag.element, this.schedule.element),
-      html("div", { class: "gpulab-legend" }, ...legend, this.key), this.sentence, this.error, this.tip,
+      html("div", { class: "gpulab-legend" }, ...legend, this.key),
+      html("div", { class: "gpulab-notes" }, ...notes.map((note) => html("div", {}, ...prose(note)))),
+      this.sentence, this.error, this.tip,
     );
   }
 
@@ -171,7 +176,8 @@ export class GraphView {
     this.tip.style.top = `${Math.min(event.clientY - box.top + 14, box.height - 90)}px`;
   }
 
-  private showTip({ key, count, state, start, end, worker, value, launch, function: number }: Found): void {
+  private showTip({ key, count, state, start, end, worker, value, launch, reason, function: number }: Found): void {
+    if (reason) return this.tip.replaceChildren(html("b", {}, "Not merged"), html("div", {}, ...prose(reason)));
     const lines = [
       [number !== undefined && this.scene.about.names[number], state, worker].filter(Boolean).join(" · "),
       start === undefined ? ""
