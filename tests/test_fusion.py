@@ -209,14 +209,14 @@ def test_work_before_a_sum_by_atomics_is_merged(xp):
 def test_a_long_chain_that_swaps_two_scratch_arrays(xp):
     def launch(x, t, u, out):
         GELU(x, t)
-        for _ in range(20):
+        for _ in range(9):
             CAST(t, u)
             CAST(u, t)
         GELU(t, out)
 
     plan, _ = fused(launch, "t u")
-    assert [len(keys) for keys in plan.dag.keys] == [32, 10]
-    assert plan.dag.refusals == ["a kernel holds at most 32 launches"]
+    assert [len(keys) for keys in plan.dag.keys] == [16, 4]
+    assert plan.dag.refusals == ["a kernel holds at most 16 launches"]
     assert [source(call).count("ct.store(") for call in plan.calls] == [1, 1]
 
 

@@ -125,6 +125,7 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "docs/chunks.md",
         "docs/callbacks.md",
         "docs/graphs.md",
+        "docs/fusion.md",
         "docs/linalg.md",
     ],
 )

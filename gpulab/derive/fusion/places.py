@@ -1,6 +1,6 @@
 """Which tiles of its array an access touches, in one launch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class Survey:
         return dict(touches(self.stage.program))
 
     @cached_property
-    def forms(self) -> dict[Value, Form | None]:
+    def forms(self) -> Mapping[Value, Form | None]:
         return integer_forms(self.stage.program)
 
     @cached_property

@@ -83,6 +83,8 @@ def _with_stops_as_arguments(stage: LaunchStage) -> tuple[LaunchStage, list[Stag
                 if abs(stop := int(runs.of(form)[0])) < 2**31:
                     new = StageArgument("stop", ScalarSpec("int32"), stop)
                     stops[loop] = known.setdefault(stop, new)
+    if not stops:
+        return stage, []
     b = StageBuilder([*stage.arguments, *known.values()])
 
     def rule(_: Rewriter, op: Op) -> Sequence[Value] | None:

@@ -15,7 +15,7 @@ from gpulab.runtime.tile_call import targets_of
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.kinds import Kind
 
-MAX_MERGED = 32  # launches in one kernel
+MAX_MERGED = 16  # launches in one kernel, which is printed and compiled again for each
 _NEXT_RUN = -1
 _MAX_MAP_BYTES = 2**28
 

@@ -1,7 +1,8 @@
 """Runs a program on forms in place of numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from gpulab.tileir.counts import DataDependence, address_inputs
 from gpulab.tileir.dataflow import carried, exits_of, initial
@@ -32,13 +33,22 @@ def loop_counters(program: Program) -> dict[Op, Form | None]:
     return {op: forms.get(op.regions[0].parameters[0]) for op in program.body.find(Kind.FOR)}
 
 
-def integer_forms(program: Program) -> dict[Value, Form | None]:
+def integer_forms(program: Program) -> Mapping[Value, Form | None]:
     """Each value equals its form but for a multiple of 2**bits, where the form's provisos hold."""
     return _walked(program)[0].forms
 
 
+_walks: WeakKeyDictionary[Program, tuple["_Walk", set[Value]]] = WeakKeyDictionary()
+
+
 def _walked(program: Program) -> tuple["_Walk", set[Value]]:
     """With the values that depend on data."""
+    if program not in _walks:
+        _walks[program] = _walk(program)
+    return _walks[program]
+
+
+def _walk(program: Program) -> tuple["_Walk", set[Value]]:
     known = accesses(program)
     tables = {access.parameters for access in known.values() if access.in_list}
     dependence = DataDependence(
