@@ -23,6 +23,7 @@ from fusing import (  # noqa: F401
 from support import ZERO, define, wide
 
 import gpulab as gl
+from gpulab import linalg
 from gpulab.derive.fusion import on_cpu, timing
 from gpulab.derive.fusion.printing import call_of
 from gpulab.derive.fusion.stages import Unfusable, stage_of
@@ -174,6 +175,23 @@ def test_a_diamond_is_one_kernel(xp):
 
     [call] = fused(launch, "t u")[0].calls
     assert list(call.args) == ["x", "out"]
+
+
+def test_a_scale_and_a_bias_in_three_axes_follow_a_product_in_two(xp):
+    affine = kernel_of(
+        "x, scale, bias, out",
+        "at = i, j, ct.bid(2)",
+        "v = ct.load(x, at, (1, 4, 16)) * ct.load(scale, (), ())",
+        "ct.store(out, at, v + ct.load(bias, at[2:], (16,)))",
+    )
+
+    def launch(x, w, bias, t, out):
+        MATMUL(x, w, t, 16, 16, 16)
+        affine[2, 3, 3](t.reshape(2, 10, 45), bias[0, ...], bias, out)
+
+    shapes = {"x": (20, 45), "w": (45, 45), "bias": (45,), "t": (20, 45), "out": (2, 10, 45)}
+    plan, got = fused(launch, "t", 1e-4, **shapes)
+    assert len(plan.calls) == 1 and not uses(plan, got["t"])
 
 
 def test_a_row_kernel_that_reads_twice_gets_a_residual_which_is_kept(xp):
@@ -419,6 +437,17 @@ def test_what_cannot_be_proved_stays_apart(xp, launch, why):
     [refusal] = plan.dag.refusals
     assert why in refusal
     assert "No launches could be merged." in plan.reason
+
+
+def test_a_launch_that_is_no_tile_kernel_stays(xp):
+    a, t = xp.eye(8, dtype="f4")[None] * 4, xp.zeros((1, 8, 8), "f4")
+    with gl.Graph.record() as graph:
+        CAST(a[0], t[0])
+        factor = linalg.cholesky(t, check=False)
+    plan = graph.compile(fuse=True, scratch=[t])
+    plan.run()
+    support.assert_equal(factor, a / 2)
+    assert plan.dag.refusals[0].endswith("is not a tile kernel")
 
 
 def test_an_epilogue_may_not_write_a_factor(xp):

@@ -117,7 +117,7 @@ class _FormulaFinder:
         self.stores = body.find(Kind.STORE)
         _require(self.stores and not body.find(Kind.CONTROL | Kind.UPDATE))
         place = survey.place(self.stores[0])
-        if place is None or not survey.covers(self.stores[0]):
+        if place is None or not place.tile or not survey.covers(self.stores[0]):
             raise _NotElementwise
         self.runs = Runs(self.stage.numbers, ())
         self.shape, self.tile = place.extent.shape, place.tile

@@ -87,7 +87,7 @@ class Survey:
         if not view or op.kind is Kind.UPDATE or op.operand("pointer") not in self.stage.owners:
             return None
         shape, strides = (tuple(map(self.label, op.operands[x])) for x in ("shape", "strides"))
-        if view.sparse_axis is not None or view.steps != view.tile or not extent.shape:
+        if view.sparse_axis is not None or view.steps != view.tile:
             return None
         steps = zip(extent.shape, strides, extent.strides, strict=False)
         if shape != extent.shape or any(n > 1 and given != own for n, given, own in steps):

@@ -111,9 +111,7 @@ class Retiler:
         if followed != sorted(followed):
             value = tiles.reshaped(b, value, tuple(tile[axis] for axis in followed))
             value = tiles.permuted(b, value, [followed.index(axis) for axis in sorted(followed)])
+        if not followed:
+            return tiles.reshaped(b, value, ())
         lengths = tuple(n if axis in followed else 1 for axis, n in enumerate(tile))
-        return (
-            self._whole(tiles.reshaped(b, value, lengths))
-            if followed
-            else tiles.reshaped(b, value, ())
-        )
+        return self._whole(tiles.reshaped(b, value, lengths))
