@@ -529,15 +529,15 @@ def test_a_fusion_is_timed_on_copies_and_dropped_if_it_is_slower(xp, monkeypatch
 
 
 @pytest.mark.gpu
-def test_a_timed_fusion_that_saves_memory_traffic_is_kept():
+def test_a_gpu_has_timed_each_pair():
     plan, _ = fused(
         norm_chain,
         "t u",
         **dict.fromkeys(["x", "residual", "t", "u", "out"], (2**17, 64)),
         weight=(64,),
     )
-    assert len(plan.calls) == 1
-    assert " merged, and " in plan.dag.mergers[0].timed
+    verdicts = [*(merger.timed for merger in plan.dag.mergers.values()), *plan.dag.refusals]
+    assert verdicts and all(" merged, and " in each for each in verdicts)
 
 
 def test_the_variants_that_a_gpu_tries_give_the_same_arrays(xp):

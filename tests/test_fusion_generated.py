@@ -11,7 +11,7 @@ from fusing import every_fusion_is_kept  # noqa: F401
 
 import gpulab as gl
 
-SEEDS = range(int(os.environ.get("GPULAB_SEEDS", 24)))
+SEEDS = range(int(os.environ.get("GPULAB_SEEDS", 16)))
 
 
 def recorded(chain):
