@@ -64,6 +64,24 @@ def by_map_of_many_inputs(x, _):
     return lambda: plan.map({("in", 3): x, ("in", 249): x, ("in", 7): 5, ("in", 8): -5})
 
 
+def by_map_of_arrays(x, _):
+    tasks = {"x": 0.0, "y": (second_times, ["x"] * 40, np.array([5.0, 2.0]))}
+    plan = gl.Graph(tasks).compile("y", inputs=["x"])
+    return lambda: plan.map({"x": x})
+
+
+def second_times(xs, table):
+    return xs[1] * table[1]
+
+
+def by_iterate(x, way):
+    plan = mapped()
+    if way == "stream":
+        return lambda: plan.iterate(16, streams={"x": x})[0]
+    streams = {"by": [5.0, 1.0]}
+    return lambda: plan.iterate(2, {"x": x}, streams=streams, keep="last")[0]
+
+
 WAYS = {
     "map of many inputs": by_map_of_many_inputs,
     "replay": by_replay,
@@ -74,17 +92,25 @@ WAYS = {
 }
 
 
+# These wait for their work, so they can't be captured.
+WAITING = {
+    "stream": lambda x, _: by_iterate(x, "stream"),
+    "simulations": lambda x, _: by_iterate(x, "simulations"),
+    "map of arrays": by_map_of_arrays,
+}
+
+
 def arrays(library):
     x, out = (library.array(np.zeros(16, "f4")) for _ in range(2))
     contexts.synchronize(0)
     return x, out
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS | WAITING)
 @pytest.mark.parametrize("thread", [operator.call, in_new_thread])
 def test_work_goes_on_the_arrays_current_stream(library, way, thread):
     x, out = arrays(library)
-    work = thread(lambda: WAYS[way](x, out))
+    work = thread(lambda: (WAYS | WAITING)[way](x, out))
     assert type(thread(work)) is type(x)
 
     def on_a_side_stream():
@@ -178,6 +204,8 @@ def test_what_must_reach_the_host_is_refused_under_capture(library):
             plan.run,
             lambda: plan.run(trace=True),
             lambda: plan.iterate(2, feed={"x": "y"}),
+            lambda: plan.iterate(2, {"x": x}, feed={"x": "y"}),
+            lambda: plan.iterate(2, streams={"x": x}),
             lambda: plan.map({"x": x}),
             lambda: launches.run(trace=True),
         ):

@@ -20,7 +20,8 @@ _REASONS = {
 
 
 class Checks:
-    """`index(container, index)` is for each subscript, and `bound(flag)` for a local that may be unset.
+    """`index(container, index)` is for each subscript that reads, `place` for each that writes, and
+    `bound(flag)` for a local that may be unset.
 
     `operand[n](function, operands)` is for what may be a ufunc with `out`. It gives operand `n`, or
     nothing if `n` is None.
@@ -32,10 +33,14 @@ class Checks:
         def index(_: Any, container: Any, index: Any) -> Any:
             return types.none(container, index), partial(generate, self._index)
 
+        def place(_: Any, container: Any, where: Any) -> Any:
+            operands.require_writable(container)
+            return index(_, container, where)
+
         def bound(_: Any, flag: Any) -> Any:
             return types.none(types.boolean), partial(generate, self._bound)
 
-        self.index, self.bound = map(self._target.intrinsic, (index, bound))
+        self.index, self.place, self.bound = map(self._target.intrinsic, (index, place, bound))
         self.operand = {position: self._operand(position) for position in (0, 1, None)}
 
     def _fail_if(

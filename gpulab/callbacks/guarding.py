@@ -78,7 +78,8 @@ class Guarded:
                 self._guard_arrays(statement.value)
             function, args = self._operation(statement.value if assigns else statement)
             if (function is operator.getitem or function is operator.setitem) and len(args) > 1:
-                self._assign(self._call(checks.index, *args[:2]))
+                check = checks.index if function is operator.getitem else checks.place
+                self._assign(self._call(check, *args[:2]))
             elif assigns:
                 self._replace(statement, function, args)
             block.body.append(statement)

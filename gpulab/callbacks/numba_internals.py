@@ -4,20 +4,37 @@ Here a `context` and a `builder` are those that an intrinsic is lowered with, a 
 Numba's, and a `value` is LLVM's.
 """
 
+import os
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from llvmlite import binding
+from llvmlite import ir as llvm
 from llvmlite.binding import ffi
-from numba import types
-from numba.core import analysis, caching, compiler, compiler_lock, errors, ir, rewrites, serialize
+from numba import config, types
+from numba.core import (
+    analysis,
+    caching,
+    compiler,
+    compiler_lock,
+    errors,
+    imputils,
+    ir,
+    rewrites,
+    serialize,
+)
 from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
 from numba.experimental.jitclass.base import JitClassType
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import extents_may_overlap, get_array_memory_extents
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
@@ -32,6 +49,7 @@ forking.wait_for("LLVM", lambda: ffi.lib._lock._lock)
 UNCOUNTED: dict[str, Any] = {"_nrt": False}  # it counts no references, so it can make no array
 NOT_FOR_PYTHON = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # only Numba code calls it
 
+_NUMBAS_FOLDER = os.path.dirname(numba.__file__) + os.sep
 _OURS = "__gpulab_compiles__"
 _COMPILED_APART = {
     DUFunc: "vectorize",
@@ -45,6 +63,10 @@ _COMPILED_APART = {
 def claim(function: FunctionType) -> None:
     """`NumbaTarget.mend` applies to all that share this function's globals, which must be a copy."""
     function.__globals__[_OURS] = True
+
+
+def is_claimed(function: Any) -> bool:
+    return _OURS in getattr(function, "__globals__", ())
 
 
 @dataclass(frozen=True)
@@ -96,7 +118,7 @@ class NumbaTarget:
             # A compilation lowers its array expressions with its own context, and its callees with
             # theirs. A function that is only read, to be inlined, may have none.
             context = state.targetctx
-            claimed = _OURS in getattr(state.func_ir.func_id.func, "__globals__", ())
+            claimed = is_claimed(state.func_ir.func_id.func)
             if claimed and context and context.cached_internal_func is not subroutines:
                 state.targetctx = context.subtarget(cached_internal_func=subroutines)
                 state.targetctx.__class__ = mended(context.__class__)
@@ -164,6 +186,102 @@ def may_raise(dispatcher: Any) -> bool:
     return any("picklebuf" in code for code in dispatcher.inspect_llvm().values())
 
 
+def may_allocate(dispatcher: Any) -> bool:
+    return any("NRT_MemInfo_alloc" in code for code in dispatcher.inspect_llvm().values())
+
+
+def settings() -> tuple:
+    """The kind of CPU, and those of Numba's options that shape its code."""
+    names = "OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "NRT_STATS"
+    options = [repr(getattr(config, name, None)) for name in names]
+    return cpu_target.target_context.codegen().magic_tuple(), options
+
+
+def is_extended(concerns: Callable[[Any], bool]) -> bool:
+    """Whether code outside Numba and gpulab has given a meaning to an attribute, or to a function
+    that `concerns` the caller, as `numba.extending.overload` does.
+    """
+
+    def foreign(maker: Any) -> bool:
+        if overload := getattr(maker, "_overload_func", None):  # some of Numba's have no module
+            code = getattr(overload, "__code__", None)
+            return not (code and code.co_filename.startswith(_NUMBAS_FOLDER))
+        return (maker.__module__ or "").partition(".")[0] not in ("numba", "gpulab")
+
+    typed, lowered = templates.builtin_registry, imputils.builtin_registry
+    return (
+        any(map(foreign, typed.attributes))
+        or any(foreign(each) and concerns(getattr(each, "key", None)) for each in typed.functions)
+        or any(foreign(each) and concerns(target) for each, target, _ in lowered.functions)
+    )
+
+
+def has_symbols(names: Sequence[str]) -> bool:
+    """Whether machine code can call these. Numba adds some only when it first compiles."""
+    context = cpu_target.target_context
+    if not all(map(binding.address_of_symbol, names)):
+        with compiler_lock.global_compiler_lock:
+            context.refresh()
+    return all(map(binding.address_of_symbol, names))
+
+
+class CompiledCallee:
+    """A function that `compiled_for` gave, for code in `module` to call.
+
+    It is copied into that code, unless it needs objects that only Numba's own engine can reach.
+    `portable` says whether the result holds no address in this process.
+    """
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled, self.context, library = compiled, compiled.target_context, compiled.library
+        self.module, name = self.context.create_module("caller"), compiled.fndesc.llvm_func_name
+        form = self.context.call_conv.get_function_type(
+            compiled.signature.return_type, compiled.signature.args
+        )
+        self._function = llvm.Function(self.module, form, name)
+        with compiler_lock.global_compiler_lock:
+            code = library.get_llvm_str()
+            self._copy = binding.parse_assembly(code)
+            if re.search(r"\n  [^\n]*NumbaEnv", code) or not has_symbols(_undefined(self._copy)):
+                self._copy = None
+                binding.add_symbol(name, library.get_pointer_to_function(name))
+        self.portable = self._copy is not None and not library.has_dynamic_globals
+
+    def call(self, builder: Any, values: Sequence[Any]) -> tuple[Any, list[tuple[Any, Any]]]:
+        """Whether it raised, and the kind and the value of each number that it returned."""
+        signature = self._compiled.signature
+        status, returned = self.context.call_conv.call_function(
+            builder, self._function, signature.return_type, signature.args, values
+        )
+
+        def numbers(kind: Any, value: Any) -> list[tuple[Any, Any]]:
+            if not isinstance(kind, types.BaseTuple):
+                return [(types.unliteral(kind), value)]
+            items = (numbers(each, builder.extract_value(value, n)) for n, each in enumerate(kind))
+            return [number for item in items for number in item]
+
+        return status.is_error, numbers(signature.return_type, returned)
+
+    def object_code(self, name: str) -> tuple[bytes, list[str]]:
+        """Of `module`, in which only `name` is visible, and the symbols that it needs."""
+        with compiler_lock.global_compiler_lock:
+            module, codegen = binding.parse_assembly(str(self.module)), self.context.codegen()
+            if self._copy is not None:
+                module.link_in(self._copy)
+            for value in (*module.functions, *module.global_variables):
+                if not (value.is_declaration or value.name == name or value.name[:5] == "llvm."):
+                    value.linkage = "internal"
+            module.verify()
+            passes, builder = codegen._module_pass_manager()
+            passes.run(module, builder)
+            return codegen._tm.emit_object(module), _undefined(module)
+
+
+def _undefined(module: Any) -> list[str]:
+    values = (*module.functions, *module.global_variables)
+    return [each.name for each in values if each.is_declaration and each.name[:5] != "llvm."]
+
+
 def is_being_compiled(value: Any) -> bool:
     return bool(getattr(value, "is_compiling", False))
 
@@ -193,7 +311,9 @@ def cache_with(
 
     class CodeCache(caching.NullCache):
         def load_overload(self, signature: Any, context: Any) -> Any:
-            context.refresh()
+            # That takes most of a second, and code that needs no runtime loads without it.
+            if dispatcher.targetoptions.get("_nrt", True):
+                context.refresh()
             stored = load(key(signature, context))
             return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
 
@@ -234,6 +354,23 @@ def typed_calls(dispatcher: Any, seen: set[Any]) -> Iterator[TypedCall]:
             kinds = tuple(types.unliteral(typed.typemap[each.name]) for each in given)
             keywords = tuple(name for name, _ in call.kws)
             yield TypedCall(callee, kinds, keywords, call.loc.filename, call.loc.line)
+
+
+def typed_operators(dispatcher: Any, seen: set[Any]) -> Iterator[TypedCall]:
+    """As `typed_calls`, for operators. The callee is None where Numba has merged several."""
+    seen.add(dispatcher)
+    for compiled in dispatcher.overloads.values():
+        if not hasattr(typed := compiled.type_annotation, "blocks"):
+            continue
+        for kind in typed.typemap.values():
+            if isinstance(kind, types.Dispatcher) and kind.dispatcher not in seen:
+                yield from typed_operators(kind.dispatcher, seen)
+        for found in (each for block in typed.blocks.values() for each in block.find_exprs()):
+            if found.op in ("binop", "inplace_binop", "unary", "arrayexpr"):
+                kinds = tuple(typed.typemap[each.name] for each in found.list_vars())
+                yield TypedCall(
+                    getattr(found, "fn", None), kinds, (), found.loc.filename, found.loc.line
+                )
 
 
 def function_of(kind: Any) -> Any:
@@ -278,6 +415,54 @@ def returned(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if context.enable_nrt:
         context.nrt.incref(builder, kind, value)
     return value
+
+
+class ListedArray(types.Array):
+    """A read-only array that stands for a list, as its slices and rows do."""
+
+    def __init__(self, dtype: Any, ndim: int, layout: str = "C") -> None:
+        name = f"list of {dtype} ({ndim}d, {layout})"
+        super().__init__(dtype, ndim, layout, readonly=True, name=name)
+
+    def copy(self, *args: Any, **changes: Any) -> Any:
+        plain = super().copy(*args, **changes)
+        return plain if plain.mutable else ListedArray(plain.dtype, plain.ndim, plain.layout)
+
+
+register_model(ListedArray)(models.ArrayModel)
+
+
+@cache
+def array_at(kind: Any) -> Any:
+    """For either target, an intrinsic that makes a contiguous array from an address and a shape."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        array, shape = context.make_array(kind)(context, builder), items_of(builder, values[1])
+        strides = [context.get_constant(types.intp, np.dtype(str(kind.dtype)).itemsize)]
+        for length in shape[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], length))
+        data = builder.inttoptr(values[0], array.data.type)
+        context.populate_array(
+            array, data=data, shape=shape, strides=strides, itemsize=strides[-1], meminfo=None
+        )
+        return array._getvalue()
+
+    def view(_: Any, address: Any, shape: Any) -> Any:
+        return kind(types.int64, types.UniTuple(types.int64, kind.ndim)), lower
+
+    return intrinsic(view)
+
+
+@intrinsic
+def store_at(_: Any, address: Any, number: Any) -> Any:
+    """For either target. The address is an int."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        data = context.get_value_as_data(builder, number, values[1])
+        builder.store(data, builder.inttoptr(values[0], data.type.as_pointer()))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, number), lower
 
 
 @intrinsic

@@ -53,8 +53,17 @@ def count_inputs(function: Any, given: list[Any]) -> int:
         return 0
     if not all(map(is_array, given[ufunc.nin :])):
         return 0
+    for each in given[ufunc.nin :]:
+        require_writable(each)
     _require_casts(ufunc, [types.unliteral(_certain(each)) for each in given])
     return ufunc.nin
+
+
+def require_writable(kind: Any) -> None:
+    """Numba forgets this check for a ufunc's `out` and for `.flat`."""
+    kind = _certain(kind.array_type if isinstance(kind, types.NumpyFlatType) else kind)
+    if isinstance(kind, types.Array) and not kind.mutable:
+        raise TypingError("The array is a constant, and can't be changed. Change a copy.")
 
 
 def _require_casts(ufunc: np.ufunc, given: list[Any]) -> None:

@@ -80,16 +80,34 @@ def plain_function(function: Any) -> FunctionType:
     return function
 
 
-class PythonCode:
-    """A function as its globals and helpers stand now. Later changes to them don't reach it."""
+class Refrozen(Frozen):
+    """It also takes a function that is frozen already, whose modules are then copies."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def _value(self, value: Any, attributes: list[str], path: tuple) -> Any:
+        if not (isinstance(value, ModuleType) and value.__name__.endswith("(frozen)")):
+            return super()._value(value, attributes, path)
+        module = ModuleType(value.__name__)
+        for name, each in vars(value).items():
+            vars(module)[name] = self._value(each, attributes, path)
+        return module
+
+
+class PythonCode:
+    """A function as its globals and helpers stand now. Later changes to them don't reach it.
+
+    If it comes from `earlier` code, its global arrays are as they stood for that.
+    """
+
+    def __init__(self, function: Callable[..., Any], earlier: "PythonCode | None" = None) -> None:
         function = plain_function(function)
         self.name = function.__name__
         self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-        self.frozen = Frozen(function)
+        self.frozen = Refrozen(function)
         self.function = self.frozen.function
-        self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each global one, and a copy
+        # Each global one, and a copy.
+        self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = (
+            dict(earlier._arrays) if earlier else {}
+        )
         self.functions = self.frozen.functions  # with those of any PythonCode that it calls
         self.interpreted = self._decorated(lambda copy: copy, {})
         self._made: dict[tuple, Any] = {}

@@ -10,8 +10,7 @@ from numba import types
 from numba.extending import is_jitted
 
 from gpulab.callbacks import numba_internals
-from gpulab.callbacks.python_code import PythonCode
-from gpulab.frontend.freezing import Frozen
+from gpulab.callbacks.python_code import PythonCode, Refrozen
 
 
 @lru_cache(maxsize=256)
@@ -21,7 +20,7 @@ def without_jit(code: PythonCode) -> PythonCode:
     return PythonCode(copy.function) if copy.changed else code
 
 
-class _Unjitted(Frozen):
+class _Unjitted(Refrozen):
     def __init__(self, function: FunctionType) -> None:
         self.changed = False
         self._open: list[FunctionType] = []  # the function that is being copied, and its callers
@@ -34,13 +33,8 @@ class _Unjitted(Frozen):
             if value.py_func in self._open:
                 return self._function(value.py_func)
             return _with_declared_types(value, self._function(value.py_func))
-        if isinstance(value, ModuleType):
-            if not value.__name__.endswith("(frozen)"):
-                return value
-            module = ModuleType(value.__name__)
-            for name, each in vars(value).items():
-                vars(module)[name] = self._value(each, attributes, path)
-            return module
+        if isinstance(value, ModuleType) and not value.__name__.endswith("(frozen)"):
+            return value
         if isinstance(inner := getattr(value, "python_code", None), PythonCode):
             self.changed |= without_jit(inner) is not inner
             return without_jit(inner)

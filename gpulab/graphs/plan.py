@@ -42,9 +42,22 @@ class Plan(Result, ABC):
         steps: int,
         inputs: Mapping[Hashable, Any] | None = None,
         *,
-        feed: Mapping[Hashable, Hashable],
+        feed: Mapping[Hashable, Hashable] | None = None,
+        streams: Mapping[Hashable, Any] | None = None,
+        keep: str = "all",
     ) -> Any:
-        """Every step's values. `feed` gives, for an input, the key whose value it takes next."""
+        """Runs the graph `steps` times in one launch, and gives an array of each key's values.
+
+        `inputs` are those of the first step. An array among them starts one simulation for each
+        of its elements, and the results then have the shape `(steps, simulations)`.
+        `feed` gives, for an input, the key whose value it takes after each step.
+        `streams` gives, for an input, its value at each step: an array of the shape `(steps,)`,
+        which all simulations share, or `(steps, simulations)`.
+        `keep="last"` returns only the last step, with no axis for the steps.
+
+            plan.iterate(1000, feed={"q": "next"}, streams={"clk": wave})
+            plan.iterate(250, {"spot": spots}, feed={"spot": "next"}, streams={"z": noise})
+        """
         raise GraphError(
             "iterate needs a graph of functions, and this one holds recorded launches."
         )

@@ -1,10 +1,11 @@
 """A run that is under way, and the events that tell of it."""
 
+import os
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpulab.results import Result
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _SECONDS_TO_STOP = 30.0
+_SECONDS_ALONE = 100e-6
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,24 +72,49 @@ class Run(ABC):
         return time.perf_counter_ns() - began_ns
 
 
+def cores() -> int:
+    """Those that this thread may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class ThreadRun(Run):
     """`work` has a thread of its own, so that the caller can watch and stop it."""
 
     _ended_ns = 0
 
-    def begin(self, work: Callable[[], None]) -> None:
-        self._ended = threading.Event()
+    def begin(self, work: Callable[[], None], helpers: Sequence[Callable[[], None]] = ()) -> None:
+        """Each of `helpers` gets a thread too, once `wait` sees that the run is no short one.
 
-        def guarded() -> None:
-            try:
-                work()
-            finally:
-                self._ended_ns = time.perf_counter_ns()
-                self._ended.set()
+        The run ends when all that have started have returned. `work` mustn't need a helper.
+        """
+        self._ended, self._counting = threading.Event(), threading.Lock()
+        self._working, self._helpers = 1, list(helpers)
+        threading.Thread(target=self._do, args=(work,), name="gpulab graph", daemon=True).start()
 
-        threading.Thread(target=guarded, name="gpulab graph", daemon=True).start()
+    def _do(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            with self._counting:
+                self._working -= 1
+                if not self._working:
+                    self._ended_ns = time.perf_counter_ns()
+                    self._ended.set()
+
+    def _help(self, work: Callable[[], None]) -> None:
+        with self._counting:
+            if not self._working:
+                return
+            self._working += 1
+        self._do(work)
 
     def wait(self, seconds: float) -> bool:
+        if self._helpers and not self._ended.wait(_SECONDS_ALONE):
+            while self._helpers and not self._ended.is_set():
+                work = self._helpers.pop(0)
+                threading.Thread(
+                    target=self._help, args=(work,), name="gpulab graph", daemon=True
+                ).start()
         return self._ended.wait(seconds)
 
 

@@ -20,7 +20,7 @@ class Engines:
 
     def __init__(self, program: TaskProgram, wiring: Wiring, asked: str, device: Device) -> None:
         self.program, self.wiring, self.asked, self.device = program, wiring, asked, device
-        self._elements: dict[Device, ElementsEngine] = {}
+        self._elements: dict[tuple[Device, bool], ElementsEngine] = {}
         self._gpu = device if isinstance(device, Gpu) else None
         self._no_gpu = None if self._gpu else devices.why_cpu()
 
@@ -39,12 +39,13 @@ class Engines:
         assert self._gpu is not None
         return PersistentEngine(self.schedule[1], self.wiring, self._gpu)
 
-    def for_elements(self, device: Device) -> CpuEngine | ElementsEngine:
+    def for_elements(self, device: Device, *, stepped: bool) -> CpuEngine | ElementsEngine:
         if not isinstance(device, Gpu):
             return self.cpu
-        if device not in self._elements:
-            self._elements[device] = ElementsEngine(self.program, self.wiring, device)
-        return self._elements[device]
+        if (device, stepped) not in self._elements:
+            engine = ElementsEngine(self.program, self.wiring, device, stepped=stepped)
+            self._elements[device, stepped] = engine
+        return self._elements[device, stepped]
 
     def choose(self, steps: int) -> tuple[CpuEngine | PersistentEngine, str]:
         """The engine for that many steps, and why."""

@@ -1,4 +1,4 @@
-"""The arrays that `plan.map` takes, as rows of words, and those that it gives back."""
+"""The arrays that `map` and `iterate` take, as words, and those that they give back."""
 
 import math
 import sys
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpulab.errors import GraphError
+from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import values
 from gpulab.runtime import devices, masks, tensors
 from gpulab.runtime.backend import Device
@@ -16,12 +17,21 @@ from gpulab.runtime.transfer import to_numpy
 
 
 class Column(NamedTuple):
-    """`array` is any library's. That of a `listed` column may go to any device."""
+    """`array` is any library's. That of a `listed` column may go to any device.
+
+    A stream has `steps`, the length of its first axis that is used.
+    """
 
     array: Any
     kind: str
     device: Device
     listed: bool = False
+    steps: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one step."""
+        return tuple(self.array.shape)[self.steps is not None :]
 
 
 def is_column(given: Any) -> bool:
@@ -51,49 +61,76 @@ def checked(given: Any, kind: str) -> Column:
     return Column(given, kind, device)
 
 
+def stream(given: Any, kind: str, steps: int) -> Column:
+    if not is_column(given) or getattr(given, "ndim", None) == 0:
+        values.require_plain(given)
+        raise GraphError(
+            f"it is {brief(given)}. Give an array or a list, with a value for each step"
+        )
+    column = checked(given, kind)
+    if (length := column.array.shape[0]) < steps:
+        raise GraphError(
+            f"it has values for {length:,} step{'s' * (length != 1)}, and the run takes {steps:,}"
+        )
+    return column._replace(steps=steps)
+
+
 class Columns:
     """`device` is the one that the arrays choose, and `shape` the one that they broadcast to."""
 
-    def __init__(self, columns: Mapping[int, Column], default_device: Device) -> None:
-        if not columns:
-            raise GraphError("map needs an array for at least one input.")
+    def __init__(self, columns: Mapping[int, Column], default_device: Device, method: str) -> None:
         self._columns = columns
         self._arrays = [column.array for column in columns.values() if not column.listed]
         self._first = next(iter(self._arrays), None)
         places = {column.device for column in columns.values() if not column.listed}
         if len(places) > 1:
-            raise GraphError("map's arrays are on different devices. Move them with gl.asarray.")
+            raise GraphError(
+                f"{method}'s arrays are on different devices. Move them with gl.asarray."
+            )
         self.device = places.pop() if places else default_device
-        shapes = [tuple(column.array.shape) for column in columns.values()]
+        shapes = [column.shape for column in columns.values()]
         try:
             self.shape = np.broadcast_shapes(*shapes)
         except ValueError:
             listed = ", ".join(map(str, dict.fromkeys(shapes)))
-            raise GraphError(f"map's arrays have shapes that don't broadcast: {listed}.") from None
+            note = " A stream's shape counts from its second axis."
+            note *= any(column.steps is not None for column in columns.values())
+            raise GraphError(
+                f"{method}'s arrays have shapes that don't broadcast: {listed}.{note}"
+            ) from None
         self.size = math.prod(self.shape)
 
-    def mapped(self, kinds: list[str], fill: Callable[[dict[int, Any], Any], None]) -> list[Any]:
-        """An array of each kind, from the library of the first array.
+    def mapped(
+        self, kinds: list[str], fill: Callable[[dict[int, Any], Any], None], rows: int | None = None
+    ) -> list[Any]:
+        """An array of each kind, from the library of the first array. `rows` adds a first axis.
 
-        `fill` gets the columns' words, and writes a row of words for each kind.
+        `fill` gets the columns' words, and writes words by kind, then by row, then by element.
         """
+        shape = self.shape if rows is None else (rows, *self.shape)
         with (device := self.device).working_on(self._arrays):
-            owner = device.empty(self._first, (len(kinds), *self.shape), "i8")
-            rows = device.borrow(owner)
-            if self.size:
+            owner = device.empty(self._first, (len(kinds), *shape), "i8")
+            words = device.borrow(owner)
+            if math.prod(shape):
                 flat = {place: self._flat(column) for place, column in self._columns.items()}
-                fill(flat, rows.reshape(len(kinds), self.size))
-            return [self._typed(owner[n], rows[n], kind) for n, kind in enumerate(kinds)]
+                fill(flat, words.reshape(len(kinds), rows or 1, self.size))
+            return [self._typed(owner[n], words[n], kind) for n, kind in enumerate(kinds)]
 
     def _flat(self, column: Column) -> Any:
-        xp, array = self.device.xp, self.device.borrow(column.array)
+        """A word for each element. A stream has a row for each step: of those, or of one for all."""
+        xp, array, shape = self.device.xp, self.device.borrow(column.array), self.shape
+        if column.steps is not None:
+            added = (None,) * (len(shape) - len(column.shape))
+            array = array[(slice(column.steps), *added)]
+            shape = array.shape if math.prod(column.shape) == 1 else (column.steps, *shape)
         words = array.astype("f8" if column.kind == values.FLOAT else "i8", copy=False).view("i8")
-        spread = words if words.shape == self.shape else xp.broadcast_to(words, self.shape)
-        return xp.ascontiguousarray(spread).ravel()
+        spread = words if words.shape == shape else xp.broadcast_to(words, shape)
+        flat = xp.ascontiguousarray(spread).ravel()
+        return flat if column.steps is None else flat.reshape(column.steps, -1)
 
     def _typed(self, owner: Any, words: Any, kind: str) -> Any:
         if kind == values.BOOL:
-            owner = self.device.empty(self._first, self.shape, "?")
+            owner = self.device.empty(self._first, words.shape, "?")
             self.device.xp.not_equal(words, 0, out=self.device.borrow(owner))
         elif kind == values.FLOAT:
             return owner.view(sys.modules["torch"].float64 if tensors.is_tensor(owner) else "f8")

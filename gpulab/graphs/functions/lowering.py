@@ -11,10 +11,13 @@ import numpy as np
 
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs.dag import Dag, brief
-from gpulab.graphs.functions import ops, spec
-from gpulab.graphs.functions.program import TaskProgram
+from gpulab.graphs.functions import arrays, ops, spec
+from gpulab.graphs.functions.arrays import ArrayKind, ArraySlots
+from gpulab.graphs.functions.program import ArrayMemory, TaskProgram
 from gpulab.graphs.functions.spec import MAX_TASKS, Apply, InnerKey, Ref, function_name
 from gpulab.graphs.functions.values import (
+    BOOL,
+    DTYPES,
     FLOAT,
     INT,
     converted,
@@ -25,10 +28,12 @@ from gpulab.graphs.functions.values import (
     mapped,
     require_plain,
 )
+from gpulab.runtime.describing import is_array
 
 MAX_FUNCTIONS = 256
 MAX_OPS = 1024
 _FAN_IN = 6  # with its op and its result, such a task fills a record of the persistent engine
+_PACKED = _FAN_IN - 2  # the items that one task writes into a long list
 _FOR_ARRAYS = "For arrays, use plan.map or gl.map_chunks"
 _CONSTANT, _INPUT = -2, -1  # in place of the task that writes a slot
 
@@ -49,17 +54,23 @@ def lower(
     wanted: Sequence[Hashable],
     inputs: Sequence[Hashable],
     timeout_s: float,
-    functions: dict[int, Any],
+    frozen: dict[int, Any],
 ) -> TaskProgram:
-    """`functions` holds, by id, those that are frozen already, and gains the others."""
+    """`frozen` holds, by id, the functions and arrays that are frozen already, and gains others."""
     with spec.uncollected():
         reader = spec.SpecReader(tasks)
         expressions = reader.ordered([*inputs, *wanted])
-        _freeze(reader.functions, functions)
-        lowering, given = _SlotFiller(functions), set(inputs)
+        _freeze(reader.functions, frozen)
+        lowering, given = _SlotFiller(frozen), set(inputs)
         for key, expression in expressions.items():
             lowering.define(key, expression, key in given)
         del expressions
+        for key in wanted if lowering.arrays else ():
+            if any(type(each) is ArraySlots for each in leaves(lowering.values[key])):
+                raise GraphError(
+                    f"Key {brief(key)} holds an array. A task may take one, but a plan gives "
+                    "only numbers and tuples."
+                )
         return lowering.program(timeout_s)
 
 
@@ -96,14 +107,17 @@ def _require_function(function: Any) -> None:
 
 
 class _SlotFiller:
-    """Here a value is a slot's number, or a tuple or list of values."""
+    """Here a value is a slot's number, an `ArraySlots`, or a tuple or list of values."""
 
-    def __init__(self, functions: Mapping[int, Any]) -> None:
-        self.functions = functions
+    def __init__(self, frozen: dict[int, Any]) -> None:
+        self.frozen = frozen
         self.values: dict[Hashable, Any] = {}
         self.ops: dict[tuple, tuple[int, ops.TaskOp]] = {}
         self.constants: dict[tuple, int] = {}
         self.data: dict[int, Any] = {0: 0}  # the constants and the inputs, by slot
+        self.arrays: dict[Hashable, ArraySlots] = {}  # by a constant's id, or a long list's slots
+        self.pool, self.pool_slots = bytearray(), list[int]()  # the constant arrays, and addresses
+        self.list_slot = self.list_bytes = 0
         # For each slot.
         self.kinds, self.writers, self.depths = [INT], [_CONSTANT], [0]
         # For each task.
@@ -134,11 +148,27 @@ class _SlotFiller:
             return self._apply(expression)
         if is_nested(expression):
             return mapped(self._value, expression)
+        if form not in (float, int) and is_array(expression) and getattr(expression, "ndim", 1) > 0:
+            return self._constant_array(expression)
         kind = self._kind(expression)
         identity = kind, float(expression).hex() if kind == FLOAT else int(expression)
         if identity not in self.constants:
             self.constants[identity] = self._datum(expression, kind, _CONSTANT)
         return self.constants[identity]
+
+    def _constant_array(self, array: Any) -> ArraySlots:
+        if (number := id(array)) not in self.arrays:
+            if number not in self.frozen:
+                require_plain(array)
+                self.frozen[number] = arrays.frozen(array)
+            self.arrays[number] = self._pooled(self.frozen[number], listed=False)
+        return self.arrays[number]
+
+    def _pooled(self, array: np.ndarray, *, listed: bool) -> ArraySlots:
+        self.pool_slots.append(address := self._datum(len(self.pool), INT, _CONSTANT))
+        self.pool += array.tobytes().ljust(arrays.whole_words(array.nbytes), b"\0")
+        kind = ArrayKind(array.dtype.name, array.ndim, listed)
+        return ArraySlots(kind, (address, *self._value(array.shape)))
 
     def _input(self, expression: Any) -> int:
         if isinstance(expression, Ref | Apply):
@@ -178,9 +208,11 @@ class _SlotFiller:
             constant = type(index) is int and self.writers[index] == _CONSTANT
             if function is operator.getitem and len(args) == 2 and constant:
                 return self._item(args[0], self.data[index])
-        return self._task(self.functions[number], args, call.names)
+        return self._task(self.frozen[number], args, call.names)
 
     def _item(self, items: Any, index: Any) -> Any:
+        if type(items) is ArraySlots:
+            raise GraphError("an array can't be sliced in the graph. Slice it inside the task")
         if not is_nested(items):
             raise GraphError("a number has no items")
         try:
@@ -200,7 +232,7 @@ class _SlotFiller:
             items = [*args[1:], *args[0]]
         else:
             return None
-        if any(map(is_nested, items)):
+        if any(type(each) is not int for each in items):
             return None
         if len(items) < 2 and empty is not None:
             items = [self._value(empty), *items]
@@ -218,12 +250,54 @@ class _SlotFiller:
             return items[0]
         return self._task(ops.reduction(symbol, len(items), leading=leading), items, ())
 
+    def _spread(self, args: list[Any]) -> tuple[list[int], tuple]:
+        """The slots that a task reads, and its arguments' kinds. The longest lists become arrays,
+        until it can take them all.
+        """
+        sizes, args = [len(_slots(each)) for each in args], list(args)
+        for n in sorted(range(len(args)), key=lambda n: -sizes[n]):
+            if sum(sizes) <= ops.MAX_ARGUMENT_WORDS:
+                break
+            if (shape := arrays.shape_of(args[n])) and sizes[n] > 1 + len(shape):
+                args[n], sizes[n] = self._long_list(leaves(args[n]), shape), 1 + len(shape)
+        kind = lambda each: each.kind if type(each) is ArraySlots else self.kinds[each]
+        return _slots(args), _tuples(kind, args)
+
+    def _long_list(self, items: list[int], shape: tuple[int, ...]) -> ArraySlots:
+        if (identity := (shape, *items)) not in self.arrays:
+            kinds = {self.kinds[slot] for slot in items}
+            dtype = np.dtype(DTYPES[next(kind for kind in (FLOAT, INT, BOOL) if kind in kinds)])
+            if all(self.writers[slot] == _CONSTANT for slot in items):
+                array = np.array([self.data[slot] for slot in items], dtype).reshape(shape)
+                self.arrays[identity] = self._pooled(array, listed=True)
+            else:
+                slots = self._packed(items, dtype), *self._value(shape)
+                self.arrays[identity] = ArraySlots(ArrayKind(dtype.name, len(shape), True), slots)
+        return self.arrays[identity]
+
+    def _packed(self, items: list[int], dtype: np.dtype) -> int:
+        """Small tasks write the items side by side. Gives the slot that then has their address."""
+        self.list_slot = self.list_slot or self._datum(0, INT, _CONSTANT)
+        name, self.name, parts = self.name, "list", []
+        for at in range(0, len(items), _PACKED):
+            own, offset = items[at : at + _PACKED], self.list_bytes + at * dtype.itemsize
+            given = [self.list_slot, self._value(offset), *own]
+            parts.append(self._task(ops.packing(dtype.name, len(own)), given, ()))
+        while len(parts) > 1:
+            groups = (parts[at : at + _FAN_IN] for at in range(0, len(parts), _FAN_IN))
+            # The first part stands in for missing ones, so that one op serves all groups.
+            filled = ((group + group[:1] * _FAN_IN)[:_FAN_IN] for group in groups)
+            parts = [self._task(ops.joining(_FAN_IN), group, ()) for group in filled]
+        self.name = name
+        self.list_bytes += arrays.whole_words(len(items) * dtype.itemsize)
+        return parts[0]
+
     def _task(self, function: Any, args: list[Any], names: tuple[str, ...]) -> Any:
         kinds, depths = self.kinds, self.depths
         try:
             reads, arguments = args, tuple([kinds[slot] for slot in args])
         except TypeError:
-            reads, arguments = leaves(args), _tuples(kinds.__getitem__, args)
+            reads, arguments = self._spread(args)
         signature = id(function), self.name, arguments, names
         if signature not in self.ops:
             if len(self.ops) >= MAX_OPS:
@@ -291,6 +365,12 @@ class _SlotFiller:
             writes.astype("i4"),
             words[:first_input],
             words[first_input:],
+            ArrayMemory(
+                np.frombuffer(self.pool, "i8"),
+                renumbered[np.array(self.pool_slots, int)],
+                self.list_bytes // 8,
+                int(renumbered[self.list_slot]),
+            ),
             timeout_s,
             self.values,
             self.kinds,
@@ -298,7 +378,13 @@ class _SlotFiller:
         )
 
 
-def _tuples(change: Callable[[int], str], value: Any) -> Any:
+def _slots(value: Any) -> list[int]:
+    return [
+        n for each in leaves(value) for n in (each.slots if type(each) is ArraySlots else [each])
+    ]
+
+
+def _tuples(change: Callable[[Any], Any], value: Any) -> Any:
     """A function gets a list as a tuple."""
     return tuple(_tuples(change, each) for each in value) if is_nested(value) else change(value)
 

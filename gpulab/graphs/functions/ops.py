@@ -2,25 +2,35 @@
 
 import dis
 import inspect
+import json
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache as memoize
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
 
-from gpulab.callbacks import numba_internals
+from gpulab import cache
+from gpulab.callbacks import identities, numba_cache, numba_internals
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
-from gpulab.errors import CompileError
-from gpulab.graphs.functions import rewriting
-from gpulab.graphs.functions.values import BOOL, FLOAT, INT, filled, is_nested, leaves
+from gpulab.errors import CompileError, Location
+from gpulab.graphs.functions import batch_code, rewriting
+from gpulab.graphs.functions.arrays import ArrayKind
+from gpulab.graphs.functions.values import BOOL, FLOAT, INT, is_nested, leaves, mapped
 
 MAX_ARGUMENT_WORDS = 32
 MAX_RESULT_WORDS = 16
 
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_GENERATED = "<gpulab task>"
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
 _FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
 _RECURSION_ON_GPU = (
@@ -32,22 +42,6 @@ _SLOW_NAMES = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh", "erf", "erfc", "gamma", "lgamma", "mod", "floordiv"),
 }
-
-# Runs `count` tasks of one op, each for `lanes` elements, and gives the one that failed or -1.
-_CPU_LOOP = """
-def loop(F, I, reads, stride, first, count, lanes):
-    for task in range(count):
-        {slots}
-        out = (first + task * {results}) * lanes
-        for lane in range(lanes):
-            try:
-                r = call({arguments})
-            except Exception:
-                return task * lanes + lane
-            {stores}
-    return -1
-"""
-_CPU_SIGNATURE = types.int64(_FLOATS, _INTS, types.CPointer(types.int32), *[types.int64] * 4)
 
 # The C wrapper gives NaN in place of the 0.0 if the task fails.
 _GPU_TASK = """
@@ -79,30 +73,32 @@ class _GpuTask(PythonCode):
 
 
 class TaskOp:
-    """`function` comes from `resolved`. `arguments` holds a kind, or a tuple of them, for each."""
+    """`function` comes from `resolved`. `arguments` holds a kind, or a tuple of them, for each.
+
+    A kind is that of a number, or an `ArrayKind`.
+    """
 
     def __init__(self, function: Any, arguments: tuple, names: tuple[str, ...]) -> None:
         self.function, self.arguments, self.names = function, arguments, names
-        self.reads: list[str] = leaves(arguments)
+        self.arrays = [kind for kind in leaves(arguments) if isinstance(kind, ArrayKind)]
+        self.reads = [word for kind in leaves(arguments) for word in _words(kind)]
         if len(self.reads) > MAX_ARGUMENT_WORDS:
             raise CompileError(
                 f"it is given {len(self.reads):,} numbers, and a task may take "
-                f"{MAX_ARGUMENT_WORDS}. Only sum, min, max, any, all and math.prod take more."
+                f"{MAX_ARGUMENT_WORDS}. Pass more in a list of numbers, or of equally long tuples."
             )
         self._parameters = [f"a{number}" for number in range(len(self.reads))]
         self._call = self._wrapped()
         self._task = rewriting.Task(_codes(self._call))
-        with self._compiling(gpu=False):
-            self.result = _form(self._call.return_type([_NUMBA_TYPES[k] for k in self.reads]))
+        self._key = self._identify()
+        facts, self._cpu_code = self._from_cache() or self._compile()
+        self.result = _nested_tuples(facts["result"])
         self.writes: list[str] = leaves(self.result)
-        if not 0 < len(self.writes) <= MAX_RESULT_WORDS:
-            raise CompileError(
-                f"it returns {len(self.writes)} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
-            )
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
         self.recursive = self._task.recursive
         self.loops = self.recursive or any("JUMP_BACKWARD" in each.opname for each in code)
-        self.may_fail = self.loops or numba_internals.may_raise(self._call.dispatcher)
+        self.may_fail = self.loops or facts["may_raise"]
+        self.may_be_long = self.loops or facts["may_allocate"] or bool(self.arrays)
         named = [each.argrepr.removeprefix("NULL + ") for each in code]
         named.append(getattr(function, "__name__", ""))
         slow = sum(name in _SLOW_NAMES or name in ("**", "%", "//") for name in named)
@@ -110,25 +106,89 @@ class TaskOp:
         self.work_ns = (0.03 * len(code) + 8 * slow) * (50 if self.loops else 1)
         self._ltoir: dict[tuple[str, str], bytes] = {}
 
-    def split(self, scalars: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
-        """The positional and keyword arguments that these scalars make up."""
-        given, count = filled(self.arguments, iter(scalars)), len(self.arguments) - len(self.names)
+    def _identify(self) -> str | None:
+        """All that its code depends on, if that is known."""
+        own = identities.identity(self.function)
+        return own and cache.key("task", own, self.arguments, self.names, _sources())
+
+    @property
+    def key(self) -> str | None:
+        """For the cache. There is none if it holds addresses, or if what it uses has changed."""
+        return self._key if self._key and self._key == self._identify() else None
+
+    def _from_cache(self) -> tuple[dict[str, Any], bytes] | None:
+        if not (self._key and (stored := cache.load(self._key, private=True))):
+            return None
+        facts, _, code = stored.partition(b"\n")
+        return (json.loads(facts), code) if batch_code.can_load(code) else None
+
+    def _compile(self) -> tuple[dict[str, Any], bytes]:
+        """What Numba finds out about it, and its code for the CPU."""
+        kinds, dispatcher = [_NUMBA_TYPES[kind] for kind in self.reads], self._call.dispatcher
+        with self._compiling(gpu=False):
+            result = _form(self._call.return_type(kinds))
+        if any(kind.listed for kind in self.arrays):
+            _refuse_operators_on_lists(self._call)
+        if not 0 < (count := len(leaves(result))) <= MAX_RESULT_WORDS:
+            raise CompileError(
+                f"it returns {count} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
+            )
+        compiled = numba_internals.compiled_for(dispatcher, kinds)
+        code, portable = batch_code.written(compiled, self.reads, leaves(result))
+        facts = {
+            "result": result,
+            "may_raise": numba_internals.may_raise(dispatcher),
+            "may_allocate": numba_internals.may_allocate(dispatcher),
+        }
+        if self._task.recursive or not portable:  # the guard of a recursion holds addresses too
+            self._key = None
+        if key := self.key:
+            cache.store(key, json.dumps(facts).encode() + b"\n" + code, private=True)
+        return facts, code
+
+    def split(
+        self, scalars: Sequence[Any], array: Callable[[ArrayKind, list], Any]
+    ) -> tuple[tuple, dict[str, Any]]:
+        """The positional and keyword arguments that these scalars make up.
+
+        `array` makes an array from its own.
+        """
+        rest = iter(scalars)
+
+        def taken(kind: Any) -> Any:
+            own = list(islice(rest, len(_words(kind))))
+            return array(kind, own) if isinstance(kind, ArrayKind) else own[0]
+
+        given, count = mapped(taken, self.arguments), len(self.arguments) - len(self.names)
         return given[:count], dict(zip(self.names, given[count:], strict=True))
 
     def _wrapped(self) -> PythonCode:
         """The function with scalars for parameters."""
-        args, keywords = self.split(self._parameters)
+        views = {}
+
+        def view(kind: ArrayKind, words: list[str]) -> str:
+            views[name := f"view_{words[0]}"] = numba_internals.array_at(_array_type(kind))
+            return f"{name}({words[0]}, {_source(words[1:])})"
+
+        args, keywords = self.split(self._parameters, view)
         plain, defaults = getattr(self.function, "function", self.function), dict[str, Any]()
         _require_arguments(plain, args, keywords)
         function = self.function
+        if isinstance(function, PythonCode) and list(args) == self._parameters:
+            code = plain.__code__
+            more = keywords or code.co_kwonlyargcount or code.co_flags & _STARRED
+            # A wrapper doubles the time to compile. Without one, a helper couldn't call back:
+            # Numba finds a function under way only if it has its caller's options.
+            if len(args) == code.co_argcount and not more and len(function.functions) == 1:
+                return _InnerCall(plain, function)
         if isinstance(function, PythonCode) and plain.__code__.co_kwonlyargcount:
             bound = inspect.signature(plain).bind(*args, **keywords).arguments
-            function, defaults = _without_keyword_only(plain)
+            function, defaults = _without_keyword_only(function)
             args, keywords = (), {name: f"default_{name}" for name in defaults} | bound
         listed = [*map(_source, args), *(f"{k}={_source(v)}" for k, v in keywords.items())]
         source = f"def call({', '.join(self._parameters)}): return f({', '.join(listed)})"
         names = {f"default_{name}": value for name, value in defaults.items()}
-        return _InnerCall(_defined(source, "call", f=function, **names))
+        return _InnerCall(_defined(source, "call", f=function, **names, **views))
 
     @contextmanager
     def _compiling(self, *, gpu: bool) -> Iterator[None]:
@@ -159,30 +219,21 @@ class TaskOp:
         if module not in (None, "builtins"):
             name = f"{module.lstrip('_')}.{name}"
         given = ", ".join(
-            f"a list of {len(each)}" if is_nested(each) else each for each in self.arguments
+            f"a list of {len(each)}" if is_nested(each) else str(each) for each in self.arguments
         )
         return (
             f"Numba has no `{name}` for ({given}){' on the GPU' * gpu}. "
             "Write it as a plain Python function, with math and loops."
         )
 
-    def _stores(self, place: str) -> str:
+    def _stores(self) -> str:
         arrays = ("F" if kind == FLOAT else "I" for kind in self.writes)
         pairs = enumerate(zip(arrays, _paths(self.result, "r"), strict=True))
-        return "; ".join(f"{array}[{place.format(n)}] = {path}" for n, (array, path) in pairs)
+        return "; ".join(f"{array}[{n}] = {path}" for n, (array, path) in pairs)
 
     @cached_property
-    def cpu_loop(self) -> Any:
-        loads = {FLOAT: "F[s{} + lane]", INT: "I[s{} + lane]", BOOL: "I[s{} + lane] != 0"}
-        numbers = range(len(self.reads))
-        source = _CPU_LOOP.format(
-            slots="; ".join(f"s{n} = reads[task * stride + {n}] * lanes" for n in numbers),
-            results=len(self.writes),
-            arguments=", ".join(loads[self.reads[n]].format(n) for n in numbers),
-            stores=self._stores("out + {} * lanes + lane"),
-        )
-        loop = _defined(source, "loop", call=self._call.dispatcher)
-        return numba.cfunc(_CPU_SIGNATURE, error_model="numpy")(loop)
+    def cpu_loop(self) -> batch_code.BatchCode:
+        return batch_code.BatchCode(self._cpu_code)
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
         """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
@@ -196,14 +247,14 @@ class TaskOp:
 
     @cached_property
     def _gpu_task(self) -> PythonCode:
-        source = _GPU_TASK.format(parameters=", ".join(self._parameters), stores=self._stores("{}"))
+        source = _GPU_TASK.format(parameters=", ".join(self._parameters), stores=self._stores())
         return _GpuTask(_defined(source, "task", call=self._call))
 
 
 op_of = lru_cache(maxsize=2048)(TaskOp)
 
 
-@cache
+@memoize
 def reduction(symbol: str, count: int, *, leading: bool) -> PythonCode:
     """`symbol` is an operator, "min", "max", "any" or "all". The order is left to right.
 
@@ -221,9 +272,72 @@ def reduction(symbol: str, count: int, *, leading: bool) -> PythonCode:
     return PythonCode(_defined(f"def reduce({', '.join(names)}): {steps}return {body}", "reduce"))
 
 
+@memoize
+def packing(dtype: str, count: int) -> PythonCode:
+    """Writes items into a long list, `at` bytes into the lists' room. It returns where it began."""
+    names, size = [f"a{number}" for number in range(count)], np.dtype(dtype).itemsize
+    stores = "".join(f"store(room + at + {n * size}, cast({a})); " for n, a in enumerate(names))
+    source = f"def pack(room, at, {', '.join(names)}): {stores}return room + at"
+    cast = np.dtype(dtype).type
+    return PythonCode(_defined(source, "pack", store=numba_internals.store_at, cast=cast))
+
+
+@memoize
+def joining(count: int) -> PythonCode:
+    """Waits for the parts of a long list, and returns the first one's address."""
+    names = ", ".join(f"a{number}" for number in range(count))
+    return PythonCode(_defined(f"def join({names}): return a0", "join"))
+
+
+def _sources() -> list[str]:
+    """Of gpulab's own part in a task's code."""
+    package = Path(cache.__file__).parent
+    return [numba_cache.sources(package / part) for part in ("callbacks", "graphs/functions")]
+
+
+def _nested_tuples(form: Any) -> Any:
+    return tuple(map(_nested_tuples, form)) if is_nested(form) else form
+
+
+def _words(kind: Any) -> list[str]:
+    return [INT] * (1 + kind.ndim) if isinstance(kind, ArrayKind) else [kind]
+
+
+def _array_type(kind: ArrayKind) -> Any:
+    dtype = numba.from_dtype(np.dtype(kind.dtype))
+    if kind.listed:
+        return numba_internals.ListedArray(dtype, kind.ndim)
+    return types.Array(dtype, kind.ndim, "C", readonly=True)
+
+
+def _name_of(function: Any) -> str:
+    """A stand-in has its original's."""
+    return getattr(function, "__name__", "")
+
+
+def _refuse_operators_on_lists(code: PythonCode) -> None:
+    """Python would join or compare whole lists, where an array works on each item."""
+    calls = numba_internals.typed_calls(code.dispatcher, set())
+    named = (call for call in calls if _name_of(call.callee) in {*operator.__all__, "bool"})
+    for call in (*numba_internals.typed_operators(code.dispatcher, set()), *named):
+        listed = any(isinstance(kind, numba_internals.ListedArray) for kind in call.kinds)
+        if listed and _name_of(call.callee) not in (
+            "contains",
+            "getitem",
+            "index",
+            "is_",
+            "is_not",
+        ):
+            raise CompileError(
+                "a long list takes no operator but `in` and a subscript, and has no truth value. "
+                "Use its length, or loop over its items.",
+                None if call.file == _GENERATED else Location(call.file, call.line),
+            )
+
+
 def _defined(source: str, name: str, **namespace: Any) -> Any:
     namespace["__name__"] = "gpulab_tasks"
-    exec(compile(source, "<gpulab task>", "exec"), namespace)
+    exec(compile(source, _GENERATED, "exec"), namespace)
     return namespace[name]
 
 
@@ -241,13 +355,14 @@ def _require_arguments(function: Any, args: tuple, keywords: dict[str, Any]) -> 
             ) from None
 
 
-def _without_keyword_only(function: FunctionType) -> tuple[PythonCode, dict[str, Any]]:
+def _without_keyword_only(original: PythonCode) -> tuple[PythonCode, dict[str, Any]]:
     """Numba can't call a function with such parameters. Gives one with plain ones, and the defaults."""
+    function = original.function
     code, parameters = function.__code__, inspect.signature(function).parameters
     count = code.co_argcount + code.co_kwonlyargcount
     code = code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0)
     plain = FunctionType(code, function.__globals__, function.__name__, None, function.__closure__)
-    return PythonCode(plain), {
+    return PythonCode(plain, original), {
         k: p.default for k, p in parameters.items() if p.default is not p.empty
     }
 

@@ -12,13 +12,17 @@ from gpulab.errors import DeviceError, GraphError, LaunchError
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import columns, lowering, values
+from gpulab.graphs.functions.arrays import ArraySlots
 from gpulab.graphs.functions.choosing import Engines
+from gpulab.graphs.functions.columns import Column
 from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.graphs.plan import Plan, flat_keys
 from gpulab.runtime import devices
 from gpulab.runtime.backend import Device
+from gpulab.runtime.transfer import to_numpy
 
 MAX_HISTORY_WORDS = 2**28
+_MAX_STEPS = 2**62
 _MAX_FEEDS = 8
 _PLAIN_KEYS = {str, int, tuple}
 
@@ -34,7 +38,7 @@ class FunctionPlan(Plan):
     ) -> None:
         device = _device(engine)
         self._tasks, self._keys, self._inputs = tasks, keys, list(dict.fromkeys(inputs))
-        self._functions: dict[int, Any] = {}
+        self._frozen: dict[int, Any] = {}
         self._lock = forking.Lock()  # an engine has one set of buffers
         program = self._lower([], timeout_s)
         self.dag, self._defaults = program.dag, program.defaults
@@ -44,8 +48,8 @@ class FunctionPlan(Plan):
             for key, value in ((key, program.values[key]) for key in self._inputs)
         }
         self._decoder = values.Decoder(program.form(_looked_up(keys, program)))
-        self.engines = Engines(program, self._wiring(program, {}), engine, device)
-        self._feeds: dict[frozenset, Engines] = {}
+        self.engines = Engines(program, self._wiring(program, {}, ()), engine, device)
+        self._feeds: dict[tuple, Engines] = {}
         self._engine, self.reason = self.engines.choose(1)
         self.engine = self._engine.name
 
@@ -73,7 +77,9 @@ class FunctionPlan(Plan):
                         arrays[place] = columns.checked(part, kind)
                     else:
                         words[place] = values.word(part, kind)
-        aligned = columns.Columns(arrays, self.engines.device)
+        if not arrays:
+            raise GraphError("map needs an array for at least one input.")
+        aligned = columns.Columns(arrays, self.engines.device, "map")
         program, device = self.engines.program, aligned.device
         if program.may_fail and device.captures():
             task = int(np.argmax(np.array([op.may_fail for op in program.ops])[program.op_numbers]))
@@ -82,59 +88,118 @@ class FunctionPlan(Plan):
 
         def fill(flat: Mapping[int, Any], rows: Any) -> None:
             with self._lock:
-                self.engines.for_elements(device).map(words, flat, rows)
+                self.engines.for_elements(device, stepped=False).sweep(words, flat, rows, 1)
 
         return values.filled(self._decoder.form, iter(aligned.mapped(self._decoder.kinds, fill)))
 
+    @uncompiled
     def iterate(
         self,
         steps: int,
         inputs: Mapping[Hashable, Any] | None = None,
         *,
-        feed: Mapping[Hashable, Hashable],
+        feed: Mapping[Hashable, Hashable] | None = None,
+        streams: Mapping[Hashable, Any] | None = None,
+        keep: str = "all",
     ) -> Any:
-        words, width = self._words(inputs), max(len(self._decoder.kinds), 1)
-        if not hasattr(steps, "__index__") or operator.index(steps) < 0:
-            raise GraphError(f"The number of steps must be an int, 0 or more, not {brief(steps)}.")
-        if (steps := operator.index(steps)) * width > MAX_HISTORY_WORDS:
-            raise GraphError(
-                f"{steps:,} steps would return {steps * width:,} numbers, and the limit is "
-                f"{MAX_HISTORY_WORDS:,}. Take fewer steps at a time, or compile fewer keys."
-            )
+        steps, kept = _kept_steps(steps, keep)
         (device := self.engines.device).refuse_capture("plan.iterate")
+        inputs = _mapping({} if inputs is None else inputs, "The inputs")
+        feed = _mapping({} if feed is None else feed, "feed")
+        words, arrays = self._starts(inputs)
+        waves = self._waves({} if streams is None else streams, steps, inputs, feed)
+        aligned = columns.Columns(arrays | waves, device, "iterate")
+        if (count := kept * aligned.size * max(len(self._decoder.kinds), 1)) > MAX_HISTORY_WORDS:
+            cure = (
+                'Take fewer steps at a time, use keep="last"' if kept > 1 else "Run fewer at once"
+            )
+            raise GraphError(
+                f"{steps:,} steps would return {count:,} numbers, and the limit is "
+                f"{MAX_HISTORY_WORDS:,}. {cure}, or compile fewer keys."
+            )
         with self._lock:
-            history = self._fed(feed).choose(steps)[0].iterate(words, steps)
-        with device.current():
-            return self._decoder.arrays(device.xp.asarray(history).T)
+            engines = self._fed(feed, streamed := tuple(sorted(waves)))
+        if not (arrays or waves):
+            with self._lock:
+                history = engines.choose(steps)[0].iterate(words, steps, kept)
+            with device.current():
+                rows = device.xp.asarray(history).T
+                return self._decoder.arrays(rows if keep == "all" else rows[:, 0])
+        (device := aligned.device).refuse_capture("plan.iterate")
+
+        def fill(flat: Mapping[int, Any], rows: Any) -> None:
+            with self._lock:
+                if aligned.shape:
+                    engines.for_elements(device, stepped=True).sweep(words, flat, rows, steps)
+                    return
+                given = [flat[place].ravel() for place in streamed]
+                history = engines.choose(steps)[0].iterate(words, steps, kept, given)
+            rows[:, :, 0] = device.asarray(history).T
+
+        found = aligned.mapped(self._decoder.kinds, fill, steps if keep == "all" else None)
+        return values.filled(self._decoder.form, iter(found))
+
+    def _starts(self, inputs: Mapping[Hashable, Any]) -> tuple[np.ndarray, dict[int, Column]]:
+        """The first step's words, and the inputs that have one for each simulation."""
+        words, arrays = self._defaults.copy(), {}
+        for key, given in inputs.items():
+            with _about_input(key):
+                for place, kind, part in self._parts(key, given):
+                    if not columns.is_column(part):
+                        words[place] = values.word(part, kind)
+                    elif (column := columns.checked(part, kind)).shape:
+                        arrays[place] = column
+                    else:
+                        words[place] = values.word(to_numpy(column.array), kind)
+        return words, arrays
+
+    def _waves(
+        self, streams: Mapping[Hashable, Any], steps: int, inputs: Mapping, feed: Mapping
+    ) -> dict[int, Column]:
+        waves = {}
+        for key, given in _mapping(streams, "streams").items():
+            with _about_input(key, "Stream"):
+                if key in inputs or key in feed:
+                    other = "feed" if key in feed else "inputs"
+                    raise GraphError(f"it is in `{other}` too, and a stream gives all its values")
+                for place, kind, part in self._parts(key, given):
+                    waves[place] = columns.stream(part, kind, steps)
+        return waves
 
     def _lower(self, more: Sequence[Hashable], timeout_s: float) -> TaskProgram:
         wanted = [*flat_keys(self._keys), *more]
-        return lowering.lower(self._tasks, wanted, self._inputs, timeout_s, self._functions)
+        return lowering.lower(self._tasks, wanted, self._inputs, timeout_s, self._frozen)
 
-    def _fed(self, feed: Mapping[Hashable, Hashable]) -> Engines:
-        flat_keys(list(_mapping(feed, "feed").values()))
-        if (name := frozenset(feed.items())) not in self._feeds:
+    def _fed(self, feed: Mapping[Hashable, Hashable], streamed: tuple[int, ...]) -> Engines:
+        flat_keys(list(feed.values()))
+        if (name := (frozenset(feed.items()), streamed)) not in self._feeds:
             program = self.engines.program
             if not all(source in program.values for source in feed.values()):
                 program = self._lower(list(feed.values()), program.timeout_s)
             if len(self._feeds) >= _MAX_FEEDS:
                 self._feeds.clear()
-            wiring = self._wiring(program, feed)
+            wiring = self._wiring(program, feed, streamed)
             self._feeds[name] = Engines(program, wiring, self.engines.asked, self.engines.device)
         return self._feeds[name]
 
-    def _wiring(self, program: TaskProgram, feed: Mapping[Hashable, Hashable]) -> Wiring:
+    def _wiring(
+        self, program: TaskProgram, feed: Mapping[Hashable, Hashable], streamed: tuple[int, ...]
+    ) -> Wiring:
         feeds = np.arange(program.first_input, program.first_result, dtype="i4")
         for key, source in feed.items():
             with _about_input(key):
                 for place, kind, slot in self._parts(key, program.values[source]):
+                    if any(type(each) is ArraySlots for each in values.leaves(slot)):
+                        raise GraphError(f"{brief(source)} would feed it an array")
                     if (given := program.form(slot)) != kind:
                         raise GraphError(
                             f"it is of type {kind}, and {brief(source)} would feed it "
                             f"{'a tuple' if values.is_nested(given) else f'type {given}'}"
                         )
                     feeds[place] = program.renumbered[slot]
-        return Wiring(program.slots(_looked_up(self._keys, program)), feeds)
+        return Wiring(
+            program.slots(_looked_up(self._keys, program)), feeds, np.array(streamed, "i4")
+        )
 
     def _parts(self, key: Hashable, given: Any) -> Iterator[tuple[int, str, Any]]:
         if key not in self._places:
@@ -154,6 +219,19 @@ class FunctionPlan(Plan):
         return words
 
 
+def _kept_steps(steps: Any, keep: Any) -> tuple[int, int]:
+    """The number of steps, and of those that are returned."""
+    if not hasattr(steps, "__index__") or operator.index(steps) < 0:
+        raise GraphError(f"The number of steps must be an int, 0 or more, not {brief(steps)}.")
+    if (steps := operator.index(steps)) > _MAX_STEPS:
+        raise GraphError(f"{steps:,} steps are too many: the limit is {_MAX_STEPS:,}.")
+    if not isinstance(keep, str) or keep not in ("all", "last"):
+        raise GraphError(f'`keep` is "all" or "last", not {brief(keep)}.')
+    if keep == "last" and not steps:
+        raise GraphError('keep="last" needs at least one step.')
+    return steps, 1 if keep == "last" else steps
+
+
 def _looked_up(keys: Any, program: TaskProgram) -> Any:
     if isinstance(keys, list):
         return [_looked_up(each, program) for each in keys]
@@ -169,11 +247,11 @@ def _mapping(given: Any, what: str) -> Mapping[Hashable, Any]:
 
 
 @contextmanager
-def _about_input(key: Hashable) -> Iterator[None]:
+def _about_input(key: Hashable, role: str = "Input") -> Iterator[None]:
     try:
         yield
     except (GraphError, LaunchError) as error:
-        raise GraphError(f"Input {brief(key)}: {error.message.removesuffix('.')}.") from None
+        raise GraphError(f"{role} {brief(key)}: {error.message.removesuffix('.')}.") from None
 
 
 def _device(engine: str) -> Device:

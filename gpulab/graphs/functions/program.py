@@ -1,7 +1,7 @@
 """A graph of functions as tables, which every engine runs."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,23 @@ import numpy as np
 
 from gpulab.errors import GraphError, Location
 from gpulab.graphs import runs
-from gpulab.graphs.dag import Dag
+from gpulab.graphs.dag import Dag, brief
+from gpulab.graphs.functions.arrays import Fetch
 from gpulab.graphs.functions.ops import TaskOp
 from gpulab.graphs.functions.values import Decoder, leaves, mapped
 
 # Why a run ended early. tasks.cu has the same numbers.
 RAISED, STALLED, INTERRUPTED, STARVED, OVERFLOWED = 1, 2, 3, 4, 5
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayMemory:
+    """What the arrays that tasks take need. An engine adds addresses to these constants' slots."""
+
+    pool: np.ndarray  # the words of all constant arrays
+    pool_slots: np.ndarray  # each holds an offset into them, in bytes
+    list_words: int  # the room that each copy of the graph needs for its long lists
+    list_slot: int  # for that room's address, or 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +42,7 @@ class TaskProgram:
     writes: np.ndarray  # each task's first slot; one more entry ends the last task's
     constants: np.ndarray  # words
     defaults: np.ndarray  # the inputs' words, as the graph gives them
+    memory: ArrayMemory
     timeout_s: float
     # Values hold slots as they were numbered while the graph was read.
     values: Mapping[Hashable, Any]
@@ -66,6 +78,13 @@ class TaskProgram:
         """A guess at each task's time on a CPU."""
         return np.array([op.work_ns for op in self.ops])[self.op_numbers]
 
+    def constants_at(self, pool: int, lists: int) -> np.ndarray:
+        """With the addresses that an engine has given to `memory`."""
+        constants = self.constants.copy()
+        constants[self.memory.pool_slots] += pool
+        constants[self.memory.list_slot] = lists if self.memory.list_slot else 0
+        return constants
+
     def slots(self, value: Any) -> np.ndarray:
         return self.renumbered[np.array(leaves(value), int)]
 
@@ -79,7 +98,7 @@ class TaskProgram:
         op = self.op(task)
         return Decoder(op.result).scalars(np.ascontiguousarray(words[: len(op.writes)]))
 
-    def failure(self, cause: int, task: int, arguments: np.ndarray) -> GraphError:
+    def failure(self, cause: int, task: int, arguments: np.ndarray, fetch: Fetch) -> GraphError:
         """`arguments` holds the words that the task was given."""
         if cause == STALLED:
             return runs.stalled(self.dag, task, self.timeout_s)
@@ -90,8 +109,11 @@ class TaskProgram:
         # Compiled code reports only that it raised. Python, given the same numbers, says what.
         op = self.op(task)
         words = np.ascontiguousarray(arguments[: len(op.reads)])
-        args, keywords = op.split(Decoder(op.reads).scalars(words))
-        head = f"The run ended at {self.dag.describe(task)}, which was given {(*args, *keywords.values())}"
+        scalars = Decoder(op.reads).scalars(words)
+        args, keywords = op.split(scalars, lambda kind, own: kind.python_value(own, fetch))
+        given = (*args, *keywords.values())
+        shown = " ".join(brief(given).split()) if op.arrays else given
+        head = f"The run ended at {self.dag.describe(task)}, which was given {shown}"
         try:
             getattr(op.function, "interpreted", op.function)(*args, **keywords)
         except Exception as error:
@@ -108,7 +130,22 @@ class TaskProgram:
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """What a run reads out after each step: its outputs' slots, and the next value of each input."""
+    """What a run reads out after each step: its outputs' slots, and the next value of each input.
+
+    `streamed` has the places of the inputs that take their values from streams instead.
+    """
 
     outputs: np.ndarray
     feeds: np.ndarray
+    streamed: np.ndarray = field(default_factory=lambda: np.zeros(0, "i4"))
+
+    def sources(self, homes: np.ndarray | None = None) -> np.ndarray:
+        """For each input, where its feed lives, or `~n` if it takes stream `n`."""
+        found = self.feeds.copy() if homes is None else homes[self.feeds]
+        found[self.streamed] = ~np.arange(len(self.streamed))
+        return found
+
+    def moves(self, first_input: int) -> np.ndarray:
+        """A row for each input that something else feeds: its slot, and that one's."""
+        pairs = np.column_stack([np.arange(len(self.feeds)) + first_input, self.feeds])
+        return pairs[pairs[:, 0] != pairs[:, 1]]

@@ -1,36 +1,28 @@
-"""The cpu engine for graphs of functions: one thread, in code compiled by Numba."""
+"""The cpu engine for graphs of functions: compiled code, on all cores if its tasks are long."""
 
-import ctypes
-import threading
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
 
-from gpulab.errors import Error
 from gpulab.graphs import runs
-from gpulab.graphs.functions import costs, guards
-from gpulab.graphs.functions.engines import cpu_loops
-from gpulab.graphs.functions.engines.cpu_loops import CALLS, FAILED_LANE, FAILED_TASK, STOP
-from gpulab.graphs.functions.program import INTERRUPTED, RAISED, STALLED, TaskProgram, Wiring
-from gpulab.graphs.trace import Trace, from_clock
+from gpulab.graphs.functions import costs
+from gpulab.graphs.functions.engines import batching, cpu_loops
+from gpulab.graphs.functions.engines.cpu_runs import LaneValues, ProgramRun, ThreadSeat
+from gpulab.graphs.functions.program import TaskProgram, Wiring
+from gpulab.runtime.transfer import to_numpy
 
 _MAX_LANES = 256
 _CACHED_WORDS = 2**15
 _LONG_NS = 50e6  # a run that may take longer gets a thread, so that an interrupt can stop it
-
-_this_thread = threading.local()
-
-
-@ctypes.CFUNCTYPE(ctypes.c_int)
-def _stopped() -> bool:
-    run = getattr(_this_thread, "run", None)
-    return run is not None and run.overdue()
-
-
-binding.add_symbol(guards.WATCHDOG, ctypes.cast(_stopped, ctypes.c_void_p).value)
+_SHARED_BATCH_NS = 1500  # batches that are shorter on average gain nothing from other threads
+_SHARED_RUN_NS = 500e3  # and nor does a run that is shorter than this
+_SHARED_SWEEP_NS = 5e6  # by the estimate, which is high for many lanes
+_PORTIONS = 16  # for each thread of a sweep, so that they end together
+_NO_STREAMS, _NO_STAMPS = np.zeros((0, 0), "i8"), np.zeros((3, 0), "i8")
 
 
 class CpuEngine:
@@ -38,112 +30,130 @@ class CpuEngine:
 
     def __init__(self, program: TaskProgram, wiring: Wiring) -> None:
         self.program, self.wiring = program, wiring
-        numbers = program.op_numbers
         # The watchdog times batches, so a task with a loop is a batch of its own.
-        loops = np.array([op.loops for op in program.ops], bool)[numbers]
-        firsts = np.flatnonzero((np.diff(numbers, prepend=-1) != 0) | loops)
-        addresses = np.array([op.cpu_loop.address for op in program.ops], "i8")
-        counts = np.diff(firsts, append=len(numbers))
-        batches = np.column_stack([addresses[numbers[firsts]], firsts, counts])
-        self._tables = batches, program.reads, program.writes
-        self._step_ns = costs.cpu_ns(program)
-        self._values = self._room(1)
+        loops = np.array([op.loops for op in program.ops], bool)[program.op_numbers]
+        self._tables = batching.table(program, loops), program.reads, program.writes
+        self._sources = wiring.sources()
+        self._estimate_ns = costs.cpu_ns(program)
+        self._room = LaneValues(program, 1)
+        self._long = np.array([op.may_be_long for op in program.ops], bool)[program.op_numbers]
+        self._width = min(int(np.count_nonzero(self._long)), program.dag.width)
+        self._measured_ns = math.inf  # all tasks' time in a step of the last run
 
-    def _room(self, lanes: int) -> np.ndarray:
-        values = np.zeros((self.program.slot_count, lanes), "i8")
-        values[: self.program.first_input] = self.program.constants[:, None]
-        return values
-
-    def _run(self, values: np.ndarray, inputs: np.ndarray) -> "_ProgramRun":
-        values[self.program.first_input : self.program.first_result] = inputs[:, None]
-        return _ProgramRun(self.program, values)
+    @cached_property
+    def _graph(self) -> batching.BatchGraph:
+        return batching.BatchGraph.of(self.program, self._long)
 
     def _is_long(self, steps: int) -> bool:
-        return self.program.loops or steps * self._step_ns > _LONG_NS
+        return self.program.loops or steps * self._estimate_ns > _LONG_NS
 
-    def iterate(self, inputs: np.ndarray, steps: int) -> np.ndarray:
-        """A row of the outputs' words for each step."""
-        run, wiring = self._run(self._values, inputs), self.wiring
-        history = np.empty((steps, len(wiring.outputs)), "i8")
-        given = *self._tables, run.values, run.control, wiring.outputs, wiring.feeds
-        run.complete(
-            cpu_loops.iterate, (*given, np.empty_like(inputs), history), self._is_long(steps)
-        )
+    def _threads(self, steps: int) -> int:
+        """Only a run can tell how long a loop is, so the first is shared, and each is timed."""
+        if self._width < 2 or self._measured_ns * steps < _SHARED_RUN_NS:
+            return 1
+        if self._measured_ns < _SHARED_BATCH_NS * len(self._graph.batches):
+            return 1
+        return min(runs.cores(), self._width)
+
+    def iterate(
+        self, inputs: np.ndarray, steps: int, kept: int, waves: Sequence[Any] = ()
+    ) -> np.ndarray:
+        """A row of the outputs' words for each of the last `kept` steps. `waves` are the streams'."""
+        history, streams = np.empty((kept, len(self.wiring.outputs)), "i8"), _NO_STREAMS
+        if not steps:
+            return history
+        if waves:
+            streams, inputs = np.stack([to_numpy(wave) for wave in waves]), inputs.copy()
+            inputs[self.wiring.streamed] = streams[:, 0]
+        room, begin = self._room.given(inputs), 0
+        given = self.wiring.outputs, self._sources, np.empty_like(inputs), streams, history, steps
+        while begin < steps and (threads := self._threads(steps - begin)) > 1:
+            end = steps if begin else 1  # the first step shows whether the others gain too
+            (run := self._shared(room, threads, given, begin, end, _NO_STAMPS)).complete(long=True)
+            self._measured_ns, begin = run.busy_ns / (end - begin), end
+        if begin < steps:
+
+            def work(seat: ThreadSeat) -> None:
+                began = time.perf_counter_ns()
+                cpu_loops.iterate(seat.control, *self._tables, room.values, *given, begin)
+                self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
+
+            ProgramRun(self.program, room, work).complete(long=self._is_long(steps))
         return history
 
+    def _shared(
+        self, room: LaneValues, threads: int, given: tuple, begin: int, end: int, stamps: np.ndarray
+    ) -> ProgramRun:
+        graph, state = self._graph, np.zeros(cpu_loops.STATE_WORDS, "i8")
+        state[cpu_loops.STEP] = begin
+        pending, queue = np.zeros((2, len(graph.batches)), "i8")
+        tables = graph.batches, self.program.reads, self.program.writes, room.values, *given, end
+        rest = graph.needs, graph.starts, graph.followers, pending, queue, state
+
+        def work(seat: ThreadSeat) -> None:
+            cpu_loops.share(seat.control, *tables, *rest, cpu_loops.SERVICES, stamps)
+
+        return ProgramRun(self.program, room, work, threads)
+
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        return self.iterate(inputs, 1)[0]
+        return self.iterate(inputs, 1, 1)[0]
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
-        run = self._traced = self._run(self._room(1), inputs)
-        run.stamps = np.zeros((3, len(self.program.dag)), "i8")
-        given = *self._tables, run.values, run.control, cpu_loops.CLOCK_ADDRESS, run.stamps
-        run.start(cpu_loops.trace, given)
+        room = self._traced = LaneValues(self.program, 1).given(inputs)
+        stamps = np.zeros((3, len(self.program.dag)), "i8")
+
+        def work(seat: ThreadSeat) -> None:
+            cpu_loops.trace(
+                seat.control, *self._tables, room.values, cpu_loops.CLOCK_ADDRESS, stamps
+            )
+
+        if (threads := self._threads(1)) > 1:
+            unkept = np.empty_like(inputs), _NO_STREAMS, np.empty((0, 0), "i8"), 1
+            run = self._shared(
+                room, threads, (self.wiring.outputs, self._sources, *unkept), 0, 1, stamps
+            )
+        else:
+            run = ProgramRun(self.program, room, work)
+        run.stamps = stamps
+        run.start()
         return run
 
     def traced_outputs(self) -> np.ndarray:
         return self._traced.values[self.wiring.outputs, 0]
 
-    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], results: np.ndarray) -> None:
-        """`columns` holds the words of the inputs that vary. `results` gets a row for each output."""
-        program, outputs, size = self.program, self.wiring.outputs, results.shape[1]
-        lanes = min(_CACHED_WORDS // program.slot_count, _MAX_LANES, size)
-        run = self._run(self._room(1 if program.loops else max(lanes, 1)), inputs)
-        varying = program.first_input + np.array(list(columns), "i4")
-        rows = list(columns.values())
-        table = rows[0][None] if len(rows) == 1 else np.stack(rows)
-        given = *self._tables, run.values, run.control, outputs, varying, table, results
-        run.complete(cpu_loops.sweep, given, self._is_long(size))
+    def sweep(
+        self, inputs: np.ndarray, columns: Mapping[int, Any], results: np.ndarray, steps: int
+    ) -> None:
+        """`columns` holds the words of the inputs that vary, and `results` is by output, then by
+        kept step, then by element.
+        """
+        program, size, first = self.program, results.shape[2], self.program.first_input
+        shared = self._long.any() or size * steps * self._estimate_ns > _SHARED_SWEEP_NS
+        threads = min(runs.cores(), size) if shared else 1
+        lanes = _CACHED_WORDS // (program.slot_count + program.memory.list_words)
+        lanes = 1 if program.loops else max(min(lanes, _MAX_LANES, size // threads), 1)
+        portion = lanes * max(size // (lanes * threads * _PORTIONS), 1)
+        moves, state = self.wiring.moves(first), np.zeros(cpu_loops.STATE_WORDS, "i8")
+        # An input that is fed must start over for each element, also if it has no array.
+        every = {place: inputs[place : place + 1] for place in (moves[:, 0] - first).tolist()}
+        rows = [
+            (first + place, each.ctypes.data, each.shape[-1] * (each.ndim - 1), each.shape[-1] > 1)
+            for place, each in (every | dict(columns)).items()
+        ]
+        table = np.array(rows, "i8")
 
+        def work(seat: ThreadSeat) -> None:
+            if seat.control[cpu_loops.THREAD]:
+                seat.room = LaneValues(program, lanes).given(inputs)
+            given = (
+                seat.room.values,
+                self.wiring.outputs,
+                moves,
+                np.empty((len(moves), lanes), "i8"),
+            )
+            cpu_loops.sweep(
+                seat.control, *self._tables, *given, table, results, steps, state, portion
+            )
 
-class _ProgramRun(runs.CpuRun):
-    _stack: guards.CpuStack | None = None
-
-    def __init__(self, program: TaskProgram, values: np.ndarray) -> None:
-        self.program, self.values = program, values
-        self.control = np.array([0, 0, -1, 0], "i8")
-        self._watched = -1, 0.0  # the batch that the watchdog last saw, and since when
-
-    def start(self, loop: Callable[..., None], arguments: tuple) -> None:
-        def work() -> None:
-            _this_thread.run, self._stack = self, guards.CpuStack()
-            loop(*arguments)
-
-        self.begin(work)
-
-    def complete(self, loop: Callable[..., None], arguments: tuple, long: bool) -> None:
-        if long:
-            self.start(loop, arguments)
-            runs.finish(self)
-            return
-        loop(*arguments)
-        if failure := self.failure():
-            raise failure[1]
-
-    def overdue(self) -> bool:
-        now = time.monotonic()
-        if self._watched[0] != self.control[CALLS]:
-            self._watched = int(self.control[CALLS]), now
-        elif now - self._watched[1] > self.program.timeout_s:
-            self.control[STOP] = STALLED
-        return bool(self.control[STOP])
-
-    def stop(self) -> None:
-        self.control[STOP] = INTERRUPTED
-
-    def failure(self) -> tuple[int, Error] | None:
-        if (task := int(self.control[FAILED_TASK])) < 0:
-            return None
-        if self._stack and self._stack.overflowed and not self.control[STOP]:
-            cure = "write it as a loop"
-            return task, runs.overflowed(self.program.dag, task, guards.CPU_STACK_BYTES, cure)
-        arguments = self.values[self.program.reads[task], self.control[FAILED_LANE]]
-        return task, self.program.failure(self.control[STOP] or RAISED, task, arguments)
-
-    def trace(self) -> Trace:
-        program, words = self.program, self.values[:, 0]
-
-        def value_of(task: int) -> Any:
-            return program.result(task, words[program.writes[task] :])
-
-        return Trace(program.dag, "cpu", "cpu", "thread", 1, *from_clock(self.stamps), value_of)
+        run = ProgramRun(program, LaneValues(program, lanes).given(inputs), work, threads)
+        run.complete(long=self._is_long(size * steps))

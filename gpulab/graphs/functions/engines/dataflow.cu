@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
     for (word step = 0; step < job.steps; ++step) {
         const unsigned epoch = job.epoch + step;
         for (int n = thread; n < job.input_count; n += 32 * warps)
-            publish(job.values, job.constant_count + n, (step ? job.carried : job.given)[n], epoch);
+            publish(job.values, job.constant_count + n, step ? job.carried[n] : first_input(job, n), epoch);
         bool alive = true;
         Record record = first;
         for (int round = warp; alive && round < rounds; round += warps) {
@@ -98,7 +98,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
 #pragma unroll
             for (int n = 0; n < ARGUMENTS; ++n) slots[n] = record.argument(n);
             alive = __all_sync(~0u, gather<ARGUMENTS>(job, slots, in, epoch, position) && !ended);
+            // A long list is plain memory: its address, in a cell, says that it has been written.
+            if (LISTS) __threadfence();
             alive = alive && perform(job, record.op(), position, in, out);
+            if (LISTS) __threadfence();
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)
                 if (alive && record.result(n)) publish(job.values, record.result(n), out[n], epoch);
@@ -109,13 +112,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             for (int n = thread; alive && n < count; n += 32 * warps) {
                 const unsigned slot = slots[n];
                 word value;
-                alive = gather<1>(job, &slot, &value, epoch, job.rounds * LANES);
+                if (int(slot) < 0) value = streamed(job, int(slot), step + 1);
+                else alive = gather<1>(job, &slot, &value, epoch, job.rounds * LANES);
                 target[n] = value;
             }
         };
         const bool last = step + 1 == job.steps;
         if (!last) copy(job.feeds, job.carried, job.input_count);
-        copy(job.outputs, job.history + step * job.output_count, job.output_count);
+        if (const word row = step - job.first_kept; row >= 0)
+            copy(job.outputs, job.history + row * job.output_count, job.output_count);
         if (last || !all_blocks_arrive(job, step, alive)) return;
     }
 }

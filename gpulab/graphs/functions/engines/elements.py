@@ -1,4 +1,4 @@
-"""`plan.map` on a GPU: one kernel in which each thread runs the whole graph."""
+"""`plan.map` and simulations on a GPU: one kernel in which each thread runs the whole graph."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,23 +27,40 @@ def _is_inline(program: TaskProgram) -> bool:
     return len(program.defaults) <= _MAX_INLINE_INPUTS
 
 
-def build(program: TaskProgram, wiring: Wiring, arch: str) -> images.Image:
-    fused = is_fused(program, wiring)
-    macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0}
-    macros["STOPPABLE"] = program.may_fail or not fused
+def build(
+    program: TaskProgram, wiring: Wiring, arch: str, *, stepped: bool = False
+) -> images.Image:
+    fused, memory = is_fused(program, wiring), program.memory
+    macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0, "STEPPED": stepped}
+    macros |= {"LIST_WORDS": memory.list_words, "LIST_SLOT": memory.list_slot}
+    macros["STOPPABLE"] = program.may_fail or stepped or not fused
     macros["INLINE_WORDS"] = 2 * len(program.defaults) * _is_inline(program)
-    code = [" \\\n".join(["#define FUSED", *_statements(program, wiring)])] if fused else []
+    code = []
+    if fused:
+        code.append(" \\\n".join(["#define FUSED_START", *_start(program, wiring)]))
+        code.append(" \\\n".join(["#define FUSED_STEP", *_step(program, wiring)]))
     return tables.build(program, arch, linking.packaged(__package__, "elements.cu"), macros, code)
 
 
-def _statements(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
+def _start(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
+    for n, source in enumerate(wiring.sources().tolist()):
+        if source >= 0:
+            yield f"word v{program.first_input + n} = element.input({n});"
+
+
+def _step(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
+    memory, first = program.memory, program.first_input
+    addresses = {slot: f"word(job.pool) + {program.constants[slot]}" for slot in memory.pool_slots}
+    if memory.list_slot:
+        addresses[memory.list_slot] = "element.lists()"
+
     def value(slot: int) -> str:
-        if slot < program.first_input:
-            return f"word({int(program.constants[slot]) % 2**64:#x}ull)"
+        if slot < first:
+            return addresses.get(slot) or f"word({int(program.constants[slot]) % 2**64:#x}ull)"
         return f"v{slot}"
 
-    for n in range(len(program.defaults)):
-        yield f"const word v{program.first_input + n} = input(job, inputs, {n}, element);"
+    for n in wiring.streamed.tolist():
+        yield f"const word v{first + n} = element.stream({n}, step);"
     for task, slots in enumerate(program.reads.tolist()):
         yield f"word in{task}[ARGUMENTS] = {{{', '.join(map(value, slots))}}}, out{task}[RESULTS];"
         op = program.op_numbers[task] + 1
@@ -51,50 +68,69 @@ def _statements(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
         for n, slot in enumerate(range(*program.writes[task : task + 2])):
             yield f"const word v{slot} = out{task}[{n}];"
     for n, slot in enumerate(wiring.outputs.tolist()):
-        yield f"job.history[{n} * job.steps + element] = {value(slot)};"
+        yield f"if (step >= element.first_kept()) element.output({n}, step, {value(slot)});"
+    # An input may feed another, so all are read before any is written.
+    moves = wiring.moves(first).tolist()
+    yield from (f"const word next{target} = {value(source)};" for target, source in moves)
+    yield from (f"v{target} = next{target};" for target, _ in moves)
 
 
 class ElementsEngine:
-    def __init__(self, program: TaskProgram, wiring: Wiring, gpu: Gpu) -> None:
+    """A `stepped` one runs simulations, and any other runs `plan.map`."""
+
+    def __init__(self, program: TaskProgram, wiring: Wiring, gpu: Gpu, *, stepped: bool) -> None:
         self.program, self.wiring, self.gpu = program, wiring, gpu
-        self._fused = is_fused(program, wiring)
+        fused = is_fused(program, wiring)
+        self._waits = program.may_fail or stepped or not fused
         self._given = np.zeros((len(program.defaults), 2), "i8")
-        image = loading.loaded(build(program, wiring, gpu.arch).cubin, gpu.index)
+        image = loading.loaded(build(program, wiring, gpu.arch, stepped=stepped).cubin, gpu.index)
         with setting_up(gpu.index):
-            table = tables.arrange(program, 1, wiring.outputs)
+            kept = None if fused else np.concatenate([wiring.outputs, wiring.feeds])
+            table = tables.arrange(program, 1, kept)
             self._job = GpuJob(table, wiring, gpu, narrow=False)
             formats = JOB_FORMAT, f"{self._given.nbytes * _is_inline(program)}s"
             self._kernel = Function(
                 image.function("run", gpu.index), formats, (_THREADS,), owner=image
             )
             self._blocks = 4 * resident_blocks(self._kernel.handle, _THREADS) * gpu.sms
-        self._scratch_words = 0 if self._fused else table.home_count - program.first_input
-        if self._scratch_words:
-            room = _MAX_SCRATCH_WORDS // (self._scratch_words * _THREADS)
+        # The words that each thread needs, by the field that points at them.
+        self._scratch = {
+            "values": 0 if fused else table.home_count - program.first_input,
+            "carried": len(program.defaults) * (stepped and not fused),
+            "lists": program.memory.list_words,
+        }
+        if words := sum(self._scratch.values()):
+            room = _MAX_SCRATCH_WORDS // (words * _THREADS)
             self._blocks = max(min(self._blocks // 4, room), 1)
 
-    def map(self, inputs: np.ndarray, columns: Mapping[int, Any], results: Any) -> None:
+    def sweep(
+        self, inputs: np.ndarray, columns: Mapping[int, Any], results: Any, steps: int
+    ) -> None:
         """On CuPy's current stream. `columns` holds the words of the inputs that vary, and
-        `results` gets a row for each output.
+        `results` is by output, then by kept step, then by element.
         """
-        cupy, job, size = self.gpu.xp, self._job, results.shape[1]
+        cupy, job, (_, kept, size) = self.gpu.xp, self._job, results.shape
         stream = cupy.cuda.get_current_stream().ptr
         self._given[:, 0], self._given[:, 1] = 0, inputs
         for place, column in columns.items():
-            self._given[place, 0] = column.data.ptr
+            self._given[place] = column.data.ptr, column.shape[-1] > 1
         given = 0 if _is_inline(self.program) else uploaded(self._given, stream)
         blocks = min(-(-size // _THREADS), self._blocks)
-        scratch = self._scratch_words and cupy.empty(self._scratch_words * blocks * _THREADS, "i8")
-        job.set(given=given, history=results, steps=size, values=scratch)
+        scratch = {
+            name: words and cupy.empty(words * blocks * _THREADS, "i8")
+            for name, words in self._scratch.items()
+        }
+        job.set(given=given, history=results, elements=size, **scratch)
+        job.set(steps=steps, first_kept=steps - kept)
         try:
             if self.program.recursive:
                 job.make_stack(self._kernel)
             job.launch(self._kernel, blocks, self._given.tobytes())
             lifetimes.keep(stream, self)
-            if (self.program.may_fail or not self._fused) and not streams.is_capturing(stream):
+            if self._waits and not streams.is_capturing(stream):
                 job.complete(stream, long=True)
         finally:
-            job.set(given=0, history=0, values=0)
+            job.set(given=0, history=0, **dict.fromkeys(scratch, 0))
             if job.report[0]:  # now, since a captured graph may be the next to run the kernel
                 job.clear()
                 streams.finish(stream)

@@ -19,8 +19,8 @@ from gpulab.graphs.trace import Trace, from_clock
 # As `Job` in tasks.cu. Each is 64 bits.
 JOB_FIELDS = (
     "records", "rounds", "constants", "constant_count", "given", "input_count", "feeds", "carried",
-    "outputs", "output_count", "history", "steps", "values", "epoch", "stamps", "control", "report",
-    "timeout_ns", "patience_ns", "stack_bytes",
+    "outputs", "output_count", "history", "steps", "first_kept", "streams", "elements", "lists",
+    "pool", "values", "epoch", "stamps", "control", "report", "timeout_ns", "patience_ns", "stack_bytes",
 )  # fmt: skip
 _PLACES = {name: place for place, name in enumerate(JOB_FIELDS)}
 JOB_FORMAT = f"{8 * len(JOB_FIELDS)}s"
@@ -41,13 +41,17 @@ class GpuJob:
         timeout_ns = program.timeout_s * 1e9
         # A task may rightly wait for all the tasks before it.
         patience_ns = 10e9 + table.rounds * (timeout_ns if program.loops else 1e4)
+        pool, lists = cupy.asarray(program.memory.pool), cupy.zeros(program.memory.list_words, "i8")
+        self.constants = program.constants_at(pool.data.ptr, lists.data.ptr)
         self.set(
+            pool=pool,
+            lists=lists,
             records=cupy.asarray(table.records(narrow=narrow)),
             rounds=table.rounds,
-            constants=cupy.asarray(program.constants),
+            constants=cupy.asarray(self.constants),
             constant_count=program.first_input,
             input_count=len(program.defaults),
-            feeds=cupy.asarray(table.homes[wiring.feeds]),
+            feeds=cupy.asarray(wiring.sources(table.homes)),
             carried=cupy.empty(len(program.defaults), "i8"),
             outputs=cupy.asarray(table.homes[wiring.outputs]),
             output_count=len(wiring.outputs),
@@ -71,6 +75,13 @@ class GpuJob:
         """Before a launch of recursive tasks: says how much of the stack their calls may take."""
         margin = functions.attribute_of(kernel.handle, "LOCAL_SIZE_BYTES") + _CALLEES_BYTES
         self.set(stack_bytes=max(functions.stack_bytes(_RECURSION_BYTES + margin) - margin, 0))
+
+    def fetch(self, address: int, size: int) -> bytes:
+        """From a constant array or a long list."""
+        pool = self.fields["pool"]
+        words = pool if 0 <= address - pool.data.ptr < pool.nbytes else self.fields["lists"]
+        first = (address - words.data.ptr) // 8
+        return peek(words[first : first - (-size // 8)], self.gpu.index).tobytes()[:size]
 
     def clear(self) -> None:
         """Forgets why the last run ended."""
@@ -123,7 +134,9 @@ class JobRun(runs.Run):
             size = self._job.fields["stack_bytes"]
             cure = "use the cpu engine, or raise the stack with CuPy's deviceSetLimit"
             return task, runs.overflowed(self._job.table.program.dag, task, size, cure)
-        return task, self._job.table.program.failure(cause, task, self._job.report[2:])
+        return task, self._job.table.program.failure(
+            cause, task, self._job.report[2:], self._job.fetch
+        )
 
     def trace(self) -> Trace:
         table, gpu = self._job.table, self._job.gpu

@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
     word* values = job.values;
 #endif
     word* inputs = values + job.constant_count;
-    for (int n = lane; n < job.input_count; n += LANES) inputs[n] = job.given[n];
+    for (int n = lane; n < job.input_count; n += LANES) inputs[n] = first_input(job, n);
     barrier();
     Record record = records.oldest();
     bool leaving = false;
@@ -83,13 +83,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             else if ((leaving = anyone(leaving))) break;
         }
         if (MAY_FAIL && leaving) break;
-        for (int n = lane; n < job.output_count; n += LANES)
-            job.history[step * job.output_count + n] = values[job.outputs[n]];
+        if (const word row = step - job.first_kept; row >= 0)
+            for (int n = lane; n < job.output_count; n += LANES)
+                job.history[row * job.output_count + n] = values[job.outputs[n]];
         if (step + 1 == job.steps) break;
+        const auto fed = [&](int n) {
+            const int feed = job.feeds[n];
+            return feed < 0 ? streamed(job, feed, step + 1) : values[feed];
+        };
         // An input may feed another, so all are read before any is written.
-        const word own = lane < job.input_count ? values[job.feeds[lane]] : 0;
-        for (int n = lane + LANES; n < job.input_count; n += LANES)
-            job.carried[n] = values[job.feeds[n]];
+        const word own = lane < job.input_count ? fed(lane) : 0;
+        for (int n = lane + LANES; n < job.input_count; n += LANES) job.carried[n] = fed(n);
         if (anyone(step % 32 == 31 && lane == 0 && must_end(job.control))) break;
         if (lane < job.input_count) inputs[lane] = own;
         for (int n = lane + LANES; n < job.input_count; n += LANES) inputs[n] = job.carried[n];

@@ -1,5 +1,6 @@
 """The persistent engine: the graph is data in GPU memory, and one launch schedules all of it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class PersistentEngine:
             self._reset_values()
 
     def _reset_values(self) -> None:
-        schedule, constants = self.schedule, self.program.constants
+        schedule, constants = self.schedule, self._job.constants
         if schedule.in_one_block:
             values = self.gpu.xp.zeros(schedule.table.home_count, "i8")
         else:
@@ -134,11 +135,20 @@ class PersistentEngine:
             self._complete(self.launch(inputs, 1), 1)
         return self._outputs
 
-    def iterate(self, inputs: np.ndarray, steps: int) -> Any:
+    def iterate(self, inputs: np.ndarray, steps: int, kept: int, waves: Sequence[Any] = ()) -> Any:
+        """A row of the outputs' words for each of the last `kept` steps. `waves` are the streams'."""
+        cupy, job = self.gpu.xp, self._job
         with contexts.current(self.device):
-            history = self.gpu.xp.empty((steps, len(self._outputs)), "i8")
-            self._complete(self.launch(inputs, steps, history), steps)
-            self._job.set(history=0)
+            history = cupy.empty((kept, len(self._outputs)), "i8")
+            if not steps:
+                return history
+            rows = [self.gpu.asarray(wave) for wave in waves]
+            table = cupy.stack(rows) if len(rows) > 1 else rows[0] if rows else 0
+            try:
+                job.set(first_kept=steps - kept, streams=table)
+                self._complete(self.launch(inputs, steps, history), steps)
+            finally:
+                job.set(history=0, first_kept=0, streams=0)
         return history
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:

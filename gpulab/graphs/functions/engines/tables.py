@@ -1,11 +1,14 @@
 """A program as the records that tasks.cu reads, and the code that joins its ops to the kernels."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import numpy as np
 
-from gpulab.backends.cuda import images, linking
+from gpulab import cache
+from gpulab.backends.cuda import images, linking, toolchain
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines import placement
@@ -71,6 +74,31 @@ def arrange(program: TaskProgram, lanes: int, kept: np.ndarray | None) -> Table:
     return Table(program, lanes, max(int(rounds.sum()), 1), positions, homes)
 
 
+def _objects(program: TaskProgram, arch: str) -> list[bytes]:
+    """Each op's LTO-IR. They are cached together: Numba's names are unique only in one process."""
+
+    def key() -> str | None:
+        keys = [op.key for op in program.ops]
+        tools = version("numba-cuda"), cache.stamp(toolchain.library("nvvm"))
+        return cache.key("tasks", keys, arch, tools) if all(keys) else None
+
+    if (wanted := key()) and (stored := cache.load(wanted, private=True)):
+        return [bytes.fromhex(each) for each in json.loads(stored)]
+    objects = []
+    for number, op in enumerate(program.ops):
+        try:
+            objects.append(op.ltoir(f"op_{number}", arch))
+        except CompileError as error:
+            task = int(np.argmax(program.op_numbers == number))
+            raise GraphError(
+                f"The GPU can't compile {program.dag.describe(task)}: {error.message}",
+                error.location,
+            ) from None
+    if wanted:
+        cache.store(wanted, json.dumps([each.hex() for each in objects]).encode(), private=True)
+    return objects
+
+
 def build(
     program: TaskProgram, arch: str, kernel: str, macros: dict[str, int], extra: Sequence[str] = ()
 ) -> images.Image:
@@ -81,21 +109,15 @@ def build(
         "LOOPS": program.loops,
         "RECURSIVE": program.recursive,
         "MAY_FAIL": program.may_fail,
+        "LISTS": bool(program.memory.list_words),
         **macros,
     }
+    objects = _objects(program, arch)
     lines = [f"#define {name} {int(value)}" for name, value in macros.items()]
     lines.append(linking.packaged(__package__, "tasks.cu"))
-    cases, objects = [], []
+    cases = []
     for number, op in enumerate(program.ops):
         symbol = f"op_{number}"
-        try:
-            objects.append(op.ltoir(symbol, arch))
-        except CompileError as error:
-            task = int(np.argmax(program.op_numbers == number))
-            raise GraphError(
-                f"The GPU can't compile {program.dag.describe(task)}: {error.message}",
-                error.location,
-            ) from None
         types = "".join(f", {_C_TYPES[kind]}" for kind in op.reads)
         lines.append(f'extern "C" __device__ double {symbol}(double*, word*{types});')
         given = "".join(f", {_CASTS[kind].format(n)}" for n, kind in enumerate(op.reads))

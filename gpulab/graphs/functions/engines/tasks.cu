@@ -24,12 +24,17 @@ struct Job {
     word constant_count;
     const word* given;  // the inputs of the first step
     word input_count;
-    const int* feeds;
+    const int* feeds;  // for each input: the slot that feeds it, or ~n if it takes stream n
     word* carried;
     const int* outputs;
     word output_count;
     word* history;
     word steps;
+    word first_kept;  // the step whose outputs are the first in `history`
+    const word* streams;  // a row of `steps` words for each, or null
+    word elements;  // the copies of the graph, if each thread runs a whole one
+    word* lists;  // the room for long lists, for each thread if it runs a whole graph
+    const word* pool;  // the constant arrays
     word* values;
     word epoch;
     word* stamps;
@@ -75,6 +80,14 @@ __device__ __forceinline__ word now() {
 
 __device__ __forceinline__ bool must_end(Control* control) {
     return *(volatile unsigned*)&control->cause;
+}
+
+__device__ __forceinline__ word streamed(const Job& job, int feed, word step) {
+    return __ldg(job.streams + ~feed * job.steps + step);
+}
+
+__device__ __forceinline__ word first_input(const Job& job, int n) {
+    return job.streams && job.feeds[n] < 0 ? streamed(job, job.feeds[n], 0) : job.given[n];
 }
 
 #if LOOPS
