@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import cuda.tile as ct
 import numpy as np
 import report
 
@@ -101,7 +102,13 @@ def paths():
             1,
         ),
         ("the peak", last, "a loop of cupy.fuse", lookback_by_steps, 1),
-        ("the peak", last, "CUDA C++", lambda: by_hand(spots, noise, steps, DRIFT, SPREAD), None),
+        (
+            "the peak",
+            last,
+            "CUDA C++",
+            lambda: by_hand(spots, noise.ravel(), steps, DRIFT, SPREAD),
+            None,
+        ),
     ]:
         assert float(abs(ours() / theirs() - 1).max()) < 1e-12
         ours_ms, theirs_ms = gpu_ms(ours), gpu_ms(theirs)
@@ -186,8 +193,29 @@ def cores():
         report.figure(name, one / two, detail, at_least=target)
 
 
+@gl.kernel
+def softmax(x, out):
+    row = ct.load(x, (ct.bid(0), 0), (1, 1024))
+    powers = ct.exp(row - ct.max(row, axis=1, keepdims=True))
+    ct.store(out, (ct.bid(0), 0), powers / ct.sum(powers, axis=1, keepdims=True))
+
+
+def launches():
+    """Eight independent softmaxes on the CPU backend: launched in turn, over a plan's best run"""
+    for rows in (64, 512, 4096):
+        calls = [softmax[rows].bind(*np.ones((2, rows, 1024), "f4")) for _ in range(8)]
+        launch = lambda calls=calls: [call() for call in calls]
+        with gl.Graph.record() as graph:
+            launch()
+        plan = graph.compile()
+        theirs, ours = np.min([[seconds(launch), seconds(plan.run)] for _ in range(12)], axis=0)
+        plan.run(trace=True)
+        detail = f"{1e3 * theirs:.1f} against {1e3 * ours:.1f} ms; threads: {plan.trace.capacity}"
+        report.figure(f"{rows} rows", theirs / ours, detail)
+
+
 if __name__ == "__main__":
     report.main(
-        paths, waveform, compiling, cores,
-        needs_gpu=not {"compiling", "cores"}.issuperset(sys.argv[1:] or ["all"]),
+        paths, waveform, compiling, cores, launches,
+        needs_gpu=not {"compiling", "cores", "launches"}.issuperset(sys.argv[1:] or ["all"]),
     )  # fmt: skip

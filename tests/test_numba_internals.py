@@ -1,5 +1,6 @@
 """What gpulab assumes of Numba, numba-cuda and llvmlite, and that it leaves them and NumPy as they were."""
 
+import operator
 import re
 import subprocess
 import sys
@@ -161,6 +162,41 @@ def test_typed_calls_are_found_in_helpers_too():
         ("item", (numba.typeof(a),), (), __file__, line),
         (np.round, (types.float64, types.int64), ("decimals",), __file__, line - 1),
     ]
+
+
+def test_typed_operators_are_found_in_helpers_and_in_array_expressions():
+    helper = numba.njit(lambda n: -n)
+    outer = numba.njit(lambda a, n: (a * 2.0 + a, helper(n)))
+    outer(a := np.ones(1), 1)
+    found = {call.callee: call.kinds for call in internals.typed_operators(outer, set())}
+    assert found.keys() == {None, operator.neg}
+    assert numba.typeof(a) in found[None]
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_memory_is_reached_by_address_on_both_targets(gpu):
+    view, store = internals.array_at(internals.ListedArray(types.float64, 2)), internals.store_at
+
+    def corner(address):
+        store(address + 40, 7.5)
+        return view(address, (2, 3))[1:][0][2]
+
+    compiled = compile_for(gpu, corner, types.float64(types.int64))
+    memory = np.zeros(6)
+    assert "st." in compiled if gpu else compiled(memory.ctypes.data) == memory[5] == 7.5
+
+
+@pytest.mark.parametrize(
+    ("function", "portable", "allocates"),
+    [(lambda x: np.ones(int(x)).sum(), True, True), (lambda x: print((x,)) or x, False, False)],
+)
+def test_a_callee_is_copied_unless_it_needs_numbas_engine(function, portable, allocates):
+    dispatcher = numba.njit(**internals.NOT_FOR_PYTHON)(function)
+    compiled = internals.compiled_for(dispatcher, [types.float64])
+    assert internals.CompiledCallee(compiled).portable == portable
+    assert internals.may_allocate(dispatcher) == allocates
+    assert internals.has_symbols(["NRT_Free"])
+    assert not internals.has_symbols(["gpulab_has_no_such_symbol"])
 
 
 def test_what_an_intrinsic_reads_of_arrays():

@@ -39,12 +39,18 @@ def can_load(data: bytes) -> bool:
     return numba_internals.has_symbols(json.loads(data.partition(b"\n")[0]))
 
 
-def written(compiled: Any, reads: Sequence[str], writes: Sequence[str]) -> tuple[bytes, bool]:
-    """Code that calls a function of Numba's, and whether another process may use it."""
+def written(
+    compiled: Any, reads: Sequence[str], writes: Sequence[str], *, one_lane: bool
+) -> tuple[bytes, bool]:
+    """Code that calls a function of Numba's, and whether another process may use it.
+
+    That for `one_lane` compiles sooner, and has none of the checks before a vectorised loop.
+    """
     callee = numba_internals.CompiledCallee(compiled)
     function = ir.Function(callee.module, _FORM, _NAME)
     builder = ir.IRBuilder(function.append_basic_block())
     values, table, stride, first, count, lanes = function.args
+    lanes = _WORD(1) if one_lane else lanes
     row = lambda slot: builder.gep(values, [builder.mul(slot, lanes)])
     with _counting(builder, count) as task:
         slots = builder.gep(table, [builder.mul(task, stride)])
@@ -60,8 +66,8 @@ def written(compiled: Any, reads: Sequence[str], writes: Sequence[str]) -> tuple
                 builder.ret(builder.add(builder.mul(task, lanes), lane))
             for target, (kind, result), wanted in zip(targets, results, writes, strict=True):
                 wide = types.float64 if wanted == FLOAT else types.int64
-                word = builder.bitcast(callee.context.cast(builder, result, kind, wide), _WORD)
-                builder.store(word, builder.gep(target, [lane]))
+                number = callee.context.cast(builder, result, kind, wide)
+                builder.store(builder.bitcast(number, _WORD), builder.gep(target, [lane]))
     builder.ret(_WORD(-1))
     code, symbols = callee.object_code(_NAME)
     return json.dumps(symbols).encode() + b"\n" + code, callee.portable

@@ -30,6 +30,8 @@ MAX_ARGUMENT_WORDS = 32
 MAX_RESULT_WORDS = 16
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+# Of gpulab's own part in a task's code.
+_SOURCES = [numba_cache.sources(Path(each.__file__).parent) for each in (identities, rewriting)]
 _GENERATED = "<gpulab task>"
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
 _FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
@@ -91,7 +93,7 @@ class TaskOp:
         self._call = self._wrapped()
         self._task = rewriting.Task(_codes(self._call))
         self._key = self._identify()
-        facts, self._cpu_code = self._from_cache() or self._compile()
+        facts, self._cpu_code = self._for_cpu(one_lane=True)
         self.result = _nested_tuples(facts["result"])
         self.writes: list[str] = leaves(self.result)
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
@@ -109,21 +111,26 @@ class TaskOp:
     def _identify(self) -> str | None:
         """All that its code depends on, if that is known."""
         own = identities.identity(self.function)
-        return own and cache.key("task", own, self.arguments, self.names, _sources())
+        return own and cache.key("task", own, self.arguments, self.names, _SOURCES)
 
     @property
     def key(self) -> str | None:
         """For the cache. There is none if it holds addresses, or if what it uses has changed."""
         return self._key if self._key and self._key == self._identify() else None
 
-    def _from_cache(self) -> tuple[dict[str, Any], bytes] | None:
-        if not (self._key and (stored := cache.load(self._key, private=True))):
-            return None
-        facts, _, code = stored.partition(b"\n")
-        return (json.loads(facts), code) if batch_code.can_load(code) else None
+    def _for_cpu(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
+        """What Numba finds out about it, and its code."""
+        entry = cache.key(self._key, one_lane)
+        if self._key and (stored := cache.load(entry, private=True)):
+            notes, _, code = stored.partition(b"\n")
+            if batch_code.can_load(code):
+                return json.loads(notes), code
+        facts, code = self._compile(one_lane=one_lane)
+        if self.key:
+            cache.store(entry, json.dumps(facts).encode() + b"\n" + code, private=True)
+        return facts, code
 
-    def _compile(self) -> tuple[dict[str, Any], bytes]:
-        """What Numba finds out about it, and its code for the CPU."""
+    def _compile(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
         kinds, dispatcher = [_NUMBA_TYPES[kind] for kind in self.reads], self._call.dispatcher
         with self._compiling(gpu=False):
             result = _form(self._call.return_type(kinds))
@@ -134,7 +141,7 @@ class TaskOp:
                 f"it returns {count} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
             )
         compiled = numba_internals.compiled_for(dispatcher, kinds)
-        code, portable = batch_code.written(compiled, self.reads, leaves(result))
+        code, portable = batch_code.written(compiled, self.reads, leaves(result), one_lane=one_lane)
         facts = {
             "result": result,
             "may_raise": numba_internals.may_raise(dispatcher),
@@ -142,8 +149,6 @@ class TaskOp:
         }
         if self._task.recursive or not portable:  # the guard of a recursion holds addresses too
             self._key = None
-        if key := self.key:
-            cache.store(key, json.dumps(facts).encode() + b"\n" + code, private=True)
         return facts, code
 
     def split(
@@ -233,7 +238,12 @@ class TaskOp:
 
     @cached_property
     def cpu_loop(self) -> batch_code.BatchCode:
+        """For one lane."""
         return batch_code.BatchCode(self._cpu_code)
+
+    @cached_property
+    def cpu_loop_of_lanes(self) -> batch_code.BatchCode:
+        return batch_code.BatchCode(self._for_cpu(one_lane=False)[1])
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
         """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
@@ -287,12 +297,6 @@ def joining(count: int) -> PythonCode:
     """Waits for the parts of a long list, and returns the first one's address."""
     names = ", ".join(f"a{number}" for number in range(count))
     return PythonCode(_defined(f"def join({names}): return a0", "join"))
-
-
-def _sources() -> list[str]:
-    """Of gpulab's own part in a task's code."""
-    package = Path(cache.__file__).parent
-    return [numba_cache.sources(package / part) for part in ("callbacks", "graphs/functions")]
 
 
 def _nested_tuples(form: Any) -> Any:

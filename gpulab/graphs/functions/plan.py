@@ -108,18 +108,11 @@ class FunctionPlan(Plan):
         feed = _mapping({} if feed is None else feed, "feed")
         words, arrays = self._starts(inputs)
         waves = self._waves({} if streams is None else streams, steps, inputs, feed)
-        aligned = columns.Columns(arrays | waves, device, "iterate")
-        if (count := kept * aligned.size * max(len(self._decoder.kinds), 1)) > MAX_HISTORY_WORDS:
-            cure = (
-                'Take fewer steps at a time, use keep="last"' if kept > 1 else "Run fewer at once"
-            )
-            raise GraphError(
-                f"{steps:,} steps would return {count:,} numbers, and the limit is "
-                f"{MAX_HISTORY_WORDS:,}. {cure}, or compile fewer keys."
-            )
+        aligned = columns.Columns(arrays | waves, device, "iterate") if arrays or waves else None
+        self._require_room(steps, kept, aligned.size if aligned else 1)
         with self._lock:
             engines = self._fed(feed, streamed := tuple(sorted(waves)))
-        if not (arrays or waves):
+        if aligned is None:
             with self._lock:
                 history = engines.choose(steps)[0].iterate(words, steps, kept)
             with device.current():
@@ -138,6 +131,16 @@ class FunctionPlan(Plan):
 
         found = aligned.mapped(self._decoder.kinds, fill, steps if keep == "all" else None)
         return values.filled(self._decoder.form, iter(found))
+
+    def _require_room(self, steps: int, kept: int, simulations: int) -> None:
+        if (count := kept * simulations * max(len(self._decoder.kinds), 1)) > MAX_HISTORY_WORDS:
+            cure = (
+                'Take fewer steps at a time, use keep="last"' if kept > 1 else "Run fewer at once"
+            )
+            raise GraphError(
+                f"{steps:,} steps would return {count:,} numbers, and the limit is "
+                f"{MAX_HISTORY_WORDS:,}. {cure}, or compile fewer keys."
+            )
 
     def _starts(self, inputs: Mapping[Hashable, Any]) -> tuple[np.ndarray, dict[int, Column]]:
         """The first step's words, and the inputs that have one for each simulation."""

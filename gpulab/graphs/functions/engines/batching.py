@@ -9,14 +9,17 @@ from gpulab.graphs.functions.program import TaskProgram
 _SMALL_BATCHES = 8  # for each task that may be long, about this many batches of the others
 
 
-def table(program: TaskProgram, alone: np.ndarray, size: int = 0) -> np.ndarray:
+def table(
+    program: TaskProgram, alone: np.ndarray, size: int = 0, *, lanes: bool = False
+) -> np.ndarray:
     """As `cpu_loops` reads it. A task that is `alone` shares no batch, and none is over `size`."""
     numbers = program.op_numbers
     cuts = (np.diff(numbers, prepend=-1) != 0) | alone
     if size:
         cuts[::size] = True
     firsts = np.flatnonzero(cuts)
-    addresses = np.array([op.cpu_loop.address for op in program.ops], "i8")
+    loops = (op.cpu_loop_of_lanes if lanes else op.cpu_loop for op in program.ops)
+    addresses = np.array([loop.address for loop in loops], "i8")
     return np.column_stack(
         [addresses[numbers[firsts]], firsts, np.diff(firsts, append=len(numbers))]
     )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
-from gpulab.graphs.functions.engines import batching, cpu_loops
+from gpulab.graphs.functions.engines import batching, cpu_loops, cpu_runs
 from gpulab.graphs.functions.engines.cpu_runs import LaneValues, ProgramRun, ThreadSeat
 from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.runtime.transfer import to_numpy
@@ -31,9 +31,10 @@ class CpuEngine:
     def __init__(self, program: TaskProgram, wiring: Wiring) -> None:
         self.program, self.wiring = program, wiring
         # The watchdog times batches, so a task with a loop is a batch of its own.
-        loops = np.array([op.loops for op in program.ops], bool)[program.op_numbers]
-        self._tables = batching.table(program, loops), program.reads, program.writes
-        self._sources = wiring.sources()
+        self._loops = np.array([op.loops for op in program.ops], bool)[program.op_numbers]
+        self._tables = batching.table(program, self._loops), program.reads, program.writes
+        self._wires = wiring.outputs, wiring.sources(), np.empty_like(program.defaults)
+        self._moves = wiring.moves(program.first_input)
         self._estimate_ns = costs.cpu_ns(program)
         self._room = LaneValues(program, 1)
         self._long = np.array([op.may_be_long for op in program.ops], bool)[program.op_numbers]
@@ -43,6 +44,10 @@ class CpuEngine:
     @cached_property
     def _graph(self) -> batching.BatchGraph:
         return batching.BatchGraph.of(self.program, self._long)
+
+    @cached_property
+    def _tables_of_lanes(self) -> tuple[np.ndarray, ...]:
+        return batching.table(self.program, self._loops, lanes=True), *self._tables[1:]
 
     def _is_long(self, steps: int) -> bool:
         return self.program.loops or steps * self._estimate_ns > _LONG_NS
@@ -60,66 +65,60 @@ class CpuEngine:
     ) -> np.ndarray:
         """A row of the outputs' words for each of the last `kept` steps. `waves` are the streams'."""
         history, streams = np.empty((kept, len(self.wiring.outputs)), "i8"), _NO_STREAMS
-        if not steps:
-            return history
         if waves:
             streams, inputs = np.stack([to_numpy(wave) for wave in waves]), inputs.copy()
             inputs[self.wiring.streamed] = streams[:, 0]
         room, begin = self._room.given(inputs), 0
-        given = self.wiring.outputs, self._sources, np.empty_like(inputs), streams, history, steps
+        given = *self._wires, streams, history, steps
         while begin < steps and (threads := self._threads(steps - begin)) > 1:
             end = steps if begin else 1  # the first step shows whether the others gain too
-            (run := self._shared(room, threads, given, begin, end, _NO_STAMPS)).complete(long=True)
+            run = ProgramRun(self.program, room, self._sharing(given, begin, end), threads)
+            runs.finish(run.started())
             self._measured_ns, begin = run.busy_ns / (end - begin), end
+
+        def alone(seat: ThreadSeat) -> None:
+            began = time.perf_counter_ns()
+            cpu_loops.iterate(seat.control, *self._tables, room.values, *given, begin)
+            self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
+
         if begin < steps:
-
-            def work(seat: ThreadSeat) -> None:
-                began = time.perf_counter_ns()
-                cpu_loops.iterate(seat.control, *self._tables, room.values, *given, begin)
-                self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
-
-            ProgramRun(self.program, room, work).complete(long=self._is_long(steps))
+            cpu_runs.complete(self.program, room, alone, self._is_long(steps))
         return history
 
-    def _shared(
-        self, room: LaneValues, threads: int, given: tuple, begin: int, end: int, stamps: np.ndarray
-    ) -> ProgramRun:
+    def _sharing(
+        self, given: tuple, begin: int, end: int, stamps: np.ndarray = _NO_STAMPS
+    ) -> Callable[[ThreadSeat], None]:
+        """Each thread's work in those steps."""
         graph, state = self._graph, np.zeros(cpu_loops.STATE_WORDS, "i8")
         state[cpu_loops.STEP] = begin
         pending, queue = np.zeros((2, len(graph.batches)), "i8")
-        tables = graph.batches, self.program.reads, self.program.writes, room.values, *given, end
-        rest = graph.needs, graph.starts, graph.followers, pending, queue, state
-
-        def work(seat: ThreadSeat) -> None:
-            cpu_loops.share(seat.control, *tables, *rest, cpu_loops.SERVICES, stamps)
-
-        return ProgramRun(self.program, room, work, threads)
+        tables = graph.batches, *self._tables[1:]
+        rest = graph.needs, graph.starts, graph.followers, pending, queue, state, cpu_loops.SERVICES
+        return lambda seat: cpu_loops.share(
+            seat.control, *tables, seat.room.values, *given, end, *rest, stamps
+        )
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
         return self.iterate(inputs, 1, 1)[0]
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
-        room = self._traced = LaneValues(self.program, 1).given(inputs)
-        stamps = np.zeros((3, len(self.program.dag)), "i8")
+        room = LaneValues(self.program, 1).given(inputs)
+        stamps, threads = np.zeros((3, len(self.program.dag)), "i8"), self._threads(1)
 
-        def work(seat: ThreadSeat) -> None:
-            cpu_loops.trace(
-                seat.control, *self._tables, room.values, cpu_loops.CLOCK_ADDRESS, stamps
-            )
+        def alone(seat: ThreadSeat) -> None:
+            clock = cpu_loops.CLOCK_ADDRESS
+            cpu_loops.trace(seat.control, *self._tables, room.values, clock, stamps)
 
-        if (threads := self._threads(1)) > 1:
-            unkept = np.empty_like(inputs), _NO_STREAMS, np.empty((0, 0), "i8"), 1
-            run = self._shared(
-                room, threads, (self.wiring.outputs, self._sources, *unkept), 0, 1, stamps
-            )
-        else:
-            run = ProgramRun(self.program, room, work)
-        run.stamps = stamps
-        run.start()
-        return run
+        given = *self._wires, _NO_STREAMS, np.empty((0, 0), "i8"), 1
+        work = self._sharing(given, 0, 1, stamps) if threads > 1 else alone
+        run = ProgramRun(self.program, room, work, threads)
+        run.stamps, self._traced = stamps, (room, stamps)
+        return run.started()
 
     def traced_outputs(self) -> np.ndarray:
-        return self._traced.values[self.wiring.outputs, 0]
+        room, stamps = self._traced
+        self._measured_ns = float((stamps[1] - stamps[0]).sum())
+        return room.values[self.wiring.outputs, 0]
 
     def sweep(
         self, inputs: np.ndarray, columns: Mapping[int, Any], results: np.ndarray, steps: int
@@ -128,32 +127,27 @@ class CpuEngine:
         kept step, then by element.
         """
         program, size, first = self.program, results.shape[2], self.program.first_input
-        shared = self._long.any() or size * steps * self._estimate_ns > _SHARED_SWEEP_NS
+        shared = self._width or size * steps * self._estimate_ns > _SHARED_SWEEP_NS
         threads = min(runs.cores(), size) if shared else 1
         lanes = _CACHED_WORDS // (program.slot_count + program.memory.list_words)
         lanes = 1 if program.loops else max(min(lanes, _MAX_LANES, size // threads), 1)
         portion = lanes * max(size // (lanes * threads * _PORTIONS), 1)
-        moves, state = self.wiring.moves(first), np.zeros(cpu_loops.STATE_WORDS, "i8")
+        tables, moves = self._tables_of_lanes if lanes > 1 else self._tables, self._moves
         # An input that is fed must start over for each element, also if it has no array.
-        every = {place: inputs[place : place + 1] for place in (moves[:, 0] - first).tolist()}
+        fed = {slot - first: inputs[slot - first :][:1] for slot, _ in moves.tolist()}
         rows = [
             (first + place, each.ctypes.data, each.shape[-1] * (each.ndim - 1), each.shape[-1] > 1)
-            for place, each in (every | dict(columns)).items()
+            for place, each in {**fed, **columns}.items()
         ]
-        table = np.array(rows, "i8")
+        rest = np.array(rows, "i8"), results, steps, np.zeros(cpu_loops.STATE_WORDS, "i8"), portion
 
         def work(seat: ThreadSeat) -> None:
             if seat.control[cpu_loops.THREAD]:
                 seat.room = LaneValues(program, lanes).given(inputs)
-            given = (
-                seat.room.values,
-                self.wiring.outputs,
-                moves,
-                np.empty((len(moves), lanes), "i8"),
-            )
-            cpu_loops.sweep(
-                seat.control, *self._tables, *given, table, results, steps, state, portion
-            )
+            wires = self.wiring.outputs, moves, np.empty((len(moves), lanes), "i8")
+            cpu_loops.sweep(seat.control, *tables, seat.room.values, *wires, *rest)
 
-        run = ProgramRun(program, LaneValues(program, lanes).given(inputs), work, threads)
-        run.complete(long=self._is_long(size * steps))
+        room = LaneValues(program, lanes).given(inputs)
+        cpu_runs.complete(
+            program, room, work, threads * (threads > 1 or self._is_long(size * steps))
+        )

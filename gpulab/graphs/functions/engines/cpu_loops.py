@@ -51,6 +51,11 @@ _helper = numba.njit(
 
 
 @_helper
+def _is_stopped(control):  # type: ignore[no-untyped-def]
+    return words.acquire(np.int64(control.ctypes.data), STOP, ()) != 0
+
+
+@_helper
 def _batch(loop, first, count, values, reads, writes, control):  # type: ignore[no-untyped-def]
     """Whether the run may go on."""
     if control[STOP]:
@@ -106,6 +111,8 @@ def iterate(  # type: ignore[no-untyped-def]
     control, batches, reads, writes, values, outputs, sources, carried, streams, history, steps, begin
 ):  # fmt: skip
     for step in range(begin, steps):
+        if _is_stopped(control):
+            return
         for row in range(len(batches)):
             loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
             if not _batch(loop, first, count, values, reads, writes, control):
@@ -166,7 +173,7 @@ def share(  # type: ignore[no-untyped-def]
     state, clock, row, idle = np.int64(shared.ctypes.data), services[_CLOCK], -1, 0
     if control[THREAD] == 0:
         _begin_step(needs, pending, state, queue)
-    while not control[STOP]:
+    while not _is_stopped(control):
         if row < 0:
             row = _pop(state, queue)
         if row < 0:
@@ -223,7 +230,7 @@ def sweep(  # type: ignore[no-untyped-def]
         # The last lanes go back over some elements, to stay full.
         begin, at = at if at + lanes <= size else size - lanes, at + lanes
         for step in range(steps):
-            if control[STOP]:
+            if _is_stopped(control):
                 return
             for n in range(len(columns)):
                 slot, stride, own = columns[n, 0], columns[n, 2], columns[n, 3]

@@ -44,15 +44,20 @@ class LaneValues:
     """The values of `lanes` copies of the graph: a row for each slot, and a column for each copy."""
 
     def __init__(self, program: TaskProgram, lanes: int) -> None:
-        self._inputs, memory = slice(program.first_input, program.first_result), program.memory
-        self._lists = np.zeros((lanes, memory.list_words), "i8")
-        self.values = np.zeros((program.slot_count, lanes), "i8")
-        constants = program.constants_at(memory.pool.ctypes.data, self._lists.ctypes.data)
+        self.values, memory = np.zeros((program.slot_count, lanes), "i8"), program.memory
+        self._inputs, constants = (
+            self.values[program.first_input : program.first_result],
+            program.constants,
+        )
+        if memory.list_words or len(memory.pool):
+            self._lists = np.zeros((lanes, memory.list_words), "i8")
+            constants = program.constants_at(memory.pool.ctypes.data, self._lists.ctypes.data)
         self.values[: program.first_input] = constants[:, None]
-        self.values[memory.list_slot] += 8 * memory.list_words * np.arange(lanes)
+        if memory.list_words:
+            self.values[memory.list_slot] += 8 * memory.list_words * np.arange(lanes)
 
     def given(self, inputs: np.ndarray) -> "LaneValues":
-        self.values[self._inputs] = inputs[:, None]
+        self._inputs[:] = inputs[:, None]
         return self
 
 
@@ -62,16 +67,37 @@ class ThreadSeat:
     stack: guards.CpuStack | None = None
     _watched = -1, 0.0  # the batch that the watchdog last saw, and since when
 
-    def __init__(self, room: LaneValues, timeout_s: float) -> None:
-        self.room, self.control, self._timeout_s = room, _NEW_CONTROL.copy(), timeout_s
+    def __init__(self, program: TaskProgram, room: LaneValues) -> None:
+        self.program, self.room, self.control = program, room, _NEW_CONTROL.copy()
 
     def overdue(self) -> bool:
         now = time.monotonic()
         if self._watched[0] != self.control[CALLS]:
             self._watched = int(self.control[CALLS]), now
-        elif now - self._watched[1] > self._timeout_s:
+        elif now - self._watched[1] > self.program.timeout_s:
             self.control[STOP] = STALLED
         return bool(self.control[STOP])
+
+    def failure(self) -> tuple[int, Error]:
+        program, task = self.program, int(self.control[FAILED_TASK])
+        cause = STALLED if self.control[STOP] == STALLED else RAISED
+        if self.stack and self.stack.overflowed and cause == RAISED:
+            cure = "write it as a loop"
+            return task, runs.overflowed(program.dag, task, guards.CPU_STACK_BYTES, cure)
+        arguments = self.room.values[program.reads[task], self.control[FAILED_LANE]]
+        return task, program.failure(cause, task, arguments, ctypes.string_at)
+
+
+def complete(
+    program: TaskProgram, room: LaneValues, work: Callable[[ThreadSeat], None], threads: int
+) -> None:
+    """With no `threads` of its own it costs least, but nothing can stop it."""
+    if threads:
+        runs.finish(ProgramRun(program, room, work, threads).started())
+        return
+    work(seat := ThreadSeat(program, room))
+    if seat.control[FAILED_TASK] >= 0:
+        raise seat.failure()[1]
 
 
 class ProgramRun(runs.CpuRun):
@@ -82,10 +108,10 @@ class ProgramRun(runs.CpuRun):
         program: TaskProgram,
         room: LaneValues,
         work: Callable[[ThreadSeat], None],
-        threads: int = 1,
+        threads: int,
     ) -> None:
         self.program, self._room, self._work = program, room, work
-        self._seats = [ThreadSeat(room, program.timeout_s) for _ in range(threads)]
+        self._seats = [ThreadSeat(program, room) for _ in range(threads)]
         self._failed: list[ThreadSeat] = []  # the first one stopped the others
 
     @property
@@ -93,47 +119,25 @@ class ProgramRun(runs.CpuRun):
         """The time that all threads have spent in tasks, if their loop counts it."""
         return sum(int(seat.control[BUSY_NS]) for seat in self._seats)
 
-    def start(self) -> None:
-        def work(number: int) -> None:
-            seat = _this_thread.seat = self._seats[number]
-            seat.control[THREAD], seat.stack = number, guards.CpuStack()
-            self._sit(seat)
-
-        first, *helpers = (partial(work, number) for number in range(len(self._seats)))
+    def started(self) -> "ProgramRun":
+        first, *helpers = (partial(self._sit, number) for number in range(len(self._seats)))
         self.begin(first, helpers)
+        return self
 
-    def _sit(self, seat: ThreadSeat) -> None:
+    def _sit(self, number: int) -> None:
+        seat = _this_thread.seat = self._seats[number]
+        seat.control[THREAD], seat.stack = number, guards.CpuStack()
         self._work(seat)
         if seat.control[FAILED_TASK] >= 0:
             self._failed.append(seat)
-            for other in self._seats:
-                other.control[STOP] = other.control[STOP] or INTERRUPTED * (other is not seat)
-
-    def complete(self, *, long: bool) -> None:
-        """A `long` run has threads of its own, so that an interrupt can stop it."""
-        if long or len(self._seats) > 1:
-            self.start()
-            runs.finish(self)
-            return
-        self._sit(self._seats[0])
-        if failure := self.failure():
-            raise failure[1]
+            self.stop()
 
     def stop(self) -> None:
         for seat in self._seats:
-            seat.control[STOP] = INTERRUPTED
+            seat.control[STOP] = seat.control[STOP] or INTERRUPTED
 
     def failure(self) -> tuple[int, Error] | None:
-        if not self._failed:
-            return None
-        program, seat = self.program, self._failed[0]
-        task, stalled = int(seat.control[FAILED_TASK]), seat.control[STOP] == STALLED
-        if seat.stack and seat.stack.overflowed and not stalled:
-            cure = "write it as a loop"
-            return task, runs.overflowed(program.dag, task, guards.CPU_STACK_BYTES, cure)
-        arguments = seat.room.values[program.reads[task], seat.control[FAILED_LANE]]
-        cause = STALLED if stalled else RAISED
-        return task, program.failure(cause, task, arguments, ctypes.string_at)
+        return self._failed[0].failure() if self._failed else None
 
     def trace(self) -> Trace:
         program, words = self.program, self._room.values[:, 0]
