@@ -118,6 +118,13 @@ def test_constant_arrays_in_map(xp):
         plan.map({"i": xp.arange(4)})
 
 
+def test_a_long_list_inside_a_tuple_beside_an_array():
+    def task(pair, row):
+        return pair[0][7] + (row * 2.0 + row)[pair[1]]
+
+    assert gl.get({"r": (task, ([0.5] * 50, 1), ROW)}, "r") == 60.5
+
+
 def test_a_list_is_written_once_for_all_that_take_it():
     tasks = {"x": 1.0, "xs": [(mul, "x", float(n)) for n in range(100)]}
     tasks |= {("r", n): (item, "xs", n) for n in range(100)}
@@ -155,9 +162,11 @@ def test_bad_arrays_are_refused():
         ({"r": (item, np.ma.masked_greater(ROW, 20), 0)}, "'r'.*masked values"),
         ({"r": (item, ROW.astype(complex), 0)}, "can't take an array of complex128"),
         ({"r": (item, ROW.astype(object), 0)}, "can't take an array of object"),
+        ({"r": (item, ROW.view(np.recarray), 0)}, "the recarray for a plain array"),
+        ({"r": (add, [0.5] * 40, [0.5] * 40)}, r"\(add\).*a long list takes no operator"),
         ({"r": [1.0, ROW]}, "'r' holds an array"),
         ({"r": (getitem, ROW, slice(2))}, "Slice it inside the task"),
-        ({"r": (item, [[1.0] * 20, [1.0] * 21], 0)}, "42 numbers.*equally long"),
+        ({"r": (item, [[1.0], [1.0, 2.0]] * 12, 0)}, "37 numbers.*equally long"),
     ]:
         with pytest.raises(gl.GraphError, match=words):
             gl.Graph(tasks).compile("r")

@@ -140,26 +140,32 @@ def test_a_frozen_module_and_array_reach_a_task_with_keyword_only_parameters():
     assert plan.iterate(2, feed={"x": "next"}).tolist() == [4, 26]
 
 
-SCRIPT = """
-import math, sys, numba.extending, numpy as np, gpulab as gl
-from gpulab.callbacks.python_code import PythonCode
+SOURCE = """
+import math, numpy as np, gpulab as gl
 
 def spread(x, n):
     return np.arange(n).sum() + math.gamma(x) + x**n % 7
 
-tasks = {"x": 3.0, "a": (spread, "x", 4), "b": (round, (math.hypot, "a", "x"), 2)}
-if sys.argv[1] == "again":
-    del PythonCode.return_type
-print(gl.Graph(tasks).compile("b").run())
-if sys.argv[1] == "again":
-    from gpulab.callbacks.identities import identity
-    assert identity(math.sin)
-    numba.extending.overload(math.ulp)(lambda x: lambda x: 0.0)
-    assert identity(math.sin) is None
+def answer():
+    tasks = {"x": 3.0, "a": (spread, "x", 4), "b": (round, (math.hypot, "a", "x"), 2)}
+    return gl.Graph(tasks).compile("b").run()
+"""
+AGAIN = """
+import numba.extending
+from gpulab.callbacks.identities import identity
+from gpulab.callbacks.python_code import PythonCode
+
+del PythonCode.return_type
+assert gl.get({"r": (math.hypot, 3.0, 4.0)}, "r") == 5  # before Numba has loaded its runtime
+print(answer())
+numba.extending.overload(math.ulp)(lambda x: lambda x: 0.0)
+assert identity(math.sin) is None
 """
 
 
-def test_a_new_process_compiles_nothing(tmp_path):
-    (script := tmp_path / "run.py").write_text(SCRIPT)
-    printed = [subprocess.check_output([sys.executable, script, n]) for n in ("first", "again")]
-    assert [float(each) for each in printed] == [round(math.hypot(12, 3), 2)] * 2
+def test_a_new_process_compiles_nothing_until_it_extends_numba(tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "op_of", ops.TaskOp)
+    expected = define(SOURCE)["answer"]()
+    (script := tmp_path / "again.py").write_text(SOURCE + AGAIN)
+    printed = subprocess.check_output([sys.executable, script])
+    assert float(printed) == expected == round(math.hypot(12, 3), 2)

@@ -47,10 +47,11 @@ def test_long_tasks_take_several_lanes_and_short_ones_one():
     assert plan.trace.capacity == 4
     assert len(set(plan.trace.worker.tolist())) > 1
     assert_in_order(plan.trace)
-    for _ in range(2):  # the first may be timed with the compile of its loop
-        plan.iterate(5000, keep="last")
-    assert plan.run(trace=True) == pytest.approx(dask.get(tasks, "total"))
-    assert (plan.trace.capacity, plan.trace.worker.max()) == (1, 0)
+    capacities = []
+    for _ in range(4):  # each follows from the one before, which the system may have held up
+        assert plan.run(trace=True) == pytest.approx(dask.get(tasks, "total"))
+        capacities.append(plan.trace.capacity)
+    assert (capacities[0], min(capacities)) == (4, 1)
     assert plan.run(long) == total  # on one thread, which finds that they are long again
     assert plan.run(long, trace=True) == total
     assert plan.trace.capacity == 4

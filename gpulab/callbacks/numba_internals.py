@@ -369,7 +369,11 @@ def typed_operators(dispatcher: Any, seen: set[Any]) -> Iterator[TypedCall]:
             if found.op in ("binop", "inplace_binop", "unary", "arrayexpr"):
                 kinds = tuple(typed.typemap[each.name] for each in found.list_vars())
                 yield TypedCall(
-                    getattr(found, "fn", None), kinds, (), found.loc.filename, found.loc.line
+                    None if found.op == "arrayexpr" else found.fn,
+                    kinds,
+                    (),
+                    found.loc.filename,
+                    found.loc.line,
                 )
 
 

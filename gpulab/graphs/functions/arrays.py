@@ -4,7 +4,7 @@ A task gets one as words: its address, then its lengths.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from gpulab.runtime.transfer import to_numpy
 # Gives that many bytes from an address on the device that ran the task.
 Fetch = Callable[[int, int], bytes]
 
+_PLAIN_ARRAYS = np.ndarray, np.memmap, np.ma.MaskedArray
 _DTYPES = {
     "bool",
     "float32",
@@ -56,6 +57,10 @@ def frozen(array: Any) -> np.ndarray:
     """A copy of any library's array, in C's order."""
     if tensors.needs_gradient(array):
         raise GraphError("the tensor requires a gradient, which a graph can't give. Detach it")
+    if isinstance(array, np.ndarray) and type(array) not in _PLAIN_ARRAYS:
+        raise GraphError(
+            f"a task would take the {type(array).__name__} for a plain array. Use np.asarray on it"
+        )
     try:
         host = to_numpy(array)
     except LaunchError as error:
@@ -74,6 +79,15 @@ def shape_of(items: Any) -> tuple[int, ...] | None:
     shapes = set(map(shape_of, items))
     inner = shapes.pop() if len(shapes) == 1 else None
     return None if inner is None else (len(items), *inner)
+
+
+def regular_lists(value: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """The outermost parts of a value that could be arrays, each with its shape."""
+    if shape := shape_of(value):
+        yield value, shape
+    elif values.is_nested(value):
+        for item in value:
+            yield from regular_lists(item)
 
 
 def whole_words(size: int) -> int:

@@ -254,12 +254,20 @@ class _SlotFiller:
         """The slots that a task reads, and its arguments' kinds. The longest lists become arrays,
         until it can take them all.
         """
-        sizes, args = [len(_slots(each)) for each in args], list(args)
-        for n in sorted(range(len(args)), key=lambda n: -sizes[n]):
-            if sum(sizes) <= ops.MAX_ARGUMENT_WORDS:
-                break
-            if (shape := arrays.shape_of(args[n])) and sizes[n] > 1 + len(shape):
-                args[n], sizes[n] = self._long_list(leaves(args[n]), shape), 1 + len(shape)
+        excess, made = len(_slots(args)) - ops.MAX_ARGUMENT_WORDS, {}
+        lists = (
+            [found for each in args for found in arrays.regular_lists(each)] if excess > 0 else []
+        )
+        for items, shape in sorted(lists, key=lambda found: -math.prod(found[1])):
+            if excess > 0 and (saved := math.prod(shape) - 1 - len(shape)) > 0:
+                made[id(items)], excess = self._long_list(leaves(items), shape), excess - saved
+
+        def replaced(value: Any) -> Any:
+            return made.get(id(value)) or (
+                list(map(replaced, value)) if is_nested(value) else value
+            )
+
+        args = replaced(args) if made else args
         kind = lambda each: each.kind if type(each) is ArraySlots else self.kinds[each]
         return _slots(args), _tuples(kind, args)
 

@@ -31,14 +31,22 @@ MAX_RESULT_WORDS = 16
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 # Of gpulab's own part in a task's code.
-_SOURCES = [numba_cache.sources(Path(each.__file__).parent) for each in (identities, rewriting)]
-_GENERATED = "<gpulab task>"
+_SOURCES = [
+    numba_cache.sources(Path(inspect.getfile(each)).parent) for each in (identities, rewriting)
+]
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
 _FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
 _RECURSION_ON_GPU = (
     "there a recursive function must call itself directly, and with variables of the types that it "
     "was given. Write it so, or as a loop."
 )
+_FOR_LISTS = {
+    "contains",
+    "getitem",
+    "is_",
+    "is_not",
+    "index",
+}  # the last is the guard of a subscript
 _SLOW_NAMES = {
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot", "fmod", "gcd"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
@@ -133,9 +141,10 @@ class TaskOp:
     def _compile(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
         kinds, dispatcher = [_NUMBA_TYPES[kind] for kind in self.reads], self._call.dispatcher
         with self._compiling(gpu=False):
-            result = _form(self._call.return_type(kinds))
-        if any(kind.listed for kind in self.arrays):
-            _refuse_operators_on_lists(self._call)
+            returned = self._call.return_type(kinds)
+            if any(kind.listed for kind in self.arrays):
+                _refuse_operators_on_lists(self._call)
+            result = _form(returned)
         if not 0 < (count := len(leaves(result))) <= MAX_RESULT_WORDS:
             raise CompileError(
                 f"it returns {count} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
@@ -325,23 +334,17 @@ def _refuse_operators_on_lists(code: PythonCode) -> None:
     named = (call for call in calls if _name_of(call.callee) in {*operator.__all__, "bool"})
     for call in (*numba_internals.typed_operators(code.dispatcher, set()), *named):
         listed = any(isinstance(kind, numba_internals.ListedArray) for kind in call.kinds)
-        if listed and _name_of(call.callee) not in (
-            "contains",
-            "getitem",
-            "index",
-            "is_",
-            "is_not",
-        ):
+        if listed and _name_of(call.callee) not in _FOR_LISTS:
             raise CompileError(
                 "a long list takes no operator but `in` and a subscript, and has no truth value. "
                 "Use its length, or loop over its items.",
-                None if call.file == _GENERATED else Location(call.file, call.line),
+                Location(call.file, call.line),
             )
 
 
 def _defined(source: str, name: str, **namespace: Any) -> Any:
     namespace["__name__"] = "gpulab_tasks"
-    exec(compile(source, _GENERATED, "exec"), namespace)
+    exec(compile(source, "<gpulab task>", "exec"), namespace)
     return namespace[name]
 
 

@@ -35,7 +35,7 @@ class CpuEngine:
         self._tables = batching.table(program, self._loops), program.reads, program.writes
         self._wires = wiring.outputs, wiring.sources(), np.empty_like(program.defaults)
         self._moves = wiring.moves(program.first_input)
-        self._estimate_ns = costs.cpu_ns(program)
+        self._estimate_ns = float(costs.cpu_ns(program))
         self._room = LaneValues(program, 1)
         self._long = np.array([op.may_be_long for op in program.ops], bool)[program.op_numbers]
         self._width = min(int(np.count_nonzero(self._long)), program.dag.width)
@@ -82,7 +82,7 @@ class CpuEngine:
             self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
 
         if begin < steps:
-            cpu_runs.complete(self.program, room, alone, self._is_long(steps))
+            cpu_runs.complete(self.program, room, alone, int(self._is_long(steps)))
         return history
 
     def _sharing(
