@@ -173,7 +173,7 @@ def test_typed_operators_are_found_in_helpers_and_in_array_expressions():
     assert numba.typeof(a) in found[None]
 
 
-@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("gpu", [False, True, False, True])
 def test_memory_is_reached_by_address_on_both_targets(gpu):
     view, store = internals.array_at(internals.ListedArray(types.float64, 2)), internals.store_at
 

@@ -457,16 +457,17 @@ def array_at(kind: Any) -> Any:
     return intrinsic(view)
 
 
+def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    data = context.get_value_as_data(builder, signature.args[1], values[1])
+    builder.store(data, builder.inttoptr(values[0], data.type.as_pointer()))
+    return context.get_dummy_value()
+
+
 @intrinsic
 def store_at(_: Any, address: Any, number: Any) -> Any:
     """For either target. The address is an int."""
-
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        data = context.get_value_as_data(builder, number, values[1])
-        builder.store(data, builder.inttoptr(values[0], data.type.as_pointer()))
-        return context.get_dummy_value()
-
-    return types.none(types.int64, number), lower
+    # Numba remembers only the last lowering for these types, so both targets must get the same one.
+    return types.none(types.int64, number), _store
 
 
 @intrinsic
