@@ -15,6 +15,7 @@ SETUP = f"""\
 import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
 import gpulab as gl, graph_shapes as shapes"""
 SLOW = """\
+from gpulab.graphs import runs; runs.cores = lambda: 2  # so that some tasks are ready, and wait
 def slow(a, b, turns):
     return 1.0 + min(shapes.churn(a + b, turns), 0.0)
 def grid(turns, last="<img src=x onerror=alert(1)>"):
@@ -81,7 +82,7 @@ print(t.done, (t.end_ns[dag.sources] <= t.start_ns[dag.targets]).all(), (t.end_n
     tip = view.get_by_role("tooltip")
     expect(tip).to_contain_text("= 1.0")
     expect(tip).to_contain_text("<img src=x onerror=alert(1)>")
-    expect(tip).to_contain_text("slow · done · thread 0")
+    expect(tip).to_contain_text(re.compile("slow · done · thread [01]"))
     expect(view.locator("img")).to_have_count(0)
     timeline.hover(position={"x": 66, "y": 20})
     expect(tip).to_contain_text("(0, 0)")
