@@ -130,7 +130,7 @@ def waveform():
 
 
 def compile_twenty(engine):
-    """Runs in a new process. Prints the seconds to import the compilers, and to get an answer."""
+    """Runs in a new process. Prints the seconds of the imports, and of the rest by two clocks."""
     tasks = {"x": 0.5, ("t", -1): 0.25}
     for n, body in enumerate(ONE_LINERS):
         tasks["t", n] = (eval(f"lambda a, b: {body}"), ("t", n - 1), "x")
@@ -138,7 +138,9 @@ def compile_twenty(engine):
     imports = seconds(lambda: __import__("gpulab.graphs.functions.plan"))
     if engine != "cpu":
         imports += seconds(lambda: gl.xp.empty(1))  # CuPy, and the GPU's context
-    print(json.dumps([imports, seconds(lambda: graph.compile(("t", 19), engine=engine).run())]))
+    busy = time.process_time()
+    elapsed = seconds(lambda: graph.compile(("t", 19), engine=engine).run())
+    print(json.dumps([imports, elapsed, time.process_time() - busy]))
 
 
 def compiling():
@@ -147,14 +149,14 @@ def compiling():
         with tempfile.TemporaryDirectory() as folder:
             code = f"import simulations; simulations.compile_twenty({engine!r})"
             for name, limit in (("an empty cache", 3), ("from the cache", 0.5)):
-                imports, elapsed = json.loads(
+                imports, elapsed, busy = json.loads(
                     subprocess.check_output(
                         [sys.executable, "-c", code],
                         cwd=Path(__file__).parent,
                         env=os.environ | {"GPULAB_CACHE_DIR": folder},
                     )
                 )
-                detail = f"after {imports:.2f} s of imports"
+                detail = f"{busy:.2f} s of CPU time, after {imports:.2f} s of imports"
                 target = limit if engine == "cpu" or limit < 1 else None
                 report.figure(f"{engine}: {name}", elapsed, detail, at_most=target)
 
