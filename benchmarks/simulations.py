@@ -157,8 +157,7 @@ def compiling():
                     )
                 )
                 detail = f"{busy:.2f} s of CPU time, after {imports:.2f} s of imports"
-                target = limit if engine == "cpu" or limit < 1 else None
-                report.figure(f"{engine}: {name}", elapsed, detail, at_most=target)
+                report.figure(f"{engine}: {name}", elapsed, detail, at_most=limit)
 
 
 def on_cores(count, job):

@@ -10,7 +10,7 @@ import numpy as np
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import Survey
 from gpulab.derive.fusion.stages import StageArgument
-from gpulab.derive.gradients.ownership import Runs, Unlisted
+from gpulab.derive.ownership import Runs, Unlisted
 from gpulab.tileir.ir import Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer import literals

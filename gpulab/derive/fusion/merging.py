@@ -18,7 +18,7 @@ from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import Survey, TilePlace
 from gpulab.derive.fusion.retiling import Retiler, keeps_zero
 from gpulab.derive.fusion.stages import LaunchStage, StageBuilder, Unfusable
-from gpulab.derive.gradients.ownership import Sharing
+from gpulab.derive.ownership import Sharing
 from gpulab.tileir.ir import Op, Region, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.facts import Facts

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.stages import LaunchStage
-from gpulab.derive.gradients.ownership import Coverage, Ownership, Runs, Unlisted, ownership_of
+from gpulab.derive.ownership import Coverage, Ownership, Runs, Unlisted, ownership_of
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
 from gpulab.tileir.kinds import Kind

@@ -7,7 +7,7 @@ from itertools import count
 
 from gpulab.derive.fusion.merging import trimmed
 from gpulab.derive.fusion.stages import LaunchStage, StageArgument, StageBuilder
-from gpulab.derive.gradients.ownership import Runs, Unlisted
+from gpulab.derive.ownership import Runs, Unlisted
 from gpulab.derive.source import kernel_from
 from gpulab.runtime.call import Call
 from gpulab.tileir.counts import address_inputs, control_inputs

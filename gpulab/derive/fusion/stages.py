@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from gpulab.derive.fusion.extents import Extent
-from gpulab.derive.gradients.forward import inputs_of
-from gpulab.derive.gradients.ownership import LaunchNumbers
-from gpulab.derive.gradients.parameters import identifier
+from gpulab.derive.inputs import identifier, inputs_of
+from gpulab.derive.ownership import LaunchNumbers
 from gpulab.derive.source import general_program
 from gpulab.errors import CompileError
 from gpulab.runtime.arrays import Array

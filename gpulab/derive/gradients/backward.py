@@ -7,10 +7,11 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from gpulab.derive.gradients import kernels
-from gpulab.derive.gradients.forward import Forward, Input, inputs_of
+from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.passes import Layout, Pass, each_of
 from gpulab.derive.gradients.planning import Planner
 from gpulab.derive.gradients.recipes import result_type
+from gpulab.derive.inputs import Input, inputs_of
 from gpulab.derive.source import general_program
 from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend.constraints import may_overlap_itself

@@ -1,70 +1,30 @@
 """The kernel that is differentiated, in the form that the backward pass is derived from."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 from gpulab.derive.gradients import refusals
 from gpulab.derive.gradients.activity import WRITES, Activity
 from gpulab.derive.gradients.lowering import lowered
-from gpulab.derive.gradients.ownership import Coverage
 from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
+from gpulab.derive.inputs import inputs_of
+from gpulab.derive.ownership import Coverage
 from gpulab.tileir.counts import address_inputs, control_inputs
 from gpulab.tileir.effects import accesses
-from gpulab.tileir.ir import FLOAT_BITS, Op, Program, Value
+from gpulab.tileir.ir import Op, Program, Value
 from gpulab.tileir.kinds import Kind
-from gpulab.tileir.printer import literals, print_kernel
-from gpulab.tileir.printer.arrays import extent_count
+from gpulab.tileir.printer import print_kernel
 from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.printer.specs import (
-    ArraySpec,
-    ConstantSpec,
     KernelSpec,
-    ListSpec,
-    ScalarSpec,
-    leaves,
 )
 from gpulab.tileir.printer.user_names import UserNames
 from gpulab.tileir.rewriting import Rewriter, rewrite, without_dead_code
 from gpulab.tileir.touches import Form, loop_counters, touches
 
 _SIGNS_OF_OFFSETS = ".get_raw_memory(", ".from_foreign(", ".strides["
-
-
-class Input(NamedTuple):
-    """A run-time argument, or a part of a tuple or a dataclass. `place` is its first parameter's."""
-
-    name: str
-    spec: ArraySpec | ListSpec | ScalarSpec
-    place: int
-
-    @property
-    def width(self) -> int:
-        """How many of the program's parameters it has."""
-        return 1 if isinstance(self.spec, ScalarSpec) else 1 + extent_count(self.spec)
-
-    @property
-    def dtype(self) -> str:
-        return (self.spec.item if isinstance(self.spec, ListSpec) else self.spec).dtype
-
-    @property
-    def element(self) -> str:
-        return literals.element_of(self.dtype)
-
-    @property
-    def is_float(self) -> bool:
-        return self.element in FLOAT_BITS
-
-
-def inputs_of(spec: KernelSpec) -> Iterator[Input]:
-    place = 0
-    for parameter in spec.parameters.items():
-        for name, leaf in leaves(*parameter):
-            if not isinstance(leaf, ConstantSpec):
-                yield (found := Input(name, leaf, place))
-                place += found.width
 
 
 class Forward:

@@ -1,17 +1,17 @@
 """The parameters of a derived kernel: the forward's own, their twins, and room for saved values."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, permutations
 from typing import Any, Literal
 
-from gpulab.derive.gradients.forward import Forward, Input
+from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.products import Product
 from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.rules import factor_type
 from gpulab.derive.gradients.terms import Term
+from gpulab.derive.inputs import Input, identifier
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.builder import ArrayParameter
 from gpulab.tileir.dataflow import carried
@@ -33,11 +33,6 @@ class DerivedParameter:
     key: Any
     spec: ArraySpec | ListSpec | ScalarSpec
     values: tuple[Value, ...]
-
-
-def identifier(name: str) -> str:
-    """For the part of a tuple or a dataclass: `pair[0]` becomes `pair_0`."""
-    return re.sub(r"\W+", "_", name).rstrip("_") or "_"
 
 
 def stored_type(element: str) -> str:

@@ -12,12 +12,12 @@ from gpulab.backends.cuda.architectures import DEFAULT, architecture
 from gpulab.derive.gradients import kernels
 from gpulab.derive.gradients.deriving import Derived
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import Sharing
 from gpulab.derive.gradients.parameters import DerivedParameter, product_type, tape_type
 from gpulab.derive.gradients.products import Product
 from gpulab.derive.gradients.recipes import Decision, result_type
 from gpulab.derive.gradients.rules import factor_type
 from gpulab.derive.gradients.terms import wide
+from gpulab.derive.ownership import Sharing
 from gpulab.runtime.arrays import Argument, Array, named_dtype
 from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe

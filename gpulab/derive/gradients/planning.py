@@ -9,10 +9,10 @@ import psutil
 
 from gpulab.derive.gradients.deriving import derive
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import LaunchNumbers
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
 from gpulab.derive.gradients.passes import Layout, sms_of
 from gpulab.derive.gradients.recipes import choose
+from gpulab.derive.ownership import LaunchNumbers
 from gpulab.errors import LaunchError
 from gpulab.runtime.arrays import Argument, Array
 from gpulab.runtime.backend import Device

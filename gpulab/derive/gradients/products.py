@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.derive.gradients.activity import Activity, last_values
-from gpulab.derive.gradients.ownership import Coverage, LaunchNumbers, Runs, Unlisted
+from gpulab.derive.ownership import Coverage, LaunchNumbers, Runs, Unlisted
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.dataflow import carried
 from gpulab.tileir.ir import BITS, Op, Value

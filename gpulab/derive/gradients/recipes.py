@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from gpulab.derive.gradients.activity import Activity
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import (
+from gpulab.derive.gradients.products import Product, is_whole
+from gpulab.derive.gradients.terms import wide
+from gpulab.derive.ownership import (
     LaunchNumbers,
     Ownership,
     Sharing,
     most_turns,
     ownership_of,
 )
-from gpulab.derive.gradients.products import Product, is_whole
-from gpulab.derive.gradients.terms import wide
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.counts import address_inputs
 from gpulab.tileir.ir import BITS, Op

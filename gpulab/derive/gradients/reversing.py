@@ -6,12 +6,13 @@ from functools import partial
 from gpulab.derive.gradients import rules
 from gpulab.derive.gradients.activity import WRITES, last_values
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.ownership import Sharing
-from gpulab.derive.gradients.parameters import DerivedParameters, identifier
+from gpulab.derive.gradients.parameters import DerivedParameters
 from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.structuring import zeros
 from gpulab.derive.gradients.terms import Term, constant, is_float, wide
 from gpulab.derive.gradients.twins import TwinAccess
+from gpulab.derive.inputs import identifier
+from gpulab.derive.ownership import Sharing
 from gpulab.tileir.counts import address_inputs
 from gpulab.tileir.dataflow import carried, initial
 from gpulab.tileir.ir import Op, Region, TileType, Value
