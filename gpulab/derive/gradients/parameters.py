@@ -1,7 +1,7 @@
 """The parameters of a derived kernel: the forward's own, their twins, and room for saved values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, permutations
 from typing import Any, Literal
@@ -56,7 +56,7 @@ def product_type(product: Product) -> str:
     return stored_type(factor_type(product.op.inputs[0].type.element))
 
 
-def product_bytes(product: Product, arrays: Mapping[int, Array], wrt: Sequence[int]) -> int:
+def product_bytes(product: Product, arrays: Mapping[int, Array], wrt: Collection[int]) -> int:
     """For that gradient, and for the copies of its factors that hold no NaN."""
     size = 0 if product.store else math.prod(product.shape(arrays))
     pairs = permutations((product.left.place, product.right.place)) if product.masked else ()
