@@ -89,6 +89,37 @@ def test_iminuit_finds_the_errors_the_interval_and_the_profile(xp):
     assert costs == pytest.approx([total(tau, x) for tau in taus])
 
 
+def test_iminuit_may_pass_the_parameters_by_name():
+    iminuit = pytest.importorskip("iminuit")
+    cost = gl.objective(lambda p: (p[0] - 1) ** 2 + (p[1] - 2) ** 2)
+    for minuit in iminuit.Minuit(cost, name=["m", "s"], m=0, s=1), iminuit.Minuit(cost, [0, 1]):
+        assert list(minuit.migrad().values) == pytest.approx([1, 2], abs=1e-3)
+
+
+def scaled(x, a):
+    return a * x[0]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cure"),
+    [
+        (
+            lambda: gl.objective(lambda p, r: scaled(r, *p), X[:, None])([1]),
+            r"write p\[0\], p\[1\]",
+        ),
+        (
+            lambda: gl.objective(lambda p, r: scaled(r, p[0]), X)([1]),
+            r"variable\. It .*x\[:, None\]",
+        ),
+        (lambda: gl.integrate(lambda x: math.exp(-x), [(0, 1)]), r"as in x\[0\]"),
+        (lambda: gl.integrate(scaled, [(0, 1)], args=np.ones(2)), r"args=\(p,\)"),
+    ],
+)
+def test_a_mistake_with_shapes_gets_its_cure(mistake, cure):
+    with pytest.raises(gl.Error, match=cure):
+        mistake()
+
+
 def ridge(x, a, b, c):
     return math.exp(-(a * x[0] ** 2 + b * x[1] ** 2) / 2 + c * x[0] * x[1]) + 0.002
 

@@ -5,6 +5,7 @@ import pickle
 import re
 import weakref
 
+import cuda.tile as ct
 import numpy as np
 import pytest
 import support
@@ -126,6 +127,9 @@ def test_a_cast_and_a_gelu_join_a_product(xp, stay):
     [call] = fused(launch, "t u", 0.01, **kinds)[0].calls
     assert [array.dtype.name for array in call.arrays] == ["float8_e4m3fn", "bfloat16", "bfloat16"]
     assert "ct.where" not in source(call)  # a cast keeps the padding's zeros
+    assert len(call.args) == 3 and "in range(hidden(" in source(
+        call
+    )  # no argument can change its loop
 
 
 def test_the_merged_product_compiles_as_the_one_written_by_hand_does():
@@ -437,6 +441,27 @@ def test_what_cannot_be_proved_stays_apart(xp, launch, why):
     [refusal] = plan.dag.refusals
     assert why in refusal
     assert "No launches could be merged." in plan.reason
+    assert re.fullmatch(
+        r"Launches 0 \(\w+\) and 1 \(\w+\) stay apart: .*", str(plan).split("\n")[1]
+    )
+
+
+def test_a_reason_names_what_keeps_a_kernel_from_being_elementwise():
+    @gl.kernel
+    def clip(x, out, on):
+        tile = ct.load(x, (ct.bid(0), 0), (4, 64))
+        if on:
+            tile = ct.maximum(tile, 0)
+        ct.store(out, (ct.bid(0), 0), tile)
+
+    plan, _ = fused(lambda x, t, out: (SOFTMAX(x, t), clip[5](t, out, True)), "t")
+    assert "softmax has a reduction or a scan and clip has a branch" in str(plan)
+
+
+def test_a_result_that_is_given_as_scratch_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"Launch 1 \(exp\) writes only to `scratch`") as caught:
+        fused(lambda x, t, out: (ADD(x, x, t), EXP(t, out)), "out")
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_a_launch_that_is_no_tile_kernel_stays(xp):

@@ -22,6 +22,7 @@ def recorded(chain):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.filterwarnings("ignore:Launch .* writes only to `scratch`")
 def test_a_chain_gives_the_same_arrays(xp, seed):
     chain = support.define(source := fusion_chains.generate(seed))
     (apart, expected), (graph, got) = recorded(chain), recorded(chain)

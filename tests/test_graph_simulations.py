@@ -209,3 +209,14 @@ def test_the_kernel_of_simulations_compiles_with_no_gpu(length):
     engines = plan_of(tasks, keys)._fed(feed, (5, 6))
     image = elements.build(engines.program, engines.wiring, "sm_90", stepped=True)
     assert image.cubin.startswith(b"\x7fELF")
+
+
+def test_a_list_is_checked_whole_and_swapped_axes_get_a_warning():
+    plan = gl.Graph({"n": 0, "on": 0, "next": (add, "n", "on")}).compile("next", inputs=["on"])
+    assert plan.iterate(3, streams={"on": [1, True, 2**62]}).tolist() == [1, 1, 2**62]
+    for wave, words in ([2**63, 1, 1], "64 bits"), ([1, 0.5, 1], "0.5"), ([None, 1, 1], "None"):
+        with pytest.raises(gl.GraphError, match=words):
+            plan.iterate(3, streams={"on": wave})
+    with pytest.warns(UserWarning, match=r"shape \(5, 3\).*transpose") as caught:
+        assert plan.iterate(3, streams={"on": np.ones((5, 3), int)}).shape == (3, 3)
+    assert [each.filename for each in caught] == [__file__]

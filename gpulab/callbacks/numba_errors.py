@@ -36,6 +36,15 @@ _REWORDINGS = [
     ),
     (r"unsupported NumPy function 'numpy\.([\w.]+)'", "`np.{0}` can't be compiled."),
     (
+        r"No implementation of function Function\(<class 'tuple'>\).*?>>> tuple\((?:readonly )?array",
+        "An array can't be spread with `*`, or made a tuple. Pass it whole, or write p[0], p[1].",
+    ),
+    (
+        r"No implementation of function Function\(<built-in function (\w+)>\)"
+        r".*?>>> \w+(\((?:readonly )?array\([^()]*\)\))\s*\n",
+        "`{0}` can't be compiled for the types {1}. If it takes a number, give it one, as in x[0].",
+    ),
+    (
         r"No implementation of function Function\(<(?:[\w-]+ )*?'?([\w.]+)'?(?: at 0x|>| of )"
         r".*?>>> \w+(\(.*?\))\s*\n",
         "`{0}` can't be compiled for the types {1}.",

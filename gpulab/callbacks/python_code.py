@@ -162,13 +162,13 @@ class PythonCode:
         """A context in which Numba's errors become CompileErrors at the user's line."""
         return explained(self.functions, self.definition)
 
-    def require_arity(self, count: int) -> None:
+    def require_arity(self, count: int, cure: str = "") -> None:
         code = self.function.__code__
         least = code.co_argcount - len(self.function.__defaults__ or ())
         if count < least or (count > code.co_argcount and not code.co_flags & 4):  # 4: *args
             names = ", ".join(code.co_varnames[: code.co_argcount])
             raise CompileError(
-                f"{self.name}({names}) is given {count} argument{'s' * (count != 1)}.",
+                f"{self.name}({names}) is given {count} argument{'s' * (count != 1)}.{cure}",
                 self.definition,
             )
 

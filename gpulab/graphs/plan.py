@@ -79,8 +79,12 @@ class Plan(Result, ABC):
     def _keep(self, trace: Trace) -> None:
         self.trace = trace
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
         return f"Plan of {self.dag}, on the {self.engine} engine. {self.reason}"
+
+    def __str__(self) -> str:
+        return self.summary
 
 
 def refuse_collection(key: Any) -> None:

@@ -23,9 +23,9 @@ class Objective:
         self._first_row = () if rows is None else (to_numpy(rows[:1])[0],)
         self._latest: tuple[PythonCode, int, Callable[[np.ndarray], float]] | None = None
 
-    def __call__(self, p: Any) -> float:
-        """The sum at the parameters `p`, a sequence or a 1-D array, as in `cost([0.0, 1.0])`."""
-        code, point = objectives.guarded(self._nll), arguments.parameters(p)
+    def __call__(self, p: Any, *more: float) -> float:
+        """The sum at these parameters, as in `cost([0.0, 1.0])` or `cost(0.0, 1.0)`."""
+        code, point = objectives.guarded(self._nll), arguments.parameters((p, *more) if more else p)
         with objectives.working_on(self._device) as part:
             if (latest := self._latest) is None or latest[:2] != (code, len(point)):
                 objectives.try_once(code, point, *self._first_row)

@@ -78,8 +78,11 @@ def try_once(code: PythonCode, *arguments: Any) -> None:
             raise CompileError("The function may not change its arguments.", place) from None
         if isinstance(error, IndexError) or "values to unpack" in text:
             shapes = " and ".join(str(np.shape(each)) for each in arguments)
+            cure = " For rows that are arrays, give data=x[:, None]." * (
+                "scalar" in text and len(arguments) == 2 and not np.ndim(arguments[1])
+            )
             raise LaunchError(
-                f"In `{code.name}`, {text}. It is given shape {shapes}.", place
+                f"In `{code.name}`, {text.rstrip('.')}. It is given shape {shapes}.{cure}", place
             ) from None
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gpulab.callbacks.python_code import PythonCode
 from gpulab.errors import LaunchError
 from gpulab.runtime import devices
+from gpulab.runtime.describing import is_array
 from gpulab.runtime.transfer import to_numpy
 from gpulab.stats import arguments, moments, objectives
 from gpulab.stats.grids import Mixture
@@ -147,7 +148,8 @@ def sampler_for(
     f: Callable[..., float], box: np.ndarray, key: DrawKey, args: Any, *, signed: bool
 ) -> Iterator[Sampler]:
     """A sampler on `gl.xp`'s device, which is current meanwhile."""
-    code, args = objectives.guarded(f), arguments.extra(args)
+    code, spread, args = objectives.guarded(f), is_array(args), arguments.extra(args)
+    code.require_arity(1 + len(args), " To pass an array whole, write args=(p,)." * spread)
     objectives.try_once(code, box.mean(axis=0), *args)
     with objectives.working_on(device := devices.default_device()) as part:
         proposals = part.proposals(code, args, key, box.shape[1], device)

@@ -1,9 +1,10 @@
 """Chooses which launches to merge, two at a time, and keeps the reason for each pair that stays."""
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from gpulab.derive.fusion import merging
@@ -53,7 +54,13 @@ def fuse(
 ) -> Fusion:
     """`conflicts` gives, for each call, enough earlier ones to imply all that it must follow."""
     launches = candidates_of(calls)
-    grouper = _Grouper(ScratchUse(launches, keys, scratch))
+    grouper = _Grouper(use := ScratchUse(launches, keys, scratch))
+    for place in islice(use.idle(), 1):
+        warnings.warn(
+            f"Launch {keys[place]} ({calls[place].kernel.__name__}) writes only to `scratch`, and "
+            "no later launch reads that, so its work may be dropped. Take any result out of `scratch`.",
+            stacklevel=7,
+        )
     groups = [MergedGroup(frozenset([i]), frozenset(), each) for i, each in enumerate(launches)]
     # Launches that pass data on come first, since another merger gains less and may block theirs.
     for sweep in count():

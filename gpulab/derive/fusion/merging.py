@@ -28,6 +28,13 @@ from gpulab.tileir.rewriting import Rewriter
 # Says why an array's contents are needed after both stages, or None if they aren't.
 Need = Callable[[Extent], str | None]
 Path = Mapping[Region, int]  # the regions around an op, outermost first, and its place in each
+_NOT_ELEMENTWISE = {
+    Kind.MATMUL: "has a matrix product",
+    Kind.FOLD: "has a reduction or a scan",
+    Kind.LOOP: "has a loop",
+    Kind.IF: "has a branch",
+    Kind.UPDATE: "has an atomic",
+}
 
 
 def ways(first: Survey, second: Survey, need: Need) -> Iterator[Callable[[], LaunchStage]]:
@@ -51,7 +58,9 @@ def _shared(host: LaunchStage, guest: LaunchStage | ElementFormula) -> list[Exte
             if (ours in host.written or theirs in guest.written) and ours.overlaps(theirs):
                 if ours != theirs:
                     raise Unfusable(
-                        f"they see the memory of {host.called(ours)} by different views"
+                        f"they see the memory of {host.called(ours)} by different views. Only an "
+                        "elementwise kernel can take another: a transpose, or if all its arrays "
+                        "are contiguous, another shape"
                     )
                 found.append(ours)
     return found
@@ -88,7 +97,10 @@ def in_turn(first: LaunchStage, second: LaunchStage) -> LaunchStage:
     shared = _shared(first, second)
     if first.grid != second.grid:
         grids = (" × ".join(map(str, trimmed(each.grid))) for each in (first, second))
-        raise Unfusable(f"their grids differ ({' and '.join(grids)}), and neither is elementwise")
+        causes = " and ".join(dict.fromkeys(map(_not_elementwise, (first, second))))
+        raise Unfusable(
+            f"their grids differ ({' and '.join(grids)}), and neither is elementwise: {causes}"
+        )
     if len(first.program.body.find(Kind.RETURN)) > 1:
         raise Unfusable(f"{first.name} may return early")
     written = [stage.arrays[extent] for stage in (first, second) for extent in stage.written]
@@ -98,6 +110,11 @@ def in_turn(first: LaunchStage, second: LaunchStage) -> LaunchStage:
     merged = b.stage(first, first.kernels + second.kernels)
     _require_owned(merged, shared, first)
     return replace(merged, hints={**second.hints, **first.hints})
+
+
+def _not_elementwise(stage: LaunchStage) -> str:
+    found = (what for kind, what in _NOT_ELEMENTWISE.items() if stage.program.body.find(kind))
+    return f"{stage.name} {next(found, 'moves elements, or leaves some unwritten')}"
 
 
 def trimmed(grid: tuple[int, ...]) -> tuple[int, ...]:

@@ -14,10 +14,11 @@ from gpulab.tileir.counts import address_inputs, control_inputs
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
 from gpulab.tileir.kinds import Kind
-from gpulab.tileir.printer import ConstantSpec, KernelSpec, ScalarSpec, print_kernel
+from gpulab.tileir.printer import ConstantSpec, KernelSpec, print_kernel
 from gpulab.tileir.printer.arithmetic import float_sum
 from gpulab.tileir.printer.rules import RULES
-from gpulab.tileir.rewriting import Rewriter
+from gpulab.tileir.printer.writer import SourceWriter, call
+from gpulab.tileir.rewriting import Rewriter, rewrite
 from gpulab.tileir.touches import Form, integer_forms
 
 _ROUNDED = '''\
@@ -25,7 +26,23 @@ def rounded(product):
     """Keeps cuTile from joining a product and a sum into one fma, which would round otherwise."""
     return ct.expand_dims(product, 0).reshape(product.shape)
 '''
+_HIDDEN = '''\
+def hidden(n):
+    """Always n. The compiler can't see that, so it doesn't unroll the loop."""
+    return n + ct.maximum(ct.bid(0) - ct.num_blocks(0), 0)
+'''
+_HELPERS = {"rounded": _ROUNDED, "hidden": _HIDDEN}
+
+
+def _maximum(w: SourceWriter, op: Op) -> None:
+    if op.attrs.get("hides"):
+        w.let(op.results[0], call("hidden", w.operands(op.inputs, "int32")[0]), "int32")
+    else:
+        RULES[op.name](w, op)
+
+
 _RULES = RULES | {
+    "maxi": _maximum,
     "addf": float_sum("add", "+", "rounded({product})"),
     "subf": float_sum("sub", "-", "rounded({product})"),
 }
@@ -34,7 +51,7 @@ _loaded = lru_cache(256)(kernel_from)
 
 def call_of(stage: LaunchStage) -> Call:
     """The proofs hold for these shapes and for the integers that steer it, so it asserts them."""
-    stage, stops = _with_stops_as_arguments(stage)
+    stage = _with_hidden_stops(stage)
     flow = Dataflow(stage.program)
     used = {value for op in stage.program.body.walk() for value in op.inputs}
     steering = flow.ancestors(
@@ -46,7 +63,6 @@ def call_of(stage: LaunchStage) -> Call:
         each
         for each in kept
         if each.elements[0] in INTEGER_BITS and stage.parameters[each][0] in steering
-        if each not in stops
     ]
     b = StageBuilder(each for each in kept if each not in fixed)
     b.rule = partial(_tidied, flow, integer_forms(stage.program))
@@ -65,40 +81,35 @@ def call_of(stage: LaunchStage) -> Call:
         named[next(name for name in names if name not in named)] = each
     specs = {name: ConstantSpec(x.value) if x in fixed else x.spec for name, x in named.items()}
     spec = KernelSpec(stage.name, specs, stage.hints)
-    kernel = _loaded(print_kernel(b.program(), spec, _RULES, {"rounded": _ROUNDED}))
+    kernel = _loaded(print_kernel(b.program(), spec, _RULES, _HELPERS))
     given = (each.value.owner if each.is_array else each.value for each in kept)
     return kernel[trimmed(stage.grid)].bind(*given)
 
 
-def _with_stops_as_arguments(stage: LaunchStage) -> tuple[LaunchStage, list[StageArgument]]:
+def _with_hidden_stops(stage: LaunchStage) -> LaunchStage:
     """Static shapes would have the compiler unroll loops that were tuned as loops."""
     forms, runs = integer_forms(stage.program), Runs(stage.numbers._replace(grid=(1,)), ())
-    known: dict[int, StageArgument] = {}
-    stops: dict[Op, StageArgument] = {}
+    stops: dict[Op, int] = {}
     for loop in stage.program.body.find(Kind.FOR):
         form = forms.get(loop.inputs[1])
         symbols = {atom.name for atom in form.atoms() if not atom.arguments} if form else set()
         if form and symbols == {"parameter"} and loop.inputs[1].type.element == "i32":
             with suppress(Unlisted):
                 if abs(stop := int(runs.of(form)[0])) < 2**31:
-                    new = StageArgument("stop", ScalarSpec("int32"), stop)
-                    stops[loop] = known.setdefault(stop, new)
-    if not stops:
-        return stage, []
-    b = StageBuilder([*stage.arguments, *known.values()])
+                    stops[loop] = stop
 
-    def rule(_: Rewriter, op: Op) -> Sequence[Value] | None:
+    def rule(b: Rewriter, op: Op) -> Sequence[Value] | None:
         if op not in stops:
             return None
+        number = b.constant(stops[op], "i32")
+        stop = b.op("maxi", number, number)
+        b.last.attrs["hides"] = True
         results = b.copy(op)
         start, _stop, *rest = b.last.inputs
-        b.last.operands = {"values": (start, *b.given(stops[op]), *rest)}
+        b.last.operands = {"values": (start, stop, *rest)}
         return results
 
-    b.rule = rule
-    b.adopt(stage.program, stage.arguments)
-    new_stage = b.stage(stage, stage.kernels)
-    return new_stage.with_program(new_stage.program), list(known.values())
+    return stage.with_program(rewrite(stage.program, rule)) if stops else stage
 
 
 def _tidied(

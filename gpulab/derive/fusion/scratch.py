@@ -36,6 +36,12 @@ class ScratchUse:
         if exposed:  # Nothing proves that this run has written all that they read.
             self._follow({extent: [_NEXT_RUN] for extent in exposed})
 
+    def idle(self) -> Iterator[int]:
+        """The launches that write only to scratch, where nothing reads it."""
+        for place, launch in enumerate(self.launches):
+            if launch.written and not any(self.need([place], each) for each in launch.written):
+                yield place
+
     def need(self, members: Collection[int], extent: Extent) -> str | None:
         """Why what these launches write there must reach memory, or None if it needn't."""
         if not any(each.holds(extent) for each in self.scratch):

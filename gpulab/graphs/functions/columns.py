@@ -2,7 +2,9 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,10 +42,7 @@ def is_column(given: Any) -> bool:
 
 def checked(given: Any, kind: str) -> Column:
     if isinstance(given, list | range):
-        words = np.array([values.word(each, kind) for each in given], "i8")
-        return Column(
-            words.view("f8") if kind == values.FLOAT else words, kind, devices.host(), True
-        )
+        return Column(_numbers(given, kind), kind, devices.host(), True)
     if tensors.needs_gradient(given):
         raise GraphError("the tensor requires a gradient, which a graph can't give. Detach it")
     given = masks.resolved(masks.unmasked(given, "the array"))
@@ -61,6 +60,23 @@ def checked(given: Any, kind: str) -> Column:
     return Column(given, kind, device)
 
 
+def _numbers(given: list | range, kind: str) -> np.ndarray:
+    dtype, samples = (
+        "f8" if kind == values.FLOAT else "i8",
+        dict(zip(map(type, given), given, strict=True)),
+    )
+    if samples.keys() <= {
+        float,
+        int,
+        bool,
+    }:  # one of each type then speaks for all, but for its size
+        for each in samples.values():
+            values.word(each, kind)
+        with suppress(OverflowError):
+            return np.array(given, dtype)
+    return np.array([values.word(each, kind) for each in given], "i8").view(dtype)
+
+
 def stream(given: Any, kind: str, steps: int) -> Column:
     if not is_column(given) or getattr(given, "ndim", None) == 0:
         values.require_plain(given)
@@ -71,6 +87,12 @@ def stream(given: Any, kind: str, steps: int) -> Column:
     if (length := column.array.shape[0]) < steps:
         raise GraphError(
             f"it has values for {length:,} step{'s' * (length != 1)}, and the run takes {steps:,}"
+        )
+    if length > steps and column.array.shape[-1] == steps > 1:
+        warnings.warn(
+            f"A stream has the shape {tuple(column.array.shape)}, and is cut to its first {steps:,} "
+            "rows. Its first axis is for the steps: if that is its last, transpose it.",
+            stacklevel=5,
         )
     return column._replace(steps=steps)
 

@@ -1,6 +1,7 @@
 """The plan of a graph of recorded launches."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from gpulab.errors import DeviceError, Error, GraphError
@@ -11,6 +12,8 @@ from gpulab.graphs.plan import Plan
 from gpulab.runtime import devices, tensors
 from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
+
+_SHOWN_REFUSALS = 20
 
 
 class LaunchPlan(Plan):
@@ -57,6 +60,17 @@ class LaunchPlan(Plan):
                 return dag, fusing.summary(len(keys), len(dag))
             require_written_first(self.calls, keys, arrays)
         return recording.launch_dag(self.calls, keys), ""
+
+    def __str__(self) -> str:
+        dag: Any = self.dag
+        edges = zip(dag.sources, dag.targets, dag.refusals, strict=False)
+        lines = (
+            f"Launches {dag.keys[a]} ({dag.name(a)}) and {dag.keys[b]} ({dag.name(b)}) stay apart: {why}."
+            for a, b, why in islice(edges, _SHOWN_REFUSALS)
+        )
+        rest = len(dag.refusals) - _SHOWN_REFUSALS
+        more = [f"plan.dag.refusals has {rest:,} more."] * (rest > 0)
+        return "\n".join([self.summary, *lines, *more])
 
     @uncompiled
     def run(

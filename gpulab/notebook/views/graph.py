@@ -176,7 +176,7 @@ def show_graph(graph: Graph) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    _show(GraphView(plan.dag, str(plan), "graph"))
+    _show(GraphView(plan.dag, plan.summary, "graph"))
 
 
 def _run_view(dag: Dag, engine: str) -> GraphView:
