@@ -3,6 +3,9 @@
 Needs a GPU and PyTorch.
 """
 
+import statistics
+import timeit
+
 import cuda.tile as ct
 import report
 import torch
@@ -79,6 +82,18 @@ def matmul():
     compare("GEMM", gl.grad(gemm.bind(a, b, out)), seed, peers, 0.7, 1e-2)
 
 
+def hosting():
+    """RMSNorm of 64 x 4096 as an operator, in eager mode: the host's time, in µs"""
+    x, w = (normal(*shape, dtype=torch.float32).requires_grad_() for shape in ((64, 4096), (4096,)))
+    op = gl.torch_op(rms_norm[64], outputs=lambda args: {"out": torch.empty_like(args["x"])})
+    forms = lambda: op(x, w, N=4096), lambda: functional.rms_norm(x, (4096,), w, 1e-6)
+    seed = torch.ones_like(x)
+    both = [lambda form=form: torch.autograd.grad(form(), (x, w), seed) for form in forms]
+    for name, jobs in {"forward": forms, "forward and backward": both}.items():
+        ours, theirs = (statistics.median(timeit.repeat(j, number=100)) * 1e4 for j in jobs)
+        report.figure(name, ours, f"PyTorch's own {theirs:.0f}")
+
+
 def peak_mib(job):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -101,4 +116,4 @@ def causal():
 
 
 if __name__ == "__main__":
-    report.main(rows, narrow, matmul, causal)
+    report.main(rows, narrow, matmul, hosting, causal)

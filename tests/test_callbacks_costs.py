@@ -96,6 +96,12 @@ def test_iminuit_may_pass_the_parameters_by_name():
         assert list(minuit.migrad().values) == pytest.approx([1, 2], abs=1e-3)
 
 
+@pytest.mark.gpu
+def test_a_tuple_of_gpu_arrays_is_pointed_to_columns():
+    with pytest.raises(gl.LaunchError, match=r"tuple of GPU arrays.*`columns`"):
+        gl.objective(weighted, data=(gl.xp.ones(3), gl.xp.ones(3)))
+
+
 def scaled(x, a):
     return a * x[0]
 

@@ -98,6 +98,22 @@ def test_the_twist(xp):
     assert gl.grad(twist.bind(a, b, out)).saved_bytes == out.nbytes
 
 
+def test_a_bias_beside_a_product_needs_no_loop_over_blocks(xp):
+    @gl.kernel
+    def linear(a, b, bias, out):
+        i, j, acc = ct.bid(0), ct.bid(1), ct.zeros((32, 32), ct.float32)
+        for k in range(ct.cdiv(a.shape[1], 16)):
+            x = ct.load(a, (i, k), (32, 16), padding_mode=ZERO)
+            acc = ct.mma(x, ct.load(b, (k, j), (16, 32), padding_mode=ZERO), acc)
+        ct.store(out, (i, j), ct.sin(acc + ct.load(bias, (j,), (32,), padding_mode=ZERO)))
+
+    call = linear[3, 2].bind(*arrays("float32", (70, 20), (20, 50), (50,), (70, 50)))
+    reference = lambda a, b, bias: torch.sin(a @ b + bias)
+    calls = assert_matches(call, reference, ["a", "b", "bias"], "float32")
+    assert names(calls) == ["fill", "linear_backward", "product", "product"]
+    assert "blocks" not in calls[1].args
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_causal_attention(xp, dtype):
     call = attention.bind(*arrays(dtype, *[(3, 77, 24)] * 4)).replace(TQ=32, TK=16)

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import _thread
+import random
 import threading
 from operator import add, mul, xor
 
@@ -209,6 +210,21 @@ def test_the_kernel_of_simulations_compiles_with_no_gpu(length):
     engines = plan_of(tasks, keys)._fed(feed, (5, 6))
     image = elements.build(engines.program, engines.wiring, "sm_90", stepped=True)
     assert image.cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x + np.random.normal(), "`np.random.normal` .* Draw the numbers beforehand"),
+        (lambda x: x + random.gauss(0.0, 1.0), "`random.gauss` .* Draw the numbers beforehand"),
+        (lambda x: np.interp(x, NOISE, NOISE), "`np.interp` can't be compiled for the GPU"),
+    ],
+)
+def test_a_function_that_the_gpu_lacks_is_named_at_its_line(function, words):
+    engines = gl.Graph({"y": (function, 1.0)}).compile("y").engines
+    with pytest.raises(gl.GraphError, match=words) as caught:
+        elements.build(engines.program, engines.wiring, "sm_90")
+    assert caught.value.line == function.__code__.co_firstlineno
 
 
 def test_a_list_is_checked_whole_and_swapped_axes_get_a_warning():

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpulab.callbacks.numba_internals import TypedCall, typed_calls
-from gpulab.errors import Location
+from gpulab.errors import CompileError, Location
+
+
+class LacksOnGpu(CompileError):
+    """It names the library's function, at the line that calls it."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ def _described(call: TypedCall) -> NumpyCall | None:
         parameters.append("array")
     elif found := re.match(r"numpy\b(\.random|\.linalg|\.fft|)", module):
         name, target = f"np{found[1]}.{function.__name__}", "function"
+    elif module == "random":
+        name, target = f"random.{function.__name__}", "function"
     else:
         return None
     alone = eval(f"lambda {', '.join(parameters)}: {target}({arguments})", {"function": function})

@@ -22,12 +22,13 @@ import numpy as np
 from gpulab.backends.cuda import architectures
 from gpulab.callbacks import divisions, numba_internals
 from gpulab.callbacks.numba_errors import explained, require_result
-from gpulab.callbacks.numpy_calls import numpy_calls
+from gpulab.callbacks.numpy_calls import LacksOnGpu, numpy_calls
 from gpulab.errors import CompileError, Location
 from gpulab.frontend.freezing import Frozen
 
 _MAX_RECENT = 256
 _CPU_ONLY = "Use Python's own function or math's, or write it out."
+_NO_RANDOM = "Draw the numbers beforehand, and pass them in."
 _C_SCALARS = {
     "bool": "bool",
     "int8": "signed char",
@@ -216,7 +217,8 @@ class PythonCode:
                     device_code.try_alone(call.alone, call.types, arch)
             except CompileError as error:
                 cure = error.message if "Loop over" in error.message else _CPU_ONLY
-                return CompileError(
+                cure = _NO_RANDOM if "random." in call.name else cure
+                return LacksOnGpu(
                     f"`{call.name}` can't be compiled for the GPU. {cure}", call.location
                 )
         return None

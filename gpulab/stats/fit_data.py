@@ -135,6 +135,11 @@ def _on_host(name: str, data: Any) -> np.ndarray:
         array = to_numpy(data)
     except ValueError:
         raise LaunchError(f"The rows of `{name}` must have one length.") from None
+    except TypeError:
+        raise LaunchError(
+            f"`{name}` is a {type(data).__name__} of GPU arrays. If each has a value for each event, "
+            "pass them as `columns`. If they are rows, stack them in one array."
+        ) from None
     if isinstance(data, tuple | list) and array.dtype == np.float64:
         large = abs(array) >= 2.0**53  # where NumPy may have rounded an integer beside a float
         for value in np.array(data, object)[large] if large.any() else ():

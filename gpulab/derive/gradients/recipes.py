@@ -124,6 +124,9 @@ def choose(
     rings = {loop: _ring(activity, loop) for loop in taped if turns[loop] is None}
     shared = [op for op in activity.loads if read[forward.places[op]].sharing is Sharing.SHARED]
     axis, deferred = _stride(activity, shared, numbers.grid)
+    # Beside a whole product, a bias's atomics cost less than a loop over blocks does in registers.
+    if products and not (scalars or taped) and _are_few(forward, deferred):
+        deferred = []
     recipe = Recipe(
         (*twins, *scalars),
         tuple(products),
@@ -137,6 +140,12 @@ def choose(
     return Decision(
         recipe, covered, {loop: rings[loop] if n is None else n for loop, n in turns.items()}
     )
+
+
+def _are_few(forward: Forward, loads: Sequence[Op]) -> bool:
+    """Whether each is made once in a block, and is one row or one column at most."""
+    once = all(op in forward.program.body.ops for op in loads)
+    return once and all(op.type.size == max(op.type.shape, default=1) for op in loads)
 
 
 def _ring(activity: Activity, loop: Op) -> int:

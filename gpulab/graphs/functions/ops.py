@@ -19,6 +19,7 @@ from numba import types
 
 from gpulab import cache
 from gpulab.callbacks import identities, numba_cache, numba_internals
+from gpulab.callbacks.numpy_calls import LacksOnGpu
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError, Location
@@ -217,7 +218,7 @@ class TaskOp:
                 ) from None
             if "insert_unresolved_ref" in error.message:
                 raise CompileError(_RECURSION_ON_GPU, self.function.definition) from None
-            if error.__context__ is None:
+            if error.__context__ is None or isinstance(error, LacksOnGpu):
                 files = {code.co_filename for code in _codes(self.function)}
                 own = error.location if error.location and error.location.file in files else None
                 raise CompileError(error.message, own or self.function.definition) from None

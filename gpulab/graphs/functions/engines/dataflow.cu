@@ -112,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             for (int n = thread; alive && n < count; n += 32 * warps) {
                 const unsigned slot = slots[n];
                 word value;
-                if (int(slot) < 0) value = streamed(job, int(slot), step + 1);
+                if (STREAMS && int(slot) < 0) value = streamed(job, int(slot), step + 1);
                 else alive = gather<1>(job, &slot, &value, epoch, job.rounds * LANES);
                 target[n] = value;
             }

@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
         if (step + 1 == job.steps) break;
         const auto fed = [&](int n) {
             const int feed = job.feeds[n];
-            return feed < 0 ? streamed(job, feed, step + 1) : values[feed];
+            return STREAMS && feed < 0 ? streamed(job, feed, step + 1) : values[feed];
         };
         // An input may feed another, so all are read before any is written.
         const word own = lane < job.input_count ? fed(lane) : 0;

@@ -27,6 +27,7 @@ class Schedule:
 
     def __init__(self, program: TaskProgram, wiring: Wiring, scheme: Scheme) -> None:
         self.scheme, self.in_one_block = scheme, scheme.name == "levels"
+        self._streams = len(wiring.streamed) > 0
         kept = np.concatenate([wiring.outputs, wiring.feeds]) if self.in_one_block else None
         self.table = tables.arrange(program, scheme.lanes, kept)
         self.threads = scheme.lanes if self.in_one_block else _DATAFLOW_THREADS
@@ -47,6 +48,7 @@ class Schedule:
             "NARROW": self.scheme.shared,
             "RING": self.ring,
             "TRACED": traced,
+            "STREAMS": self._streams,
         }
         kernel = linking.packaged(__package__, f"{self.scheme.name}.cu")
         return tables.build(self.table.program, arch, kernel, macros)

@@ -110,6 +110,7 @@ def build(
         "RECURSIVE": program.recursive,
         "MAY_FAIL": program.may_fail,
         "LISTS": bool(program.memory.list_words),
+        "STREAMS": False,
         **macros,
     }
     objects = _objects(program, arch)

@@ -87,7 +87,7 @@ __device__ __forceinline__ word streamed(const Job& job, int feed, word step) {
 }
 
 __device__ __forceinline__ word first_input(const Job& job, int n) {
-    return job.streams && job.feeds[n] < 0 ? streamed(job, job.feeds[n], 0) : job.given[n];
+    return STREAMS && job.feeds[n] < 0 ? streamed(job, job.feeds[n], 0) : job.given[n];
 }
 
 #if LOOPS
