@@ -6,6 +6,7 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 from support import ZERO, assert_equal, define, marked_lines, matmul_call, normal, wide
+from test_package import code_blocks
 
 import gpulab as gl
 from gpulab.backends.cuda import toolchain
@@ -255,3 +256,9 @@ def test_its_calls_get_panels(xp, shell):
     [panel] = shell.ok("%%tile\nback({'out': 1});").panels[-1:]
     tabs = {title: open_tab(panel, title) for title in panel.titles}
     assert "No findings" in tabs["Checks"].value
+
+
+def test_the_manuals_examples_run(shell):
+    for block in code_blocks("docs/gradients.md"):
+        shell.ok(block)
+    assert shell.ns["tuning"].best and set(shell.ns["grads"]) == {"x", "w"}
