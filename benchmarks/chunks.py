@@ -26,10 +26,11 @@ def plain(chunk):
     return out.get()
 
 
-def best_seconds(*jobs):
+def best_seconds(*jobs, turns=3, before=lambda: None):
     best = [float("inf")] * len(jobs)
-    for _ in range(3):
+    for _ in range(turns):
         for number, job in enumerate(jobs):
+            before()
             start = time.perf_counter()
             job()
             best[number] = min(best[number], time.perf_counter() - start)

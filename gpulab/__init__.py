@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gpulab.callbacks.functions import cfunc
     from gpulab.callbacks.modules import CudaModule
     from gpulab.chunks.mapping import map_chunks
+    from gpulab.chunks.reading import explain_zarr, from_zarr
     from gpulab.chunks.writing import to_zarr
     from gpulab.derive.exporting.export import export
     from gpulab.derive.gradients import grad
@@ -66,6 +67,8 @@ _HOMES = {
     "get": "graphs.scheduler",
     "map_chunks": "chunks.mapping",
     "to_zarr": "chunks.writing",
+    "from_zarr": "chunks.reading",
+    "explain_zarr": "chunks.reading",
     "torch_op": "pytorch.defining",
 }
 
@@ -88,7 +91,9 @@ __all__ = [
     "check",
     "compare",
     "debug",
+    "explain_zarr",
     "export",
+    "from_zarr",
     "get",
     "grad",
     "inspect",

@@ -318,3 +318,19 @@ def test_a_product_of_ragged_sizes_is_right_and_faster():
     assert not {"wrong", "timeout"} & {trial.status for trial in tuning.trials}
     assert tuning.config["TM"] * tuning.config["TN"] > 32 * 32
     assert gl.check(tuning.best, expect=lambda args: {"out": args["a"] @ args["b"]})
+
+
+@gl.kernel
+def column_sums(x, out, TR: ct.Constant[int], TC: ct.Constant[int]):
+    total = ct.zeros((TC,), ct.float32)
+    for i in range(ct.cdiv(x.shape[0], TR)):
+        total += ct.sum(ct.load(x, (i, ct.bid(0)), (TR, TC), padding_mode=ZERO), 0)
+    ct.store(out, (ct.bid(0),), total)
+
+
+def test_an_estimate_keeps_the_given_sizes_in_a_tie(monkeypatch):
+    monkeypatch.setattr("gpulab.measure.auto.searching._rounds", lambda timed: (1, 4))
+    launcher = column_sums[lambda args: ct.cdiv(70, args["TC"])]
+    tuning = gl.tune(launcher.bind(normal(100, 70), empty(70), TR=128, TC=16), "auto")
+    assert any(trial.estimate and trial.config["TC"] < 4 for trial in tuning.trials)
+    assert tuning.best.args["TC"] == 16

@@ -159,6 +159,10 @@ class Claim:
         )
 
 
+def is_unfinished(place: StorePath) -> bool:
+    return place.store.supports_listing and bool(_listed(place / MARKERS))
+
+
 class _GatedStore(WrapperStore):
     gate: Gate
 

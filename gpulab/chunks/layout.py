@@ -1,4 +1,4 @@
-"""Reads `to_zarr`'s `chunks` and `shards`, for each array of a new store."""
+"""Reads the options `chunks` and `shards`, for each array of a store."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
@@ -45,6 +45,11 @@ class ChunkLayout:
             "chunks": inner,
             "shards": self.sharding | {"shape": outer} if self.sharding else outer,
         }
+
+    def chunk_sizes(self, dims: Dims) -> list[Any]:
+        """Along each: a number, -1, "auto" or None."""
+        given = self._by_dimension("chunks", dims)
+        return [_size("chunks", dim, given.get(dim)) for dim in dims]
 
     def _by_dimension(self, option: str, dims: Dims) -> dict[Hashable, Any]:
         value = self.given[option]

@@ -15,7 +15,7 @@ class Packing:
     """`attrs` are the source's. They have a packing if it was opened without decoding."""
 
     def __init__(self, target: Any, label: str, attrs: Mapping[str, Any]) -> None:
-        self.label, self.dtype, self.cf = label, np.dtype(target.dtype), _cf_attributes(target)
+        self.label, self.dtype, self.cf = label, np.dtype(target.dtype), cf_attributes(target)
         self.time = {key: target.attrs[key] for key in ("units", "calendar") if key in target.attrs}
         for key in (key for key in (*_SCALING, "_Unsigned", *FILLS) if key in attrs):
             own, stored = np.ravel(attrs[key])[0], self.cf.get(key)
@@ -40,10 +40,7 @@ class Packing:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Rounds, but refuses a value that would read back as another."""
-        plain = self.cf.keys() == self.fills.keys() and (
-            not self.fills or values.dtype.kind in "biu"
-        )
-        if plain and np.can_cast(values.dtype, self.dtype) and values.dtype.kind not in "mM":
+        if self._only_widens(values.dtype):
             return values
         try:
             with np.errstate(all="ignore"):
@@ -67,6 +64,38 @@ class Packing:
 
     def __str__(self) -> str:
         return ", ".join([str(self.dtype), *(f"{key}={value}" for key, value in self.cf.items())])
+
+    @np.errstate(all="ignore")
+    def where_they_are(self, values: Any, xp: Any) -> Any:
+        """The same stored numbers, made by `xp`. None leaves the values, and any refusal, to the host."""
+        dtype = self.dtype.newbyteorder("=")
+        if self._only_widens(values.dtype):
+            return values.astype(dtype, copy=False)
+        if values.dtype.kind not in "iuf" or dtype.kind not in "iuf" or "_Unsigned" in self.cf:
+            return None
+        wide = self._needs_float64(values.dtype) or (self.scaled and not self.fills)
+        stored = values.astype(np.float64 if wide else values.dtype)
+        if "add_offset" in self.cf:
+            stored -= stored.dtype.type(self.cf["add_offset"])
+        if "scale_factor" in self.cf:
+            stored /= stored.dtype.type(self.cf["scale_factor"])
+        missing, fills = xp.isnan(values), list(self.fills.values())
+        if dtype.kind == "f":
+            fits = xp.isfinite(stored := stored.astype(dtype)) | ~xp.isfinite(values)
+        else:
+            stored = xp.rint(stored) if stored.dtype.kind == "f" else stored
+            number, limits = stored.astype(np.float64), np.iinfo(dtype)
+            fits = (number >= max(limits.min, -(2**52))) & (number <= min(limits.max, 2**52))
+            for fill in fills:
+                fits = (fits & (number != float(fill))) | missing
+        if not fits.all() or not all(_holds(dtype, fill) for fill in fills):
+            return None
+        stored = stored.astype(dtype, copy=False)
+        return xp.where(missing, dtype.type(fills[0]), stored) if fills else stored
+
+    def _only_widens(self, dtype: np.dtype) -> bool:
+        plain = self.cf.keys() == self.fills.keys() and (not self.fills or dtype.kind in "biu")
+        return plain and np.can_cast(dtype, self.dtype) and dtype.kind not in "mM"
 
     def _round_trip(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What to store, what a reader would get, and where that is right."""
@@ -121,7 +150,11 @@ class Packing:
         return xr.decode_cf(dataset, decode_timedelta=bool(time))["values"].values
 
 
-def _cf_attributes(array: Any) -> dict[str, Any]:
+def _holds(dtype: np.dtype, number: float) -> bool:
+    return np.array(number).astype(dtype).item() == number
+
+
+def cf_attributes(array: Any) -> dict[str, Any]:
     """As xarray reads them. Zarr's own fill value marks what is missing only in format 2."""
     if np.dtype(array.dtype).kind not in "iuf":
         return {}

@@ -11,8 +11,10 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath
 from gpulab.errors import LaunchError
 from gpulab.runtime.describing import library_of
 
+_TARGET = "`target` is a {}. Give a new path or store, or a Zarr array to fill."
 
-def located(target: Any) -> StorePath:
+
+def located(target: Any, wanted: str = _TARGET) -> StorePath:
     """What Zarr takes for a store, but with an absolute path: a worker has a folder of its own."""
     if isinstance(target, StorePath):
         return located(target.store) / target.path
@@ -33,9 +35,7 @@ def located(target: Any) -> StorePath:
         return StorePath(MemoryStore(target))
     if library_of(target) == "fsspec":
         return StorePath(FsspecStore.from_mapper(target))
-    raise LaunchError(
-        f"`target` is a {type(target).__name__}. Give a new path or store, or a Zarr array to fill."
-    )
+    raise LaunchError(wanted.format(type(target).__name__))
 
 
 def array_at(place: StorePath, like: zarr.Array) -> zarr.Array:
@@ -45,17 +45,28 @@ def array_at(place: StorePath, like: zarr.Array) -> zarr.Array:
 
 def anchored(array: zarr.Array) -> zarr.Array:
     """The array by its absolute path. Zarr would read a missing one as zeros, and write it anywhere."""
-    place = located(array.store_path)
+    return present(array_at(located(array.store_path), array))
+
+
+def present(array: zarr.Array) -> zarr.Array:
+    place = array.store_path
     document = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
     if (
         isinstance(place.store, LocalStore)
         and not (place.store.root / place.path / document).exists()
     ):
         raise LaunchError(
-            f"There is no Zarr array at {place}. It was deleted, or it was opened by a relative "
-            "path from another folder. Open it again."
+            f"There is no Zarr array at {place}. It was deleted, it is on another machine's disk, "
+            "or it was opened by a relative path from another folder. Open it again."
         )
-    return array_at(place, array)
+    return array
+
+
+def keeps_empty_chunks(array: zarr.Array) -> bool:
+    """Whether a chunk that holds only the fill value is stored all the same."""
+    default = zarr.config.get("array.write_empty_chunks")
+    wanted = getattr(getattr(array, "config", None), "write_empty_chunks", default)
+    return wanted or array.fill_value is None
 
 
 def dimension_names(array: zarr.Array) -> tuple[str | None, ...]:

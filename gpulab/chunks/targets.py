@@ -7,13 +7,16 @@ from typing import Any
 import zarr
 
 from gpulab.chunks.claim import Claim
+from gpulab.chunks.codecs import coder_for, files
+from gpulab.chunks.codecs.chains import chain_of
+from gpulab.chunks.codecs.shards import Index, key_of
 from gpulab.chunks.drafts import Part, drafted
 from gpulab.chunks.mapping import library_for
 from gpulab.chunks.packing import Packing
 from gpulab.chunks.progress import Progress
-from gpulab.chunks.stores import anchored, array_at, dimension_names, located
+from gpulab.chunks.stores import anchored, array_at, dimension_names, keeps_empty_chunks, located
 from gpulab.errors import LaunchError
-from gpulab.runtime.describing import library_of
+from gpulab.runtime.describing import device_of, library_of
 from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import to_numpy
 
@@ -31,12 +34,12 @@ def create(
     place = located(target)
     with Claim(place, new=True) as claim:
         _require_reach(claim, source)
-        parts, files = drafted(source, chunks, shards, compressors, zarr_format)
+        parts, metadata = drafted(source, chunks, shards, compressors, zarr_format)
         _write(claim, parts, progress)
         if place.path:  # a group finds only the members that have groups above them
             parent = place.path.rpartition("/")[0]
             zarr.open_group(place.store, path=parent, mode="a", zarr_format=zarr_format)
-        claim.run(claim.put, files)
+        claim.run(claim.put, metadata)
     opened = zarr.open_group if library_of(source) == "xarray" else zarr.open_array
     return opened(place, mode="r+", zarr_format=zarr_format)
 
@@ -90,11 +93,37 @@ class _ChunkWriter:
     def __init__(self, claim: Claim, part: Part) -> None:
         self.claim, self.path, self.packing = claim, part.path, part.packing
         self.array = array_at(located({}), part.array)  # only the metadata has to travel
+        self.chain, self.keeps_empty = chain_of(part.array), keeps_empty_chunks(part.array)
 
     def __call__(self, chunk: Any, corner: Sequence[int]) -> None:
-        stored = self.packing(to_numpy(unmasked(chunk, self.packing.label)))
+        chunk = unmasked(chunk, self.packing.label)
+        if library_of(chunk) == "cupy" and (encoded := self._encoded(chunk, corner)):
+            self.claim.run(self._put, encoded)
+            return
+        stored = self.packing(to_numpy(chunk))
         region = tuple(slice(i, i + n) for i, n in zip(corner, stored.shape, strict=True))
         self.claim.run(self._store, region, stored)
+
+    def _encoded(self, chunk: Any, corner: Sequence[int]) -> dict[Index, Any] | None:
+        """The chunk's files, if its own device can make them."""
+        coder = coder_for(device := device_of(chunk))
+        if isinstance(self.chain, str) or coder.why_not_encoded(self.chain):
+            return None
+        with device.current():
+            if (stored := self.packing.where_they_are(chunk, device.xp)) is None:
+                return None
+            return coder.encoded(stored, corner, self.chain, self.keeps_empty, device)
+
+    def _put(self, encoded: dict[Index, Any]) -> None:
+        # Any store but a folder may keep what it is given, and pinned memory is scarce.
+        keeps = self.claim.folder is None
+        contents = {
+            key_of(self.array, file): data.copy() if keeps and data is not None else data
+            for file, data in encoded.items()
+            if data is not None or not self.claim.new
+        }
+        with self.claim.writing() as place:
+            files.write(place / self.path, contents)
 
     def _store(self, region: tuple[slice, ...], stored: Any) -> None:
         with self.claim.writing() as place:

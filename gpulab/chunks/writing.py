@@ -8,6 +8,13 @@ from gpulab.errors import Error, LaunchError
 from gpulab.runtime.describing import library_of
 
 
+def require_zarr() -> Any:
+    try:
+        return import_module("zarr")
+    except ImportError:
+        raise Error('This needs Zarr. In gpulab\'s folder, run: pip install ".[chunks]"') from None
+
+
 def to_zarr(
     array: Any,
     target: Any,
@@ -28,10 +35,7 @@ def to_zarr(
 
         gl.to_zarr(ds, "out.zarr", chunks={"time": 1}, shards={"time": 24})
     """
-    try:
-        import zarr
-    except ImportError:
-        raise Error('This needs Zarr. In gpulab\'s folder, run: pip install ".[chunks]"') from None
+    zarr = require_zarr()
     _require_writable(array)
     if library_of(array) == "xarray" and not hasattr(array, "coords"):
         array = import_module("xarray").DataArray(array)

@@ -17,7 +17,7 @@ dynamo: Any = None  # these four are set once it is loaded
 _compiler: Any = None
 _watcher = _modes = cast(Callable[[], Any], lambda: True)
 _modules = sys.modules
-_WHY = "a gpulab launch is made outside the graph"
+_WHY = "a gpulab launch is made outside the graph; gl.torch_op makes an operator that stays in it"
 
 
 def _private(name: str, public: Any) -> Any:

@@ -1,5 +1,6 @@
 """A search in rounds, each of which the guide chooses from the results of those before."""
 
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -144,6 +145,9 @@ class GuidedSearch(Search):
         if self.timed or trial.status != "ok" or not isinstance(call, TileCall):
             return trial
         found = clocks(work_of(call), self._needs(call), self.arch, self.sms)
-        # Of two that look alike, the one with fewer hints wins.
-        found *= 1.002 ** (len(call.kernel.hints) - len(self.call.kernel.hints))
+        # Of two that look alike, the one with fewer hints wins, and the one nearer the given sizes.
+        doublings = (abs(math.log2(call.args[k] / self.call.args[k])) for k in self.sizes.probes)
+        found *= 1.002 ** (
+            len(call.kernel.hints) - len(self.call.kernel.hints) + 3 * sum(doublings)
+        )
         return replace(trial, estimate=float(found / self.own_clocks))

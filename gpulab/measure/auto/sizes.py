@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpulab.errors import Error
-from gpulab.frontend.freezing import in_library
 from gpulab.measure.auto.folds import own_fold
 from gpulab.measure.auto.grids import DerivedGrid, derived_grid
 from gpulab.measure.auto.reach import Footing, Numbers, footings, place_of, reach_of
@@ -170,7 +169,7 @@ def _literals(call: TileCall, changed: set[tuple]) -> Iterator[str]:
         module = call.kernel.function.__module__
         if module == PRINTED:
             yield f"This kernel is derived, and {fact}. Change that in the call that it came from."
-        elif not in_library(module, call.kernel.function.__code__.co_filename):
+        elif not (module or "").startswith(("gpulab.derive.", "gpulab.linalg.")):
             yield (
                 f"{found[0][0]}: {fact}, and can't be tuned there. Pass each size as a parameter, "
                 "such as `T: ct.Constant[int]`."

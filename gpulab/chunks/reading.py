@@ -1,0 +1,83 @@
+"""`gl.from_zarr` and `gl.explain_zarr`."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from gpulab.chunks.writing import require_zarr
+from gpulab.errors import LaunchError
+from gpulab.results import table
+
+
+def from_zarr(source: Any, *, chunks: Any = None, decoder: str = "auto") -> Any:
+    """Opens a Zarr store lazily: a group as an xarray Dataset, and an array as a Dask array.
+
+    The values are those that `xarray.open_zarr` gives, unpacked and with NaN for fill values. Their
+    chunks are arrays of `gl.xp`, and a GPU decodes them if it can: `gl.explain_zarr` tells.
+
+    source: a path, a URL, a Zarr store, or an open Zarr group or array.
+    chunks: what one task reads: a number, a tuple, or a dict by dimension; -1 is a whole axis.
+        Along the other axes it takes whole shards or chunks, up to Dask's `array.chunk-size`.
+    decoder: "host" keeps the encoded bytes from the GPU, as for a store that you don't trust.
+
+        ds = gl.from_zarr("era5.zarr", chunks={"time": -1})
+        mean = gl.to_numpy(ds["t2m"].mean("time"))
+    """
+    if decoder not in ("auto", "host"):
+        raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
+    return _sources().lazy(source, chunks, decoder == "host")
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How one array is stored, and who would decode and encode it: "gpu" or "host".
+
+    `why` is the reason for a host's decoding, and `why_encoder` for its encoding.
+    """
+
+    codecs: tuple[str, ...]
+    decoder: str
+    why: str | None
+    encoder: str
+    why_encoder: str | None
+
+
+class Codings(dict[str, Coding]):
+    """By the arrays' names. It prints as a table."""
+
+    def __repr__(self) -> str:
+        def cell(who: str, why: str | None) -> str:
+            return f"{who}: {why}" if why else who
+
+        rows = [
+            [
+                name or "(the array)",
+                ", ".join(each.codecs) or "none",
+                cell(each.decoder, each.why),
+                cell(each.encoder, each.why_encoder if each.why_encoder != each.why else None),
+            ]
+            for name, each in self.items()
+        ]
+        return table([["Array", "Codecs", "Decoded by", "Encoded by"], *rows])
+
+
+def explain_zarr(source: Any) -> Codings:
+    """Says whether this machine's GPU or its host decodes and encodes each array of a store, and why.
+
+    source: as for `gl.from_zarr`.
+
+    Returns a dict of `Coding` by name, which prints as a table. A single array has the name "".
+
+        print(gl.explain_zarr("era5.zarr"))
+        gl.explain_zarr("era5.zarr")["t2m"].decoder    # "gpu"
+    """
+    found = Codings()
+    for name, (codecs, reading, writing) in _sources().reasons(source).items():
+        decoder, encoder = ("host" if why else "gpu" for why in (reading, writing))
+        found[name] = Coding(tuple(codecs), decoder, reading, encoder, writing)
+    return found
+
+
+def _sources() -> Any:
+    require_zarr()
+    return import_module("gpulab.chunks.sources")
