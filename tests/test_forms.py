@@ -173,7 +173,7 @@ def test_a_launch_under_torch_compile_is_a_graph_break(xp, way):
     made = [node.target for graph in graphs for node in graph.graph.nodes]
     assert {operator.mul, operator.add} <= set(made)  # the work on each side is still compiled
     torch.compiler.reset()
-    with pytest.raises(Exception, match="gpulab launch.*gl.torch_op") as refusal:
+    with pytest.raises(Exception, match=r"gpulab launch.*gl.torch_op") as refusal:
         torch.compile(model, backend="eager", fullgraph=True)(x)
     assert not isinstance(refusal.value, AssertionError)
 

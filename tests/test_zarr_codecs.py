@@ -1,12 +1,17 @@
 """The parts of the GPU's Zarr codecs that run on the host, and `gl.to_zarr` of chunks on a GPU."""
 
 import itertools
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from support import assert_equal
 
 import gpulab as gl
+from gpulab.backends.cuda import nvcomp
+from gpulab.runtime import devices
 
 da = pytest.importorskip("dask.array")
 xr = pytest.importorskip("xarray")
@@ -136,6 +141,7 @@ def test_zarr_reads_the_files_that_are_laid_out(location, checksum):
 @pytest.mark.parametrize("itemsize", [1, 16])
 def test_the_kernels_compile(itemsize):
     assert moves.image(itemsize, "sm_90").cubin.startswith(b"\x7fELF")
+    assert b"vet_lz4" in nvcomp.guards("sm_90").cubin
 
 
 @pytest.mark.parametrize("target", ["i1", "u2", "i2", "i4", "i8", "f2", "f4", "f8"])
@@ -260,8 +266,52 @@ def test_the_host_encodes_what_nvcomp_has_not(codec, encodings):
 
 
 @pytest.mark.gpu
-def test_one_large_chunk(tmp_path, encodings):
-    values = smooth(np.random.default_rng(0), (4099, 2500), "f4").round(1)
+@pytest.mark.parametrize("rows", [4096, 4097])
+def test_the_gpu_encodes_chunks_up_to_16_mib(rows, tmp_path, encodings):
+    values = smooth(np.random.default_rng(0), (rows, 1024), "f4").round(1)
     assert_equal(gl.to_zarr(on_gpu(values, -1), tmp_path)[:], values)
-    assert encodings == [values.shape]
+    assert encodings == [values.shape] * (rows == 4096)
     assert_equal(read_by_tensorstore(tmp_path), values)
+
+
+@pytest.mark.gpu
+def test_damage_inside_an_lz4_block_stays_inside_its_target():
+    gpu, guard, rng = devices.default_device(), 2**16, np.random.default_rng(0)
+    plain = VALUES.round(1).view("u1").ravel()
+    sound, verdicts = np.frombuffer(numcodecs.LZ4().encode(plain), "u1")[4:], []
+    for turn in range(60):
+        data, start = sound.copy(), rng.integers(len(sound) - 200)
+        data[start : start + 200 * bool(turn)] = pick(rng, 0, 255, rng.integers(256))
+        source, out = gl.asarray(data), gl.xp.zeros(len(plain) + 2 * guard, "u1")
+        rows = [[source.data.ptr], [len(data)], [out.data.ptr + guard], [len(plain)]]
+        verdict = nvcomp.decompress("LZ4", np.array(rows), gpu)
+        assert not out.get()[np.r_[:guard, -guard:0]].any()
+        verdicts.append(verdict())
+    assert verdicts[0]
+    assert sum(verdicts) < 10
+
+
+HUNG = """
+import signal, numcodecs, numpy as np, zarr, gpulab as gl
+from gpulab.chunks.codecs import on_cuda
+
+steps = np.random.default_rng(0).standard_normal((256, 256))
+values = (288 + 0.2 * steps.cumsum(-1)).round(1).astype("f4")
+array = zarr.create_array(files := {}, data=values, chunks=values.shape)
+gl.from_zarr(array).compute()
+data = files["c/0/0"].as_numpy_array().copy()
+data[np.random.default_rng(0).integers(len(data) - 512) :][:512] = 0
+files["c/0/0"] = type(files["c/0/0"]).from_bytes(data.tobytes())
+on_cuda.PATIENCE_S = 0.5
+signal.alarm(10)  # whatever happens, the card is freed
+gl.from_zarr(array).compute()
+"""
+
+
+@pytest.mark.gpu
+def test_a_zstd_stream_that_hangs_nvcomp_is_stopped_and_named():
+    done = subprocess.run([sys.executable, "-c", HUNG], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert re.search(r"Error: Chunk \(0, 0\) .* is damaged: .* Restart Python", done.stderr), (
+        done.stderr
+    )

@@ -79,6 +79,7 @@ def test_a_dataset_keeps_all_that_xarray_finds(xp, zarr_format, tmp_path):
     got, expected = gl.from_zarr(tmp_path), xr.open_zarr(tmp_path)
     assert got["heat"].encoding == expected["heat"].encoding
     assert all(got[name].chunks for name in ("heat", "wet", "seen", "lon"))
+    assert_same_bits(got["heat"], expected["heat"].values)
     got = got.compute()
     assert [type(got[name].data) for name in ("heat", "wet", "lon")] == [xp.ndarray] * 2 + [
         np.ndarray
@@ -211,7 +212,7 @@ def test_the_user_sees_who_decodes_and_why(xp, tmp_path, host_reads):
         "plain": cpu,
         "blosc": cpu,
         "gzip": "the GPU has no codec for gzip",
-        "large": cpu or "its chunks have 16.0 MiB, and the GPU gains up to 8",
+        "large": cpu or "its chunks have 16.0 MiB, and the GPU takes up to 8",
         "summed": cpu or "nvCOMP doesn't verify Zstd's checksums",
     }
     assert found["blosc"].why_encoder == (cpu or "the GPU encodes only Zstd")

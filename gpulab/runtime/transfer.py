@@ -10,7 +10,7 @@ from gpulab.errors import LaunchError
 from gpulab.runtime import masks
 from gpulab.runtime.arrays import named_dtype
 from gpulab.runtime.backend import Device
-from gpulab.runtime.describing import device_of, is_array
+from gpulab.runtime.describing import device_of, is_array, library_of
 from gpulab.runtime.devices import default_device
 
 # Casts to these follow the GPU, which rounds once and saturates fp8.
@@ -24,6 +24,8 @@ def to_numpy(x: Any) -> np.ndarray:
     """
     if hasattr(type(x), "__dask_graph__"):
         x = x.compute()  # Dask's own conversion would drop a mask
+    if library_of(x) == "xarray" and library_of(getattr(x, "data", None)) == "cupy":
+        x = x.data
     masks.refuse_mask("The array", x)
     if isinstance(x, np.ndarray) or not is_array(x):
         return np.asarray(x)

@@ -4,19 +4,26 @@ Its Python binding makes an object for each stream, and doesn't tell which of th
 """
 
 import ctypes
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cuda import driver, lanes
+from gpulab import forking
+from gpulab.backends.cuda import driver, lanes, linking
+from gpulab.backends.cuda.functions import Function, Node
+from gpulab.backends.cuda.images import Image
 from gpulab.errors import DeviceError
+from gpulab.runtime.backend import Device
 
 _MAJOR_VERSION = "6"  # the functions' parameters change with it
-_BATCH_BYTES = 2**28  # more than this is done in turns, which bounds nvCOMP's working memory
-_WORK_PER_BYTE = 4
+MAX_ENCODED_BYTES = 2**24  # of one stream
+_DECODED_AT_ONCE, _ENCODED_AT_ONCE = 2**28, 2**30  # bytes
+_WORK_PER_BYTE = 3
 _CUDA_BACKEND = 2  # a decompression engine, where the GPU has one, reports no damage
 
 
@@ -53,7 +60,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 def work_bytes(plain_bytes: int) -> int:
     """Roughly, what it needs beside its input and output."""
-    return _WORK_PER_BYTE * min(plain_bytes, _BATCH_BYTES)
+    return _WORK_PER_BYTE * min(plain_bytes, _DECODED_AT_ONCE)
 
 
 @cache
@@ -65,11 +72,11 @@ def most_bytes(plain_bytes: int) -> int:
 
 
 def _batches(
-    name: str, sizes: np.ndarray, options: _NvcompOptions, stream: int
+    name: str, sizes: np.ndarray, most: int, options: _NvcompOptions, stream: int
 ) -> Iterator[tuple[slice, int, Any]]:
-    """Each one's streams, their number, and its working memory."""
+    """Each one's streams, their number, and its working memory, which `most` bytes of them bound."""
     longest, needed = int(sizes.max()), ctypes.c_size_t()
-    step = max(_BATCH_BYTES // longest, 1)
+    step = max(most // longest, 1)
     for start in range(0, len(sizes), step):
         part = slice(start, start + step)
         count, total = len(sizes[part]), int(sizes[part].sum())
@@ -77,37 +84,100 @@ def _batches(
         yield part, count, driver.cupy().empty(needed.value, "u1")
 
 
-def decompress(codec: str, streams: np.ndarray) -> Callable[[], bool]:
+@cache
+def guards(arch: str) -> Image:
+    return linking.build(linking.packaged(__package__, "nvcomp.cu"), arch=arch, file="nvcomp.cu")
+
+
+def decompress(codec: str, streams: np.ndarray, gpu: Device) -> Callable[[], bool]:
     """Queues "Zstd" or "LZ4". The rows of `streams` are sources, their sizes, targets and theirs.
 
     Once the stream has finished, the function that comes back says whether each filled its target.
+    A damaged Zstd stream may never finish: see `stopper`.
     """
     if not (total := streams.shape[1]):
         return lambda: True
-    cupy, options = driver.cupy(), _NvcompOptions(_CUDA_BACKEND)
+    cupy, options, name = gpu.xp, _NvcompOptions(_CUDA_BACKEND), f"{codec}Decompress"
     stream, table = cupy.cuda.get_current_stream(), cupy.asarray(np.ascontiguousarray(streams))
     made, statuses = cupy.zeros(total, "i8"), cupy.zeros(total, "i4")
-    for part, count, work in _batches(f"{codec}Decompress", streams[3], options, stream.ptr):
+    if codec == "LZ4":
+        guards(gpu.arch).run("vet_lz4", (total,), 1, table)
+    for part, count, work in _batches(name, streams[3], _DECODED_AT_ONCE, options, stream.ptr):
         sources, sizes, targets, rooms = (table[row, part] for row in range(4))
         given = sources, sizes, rooms, made[part], count, work, work.size, targets
-        _call(f"{codec}DecompressAsync", *given, options, statuses[part], stream.ptr)
+        _call(f"{name}Async", *given, options, statuses[part], stream.ptr)
     sizes, failures = _coming(made), _coming(statuses)
     return lambda: not failures.any() and bool((sizes == streams[3]).all())
 
 
-def compress(sources: np.ndarray, size: int, targets: np.ndarray) -> np.ndarray:
+@cache
+def stopper(gpu: Device) -> Callable[[], None]:
+    """It ends the GPU's context, and so a kernel that hangs. Get it first: loading would wait too."""
+    with gpu.current():
+        stream = gpu.xp.cuda.Stream(non_blocking=True, priority=-1)  # it has a queue of its own
+        function = Function(guards(gpu.arch).function("stop", gpu.index), [])
+
+    def stop() -> None:
+        with gpu.current():
+            Node(function, (1,), []).launch(stream.ptr)
+
+    return stop
+
+
+class _Compressor:
+    """A launch takes as long for 64 MiB as for 256, so the requests of all threads go together."""
+
+    def __init__(self, gpu: Device) -> None:
+        self.stream = gpu.xp.cuda.Stream(non_blocking=True)
+        self.waiting: deque[tuple[np.ndarray, Any, Future]] = deque()
+        self.turn = forking.Lock()
+
+    def compress(self, streams: np.ndarray) -> np.ndarray:
+        sizes: Future = Future()
+        self.waiting.append((streams, driver.cupy().cuda.get_current_stream().record(), sizes))
+        with self.turn, self.stream:
+            if not sizes.done():
+                self._serve([self.waiting.popleft() for _ in range(len(self.waiting))])
+        return sizes.result()
+
+    def _serve(self, requests: list[tuple[np.ndarray, Any, Future]]) -> None:
+        tables, events, answers = zip(*requests, strict=True)
+        try:
+            for event in events:
+                self.stream.wait_event(event)
+            sizes = self._compressed(np.concatenate(tables, axis=1))
+        except BaseException as error:
+            for answer in answers:
+                answer.set_exception(error)
+            raise
+        ends = np.cumsum([table.shape[1] for table in tables])
+        for answer, own in zip(answers, np.split(sizes, ends[:-1]), strict=True):
+            answer.set_result(own)
+
+    def _compressed(self, streams: np.ndarray) -> np.ndarray:
+        cupy, options, plain, on = driver.cupy(), _NvcompOptions(), streams[1], self.stream.ptr
+        table, longest = cupy.asarray(streams), int(plain.max())
+        made, statuses = cupy.zeros(len(plain), "i8"), cupy.zeros(len(plain), "i4")
+        try:
+            for part, count, work in _batches("ZstdCompress", plain, _ENCODED_AT_ONCE, options, on):
+                sources, sizes, targets = (table[row, part] for row in range(3))
+                given = sources, sizes, longest, count, work, work.size, targets, made[part]
+                _call("ZstdCompressAsync", *given, options, statuses[part], on)
+            sizes, failures = _coming(made), _coming(statuses)
+        finally:
+            self.stream.synchronize()
+        if failures.any():
+            raise DeviceError(f"nvCOMP couldn't compress a chunk: status {failures.max()}.")
+        return sizes.copy()
+
+
+_compressors: dict[Device, _Compressor] = {}
+
+
+def compress(sources: np.ndarray, size: int, targets: np.ndarray, gpu: Device) -> np.ndarray:
     """Zstd, of `size` bytes at each source. Waits, and gives the size at each target."""
-    cupy, options, plain = driver.cupy(), _NvcompOptions(), np.full(len(sources), size)
-    stream, table = cupy.cuda.get_current_stream(), cupy.asarray([sources, plain, targets])
-    made, statuses = cupy.zeros(len(plain), "i8"), cupy.zeros(len(plain), "i4")
-    for part, count, work in _batches("ZstdCompress", plain, options, stream.ptr):
-        given = table[0, part], table[1, part], size, count, work, work.size, table[2, part]
-        _call("ZstdCompressAsync", *given, made[part], options, statuses[part], stream.ptr)
-    sizes, failures = _coming(made), _coming(statuses)
-    stream.synchronize()
-    if failures.any():
-        raise DeviceError(f"nvCOMP couldn't compress a chunk: status {failures.max()}.")
-    return sizes.copy()
+    compressor = _compressors.get(gpu) or _compressors.setdefault(gpu, _Compressor(gpu))
+    return compressor.compress(np.array([sources, np.full(len(sources), size), targets], np.int64))
 
 
 def _coming(array: Any) -> np.ndarray:

@@ -20,6 +20,12 @@ def image(itemsize: int, arch: str) -> images.Image:
     return linking.build(source, arch=arch, file="chunks.cu", options=[f"-DITEM={itemsize}"])
 
 
+@cache
+def load(itemsize: int, gpu: Device) -> None:
+    """Ahead of a decoding: to load a kernel, the driver waits for those that run."""
+    image(itemsize, gpu.arch).function("place", gpu.index)
+
+
 def window(chain: Chain, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.void:
     """The kernels' `Window`, on a region with these strides in bytes."""
     dtype, order = chain.dtype, list(chain.order)

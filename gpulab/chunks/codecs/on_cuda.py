@@ -1,7 +1,9 @@
 """Decodes and encodes on a GPU. Each task has a stream, so reads, copies and kernels overlap."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,19 @@ from gpulab.chunks.codecs import frames, moves, on_cpu, shards
 from gpulab.chunks.codecs.chains import Chain
 from gpulab.chunks.codecs.fetching import fetched
 from gpulab.chunks.codecs.shards import Index, Region
-from gpulab.runtime.backend import Device, lost_context
+from gpulab.errors import DeviceError, LaunchError
+from gpulab.runtime.backend import Device, fatal_error
 
 # One stream is decoded by few threads, however long it is. Blosc's streams are always short.
 MAX_STREAM_BYTES = 2**23
 MAX_CHUNK_BYTES = 2**30  # the kernels count a chunk's bytes in 32 bits
 MAX_ZSTD_LEVEL = 3  # Zstd's default. nvCOMP has one level, a quick one.
 _NVCOMP_NAMES = {frames.ZSTD: "Zstd", frames.LZ4: "LZ4"}
+PATIENCE_S = 3.0
+_LOST = (
+    "nvCOMP hung or crashed on it, and this process has lost its GPU arrays. Restart Python. "
+    'With decoder="host", a damaged chunk is only an error.'
+)
 _SLOT = 16  # the alignment of each chunk that is encoded
 
 
@@ -36,14 +44,14 @@ def why_not_encoded(chain: Chain) -> str | None:
         return "the GPU encodes only Zstd"
     if chain.options.get("checksum") or chain.options.get("level", 0) > MAX_ZSTD_LEVEL:
         return f"nvCOMP has neither Zstd's checksums nor its levels above {MAX_ZSTD_LEVEL}"
-    return _too_large(chain, MAX_CHUNK_BYTES) or nvcomp.why_unusable()
+    return _too_large(chain, nvcomp.MAX_ENCODED_BYTES) or nvcomp.why_unusable()
 
 
 def _too_large(chain: Chain, limit: int) -> str | None:
     if chain.nbytes <= limit:
         return None
     return (
-        f"its chunks have {chain.nbytes / 2**20:,.1f} MiB, and the GPU gains up to {limit >> 20:,}"
+        f"its chunks have {chain.nbytes / 2**20:,.1f} MiB, and the GPU takes up to {limit >> 20:,}"
     )
 
 
@@ -52,14 +60,42 @@ def read(array: Any, chain: Chain | str, region: Region, gpu: Device) -> Any:
     gpu.refuse_capture("A chunk of gl.from_zarr")
     if isinstance(chain, Chain) and not why_not_decoded(chain):
         try:
-            with suppress(frames.Irregular):
-                return _decoded(array, chain, region, gpu)
+            return _decoded(array, chain, region, gpu)
+        except frames.Irregular:
+            pass
         except Exception:
-            if not (lost := lost_context()):
-                raise
-            on_cpu.read(array, chain, region, gpu)
-            raise lost from None
+            if fatal_error() and (damage := _damage(array, chain, region, gpu)):
+                raise DeviceError(f"{damage} {_LOST}") from None
+            raise
     return on_cpu.read(array, chain, region, gpu)
+
+
+def _damage(array: Any, chain: Chain, region: Region, gpu: Device) -> str | None:
+    try:
+        on_cpu.read(array, chain, region, gpu)
+    except LaunchError as error:
+        return error.message
+    return None
+
+
+@contextmanager
+def _watched(array: Any, chain: Chain, region: Region, gpu: Device) -> Iterator[None]:
+    """nvCOMP may spin for ever on a damaged stream. If the block is slow, the host looks for one."""
+    stop, ended = nvcomp.stopper(gpu), threading.Event()
+
+    def watch() -> None:
+        if ended.wait(PATIENCE_S) or not (damage := _damage(array, chain, region, gpu)):
+            return
+        if not ended.wait(PATIENCE_S):
+            # Any task may be the first to fail now, and its error wouldn't tell the cause.
+            logging.getLogger("gpulab").error("%s %s", damage, _LOST)
+            stop()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def _decoded(array: Any, chain: Chain, region: Region, gpu: Device) -> Any:
@@ -72,20 +108,25 @@ def _decoded(array: Any, chain: Chain, region: Region, gpu: Device) -> Any:
     out = xp.empty([part.stop - part.start for part in region], chain.native)
     unused = xp.cuda.get_current_stream().record()
     size = len(shuffles) * chain.nbytes
-    with lanes.lane(gpu.index, len(pieces.data) + size + nvcomp.work_bytes(size)) as stream:
+    moves.load(chain.dtype.itemsize, gpu)
+    with (
+        lanes.lane(gpu.index, len(pieces.data) + size + nvcomp.work_bytes(size)) as stream,
+        _watched(array, chain, region, gpu),
+    ):
         data, decoded = xp.empty(len(pieces.data), "u1"), xp.empty(size, "u1")
         data.set(pieces.data, stream)
         bases = np.array([[data.data.ptr], [0], [decoded.data.ptr], [0]])
         sources, sizes, targets, _ = found.of_kind(frames.RAW) + bases
         moves.copy(sources, sizes, targets, gpu)
         verdicts = [
-            nvcomp.decompress(name, found.of_kind(kind) + bases)
+            nvcomp.decompress(name, found.of_kind(kind) + bases, gpu)
             for kind, name in _NVCOMP_NAMES.items()
         ]
         addresses = stored * (decoded.data.ptr + (np.cumsum(stored) - 1) * chain.nbytes)
         corners = shards.corners(chunks, region, chain.shape)
         stream.wait_event(unused)
         moves.run("place", chain, moves.chunk_rows(chain, corners, addresses, rows), out, gpu)
+        stream.synchronize()
     if not all(verdict() for verdict in verdicts):
         raise frames.Irregular
     return out
@@ -109,7 +150,7 @@ def encoded(
         used = xp.zeros(count, "i4")
         stream.wait_event(ready)
         moves.run("cut", chain, rows, values, gpu, used)
-        sizes = nvcomp.compress(sources, chain.nbytes, targets)
+        sizes = nvcomp.compress(sources, chain.nbytes, targets, gpu)
         kept = used.get().astype(bool) | keeps_empty
         bindery = shards.Bindery(chunks, np.where(kept, sizes, -1), chain)
         files, data = xp.empty(bindery.total, "u1"), lanes.pinned_bytes(bindery.total)
