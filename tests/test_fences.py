@@ -32,7 +32,7 @@ MODULES = {
     "llvmlite": ("callbacks/numba_internals.py", "binding ir"),
     "dask": ("graphs/dask_internals.py", "array array.overlap config delayed utils"),
     "distributed": ("graphs/dask_internals.py", ""),
-    "zarr": ("chunks/zarr_internals.py", "abc abc.store buffer storage"),
+    "zarr": ("chunks/zarr_internals.py", "abc abc.store buffer config storage"),
     "xarray": ("chunks/xarray_internals.py", ""),
     "cubed": ("chunks/cubed_internals.py", ""),
     "IPython": (None, "display"),

@@ -123,6 +123,7 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
         "docs/tuning.md",
         "docs/shipping.md",
         "docs/chunks.md",
+        "docs/zarr.md",
         "docs/callbacks.md",
         "docs/graphs.md",
         "docs/fusion.md",

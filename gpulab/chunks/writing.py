@@ -28,7 +28,8 @@ def to_zarr(
     """Computes a Dask, Cubed or xarray array into Zarr. Returns the Zarr array, or xarray's group.
 
     `target` is a new path or store, which opens only once it is whole, or a Zarr array to fill.
-    Values are packed as the target says, and one that doesn't fit is refused.
+    Values are packed as the target says, and one that doesn't fit is refused. A GPU encodes the
+    chunks that are on it, if they go into Zstd chunks of up to 16 MiB.
 
     `chunks`, `shards`, `compressors` and `zarr_format` describe a new store. The first two take a
     number, "auto", a tuple, or a dict by dimension. `progress` prints a line during a long run.

@@ -52,7 +52,7 @@ class Chain:
         return self.dtype.newbyteorder("=")
 
 
-class _Unknown(Exception):
+class _UnknownCodec(Exception):
     pass
 
 
@@ -80,14 +80,14 @@ def chain_of(array: Any) -> Chain | str:
         return f"it has {array.ndim} axes, not 1 to {MAX_AXES}"
     try:
         return _parsed(array, dtype)
-    except _Unknown as unknown:
+    except _UnknownCodec as unknown:
         return f"the GPU has no codec for {unknown}"
 
 
 def _parsed(array: Any, dtype: np.dtype) -> Chain:
     grid = array.metadata.to_dict().get("chunk_grid", {"name": "regular"})["name"]
     if grid != "regular":
-        raise _Unknown(f"a {grid} grid of chunks")
+        raise _UnknownCodec(f"a {grid} grid of chunks")
     codecs, sharding = _codecs(array), None
     if len(codecs) == 1 and (options := _taken(codecs, "sharding_indexed")) is not None:
         counts = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
@@ -139,10 +139,10 @@ def _taken(codecs: list[_Codec], name: str, **allowed: tuple) -> Mapping[str, An
 
 def _stored(dtype: np.dtype, codecs: list[_Codec]) -> np.dtype:
     if (options := _taken(codecs, "bytes")) is None:
-        raise _Unknown(codecs[0][0])
+        raise _UnknownCodec(codecs[0][0])
     return dtype.newbyteorder(">" if _text(options.get("endian")) == "big" else "<")
 
 
 def _require_end(codecs: Sequence[_Codec]) -> None:
     if codecs:
-        raise _Unknown(codecs[0][0])
+        raise _UnknownCodec(codecs[0][0])
