@@ -9,7 +9,7 @@ import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -201,6 +201,15 @@ def is_extended(concerns: Callable[[Any], bool]) -> bool:
     """Whether code outside Numba and gpulab has given a meaning to an attribute, or to a function
     that `concerns` the caller, as `numba.extending.overload` does.
     """
+    typed, lowered = templates.builtin_registry, imputils.builtin_registry
+    counts = len(typed.attributes), len(typed.functions), len(lowered.functions)
+    has_attribute, functions = _extensions(counts)
+    return has_attribute or any(map(concerns, functions))
+
+
+@lru_cache(maxsize=1)
+def _extensions(_counts: tuple[int, ...]) -> tuple[bool, list[Any]]:
+    """The registries have thousands of entries and only grow, so their lengths tell a change."""
 
     def foreign(maker: Any) -> bool:
         if overload := getattr(maker, "_overload_func", None):  # some of Numba's have no module
@@ -209,11 +218,9 @@ def is_extended(concerns: Callable[[Any], bool]) -> bool:
         return (maker.__module__ or "").partition(".")[0] not in ("numba", "gpulab")
 
     typed, lowered = templates.builtin_registry, imputils.builtin_registry
-    return (
-        any(map(foreign, typed.attributes))
-        or any(foreign(each) and concerns(getattr(each, "key", None)) for each in typed.functions)
-        or any(foreign(each) and concerns(target) for each, target, _ in lowered.functions)
-    )
+    functions = [getattr(each, "key", None) for each in typed.functions if foreign(each)]
+    functions += [target for each, target, _ in lowered.functions if foreign(each)]
+    return any(map(foreign, typed.attributes)), functions
 
 
 def has_symbols(names: Sequence[str]) -> bool:

@@ -41,8 +41,8 @@ def can_load(data: bytes) -> bool:
 
 def written(
     compiled: Any, reads: Sequence[str], writes: Sequence[str], *, one_lane: bool
-) -> tuple[bytes, bool]:
-    """Code that calls a function of Numba's, and whether another process may use it.
+) -> bytes:
+    """Code that calls a function of Numba's.
 
     That for `one_lane` compiles sooner, and has none of the checks before a vectorised loop.
     """
@@ -70,7 +70,7 @@ def written(
                 builder.store(builder.bitcast(number, _WORD), builder.gep(target, [lane]))
     builder.ret(_WORD(-1))
     code, symbols = callee.object_code(_NAME)
-    return json.dumps(symbols).encode() + b"\n" + code, callee.portable
+    return json.dumps(symbols).encode() + b"\n" + code
 
 
 def _number(builder: Any, word: Any, kind: str) -> Any:

@@ -102,7 +102,7 @@ class TaskOp:
         self._call = self._wrapped()
         self._task = rewriting.Task(_codes(self._call))
         self._key = self._identify()
-        facts, self._cpu_code = self._for_cpu(one_lane=True)
+        facts = self._facts()
         self.result = _nested_tuples(facts["result"])
         self.writes: list[str] = leaves(self.result)
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
@@ -127,20 +127,24 @@ class TaskOp:
         """For the cache. There is none if it holds addresses, or if what it uses has changed."""
         return self._key if self._key and self._key == self._identify() else None
 
-    def _for_cpu(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
-        """What Numba finds out about it, and its code."""
-        entry = cache.key(self._key, one_lane)
+    def _facts(self) -> dict[str, Any]:
+        """What Numba finds out about it."""
+        entry = cache.key(self._key, "facts")
         if self._key and (stored := cache.load(entry, private=True)):
-            notes, _, code = stored.partition(b"\n")
-            if batch_code.can_load(code):
-                return json.loads(notes), code
-        facts, code = self._compile(one_lane=one_lane)
+            return json.loads(stored)
+        facts = {
+            "result": _form(self._compiled.signature.return_type),
+            "may_raise": numba_internals.may_raise(self._call.dispatcher),
+            "may_allocate": numba_internals.may_allocate(self._call.dispatcher),
+        }
         if self.key:
-            cache.store(entry, json.dumps(facts).encode() + b"\n" + code, private=True)
-        return facts, code
+            cache.store(entry, json.dumps(facts).encode(), private=True)
+        return facts
 
-    def _compile(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
-        kinds, dispatcher = [_NUMBA_TYPES[kind] for kind in self.reads], self._call.dispatcher
+    @cached_property
+    def _compiled(self) -> Any:
+        """Numba's function for the CPU. With all else in the cache, it is never asked for."""
+        kinds = [_NUMBA_TYPES[kind] for kind in self.reads]
         with self._compiling(gpu=False):
             returned = self._call.return_type(kinds)
             if any(kind.listed for kind in self.arrays):
@@ -150,16 +154,20 @@ class TaskOp:
             raise CompileError(
                 f"it returns {count} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
             )
-        compiled = numba_internals.compiled_for(dispatcher, kinds)
-        code, portable = batch_code.written(compiled, self.reads, leaves(result), one_lane=one_lane)
-        facts = {
-            "result": result,
-            "may_raise": numba_internals.may_raise(dispatcher),
-            "may_allocate": numba_internals.may_allocate(dispatcher),
-        }
-        if self._task.recursive or not portable:  # the guard of a recursion holds addresses too
+        compiled = numba_internals.compiled_for(self._call.dispatcher, kinds)
+        # The guard of a recursion holds addresses too.
+        if self._task.recursive or not numba_internals.CompiledCallee(compiled).portable:
             self._key = None
-        return facts, code
+        return compiled
+
+    def _loop(self, *, one_lane: bool) -> batch_code.BatchCode:
+        entry = cache.key(self._key, "loop", one_lane)
+        code = self._key and cache.load(entry, private=True)
+        if not (code and batch_code.can_load(code)):
+            code = batch_code.written(self._compiled, self.reads, self.writes, one_lane=one_lane)
+            if self.key:
+                cache.store(entry, code, private=True)
+        return batch_code.BatchCode(code)
 
     def split(
         self, scalars: Sequence[Any], array: Callable[[ArrayKind, list], Any]
@@ -248,12 +256,12 @@ class TaskOp:
 
     @cached_property
     def cpu_loop(self) -> batch_code.BatchCode:
-        """For one lane."""
-        return batch_code.BatchCode(self._cpu_code)
+        """For one lane. A plan that stays on the GPU never asks for it."""
+        return self._loop(one_lane=True)
 
     @cached_property
     def cpu_loop_of_lanes(self) -> batch_code.BatchCode:
-        return batch_code.BatchCode(self._for_cpu(one_lane=False)[1])
+        return self._loop(one_lane=False)
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
         """Defines `double symbol(double* results, long long* the same results, arguments...)`."""

@@ -6,6 +6,8 @@ and in a wide, irregular graph those conflicts are most of the time. So neighbou
 different banks, and are chosen to read from different ones.
 """
 
+from typing import Any
+
 import numpy as np
 
 from gpulab.graphs.functions.engines.cpu_loops import compiled
@@ -13,10 +15,17 @@ from gpulab.graphs.functions.engines.cpu_loops import compiled
 BANKS = 16  # of 64-bit words
 _CANDIDATES = 64
 _FOR_EVER = 2**30
+_MAX_INTERPRETED = 1000  # tasks
+
+
+def place(reads: np.ndarray, *rest: Any) -> tuple[np.ndarray, np.ndarray]:
+    """As `_place`, which takes Numba seconds to compile: longer than Python takes over a few tasks."""
+    interpreted = len(reads) <= _MAX_INTERPRETED and not _place.signatures
+    return (_place.py_func if interpreted else _place)(reads, *rest)
 
 
 @compiled
-def place(reads, writes, places, group_ends, lanes, banks, kept):  # type: ignore[no-untyped-def]
+def _place(reads, writes, places, group_ends, lanes, banks, kept):  # type: ignore[no-untyped-def]
     """Gives the task for each of `places`, and the home of each slot.
 
     Tasks change places only within a group, which for place `n` ends before `group_ends[n]`.

@@ -10,7 +10,7 @@ import numpy as np
 from gpulab import cache
 from gpulab.backends.cuda import images, linking, toolchain
 from gpulab.errors import CompileError, GraphError
-from gpulab.graphs.functions import costs
+from gpulab.graphs.functions import costs, spec
 from gpulab.graphs.functions.engines import placement
 from gpulab.graphs.functions.program import TaskProgram
 from gpulab.graphs.functions.values import BOOL, FLOAT, INT
@@ -113,7 +113,8 @@ def build(
         "STREAMS": False,
         **macros,
     }
-    objects = _objects(program, arch)
+    with spec.uncollected():
+        objects = _objects(program, arch)
     lines = [f"#define {name} {int(value)}" for name, value in macros.items()]
     lines.append(linking.packaged(__package__, "tasks.cu"))
     cases = []
