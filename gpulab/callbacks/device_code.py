@@ -21,7 +21,7 @@ from gpulab.backends.cuda import toolchain
 from gpulab.cache import stamp
 from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
-from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for
+from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for, numbers_of
 from gpulab.errors import CompileError, Location
 
 # As it loads, numba-cuda reads this name, which NumPy 2.5 has dropped.
@@ -41,6 +41,7 @@ forking.wait_for("numba-cuda", lambda: compiler_lock._numba_cuda_compiler_lock._
 forking.wait_for("NVVM", lambda: nvvm._nvvm_lock)
 
 _HOST_CALL = re.compile(r'^declare [^@\n]*@"?(numba_\w+)', re.M)
+_WORDS = types.float64, types.int64
 TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
 
 
@@ -96,19 +97,27 @@ def _compiling(capability: tuple[int, int]) -> Iterator[None]:
                 known.pop(ufunc, None)
 
 
-def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -> bytes | str:
-    """LTO-IR or PTX of a C function that calls `function`, from `device_function`."""
+def compiled(
+    function: Any, signature: Any, symbol: str, arch: str, lto: bool, *, storing: bool = False
+) -> bytes | str:
+    """LTO-IR or PTX of a C function that calls `function`, from `device_function`.
+
+    If `storing`, the signature returns a tuple of `float64` and `int64`, one for each number of the
+    function's result. The C function then first takes a `double*` and a `long long*`, stores number
+    `n` at `[n]` of one of them, and returns 0.0, or NaN if the function fails.
+    """
     capability = divmod(int(arch.removeprefix("sm_")), 10)
     with _compiling(capability):
         inner = compiled_for(function, signature.args)
         code = function.py_func.__code__
         definition = Location(code.co_filename, code.co_firstlineno)
-        require_result(inner.signature.return_type, signature.return_type, definition)
+        wanted = None if storing else signature.return_type
+        require_result(inner.signature.return_type, wanted, definition)
         options = {"opt": 3, **({"gen-lto": None} if lto else {})}
         context = cuda_target.target_context
         library = context.codegen().create_library(symbol, entry_name=symbol, nvvm_options=options)
         library.add_linking_library(inner.library)
-        library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
+        library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto, storing))
         library.finalize()
         library.llvm_strs[:] = map(device_math.mended, library.llvm_strs)
         _refuse_host_calls(library, capability, definition)
@@ -137,8 +146,13 @@ def _refuse_host_calls(library: Any, capability: tuple[int, int], definition: Lo
         raise CompileError(f"`{found[1]}` can't be compiled for the GPU.", definition)
 
 
-def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bool) -> ir.Module:
+def _c_wrapper(
+    context: Any, inner: Any, signature: Any, symbol: str, inline: bool, storing: bool
+) -> ir.Module:
     """numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail."""
+    stored = signature.return_type
+    if storing:
+        signature = types.float64(*map(types.CPointer, _WORDS), *signature.args)
     module, result = context.create_module(f"{symbol} wrapper"), signature.return_type
     given, returned = inner.signature.args, inner.signature.return_type
     convention = inner.fndesc.call_conv
@@ -161,6 +175,8 @@ def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bo
         models[each].from_data(builder, value)
         for value, each in zip(wrapper.args, signature.args, strict=True)
     ]
+    if storing:
+        pointers, values = dict(zip(_WORDS, values, strict=False)), values[len(_WORDS) :]
     if isinstance(given[-1] if given else None, types.BaseTuple):  # the function takes *args
         fixed = len(given) - 1
         values[fixed:] = [context.make_tuple(builder, given[-1], values[fixed:])]
@@ -169,6 +185,13 @@ def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bo
     if result == types.void:
         builder.ret_void()
         return module
+    if storing:
+        with builder.if_then(status.is_ok, likely=True):
+            numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
+            for n, ((kind, number), wide) in enumerate(numbers):
+                place = builder.gep(pointers[wide], [ir.IntType(64)(n)])
+                builder.store(context.cast(builder, number, kind, wide), place)
+        value, returned = c_result(0.0), result
     value = models[result].as_data(builder, context.cast(builder, value, returned, result))
     if isinstance(result, types.Float):
         value = builder.select(status.is_error, c_result(float("nan")), value)

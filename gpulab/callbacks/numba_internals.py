@@ -260,14 +260,7 @@ class CompiledCallee:
         status, returned = self.context.call_conv.call_function(
             builder, self._function, signature.return_type, signature.args, values
         )
-
-        def numbers(kind: Any, value: Any) -> list[tuple[Any, Any]]:
-            if not isinstance(kind, types.BaseTuple):
-                return [(types.unliteral(kind), value)]
-            items = (numbers(each, builder.extract_value(value, n)) for n, each in enumerate(kind))
-            return [number for item in items for number in item]
-
-        return status.is_error, numbers(signature.return_type, returned)
+        return status.is_error, numbers_of(builder, signature.return_type, returned)
 
     def object_code(self, name: str) -> tuple[bytes, list[str]]:
         """Of `module`, in which only `name` is visible, and the symbols that it needs."""
@@ -393,6 +386,14 @@ def function_of(kind: Any) -> Any:
 def items_of(builder: Any, value: Any) -> list[Any]:
     """Of a tuple."""
     return [builder.extract_value(value, n) for n in range(len(value.type.elements))]
+
+
+def numbers_of(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
+    """The kind and the value of a number, or of each one in nested tuples."""
+    if not isinstance(kind, types.BaseTuple):
+        return [(types.unliteral(kind), value)]
+    items = ((each, builder.extract_value(value, n)) for n, each in enumerate(kind))
+    return [number for item in items for number in numbers_of(builder, *item)]
 
 
 def shape_of(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:

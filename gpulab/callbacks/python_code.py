@@ -99,6 +99,8 @@ class PythonCode:
     If it comes from `earlier` code, its global arrays are as they stood for that.
     """
 
+    stores_results = False  # see `storing` in `device_code.compiled`
+
     def __init__(self, function: Callable[..., Any], earlier: "PythonCode | None" = None) -> None:
         function = plain_function(function)
         self.name = function.__name__
@@ -198,7 +200,9 @@ class PythonCode:
                             device_code.device_function, device_code.TWINS
                         )
                     function = self._made["device",]
-                    self._made[key] = device_code.compiled(function, signature, symbol, target, lto)
+                    self._made[key] = device_code.compiled(
+                        function, signature, symbol, target, lto, storing=self.stores_results
+                    )
             except CompileError as error:
                 raise self._numpy_fault(signature, target) or error from None
         return self._made[key]

@@ -39,9 +39,7 @@ def can_load(data: bytes) -> bool:
     return numba_internals.has_symbols(json.loads(data.partition(b"\n")[0]))
 
 
-def written(
-    compiled: Any, reads: Sequence[str], writes: Sequence[str], *, one_lane: bool
-) -> bytes:
+def written(compiled: Any, reads: Sequence[str], writes: Sequence[str], *, one_lane: bool) -> bytes:
     """Code that calls a function of Numba's.
 
     That for `one_lane` compiles sooner, and has none of the checks before a vectorised loop.

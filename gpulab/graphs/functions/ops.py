@@ -36,7 +36,6 @@ _SOURCES = [
     numba_cache.sources(Path(inspect.getfile(each)).parent) for each in (identities, rewriting)
 ]
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
-_FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
 _RECURSION_ON_GPU = (
     "there a recursive function must call itself directly, and with variables of the types that it "
     "was given. Write it so, or as a loop."
@@ -53,14 +52,6 @@ _SLOW_NAMES = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh", "erf", "erfc", "gamma", "lgamma", "mod", "floordiv"),
 }
-
-# The C wrapper gives NaN in place of the 0.0 if the task fails.
-_GPU_TASK = """
-def task(F, I, {parameters}):
-    r = call({parameters})
-    {stores}
-    return 0.0
-"""
 
 
 def resolved(function: Callable[..., Any]) -> Any:
@@ -79,6 +70,10 @@ class _InnerCall(PythonCode):
 
 
 class _GpuTask(PythonCode):
+    """Its signatures give the types that its results are stored as."""
+
+    stores_results = True
+
     def refuse_exceptions(self) -> None:
         """A task may raise: the kernel sees that, and ends the run."""
 
@@ -249,11 +244,6 @@ class TaskOp:
             "Write it as a plain Python function, with math and loops."
         )
 
-    def _stores(self) -> str:
-        arrays = ("F" if kind == FLOAT else "I" for kind in self.writes)
-        pairs = enumerate(zip(arrays, _paths(self.result, "r"), strict=True))
-        return "; ".join(f"{array}[{n}] = {path}" for n, (array, path) in pairs)
-
     @cached_property
     def cpu_loop(self) -> batch_code.BatchCode:
         """For one lane. A plan that stays on the GPU never asks for it."""
@@ -268,15 +258,16 @@ class TaskOp:
         if self._task.mutually_recursive:
             raise CompileError(_RECURSION_ON_GPU, self.function.definition)
         if (symbol, arch) not in self._ltoir:
-            signature = types.float64(_FLOATS, _INTS, *(_NUMBA_TYPES[k] for k in self.reads))
+            words = types.Tuple([types.float64 if k == FLOAT else types.int64 for k in self.writes])
+            signature = words(*(_NUMBA_TYPES[kind] for kind in self.reads))
             with self._compiling(gpu=True):
                 self._ltoir[symbol, arch] = self._gpu_task.ltoir(signature, symbol, arch)
         return self._ltoir[symbol, arch]
 
     @cached_property
     def _gpu_task(self) -> PythonCode:
-        source = _GPU_TASK.format(parameters=", ".join(self._parameters), stores=self._stores())
-        return _GpuTask(_defined(source, "task", call=self._call))
+        """A copy: after an error it is compiled for the CPU as well, there without its guards."""
+        return _GpuTask(self._call.function, self._call)
 
 
 op_of = lru_cache(maxsize=2048)(TaskOp)
@@ -385,12 +376,6 @@ def _without_keyword_only(original: PythonCode) -> tuple[PythonCode, dict[str, A
 
 def _source(value: Any) -> str:
     return f"({''.join(f'{_source(item)}, ' for item in value)})" if is_nested(value) else value
-
-
-def _paths(form: Any, name: str) -> list[str]:
-    if not is_nested(form):
-        return [name]
-    return [path for n, item in enumerate(form) for path in _paths(item, f"{name}[{n}]")]
 
 
 def _form(numba_type: Any) -> Any:
