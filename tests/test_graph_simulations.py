@@ -4,6 +4,7 @@
 import _thread
 import random
 import threading
+from functools import partial
 from operator import add, mul, xor
 
 import dask
@@ -11,10 +12,10 @@ import graph_shapes as shapes
 import numpy as np
 import pytest
 from support import assert_equal
-from test_graph_engines import engine, picky, spin  # noqa: F401
+from test_graph_engines import SCHEMES, engine, picky, spin  # noqa: F401
 
 import gpulab as gl
-from gpulab.graphs.functions.engines import elements
+from gpulab.graphs.functions.engines import cpu, elements, persistent
 
 
 def in_python(tasks, keys, steps, inputs, feed, streams):
@@ -147,9 +148,56 @@ def test_a_simulation_that_fails_or_stalls_ends_the_run(xp):
         plan = gl.Graph(tasks).compile("y", inputs=["x", "z"], timeout_s=0.05)
         noise = np.zeros((6, 500))
         noise[4, 321] = 3
-        with pytest.raises(gl.GraphError, match=words):
+        with pytest.raises(gl.GraphError, match=f"In step 4 of simulation 321, the .*{words}"):
             plan.iterate(6, feed={"x": "y"}, streams={"z": xp.asarray(noise)})
         assert not plan.iterate(4, feed={"x": "y"}, streams={"z": xp.asarray(noise)}).any()
+
+
+@pytest.mark.parametrize("keep", ["all", "last"])
+def test_a_failure_names_its_step(engine, keep):
+    tasks = {"x": 0.0, "z": 0.0, "y": (picky, (add, "x", "z"))}
+    plan, wave = plan_of(tasks, "y", engine), np.zeros(90)
+    for step in (77, 0, 89):
+        wave[:], wave[step] = 0, 3
+        words = rf"In step {step}, the run ended at task 'y' \(picky\), which was given \(3.0,\)"
+        with pytest.raises(gl.GraphError, match=words) as caught:
+            plan.iterate(90, feed={"x": "y"}, streams={"z": wave}, keep=keep)
+        assert caught.value.location.text.startswith("raise ValueError")
+    assert not plan.iterate(89, feed={"x": "y"}, streams={"z": wave}, keep=keep).any()
+    with pytest.raises(gl.GraphError, match=": The run ended"):
+        plan.run({"z": 3.0})
+
+
+@pytest.mark.parametrize("length", [1, 600])
+def test_a_failure_names_its_simulation(xp, length):
+    tasks = {"z": 0.0, ("c", 0): (add, "z", 0.5), "y": (picky, ("c", length))}
+    tasks |= {("c", n + 1): (abs, ("c", n)) for n in range(length)}
+    plan = plan_of(tasks, "y")
+    for place in (2, 0, 0), (0, 1, 270), (3, 2, 298):
+        noise = np.zeros((4, 3, 299))
+        noise[place] = 3
+        words = rf"In step {place[0]} of simulation \({place[1]}, {place[2]}\), the run .*3.5"
+        with pytest.raises(gl.GraphError, match=words):
+            plan.iterate(4, streams={"z": xp.asarray(noise)}, keep="last")
+    with pytest.raises(gl.GraphError, match=": The run ended"):
+        plan.map({"z": xp.asarray(noise)})
+
+
+def test_a_failure_in_a_shared_run_names_its_step(monkeypatch):
+    monkeypatch.setattr(cpu.CpuEngine, "_threads", lambda *_: 2)
+    tasks = {"z": 0.0, "a": (spin, 0.0), "b": (spin, "a"), "y": (picky, "z")}
+    with pytest.raises(gl.GraphError, match="In step 5, the run ended at task 'y'"):
+        plan_of(tasks, ["b", "y"], "cpu").iterate(7, streams={"z": [0, 0, 0, 0, 0, 3, 0]})
+
+
+def test_the_kernels_that_find_a_failure_compile_with_no_gpu():
+    engines = plan_of({"x": 0.0, "y": (picky, "x")}, "y").engines
+    given = engines.program, engines.wiring
+    builds = [partial(elements.build, *given, "sm_90", stepped=True)]
+    for name in ("warp", "dataflow"):
+        schedule = persistent.Schedule(*given, SCHEMES[name])
+        builds.append(partial(schedule.build, "sm_90", traced=False))
+    assert all(build(locating=True).cubin.startswith(b"\x7fELF") for build in builds)
 
 
 def test_an_interrupt_stops_simulations(xp):

@@ -123,7 +123,8 @@ class FunctionPlan(Plan):
         def fill(flat: Mapping[int, Any], rows: Any) -> None:
             with self._lock:
                 if aligned.shape:
-                    engines.for_elements(device, stepped=True).sweep(words, flat, rows, steps)
+                    engine = engines.for_elements(device, stepped=True)
+                    engine.sweep(words, flat, rows, steps, aligned.shape)
                     return
                 given = [flat[place].ravel() for place in streamed]
                 history = engines.choose(steps)[0].iterate(words, steps, kept, given)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.errors import GraphError, Location
+from gpulab.errors import Error, GraphError, Location
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag, brief
 from gpulab.graphs.functions.arrays import Fetch
@@ -126,6 +126,14 @@ class TaskProgram:
                 f"{head}: {cause_text}", None if location.file == __file__ else location
             )
         return GraphError(f"{head} and raised an exception.")
+
+
+def in_step(error: Error, step: int, element: int, shape: tuple[int, ...]) -> GraphError:
+    """The error of a run, with its place among simulations of that shape. `element` is flat."""
+    index = tuple(map(int, np.unravel_index(element, shape))) if shape else ()
+    which = f" of simulation {index[0] if len(index) == 1 else index}" if index else ""
+    message = error.message[0].lower() + error.message[1:]
+    return GraphError(f"In step {step}{which}, {message}", error.location)
 
 
 @dataclass(frozen=True, eq=False)

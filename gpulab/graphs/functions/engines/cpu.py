@@ -64,6 +64,16 @@ class CpuEngine:
         self, inputs: np.ndarray, steps: int, kept: int, waves: Sequence[Any] = ()
     ) -> np.ndarray:
         """A row of the outputs' words for each of the last `kept` steps. `waves` are the streams'."""
+        return self._steps(inputs, steps, kept, waves, ())
+
+    def _steps(
+        self,
+        inputs: np.ndarray,
+        steps: int,
+        kept: int,
+        waves: Sequence[Any],
+        shape: tuple[()] | None,
+    ) -> np.ndarray:
         history, streams = np.empty((kept, len(self.wiring.outputs)), "i8"), _NO_STREAMS
         if waves:
             streams, inputs = np.stack([to_numpy(wave) for wave in waves]), inputs.copy()
@@ -72,7 +82,7 @@ class CpuEngine:
         given = *self._wires, streams, history, steps
         while begin < steps and (threads := self._threads(steps - begin)) > 1:
             end = steps if begin else 1  # the first step shows whether the others gain too
-            run = ProgramRun(self.program, room, self._sharing(given, begin, end), threads)
+            run = ProgramRun(self.program, room, self._sharing(given, begin, end), threads, shape)
             runs.finish(run.started())
             self._measured_ns, begin = run.busy_ns / (end - begin), end
 
@@ -82,7 +92,7 @@ class CpuEngine:
             self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
 
         if begin < steps:
-            cpu_runs.complete(self.program, room, alone, int(self._is_long(steps)))
+            cpu_runs.complete(self.program, room, alone, int(self._is_long(steps)), shape)
         return history
 
     def _sharing(
@@ -99,7 +109,7 @@ class CpuEngine:
         )
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
-        return self.iterate(inputs, 1, 1)[0]
+        return self._steps(inputs, 1, 1, (), None)[0]
 
     def start_traced(self, inputs: np.ndarray) -> runs.Run:
         room = LaneValues(self.program, 1).given(inputs)
@@ -121,10 +131,15 @@ class CpuEngine:
         return room.values[self.wiring.outputs, 0]
 
     def sweep(
-        self, inputs: np.ndarray, columns: Mapping[int, Any], results: np.ndarray, steps: int
+        self,
+        inputs: np.ndarray,
+        columns: Mapping[int, Any],
+        results: np.ndarray,
+        steps: int,
+        shape: tuple[int, ...] | None = None,
     ) -> None:
         """`columns` holds the words of the inputs that vary, and `results` is by output, then by
-        kept step, then by element.
+        kept step, then by element. With the `shape` of simulations, an error names one and its step.
         """
         program, size, first = self.program, results.shape[2], self.program.first_input
         shared = self._width or size * steps * self._estimate_ns > _SHARED_SWEEP_NS
@@ -149,5 +164,5 @@ class CpuEngine:
 
         room = LaneValues(program, lanes).given(inputs)
         cpu_runs.complete(
-            program, room, work, threads * (threads > 1 or self._is_long(size * steps))
+            program, room, work, threads * (threads > 1 or self._is_long(size * steps)), shape
         )

@@ -16,7 +16,7 @@ from gpulab.callbacks import numba_cache, numba_internals
 from gpulab.graphs.functions.engines import words
 
 # Entries of `control`. A thread's row fills two cache lines.
-STOP, CALLS, FAILED_TASK, FAILED_LANE, THREAD, BUSY_NS = range(6)
+STOP, CALLS, FAILED_TASK, FAILED_LANE, FAILED_STEP, FIRST_ELEMENT, THREAD, BUSY_NS = range(8)
 CONTROL_WORDS = 16
 # Entries of the `state` that threads share, each on a cache line of its own.
 HEAD, TAIL, LEFT, STEP = range(0, 32, 8)
@@ -116,6 +116,7 @@ def iterate(  # type: ignore[no-untyped-def]
         for row in range(len(batches)):
             loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
             if not _batch(loop, first, count, values, reads, writes, control):
+                control[FAILED_STEP] = step
                 return
         _end_step(step, values, writes[0], outputs, sources, carried, streams, history, steps)
 
@@ -192,6 +193,7 @@ def share(  # type: ignore[no-untyped-def]
         else:
             whole = _batch(loop, first, count, values, reads, writes, control)
         if not whole:
+            control[FAILED_STEP] = words.acquire(state, STEP, ())
             return
         control[BUSY_NS] += _stamp(clock, control, BUSY_NS + 1) - began
         done, row = row, -1
@@ -241,6 +243,7 @@ def sweep(  # type: ignore[no-untyped-def]
             for row in range(len(batches)):
                 loop, first, count = batches[row, 0], batches[row, 1], batches[row, 2]
                 if not _batch(loop, first, count, values, reads, writes, control):
+                    control[FAILED_STEP], control[FIRST_ELEMENT] = step, begin
                     return
             if step >= first_kept:
                 for n in range(len(outputs)):

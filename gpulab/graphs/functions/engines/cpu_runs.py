@@ -18,11 +18,13 @@ from gpulab.graphs.functions.engines.cpu_loops import (
     CALLS,
     CONTROL_WORDS,
     FAILED_LANE,
+    FAILED_STEP,
     FAILED_TASK,
+    FIRST_ELEMENT,
     STOP,
     THREAD,
 )
-from gpulab.graphs.functions.program import INTERRUPTED, RAISED, STALLED, TaskProgram
+from gpulab.graphs.functions.program import INTERRUPTED, RAISED, STALLED, TaskProgram, in_step
 from gpulab.graphs.trace import Trace, from_clock
 
 _NEW_CONTROL = np.zeros(CONTROL_WORDS, "i8")
@@ -78,26 +80,39 @@ class ThreadSeat:
             self.control[STOP] = STALLED
         return bool(self.control[STOP])
 
-    def failure(self) -> tuple[int, Error]:
-        program, task = self.program, int(self.control[FAILED_TASK])
+    def failure(self, shape: tuple[int, ...] | None) -> tuple[int, Error]:
+        """`shape` is that of the simulations, if the run is `iterate`'s."""
+        control = self.control.tolist()
+        error = self._error(task := control[FAILED_TASK])
+        if shape is None:
+            return task, error
+        element = control[FIRST_ELEMENT] + control[FAILED_LANE]
+        return task, in_step(error, control[FAILED_STEP], element, shape)
+
+    def _error(self, task: int) -> Error:
+        program = self.program
         cause = STALLED if self.control[STOP] == STALLED else RAISED
         if self.stack and self.stack.overflowed and cause == RAISED:
             cure = "write it as a loop"
-            return task, runs.overflowed(program.dag, task, guards.CPU_STACK_BYTES, cure)
+            return runs.overflowed(program.dag, task, guards.CPU_STACK_BYTES, cure)
         arguments = self.room.values[program.reads[task], self.control[FAILED_LANE]]
-        return task, program.failure(cause, task, arguments, ctypes.string_at)
+        return program.failure(cause, task, arguments, ctypes.string_at)
 
 
 def complete(
-    program: TaskProgram, room: LaneValues, work: Callable[[ThreadSeat], None], threads: int
+    program: TaskProgram,
+    room: LaneValues,
+    work: Callable[[ThreadSeat], None],
+    threads: int,
+    shape: tuple[int, ...] | None,
 ) -> None:
     """With no `threads` of its own it costs least, but nothing can stop it."""
     if threads:
-        runs.finish(ProgramRun(program, room, work, threads).started())
+        runs.finish(ProgramRun(program, room, work, threads, shape).started())
         return
     work(seat := ThreadSeat(program, room))
     if seat.control[FAILED_TASK] >= 0:
-        raise seat.failure()[1]
+        raise seat.failure(shape)[1]
 
 
 class ProgramRun(runs.CpuRun):
@@ -109,8 +124,9 @@ class ProgramRun(runs.CpuRun):
         room: LaneValues,
         work: Callable[[ThreadSeat], None],
         threads: int,
+        shape: tuple[int, ...] | None = None,
     ) -> None:
-        self.program, self._room, self._work = program, room, work
+        self.program, self._room, self._work, self._shape = program, room, work, shape
         self._seats = [ThreadSeat(program, room) for _ in range(threads)]
         self._failed: list[ThreadSeat] = []  # the first one stopped the others
 
@@ -137,7 +153,7 @@ class ProgramRun(runs.CpuRun):
             seat.control[STOP] = seat.control[STOP] or INTERRUPTED
 
     def failure(self) -> tuple[int, Error] | None:
-        return self._failed[0].failure() if self._failed else None
+        return self._failed[0].failure(self._shape) if self._failed else None
 
     def trace(self) -> Trace:
         program, words = self.program, self._room.values[:, 0]

@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             alive = __all_sync(~0u, gather<ARGUMENTS>(job, slots, in, epoch, position) && !ended);
             // A long list is plain memory: its address, in a cell, says that it has been written.
             if (LISTS) __threadfence();
-            alive = alive && perform(job, record.op(), position, in, out);
+            alive = alive && perform(job, record.op(), position, in, out, step);
             if (LISTS) __threadfence();
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)

@@ -55,7 +55,7 @@ __device__ __forceinline__ bool evaluate(const Job& job, const Element& element)
             word in[ARGUMENTS], out[RESULTS] = {};
 #pragma unroll
             for (int n = 0; n < ARGUMENTS; ++n) in[n] = value(record.argument(n));
-            if (!perform(job, record.op(), task, in, out)) return false;
+            if (!perform(job, record.op(), task, in, out, step, element.index)) return false;
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)
                 if (record.result(n)) own[record.result(n) * stride] = out[n];

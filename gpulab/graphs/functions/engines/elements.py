@@ -1,6 +1,7 @@
 """`plan.map` and simulations on a GPU: one kernel in which each thread runs the whole graph."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpulab.backends.cuda import images, lifetimes, linking, loading, streams
 from gpulab.backends.cuda.functions import Function, resident_blocks
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.sharing import setting_up, uploaded
+from gpulab.errors import GraphError
 from gpulab.graphs.functions.engines import tables
 from gpulab.graphs.functions.engines.jobs import JOB_FORMAT, GpuJob
 from gpulab.graphs.functions.program import TaskProgram, Wiring
@@ -28,11 +30,16 @@ def _is_inline(program: TaskProgram) -> bool:
 
 
 def build(
-    program: TaskProgram, wiring: Wiring, arch: str, *, stepped: bool = False
+    program: TaskProgram,
+    wiring: Wiring,
+    arch: str,
+    *,
+    stepped: bool = False,
+    locating: bool = False,
 ) -> images.Image:
     fused, memory = is_fused(program, wiring), program.memory
     macros = {"LANES": 1, "THREADS": _THREADS, "NARROW": 0, "TRACED": 0, "STEPPED": stepped}
-    macros |= {"LIST_WORDS": memory.list_words, "LIST_SLOT": memory.list_slot}
+    macros |= {"LIST_WORDS": memory.list_words, "LIST_SLOT": memory.list_slot, "LOCATING": locating}
     macros["STOPPABLE"] = program.may_fail or stepped or not fused
     macros["INLINE_WORDS"] = 2 * len(program.defaults) * _is_inline(program)
     code = []
@@ -64,7 +71,7 @@ def _step(program: TaskProgram, wiring: Wiring) -> Iterator[str]:
     for task, slots in enumerate(program.reads.tolist()):
         yield f"word in{task}[ARGUMENTS] = {{{', '.join(map(value, slots))}}}, out{task}[RESULTS];"
         op = program.op_numbers[task] + 1
-        yield f"if (!perform(job, {op}, {task}, in{task}, out{task})) return false;"
+        yield f"if (!perform(job, {op}, {task}, in{task}, out{task}, step, element.index)) return false;"
         for n, slot in enumerate(range(*program.writes[task : task + 2])):
             yield f"const word v{slot} = out{task}[{n}];"
     for n, slot in enumerate(wiring.outputs.tolist()):
@@ -88,10 +95,7 @@ class ElementsEngine:
             kept = None if fused else np.concatenate([wiring.outputs, wiring.feeds])
             table = tables.arrange(program, 1, kept)
             self._job = GpuJob(table, wiring, gpu, narrow=False)
-            formats = JOB_FORMAT, f"{self._given.nbytes * _is_inline(program)}s"
-            self._kernel = Function(
-                image.function("run", gpu.index), formats, (_THREADS,), owner=image
-            )
+            self._kernel = self._function(image)
             self._blocks = 4 * resident_blocks(self._kernel.handle, _THREADS) * gpu.sms
         # The words that each thread needs, by the field that points at them.
         self._scratch = {
@@ -103,11 +107,28 @@ class ElementsEngine:
             room = _MAX_SCRATCH_WORDS // (words * _THREADS)
             self._blocks = max(min(self._blocks // 4, room), 1)
 
+    def _function(self, image: images.Image) -> Function:
+        formats = JOB_FORMAT, f"{self._given.nbytes * _is_inline(self.program)}s"
+        return Function(image.function("run", self.gpu.index), formats, (_THREADS,), owner=image)
+
+    @cached_property
+    def _locating_kernel(self) -> Function:
+        built = build(self.program, self.wiring, self.gpu.arch, stepped=True, locating=True)
+        image = loading.loaded(built.cubin, self.gpu.index)
+        with setting_up(self.gpu.index):
+            return self._function(image)
+
     def sweep(
-        self, inputs: np.ndarray, columns: Mapping[int, Any], results: Any, steps: int
+        self,
+        inputs: np.ndarray,
+        columns: Mapping[int, Any],
+        results: Any,
+        steps: int,
+        shape: tuple[int, ...] | None = None,
     ) -> None:
         """On CuPy's current stream. `columns` holds the words of the inputs that vary, and
-        `results` is by output, then by kept step, then by element.
+        `results` is by output, then by kept step, then by element. With the `shape` of simulations,
+        an error names one and its step.
         """
         cupy, job, (_, kept, size) = self.gpu.xp, self._job, results.shape
         stream = cupy.cuda.get_current_stream().ptr
@@ -122,13 +143,21 @@ class ElementsEngine:
         }
         job.set(given=given, history=results, elements=size, **scratch)
         job.set(steps=steps, first_kept=steps - kept)
-        try:
+
+        def run(kernel: Function) -> None:
             if self.program.recursive:
-                job.make_stack(self._kernel)
-            job.launch(self._kernel, blocks, self._given.tobytes())
+                job.make_stack(kernel)
+            job.launch(kernel, blocks, self._given.tobytes())
             lifetimes.keep(stream, self)
             if self._waits and not streams.is_capturing(stream):
                 job.complete(stream, long=True)
+
+        try:
+            run(self._kernel)
+        except GraphError as error:
+            if shape is None:
+                raise
+            raise job.located(error, lambda: run(self._locating_kernel), shape) from None
         finally:
             job.set(given=0, history=0, **dict.fromkeys(scratch, 0))
             if job.report[0]:  # now, since a captured graph may be the next to run the kernel

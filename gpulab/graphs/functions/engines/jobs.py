@@ -10,10 +10,10 @@ from gpulab.backends.cuda import functions, streams
 from gpulab.backends.cuda.functions import Function, Node
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.sharing import peek, pinned_words, side_stream
-from gpulab.errors import Error
+from gpulab.errors import Error, GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.functions.engines.tables import Table
-from gpulab.graphs.functions.program import INTERRUPTED, OVERFLOWED, Wiring
+from gpulab.graphs.functions.program import INTERRUPTED, OVERFLOWED, STARVED, Wiring, in_step
 from gpulab.graphs.trace import Trace, from_clock
 
 # As `Job` in tasks.cu. Each is 64 bits.
@@ -56,7 +56,7 @@ class GpuJob:
             outputs=cupy.asarray(table.homes[wiring.outputs]),
             output_count=len(wiring.outputs),
             control=cupy.zeros(2, "u4"),
-            report=pinned_words(2 + program.reads.shape[1]),
+            report=pinned_words(4 + program.reads.shape[1]),
             timeout_ns=int(min(timeout_ns, _MAX_NS)),
             patience_ns=int(min(patience_ns, _MAX_NS)),
         )
@@ -99,6 +99,22 @@ class GpuJob:
             streams.finish(stream)
         if long or self.report[0]:
             runs.finish(JobRun(self, stream))
+
+    def located(
+        self, error: GraphError, repeat: Callable[[], None], shape: tuple[int, ...]
+    ) -> GraphError:
+        """The error of simulations of that shape, with its step. `repeat` runs them once more, in a
+        kernel that reports it. Another of them may then be the first to fail, and is the one named.
+        """
+        if self.report[0] == STARVED:
+            return error
+        self.clear()
+        try:
+            repeat()
+        except GraphError as again:
+            if self.report[0] not in (0, STARVED):
+                return in_step(again, int(self.report[-2]), int(self.report[-1]), shape)
+        return error
 
 
 class JobRun(runs.Run):

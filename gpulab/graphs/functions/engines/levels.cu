@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             }
             records.fetch();
             const Record next = records.oldest();
-            leaving = !perform(job, record.op(), word(round) * LANES + lane, in, out);
+            leaving = !perform(job, record.op(), word(round) * LANES + lane, in, out, step);
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)
                 if (record.result(n)) values[record.result(n)] = out[n];

@@ -10,6 +10,7 @@ from gpulab.backends.cuda.architectures import Architecture
 from gpulab.backends.cuda.functions import Function, resident_blocks
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.backends.cuda.sharing import pinned_words, setting_up
+from gpulab.errors import GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.costs import Scheme
@@ -41,13 +42,14 @@ class Schedule:
         watchdog_bytes = 8 * (program.loops + program.recursive) * (self.threads + 4)
         return self.shared_bytes + watchdog_bytes <= arch.shared_bytes - arch.reserved_shared_bytes
 
-    def build(self, arch: str, *, traced: bool) -> images.Image:
+    def build(self, arch: str, *, traced: bool, locating: bool = False) -> images.Image:
         macros = {
             "LANES": self.scheme.lanes,
             "THREADS": self.threads,
             "NARROW": self.scheme.shared,
             "RING": self.ring,
             "TRACED": traced,
+            "LOCATING": locating,
             "STREAMS": self._streams,
         }
         kernel = linking.packaged(__package__, f"{self.scheme.name}.cu")
@@ -69,7 +71,7 @@ class PersistentEngine:
         self.schedule, self.device, self.gpu = schedule, gpu.index, gpu
         self.program = program = schedule.table.program
         self._step_ns = costs.gpu_ns(program, schedule.scheme, self.gpu.sms)
-        self._kernels: dict[bool, tuple[Function, int]] = {}
+        self._kernels: dict[tuple[bool, bool], tuple[Function, int]] = {}
         with setting_up(self.device):
             self._kernel(traced=False)
             self._job = GpuJob(schedule.table, wiring, gpu, narrow=schedule.scheme.shared)
@@ -88,25 +90,31 @@ class PersistentEngine:
         self._job.set(values=values)
         self._epoch = 1
 
-    def _kernel(self, *, traced: bool) -> tuple[Function, int]:
+    def _kernel(self, *, traced: bool, locating: bool = False) -> tuple[Function, int]:
         """The function, and the number of its blocks."""
-        if traced not in self._kernels:
+        if (key := (traced, locating)) not in self._kernels:
             schedule, blocks = self.schedule, 1
-            image = loading.loaded(schedule.build(self.gpu.arch, traced=traced).cubin, self.device)
+            built = schedule.build(self.gpu.arch, traced=traced, locating=locating)
+            image = loading.loaded(built.cubin, self.device)
             kernel = image.function("run", self.device, schedule.shared_bytes)
             if not schedule.in_one_block:
                 # More threads than this would only wait, and crowd the memory with their polls.
                 wanted = -(-2 * max(self.program.dag.width, 1) // schedule.threads)
                 blocks = min(wanted, resident_blocks(kernel, schedule.threads) * self.gpu.sms)
             shape = [JOB_FORMAT], (schedule.threads,), schedule.shared_bytes
-            self._kernels[traced] = (
+            self._kernels[key] = (
                 Function(kernel, *shape, cooperative=blocks > 1, owner=image),
                 blocks,
             )
-        return self._kernels[traced]
+        return self._kernels[key]
 
     def launch(
-        self, inputs: np.ndarray, steps: int, history: Any = None, traced: bool = False
+        self,
+        inputs: np.ndarray,
+        steps: int,
+        history: Any = None,
+        traced: bool = False,
+        locating: bool = False,
     ) -> int:
         """Returns the stream. With no `history`, the one step's outputs go to host memory."""
         job = self._job
@@ -120,7 +128,7 @@ class PersistentEngine:
             history=self._outputs if history is None else history, steps=steps, epoch=self._epoch
         )
         self._epoch += steps
-        kernel, blocks = self._kernel(traced=traced)
+        kernel, blocks = self._kernel(traced=traced, locating=locating)
         if self.program.recursive:
             job.make_stack(kernel)
         return job.launch(kernel, blocks)
@@ -146,9 +154,17 @@ class PersistentEngine:
                 return history
             rows = [self.gpu.asarray(wave) for wave in waves]
             table = cupy.stack(rows) if len(rows) > 1 else rows[0] if rows else 0
+
+            def repeat() -> None:
+                with setting_up(self.device):
+                    self._kernel(traced=False, locating=True)
+                self._complete(self.launch(inputs, steps, history, locating=True), steps)
+
             try:
                 job.set(first_kept=steps - kept, streams=table)
                 self._complete(self.launch(inputs, steps, history), steps)
+            except GraphError as error:
+                raise job.located(error, repeat, ()) from None
             finally:
                 job.set(history=0, first_kept=0, streams=0)
         return history

@@ -111,6 +111,7 @@ def build(
         "MAY_FAIL": program.may_fail,
         "LISTS": bool(program.memory.list_words),
         "STREAMS": False,
+        "LOCATING": False,
         **macros,
     }
     with spec.uncollected():

@@ -11,9 +11,10 @@ struct Control {
     unsigned arrived;  // the blocks that have reached the barrier between steps, ever
 };
 
-// In host memory: the first task that failed.
+// In host memory: the first task that failed. Only a LOCATING kernel, which is built after a failure
+// to repeat it, gives the step and the element. So no other's code has to carry them.
 struct Report {
-    word cause, position, arguments[ARGUMENTS];
+    word cause, position, arguments[ARGUMENTS], step, element;
 };
 
 // The fields are those of JOB_FIELDS in jobs.py.
@@ -145,12 +146,14 @@ __device__ __forceinline__ void start_watchdog(const Job& job) {
 #endif
 }
 
-__device__ __forceinline__ void fail(const Job& job, Cause cause, word position, const word* in) {
+__device__ __forceinline__ void fail(
+    const Job& job, Cause cause, word position, const word* in, word step = 0, word element = 0) {
     if (atomicCAS(&job.control->cause, 0, cause) != 0) return;
     job.report->cause = cause;
     job.report->position = position;
 #pragma unroll
     for (int n = 0; n < ARGUMENTS; ++n) job.report->arguments[n] = in ? in[n] : 0;
+    if (LOCATING) job.report->step = step, job.report->element = element;
 }
 
 __device__ __forceinline__ bool apply(int op, const word* in, word* out);
@@ -158,7 +161,7 @@ __device__ __forceinline__ bool apply(int op, const word* in, word* out);
 // Runs one task, and says whether it gave its results. A trace has a row each for the starts, the
 // ends, the SMs and the results, and a column for each position.
 __device__ __forceinline__ bool perform(
-    const Job& job, int op, word position, const word* in, word* out) {
+    const Job& job, int op, word position, const word* in, word* out, word step, word element = 0) {
 #if LOOPS
     watched_since[threadIdx.x] = 0;
 #endif
@@ -175,7 +178,7 @@ __device__ __forceinline__ bool perform(
         if (watched_since[threadIdx.x] == OVERDUE) cause = STALLED;
         if (watched_since[threadIdx.x] == TOO_DEEP) cause = OVERFLOWED;
 #endif
-        fail(job, cause, position, in);
+        fail(job, cause, position, in, step, element);
         return false;
     }
 #if TRACED
