@@ -186,12 +186,14 @@ def _c_wrapper(
         builder.ret_void()
         return module
     if storing:
-        with builder.if_then(status.is_ok, likely=True):
-            numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
-            for n, ((kind, number), wide) in enumerate(numbers):
-                place = builder.gep(pointers[wide], [ir.IntType(64)(n)])
-                builder.store(context.cast(builder, number, kind, wide), place)
-        value, returned = c_result(0.0), result
+        with builder.if_then(status.is_error, likely=False):
+            builder.ret(c_result(float("nan")))
+        numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
+        for n, ((kind, number), wide) in enumerate(numbers):
+            place = builder.gep(pointers[wide], [ir.IntType(64)(n)])
+            builder.store(context.cast(builder, number, kind, wide), place)
+        builder.ret(c_result(0.0))
+        return module
     value = models[result].as_data(builder, context.cast(builder, value, returned, result))
     if isinstance(result, types.Float):
         value = builder.select(status.is_error, c_result(float("nan")), value)
