@@ -1,6 +1,7 @@
 """Tasks that take constant arrays and long lists."""
 # ruff: noqa: F811
 
+import re
 from operator import add, getitem, mul
 
 import dask
@@ -192,3 +193,19 @@ def test_the_kernels_compile_with_no_gpu():
     schedule = persistent.Schedule(engines.program, engines.wiring, costs.DATAFLOW)
     assert schedule.build("sm_90", traced=False).cubin.startswith(b"\x7fELF")
     assert elements.build(engines.program, engines.wiring, "sm_90").cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "ending"),
+    [
+        ("xs.append(1.0)", [1.0, 2.0], "'append' .* as a tuple, .* is no array."),
+        ("[x for x in xs[0]]", ([1.0, 2],), "as a tuple, .* to have one type."),
+        ("xs.append(1.0)", (1.0, 2.0), r"'append' of type UniTuple\(float64 x 2\)"),
+        ("missing", [1.0, 2.0], "`missing` is not defined."),
+    ],
+)
+def test_an_error_says_that_a_short_list_is_a_tuple(body, given, ending):
+    task = define(f"def task(xs):\n    {body}\n    return 1")["task"]
+    with pytest.raises(gl.GraphError) as caught:
+        gl.get({"r": (task, given)}, "r", engine="cpu")
+    assert re.search(f"{ending}$", caught.value.message) and caught.value.line == 2

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -312,7 +312,10 @@ class _SlotFiller:
                 raise GraphError(f"the graph needs over {MAX_OPS:,} pairs of a function and types")
             if not isinstance(function, Hashable):
                 raise CompileError("it is no plain Python function.")
-            self.ops[signature] = len(self.ops), ops.op_of(function, arguments, names)
+            try:
+                self.ops[signature] = len(self.ops), ops.op_of(function, arguments, names)
+            except CompileError as error:
+                raise _with_note_on_lists(error, args, arguments) from None
         number, op = self.ops[signature]
         task, first, count = len(self.keys), len(kinds), len(op.writes)
         if task >= MAX_TASKS:
@@ -395,6 +398,24 @@ def _slots(value: Any) -> list[int]:
 def _tuples(change: Callable[[Any], Any], value: Any) -> Any:
     """A function gets a list as a tuple."""
     return tuple(_tuples(change, each) for each in value) if is_nested(value) else change(value)
+
+
+def _with_note_on_lists(error: CompileError, args: list[Any], kinds: tuple) -> CompileError:
+    """Numba speaks of a tuple, where the user wrote a list."""
+
+    def short_lists(value: Any, kind: Any) -> Iterator[tuple]:
+        if is_nested(kind):
+            yield from [kind] * isinstance(value, list)
+            for pair in zip(value, kind, strict=True):
+                yield from short_lists(*pair)
+
+    lists = [found for pair in zip(args, kinds, strict=True) for found in short_lists(*pair)]
+    if not (lists and re.search(r"Tuple\(|tuple index|a list of \d", error.message)):
+        return error
+    mixed = any(len(set(each)) > 1 for each in lists)
+    note = "The task gets its list as a tuple, which can't be changed and is no array."
+    note += " A loop needs its items to have one type." * mixed
+    return CompileError(f"{error.message.removesuffix('.')}. {note}", error.location)
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:
