@@ -504,8 +504,37 @@ def test_an_integer_that_steers_the_merged_kernel_is_fixed_in_it(xp):
         GELU(t, out)
 
     [call] = fused(launch, "t")[0].calls
-    with pytest.raises(gl.CompileError, match="by == 0"):
+    with pytest.raises(gl.CompileError, match=r"(?s)`by` with the value 0, not 1.*by == 0"):
         call.replace(by=1)()
+
+
+def test_a_merged_kernel_says_how_other_arguments_differ(xp):
+    [call] = fused(norm_chain, "t u", weight=(45,))[0].calls
+    for name, kind, words in [
+        ("b", (20, 45), r"shape \(19, 45\), not \(20, 45\)\. Record the launches"),
+        ("weight", (44,), r"shape \(45,\), not \(44,\)"),
+        ("out", "float16", "dtype float32, not float16"),
+        ("weight", (45, 1), "ndim 1, not 2"),
+    ]:
+        with pytest.raises(gl.CompileError, match=f"merged for `{name}` with the {words}"):
+            call.replace(**made(**{name: kind}))()
+
+
+def test_arguments_of_one_name_say_which_launch_they_came_from(xp):
+    scale = kernel_of("x, out, by", "ct.store(out, (i, j), by * ct.load(x, (i, j), (8, 32)))")
+
+    def launch(x, a, b, c):
+        scale[3, 2](x, a, 2.0)
+        SILU(a.reshape(-1), b.reshape(-1))
+        scale[3, 2](b, c, 3.0)
+
+    plan, got = fused(launch)
+    [call] = plan.calls
+    assert (call.args["custom_1_by"], call.args["custom_2_by"]) == (2, 3)
+    names = {"x": "x", "custom_1_out": "a", "silu_out": "b", "custom_2_out": "c"}
+    assert {array.name for array in call.arrays} == names.keys()
+    for name, given in names.items():
+        support.assert_equal(call.args[name].reshape(SHAPE), got[given])
 
 
 def test_tensors_are_fused_and_their_writes_counted(xp):
@@ -650,7 +679,23 @@ def test_scratch_that_is_read_before_it_is_written_is_refused(xp, launch, messag
     with gl.Graph.record() as graph:
         launch(**got)
     with pytest.raises(gl.GraphError, match=message):
-        graph.compile(fuse=fuse, scratch=[xp.zeros(3), got["t"]])
+        graph.compile(fuse=fuse, scratch=[xp.zeros(0), got["t"]])
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_scratch_that_no_launch_uses_is_refused(xp, fuse):
+    x, out, room = *xp.ones((2, *SHAPE), "float32"), xp.ones((19, 90), "float32")
+    t, beside = room[:, :45], room[:, 45:]
+    with gl.Graph.record() as graph:
+        EXP(x, out)
+        EXP(x, t)
+        EXP(t, x)
+    for unused in (t.copy(), beside):
+        with pytest.raises(gl.GraphError, match=r"No launch uses `scratch\[1\]`.*2\[19, 45\]"):
+            graph.compile(fuse=fuse, scratch=[t, unused])
+    assert (
+        len(graph.compile(0, fuse=fuse, scratch=[t]).calls) == 1
+    )  # a launch that is left out does
 
 
 def test_scratch_may_be_written_in_parts_or_hold_several_arrays(xp):

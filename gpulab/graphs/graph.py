@@ -183,7 +183,7 @@ class RecordedGraph(Graph):
             if key in needed:
                 needed |= self.dependencies[key]
         kept = [key for key in range(len(self.calls)) if key in needed]
-        return LaunchPlan([self.calls[key] for key in kept], kept, engine, fuse, scratch)
+        return LaunchPlan(self.calls, kept, engine, fuse, scratch)
 
     def __str__(self) -> str:
         return f"Graph of {len(self.calls):,} recorded launch{'es' * (len(self.calls) != 1)}"

@@ -141,17 +141,24 @@ class _Grouper:
             raise Unfusable(f"a kernel holds at most {MAX_MERGED} launches")
         need = partial(self.scratch.need, members)
         needed = frozenset(filter(need, first.launch.written | second.launch.written))
-        key = first.launch, second.launch, needed
+        recorded = tuple(self.scratch.launches[member] for member in sorted(members))
+        key = first.launch, second.launch, needed, recorded
         if key not in self._tried:
             try:
-                self._tried[key] = self._best(first, second, need)
+                self._tried[key] = self._best(first, second, need, recorded)
             except Unfusable as why:
                 self._tried[key] = str(why)
         if isinstance(found := self._tried[key], str):
             raise Unfusable(found)
         return MergedGroup(members, (first.waits | second.waits) - members, found)
 
-    def _best(self, first: MergedGroup, second: MergedGroup, need: merging.Need) -> MergeCandidate:
+    def _best(
+        self,
+        first: MergedGroup,
+        second: MergedGroup,
+        need: merging.Need,
+        recorded: Sequence[MergeCandidate],
+    ) -> MergeCandidate:
         """The first way that is proved is the one that is judged."""
         surveys, failures = (first.launch.required(), second.launch.required()), []
         for way in merging.ways(*surveys, need):
@@ -164,17 +171,22 @@ class _Grouper:
             stage = without_scratch(forwarded(stage), need)
             if not second.follows(first) and _loads(stage) >= sum(_loads(s.stage) for s in surveys):
                 raise Unfusable("they would share no load")
-            return self._judged(stage, [first.launch, second.launch])
+            return self._judged(stage, [first.launch, second.launch], recorded)
         # The last way is for kernels that aren't elementwise, so another's reason says more.
         raise failures[max(len(failures) - 2, 0)]
 
-    def _judged(self, stage: LaunchStage, parts: Sequence[MergeCandidate]) -> MergeCandidate:
+    def _judged(
+        self,
+        stage: LaunchStage,
+        parts: Sequence[MergeCandidate],
+        recorded: Sequence[MergeCandidate],
+    ) -> MergeCandidate:
         apart, stages = [each.call for each in parts], [each.required().stage for each in parts]
         judge = apart[0].device.backend.part_of(__package__)
-        calls, problem = {}, ""
+        calls, problem, origins = {}, "", [each.required().stage for each in recorded]
         for variant in judge.variants(stage):
             try:
-                (call := call_of(variant).on({})).prepare()
+                (call := call_of(variant, origins).on({})).prepare()
                 calls[_work(call)] = call
             except (CompileError, LaunchError) as error:
                 problem = error.message.splitlines()[0].rstrip(".")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import count
 
+from gpulab.derive.fusion import interface
 from gpulab.derive.fusion.merging import trimmed
 from gpulab.derive.fusion.stages import LaunchStage, StageArgument, StageBuilder
 from gpulab.derive.ownership import Runs, Unlisted
@@ -49,8 +49,11 @@ _RULES = RULES | {
 _loaded = lru_cache(256)(kernel_from)
 
 
-def call_of(stage: LaunchStage) -> Call:
-    """The proofs hold for these shapes and for the integers that steer it, so it asserts them."""
+def call_of(stage: LaunchStage, parts: Sequence[LaunchStage] = ()) -> Call:
+    """The proofs hold for these shapes and for the integers that steer it, so it asserts them.
+
+    `parts` are the recorded launches that went into it, in their order.
+    """
     stage = _with_hidden_stops(stage)
     flow = Dataflow(stage.program)
     used = {value for op in stage.program.body.walk() for value in op.inputs}
@@ -75,13 +78,11 @@ def call_of(stage: LaunchStage) -> Call:
                 b.substitute([value], [_stand_in(b, each, slot)])
     b.run(stage.program.body.ops[:-1])
 
-    named: dict[str, StageArgument] = {}
-    for each in kept:
-        names = (each.name + f"_{n}" * (n > 1) for n in count(1))
-        named[next(name for name in names if name not in named)] = each
+    named = interface.named(kept, parts)
     specs = {name: ConstantSpec(x.value) if x in fixed else x.spec for name, x in named.items()}
     spec = KernelSpec(stage.name, specs, stage.hints)
-    kernel = _loaded(print_kernel(b.program(), spec, _RULES, _HELPERS))
+    helpers = _HELPERS | {interface.MISFIT: interface.misfit_source(specs)}
+    kernel = _loaded(print_kernel(b.program(), spec, _RULES, helpers, interface.MISFIT))
     given = (each.value.owner if each.is_array else each.value for each in kept)
     return kernel[trimmed(stage.grid)].bind(*given)
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from gpulab.derive.fusion import grouping
+from gpulab.derive.fusion.extents import Extent
 from gpulab.errors import GraphError, LaunchError
 from gpulab.graphs.launches import recording
 from gpulab.graphs.launches.recording import LaunchDag, Merger
@@ -32,6 +33,19 @@ def scratch_arrays(scratch: Sequence[Any], device: Device) -> list[Array]:
                 f"`{name}` is on {array.device.place}, and the launches are on {device.place}."
             )
     return arrays
+
+
+def require_used(scratch: Sequence[Array], calls: Sequence[Call]) -> None:
+    """An array that no launch takes is most likely a copy of the one that was meant."""
+    taken = {Extent.of(array) for call in calls for array in call.arrays if array.size}
+    for array in scratch:
+        used = not array.size or any(map(Extent.of(array).overlaps, taken))
+        if not (used or any(call.hidden_effects() for call in calls)):
+            raise GraphError(
+                f"No launch uses `{array.name}`, which is {array.dtype.name}"
+                f"{list(array.shape)}. Give the array that the launches were recorded with, or "
+                "take it out of `scratch`."
+            )
 
 
 def fused(

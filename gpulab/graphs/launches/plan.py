@@ -21,13 +21,13 @@ class LaunchPlan(Plan):
 
     def __init__(
         self,
-        calls: Sequence[Call],
-        keys: Sequence[Hashable],
+        recorded: Sequence[Call],
+        keys: Sequence[int],
         engine: str,
         fuse: bool = False,
         scratch: Sequence[Any] = (),
     ) -> None:
-        device = _device(calls, engine)
+        device = _device(calls := [recorded[key] for key in keys], engine)
         self.calls = [call.on({}) for call in calls]
         for key, call in zip(keys, self.calls, strict=True):
             try:
@@ -42,19 +42,25 @@ class LaunchPlan(Plan):
         self._places = tensors.places_of(array for call in self.calls for array in call.arrays)
         # If a tensor is given other memory, a second one keeps the old for the work in flight.
         self._aliases = [tensor.detach() for tensor, *_ in self._places]
-        self.dag, remark = self._arranged(keys, device, fuse, scratch)
+        self.dag, remark = self._arranged(recorded, keys, device, fuse, scratch)
         self._engine = _engine_for(device)(self.calls, self.dag, device, self._aliases)
         self.engine, self.reason = self._engine.name, f"{self._engine.reason} {remark}".strip()
 
     def _arranged(
-        self, keys: Sequence[Hashable], device: Device, fuse: bool, scratch: Sequence[Any]
+        self,
+        recorded: Sequence[Call],
+        keys: Sequence[Hashable],
+        device: Device,
+        fuse: bool,
+        scratch: Sequence[Any],
     ) -> tuple[Dag, str]:
         """Puts the merged launches in `calls`. Returns their graph, and a remark on the fusion."""
-        if self.calls and (fuse or scratch):
+        if scratch or (fuse and self.calls):
             from gpulab.derive.fusion.grouping import require_written_first
             from gpulab.graphs.launches import fusing
 
             arrays = fusing.scratch_arrays(scratch, device)
+            fusing.require_used(arrays, recorded)
             if fuse:
                 self.calls, dag = fusing.fused(self.calls, keys, arrays)
                 return dag, fusing.summary(len(keys), len(dag))

@@ -21,15 +21,17 @@ def print_kernel(
     spec: KernelSpec,
     rules: Mapping[str, Rule] = RULES,
     helpers: Mapping[str, str] | None = None,
+    complaint: str | None = None,
 ) -> str:
     """A module that defines the kernel, with the parameters of `spec` and cuTile's public API.
 
     What `spec` fixes is asserted in the source, so other arguments fail to compile. An op that
     cuTile can't spell raises a CompileError with its line. `helpers` has the source of each function
-    that `rules` may call, by name.
+    that `rules` may call, by name. `complaint` names one that words a failed assertion: it gets the
+    parameters in question as keywords.
     """
     writer = SourceWriter(program, rules)
-    head = header.write(writer, spec)
+    head = header.write(writer, spec, complaint)
     views.note_list_items(writer)
     body = tidy.nested(tidy.without_dead_code(writer.block(program.body)), writer.variables)
     return text.module(head, body, naming.Names(writer.variables, head, body), helpers or {})

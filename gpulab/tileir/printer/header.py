@@ -38,29 +38,35 @@ class Header:
     guards: Block = field(default_factory=list)
 
 
-def write(w: SourceWriter, spec: KernelSpec) -> Header:
+def write(w: SourceWriter, spec: KernelSpec, complaint: str | None = None) -> Header:
     """Also tells `w` how to spell the program's parameters."""
     hints = {identifier(name): _hint(hint) for name, hint in spec.hints.items()}
     decorator = call("ct.kernel", **hints) if hints else "ct.kernel"
     header = Header(identifier(spec.name), parsed(decorator))
     found: list[tuple[str, Leaf]] = []
+    owners: dict[str, str] = {}  # by a leaf's path, then by a subject: its parameter as a keyword
     for name, each in spec.parameters.items():
         variable, annotation = w.variable("parameter", identifier(name)), _annotation(name, each)
         header.annotations[variable] = parsed(annotation) if annotation else None
-        found += leaves(variable.key, each)
+        found += (own := list(leaves(variable.key, each)))
+        owners |= {path: f"{identifier(name)}={variable.key}" for path, _ in own}
     _bind(w, spec, found)
     expected: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path, leaf in found:
+        owner = owners[path]
         if isinstance(leaf, ListSpec):  # a static assertion can't index a list
             item = w.variable("item", stem="first")
             header.guards.append(Statement("let", [item], [parsed(f"{path}[0]")]))
             path, leaf = item.key, leaf.item
         for topic, subject, value in _expectations(path, leaf):
             expected[topic, value].append(subject)
+            owners[subject] = owner
     for (topic, value), subjects in sorted(expected.items(), key=lambda item: item[0][0]):
         rows = -(-len(subjects) // _SUBJECTS_IN_A_ROW)
         for row in np.array_split(subjects, rows):
             test = (" is " if topic == "value is" else " == ").join([*row, value])
+            if complaint:
+                test += f", {complaint}({', '.join(dict.fromkeys(map(owners.__getitem__, row)))})"
             header.guards.append(Statement("let", [], [parsed(f"ct.static_assert({test})")]))
     return header
 
