@@ -15,7 +15,7 @@ SETUP = f"""\
 import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
 import gpulab as gl, graph_shapes as shapes"""
 SLOW = """\
-from gpulab.graphs import runs; runs.cores = lambda: 2  # so that some tasks are ready, and wait
+from gpulab import cores; cores.count = lambda: 2  # so that some tasks are ready, and wait
 def slow(a, b, turns):
     return 1.0 + min(shapes.churn(a + b, turns), 0.0)
 def grid(turns, last="<img src=x onerror=alert(1)>"):

@@ -13,14 +13,14 @@ from test_graph_engines import picky, spin
 from test_graph_guards import descend, look
 
 import gpulab as gl
-from gpulab.graphs import runs
+from gpulab import cores
 from gpulab.graphs.functions.engines import cpu
 from gpulab.graphs.launches import on_cpu
 
 
 @pytest.fixture(autouse=True)
 def four_threads(monkeypatch):
-    monkeypatch.setattr(runs, "cores", lambda: 4)
+    monkeypatch.setattr(cores, "count", lambda: 4)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_threads_give_one_threads_answers(monkeypatch):
     found = answers(shared)
     assert shared.trace.capacity == 4
     assert_in_order(shared.trace)
-    monkeypatch.setattr(runs, "cores", lambda: 1)
+    monkeypatch.setattr(cores, "count", lambda: 1)
     assert answers(alone) == found
     assert alone.trace.capacity == 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "gpulab"
 LAYERS = [
-    "errors", "cpython", "forking", "events", "results", "cache", "tileir", "frontend", "runtime",
+    "errors", "cpython", "cores", "forking", "events", "results", "cache", "tileir", "frontend", "runtime",
     "backends", "measure", "derive", "callbacks", "stats", "graphs", "linalg", "chunks", "examples",
     "pytorch", "notebook", "cli",
 ]  # fmt: skip

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from importlib.metadata import version
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -17,8 +16,6 @@ from llvmlite import ir
 from numba import carray, farray, types
 
 from gpulab import forking
-from gpulab.backends.cuda import toolchain
-from gpulab.cache import stamp
 from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for, numbers_of
@@ -199,8 +196,3 @@ def _c_wrapper(
         value = builder.select(status.is_error, c_result(float("nan")), value)
     builder.ret(value)
     return module
-
-
-def versions() -> tuple:
-    """Of all that shapes the compiled code, for a cache's key."""
-    return version("numba"), version("numba-cuda"), stamp(toolchain.library("nvvm"))

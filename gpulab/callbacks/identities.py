@@ -9,7 +9,7 @@ import dis
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from importlib.metadata import version
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,8 +18,10 @@ import numba
 import numpy as np
 
 from gpulab import cache
+from gpulab.backends.cuda import toolchain
 from gpulab.callbacks import numba_internals
 from gpulab.callbacks.python_code import PythonCode
+from gpulab.frontend.freezing import code_objects
 
 _LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "numpy"}
 _PLAIN = {bool, str, bytes, type(None), type(...)}
@@ -39,7 +41,7 @@ def identity(function: Any) -> str | None:
         return None
     is_code = isinstance(function, PythonCode)
     bodies = [each.__code__ for each in function.functions] if is_code else []
-    names = {name for body in bodies for code in _with_inner(body) for name in code.co_names}
+    names = {name for body in bodies for code in code_objects(body) for name in code.co_names}
     try:
         described = _CodeDescription(sorted(names)).of(
             function.interpreted if is_code else function
@@ -49,6 +51,11 @@ def identity(function: Any) -> str | None:
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     return cache.key(described, versions, settings, numba_internals.settings())
+
+
+def gpu_compilers() -> tuple:
+    """The versions of all that shapes a function's code for the GPU. It doesn't load numba-cuda."""
+    return numba.__version__, version("numba-cuda"), cache.stamp(toolchain.library("nvvm"))
 
 
 class _CodeDescription:
@@ -99,7 +106,7 @@ class _CodeDescription:
             cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         except ValueError:
             raise _NoIdentity from None
-        steps = (s for code in _with_inner(function.__code__) for s in dis.get_instructions(code))
+        steps = (s for code in code_objects(function.__code__) for s in dis.get_instructions(code))
         loaded = sorted({s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         scope = vars(builtins) | function.__globals__
         named = tuple((name, scope[name]) for name in loaded if name in scope)
@@ -107,13 +114,6 @@ class _CodeDescription:
         return "function", self.of(
             (function.__code__, cells, named, function.__defaults__, keywords)
         )
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
 
 
 def _is_a_librarys(value: Any) -> bool:

@@ -16,10 +16,13 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)|at (\S.*?) \((\d+)\)')
 _NOISE = ("Failed in ", "During:", "File ", "Internal error", "Enable logging")
 _NO_ARRAYS = "The GPU can't make new arrays here. Loop over the elements."
-_CONSTANT = "The array is a constant, and can't be changed. Change a copy."
+CONSTANT_ARRAY = "The array is a constant, and can't be changed. Change a copy."
 _REWORDINGS = [
     (r"(`np\.\w+` of [\w ]+ can't be stored in [^\n]+)", "{0}"),  # from operands.py
-    (r"The array is a constant|>>> (?:setitem|arr_fill)\((?:readonly array|list of )", _CONSTANT),
+    (
+        rf"{re.escape(CONSTANT_ARRAY)}|>>> (?:setitem|arr_fill)\((?:readonly array|list of )",
+        CONSTANT_ARRAY,
+    ),
     (r"NRT required but not enabled|numpy_empty_nd|_allocate\b", _NO_ARRAYS),
     (r"^<ufunc '(\w+)'>", "`np.{0}` can't be compiled for the GPU."),
     (r"arg mismatch: i8\*", "The GPU has no `@` or np.dot here. Loop over the elements."),

@@ -12,6 +12,7 @@ from llvmlite import ir as llvm
 from numba import TypingError, types
 
 from gpulab.callbacks import numba_internals
+from gpulab.callbacks.numba_errors import CONSTANT_ARRAY
 
 Operand = tuple[Any, Any]
 FALSE, TRUE = map(llvm.IntType(1), (0, 1))
@@ -63,7 +64,7 @@ def require_writable(kind: Any) -> None:
     """Numba forgets this check for a ufunc's `out` and for `.flat`."""
     kind = _certain(kind.array_type if isinstance(kind, types.NumpyFlatType) else kind)
     if isinstance(kind, types.Array) and not kind.mutable:
-        raise TypingError("The array is a constant, and can't be changed. Change a copy.")
+        raise TypingError(CONSTANT_ARRAY)
 
 
 def _require_casts(ufunc: np.ufunc, given: list[Any]) -> None:

@@ -10,7 +10,8 @@ from numba import types
 from numba.extending import is_jitted
 
 from gpulab.callbacks import numba_internals
-from gpulab.callbacks.python_code import PythonCode, Refrozen
+from gpulab.callbacks.python_code import PythonCode
+from gpulab.frontend.freezing import Frozen
 
 
 @lru_cache(maxsize=256)
@@ -20,7 +21,7 @@ def without_jit(code: PythonCode) -> PythonCode:
     return PythonCode(copy.function) if copy.changed else code
 
 
-class _Unjitted(Refrozen):
+class _Unjitted(Frozen):
     def __init__(self, function: FunctionType) -> None:
         self.changed = False
         self._open: list[FunctionType] = []  # the function that is being copied, and its callers

@@ -31,11 +31,12 @@ def in_library(module: str | None, file: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES or not file or file.startswith(_INSTALLED)
 
 
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
+            yield from code_objects(constant)
 
 
 def file_lines(function: FunctionType) -> list[str]:
@@ -100,7 +101,7 @@ class Frozen:
         closure = tuple(CellType() for _ in cells)
         copy = FunctionType(original.__code__, namespace, original.__name__, None, closure)
         self._copies[original] = copy
-        codes = list(_code_objects(original.__code__))
+        codes = list(code_objects(original.__code__))
         attributes = sorted({name for code in codes for name in code.co_names})
         loads = (i for code in codes for i in dis.get_instructions(code))
         for name in dict.fromkeys(
@@ -139,6 +140,11 @@ class Frozen:
             return value if library else self._function(inner)
         if type(value) is tuple:
             return tuple(self._value(item, attributes, path) for item in value)
+        if isinstance(value, ModuleType) and value.__name__.endswith("(frozen)"):
+            module = ModuleType(value.__name__)  # the function is a frozen one
+            for name, each in vars(value).items():
+                vars(module)[name] = self._value(each, attributes, path)
+            return module
         if isinstance(value, ModuleType) and value not in path:
             if in_library(value.__name__, vars(value).get("__file__")):
                 return value

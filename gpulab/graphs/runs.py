@@ -1,6 +1,5 @@
 """A run that is under way, and the events that tell of it."""
 
-import os
 import sys
 import threading
 import time
@@ -70,11 +69,6 @@ class Run(ABC):
     def elapsed_ns(self, began_ns: int) -> int:
         """The time on the trace's axis, now or when the run ended. Waiting began at `began_ns`."""
         return time.perf_counter_ns() - began_ns
-
-
-def cores() -> int:
-    """Those that this thread may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ThreadRun(Run):

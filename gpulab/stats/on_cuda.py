@@ -14,7 +14,7 @@ from numba import carray, types
 from gpulab import cache
 from gpulab.backends.cuda import images, linking, sharing, streams
 from gpulab.backends.cuda.gpus import Gpu
-from gpulab.callbacks import guarding, numba_cache
+from gpulab.callbacks import guarding, identities, numba_cache
 from gpulab.callbacks.python_code import PythonCode, c_type
 from gpulab.stats import moments, newton
 from gpulab.stats.grids import Mixture
@@ -116,7 +116,7 @@ def _ltoir(arch: str) -> list[bytes]:
         (_c_advance, types.void(array, array, index, array)),
     ):
         symbol = function.__name__.replace("_c", "newton")
-        key = cache.key(symbol, texts, arch, device_code.versions())
+        key = cache.key(symbol, texts, arch, identities.gpu_compilers())
         if (stored := cache.load(key)) is None:
             cache.store(key, stored := PythonCode(function).ltoir(signature, symbol, arch))
         objects.append(stored)

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 from cuda import pathfinder
 
-from gpulab import cache, forking
+from gpulab import cache, cores, forking
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.tileir.identity import identity_of
 
@@ -163,8 +163,7 @@ def _companions() -> list[tuple]:
 
 def compiler_pool() -> ThreadPoolExecutor:
     """A thread for each core, each to wait for a compiler process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores)
+    return ThreadPoolExecutor(cores.count())
 
 
 def assemble(bytecode: bytes, arch: str, level: int, timeout_s: float = _TIMEOUT_S) -> Binary:

@@ -39,7 +39,7 @@ class ArrayKind:
         """What Python would be given in its place."""
         size = math.prod(words[1:]) * np.dtype(self.dtype).itemsize
         array = np.frombuffer(fetch(words[0], size) if size else b"", self.dtype).reshape(words[1:])
-        return _tuples(array.tolist()) if self.listed else array
+        return values.as_tuples(array.tolist()) if self.listed else array
 
     def __str__(self) -> str:
         return f"a long list of {self.dtype}" if self.listed else f"an array of {self.dtype}"
@@ -93,7 +93,3 @@ def regular_lists(value: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
 def whole_words(size: int) -> int:
     """That many bytes, rounded up to whole words. Even an empty array has an address of its own."""
     return max(-(-size // 8), 1) * 8
-
-
-def _tuples(items: Any) -> Any:
-    return tuple(map(_tuples, items)) if isinstance(items, list) else items

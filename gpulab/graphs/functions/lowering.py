@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,7 @@ from gpulab.graphs.functions.values import (
     DTYPES,
     FLOAT,
     INT,
+    as_tuples,
     converted,
     dask_collection,
     is_nested,
@@ -269,7 +270,7 @@ class _SlotFiller:
 
         args = replaced(args) if made else args
         kind = lambda each: each.kind if type(each) is ArraySlots else self.kinds[each]
-        return _slots(args), _tuples(kind, args)
+        return _slots(args), as_tuples(mapped(kind, args))
 
     def _long_list(self, items: list[int], shape: tuple[int, ...]) -> ArraySlots:
         if (identity := (shape, *items)) not in self.arrays:
@@ -393,11 +394,6 @@ def _slots(value: Any) -> list[int]:
     return [
         n for each in leaves(value) for n in (each.slots if type(each) is ArraySlots else [each])
     ]
-
-
-def _tuples(change: Callable[[Any], Any], value: Any) -> Any:
-    """A function gets a list as a tuple."""
-    return tuple(_tuples(change, each) for each in value) if is_nested(value) else change(value)
 
 
 def _with_note_on_lists(error: CompileError, args: list[Any], kinds: tuple) -> CompileError:

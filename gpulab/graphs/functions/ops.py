@@ -23,9 +23,10 @@ from gpulab.callbacks.numpy_calls import LacksOnGpu
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError, Location
+from gpulab.frontend.freezing import code_objects
 from gpulab.graphs.functions import batch_code, rewriting
 from gpulab.graphs.functions.arrays import ArrayKind
-from gpulab.graphs.functions.values import BOOL, FLOAT, INT, is_nested, leaves, mapped
+from gpulab.graphs.functions.values import BOOL, FLOAT, INT, as_tuples, is_nested, leaves, mapped
 
 MAX_ARGUMENT_WORDS = 32
 MAX_RESULT_WORDS = 16
@@ -98,7 +99,7 @@ class TaskOp:
         self._task = rewriting.Task(_codes(self._call))
         self._key = self._identify()
         facts = self._facts()
-        self.result = _nested_tuples(facts["result"])
+        self.result = as_tuples(facts["result"])
         self.writes: list[str] = leaves(self.result)
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
         self.recursive = self._task.recursive
@@ -308,10 +309,6 @@ def joining(count: int) -> PythonCode:
     return PythonCode(_defined(f"def join({names}): return a0", "join"))
 
 
-def _nested_tuples(form: Any) -> Any:
-    return tuple(map(_nested_tuples, form)) if is_nested(form) else form
-
-
 def _words(kind: Any) -> list[str]:
     return [INT] * (1 + kind.ndim) if isinstance(kind, ArrayKind) else [kind]
 
@@ -390,7 +387,4 @@ def _form(numba_type: Any) -> Any:
 
 def _codes(code: PythonCode) -> list[CodeType]:
     """Of the function, its helpers and the functions that are defined inside them."""
-    bodies = [function.__code__ for function in code.functions]
-    for body in bodies:
-        bodies += [inner for inner in body.co_consts if isinstance(inner, CodeType)]
-    return bodies
+    return [body for function in code.functions for body in code_objects(function.__code__)]

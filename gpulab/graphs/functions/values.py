@@ -42,6 +42,11 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
+def as_tuples(value: Any) -> Any:
+    """With each list a tuple, as a task gets it."""
+    return tuple(map(as_tuples, value)) if is_nested(value) else value
+
+
 def filled(form: Any, scalars: Iterator[Any]) -> Any:
     return mapped(lambda _: next(scalars), form)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from gpulab import cores
 from gpulab.errors import Error, GraphError
 from gpulab.graphs import runs
 from gpulab.graphs.dag import Dag
@@ -35,7 +36,7 @@ class _Pace:
             self._runs_alone < 2 or self._best_ns[True] >= self._best_ns[False]
         ):
             return 1
-        return min(runs.cores(), self._width, _MAX_THREADS)
+        return min(cores.count(), self._width, _MAX_THREADS)
 
     def note(self, threads: int, starts: np.ndarray, ends: np.ndarray) -> None:
         """Of a run that has come to its end."""

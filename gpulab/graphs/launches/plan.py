@@ -69,11 +69,8 @@ class LaunchPlan(Plan):
 
     def __str__(self) -> str:
         dag: Any = self.dag
-        edges = zip(dag.sources, dag.targets, dag.refusals, strict=False)
-        lines = (
-            f"Launches {dag.keys[a]} ({dag.name(a)}) and {dag.keys[b]} ({dag.name(b)}) stay apart: {why}."
-            for a, b, why in islice(edges, _SHOWN_REFUSALS)
-        )
+        sentences = dag.refusal_sentences(lambda task: f"{dag.keys[task]} ({dag.name(task)})")
+        lines = (f"Launches {each}" for each in islice(sentences, _SHOWN_REFUSALS))
         rest = len(dag.refusals) - _SHOWN_REFUSALS
         more = [f"plan.dag.refusals has {rest:,} more."] * (rest > 0)
         return "\n".join([self.summary, *lines, *more])

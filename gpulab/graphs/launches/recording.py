@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -48,6 +48,11 @@ class LaunchDag(Dag):
     calls: WeakCalls = field(default_factory=WeakCalls)
     mergers: Mapping[int, Merger] = field(default_factory=dict)
     refusals: Sequence[str] = ()
+
+    def refusal_sentences(self, called: Callable[[int], str]) -> Iterator[str]:
+        """`called` words a launch."""
+        for a, b, why in zip(self.sources, self.targets, self.refusals, strict=False):
+            yield f"{called(int(a))} and {called(int(b))} stay apart: {why}."
 
 
 @dataclass(eq=False)

@@ -30,8 +30,7 @@ def fusion_notes(dag: LaunchDag) -> list[str]:
         + f" It took {merger.timed}." * bool(merger.timed)
         for task, merger in dag.mergers.items()
     ]
-    edges = zip(dag.sources.tolist(), dag.targets.tolist(), dag.refusals, strict=False)
-    apart = [f"{called(a)} and {called(b)} stay apart: {why}." for a, b, why in edges]
+    apart = list(dag.refusal_sentences(called))
 
     def some(notes: list[str], where: str) -> list[str]:
         more = len(notes) - _MAX_NOTES

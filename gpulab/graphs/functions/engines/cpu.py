@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpulab import cores
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines import batching, cpu_loops, cpu_runs
@@ -58,7 +59,7 @@ class CpuEngine:
             return 1
         if self._measured_ns < _SHARED_BATCH_NS * len(self._graph.batches):
             return 1
-        return min(runs.cores(), self._width)
+        return min(cores.count(), self._width)
 
     def iterate(
         self, inputs: np.ndarray, steps: int, kept: int, waves: Sequence[Any] = ()
@@ -143,7 +144,7 @@ class CpuEngine:
         """
         program, size, first = self.program, results.shape[2], self.program.first_input
         shared = self._width or size * steps * self._estimate_ns > _SHARED_SWEEP_NS
-        threads = min(runs.cores(), size) if shared else 1
+        threads = min(cores.count(), size) if shared else 1
         lanes = _CACHED_WORDS // (program.slot_count + program.memory.list_words)
         lanes = 1 if program.loops else max(min(lanes, _MAX_LANES, size // threads), 1)
         portion = lanes * max(size // (lanes * threads * _PORTIONS), 1)

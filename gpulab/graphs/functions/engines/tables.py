@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import numpy as np
 
 from gpulab import cache
-from gpulab.backends.cuda import images, linking, toolchain
+from gpulab.backends.cuda import images, linking
+from gpulab.callbacks import identities
 from gpulab.errors import CompileError, GraphError
 from gpulab.graphs.functions import costs, spec
 from gpulab.graphs.functions.engines import placement
@@ -79,8 +79,7 @@ def _objects(program: TaskProgram, arch: str) -> list[bytes]:
 
     def key() -> str | None:
         keys = [op.key for op in program.ops]
-        tools = version("numba-cuda"), cache.stamp(toolchain.library("nvvm"))
-        return cache.key("tasks", keys, arch, tools) if all(keys) else None
+        return cache.key("tasks", keys, arch, identities.gpu_compilers()) if all(keys) else None
 
     if (wanted := key()) and (stored := cache.load(wanted, private=True)):
         return [bytes.fromhex(each) for each in json.loads(stored)]
