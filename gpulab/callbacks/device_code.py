@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -105,16 +105,23 @@ def compiled(
     """
     capability = divmod(int(arch.removeprefix("sm_")), 10)
     with _compiling(capability):
-        inner = compiled_for(function, signature.args)
+        found = compiled_for(function, signature.args)
+        described = found.fndesc
+        inner = _DeviceCallee(
+            found.library, described.llvm_func_name, found.signature, described.call_conv
+        )
         code = function.py_func.__code__
         definition = Location(code.co_filename, code.co_firstlineno)
         wanted = None if storing else signature.return_type
         require_result(inner.signature.return_type, wanted, definition)
         options = {"opt": 3, **({"gen-lto": None} if lto else {})}
         context = cuda_target.target_context
+        if storing:
+            inner = _storing(context, inner, signature.return_type, f"{symbol}_storing")
+            signature = types.float64(*map(types.CPointer, _WORDS), *signature.args)
         library = context.codegen().create_library(symbol, entry_name=symbol, nvvm_options=options)
         library.add_linking_library(inner.library)
-        library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto, storing))
+        library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
         library.finalize()
         library.llvm_strs[:] = map(device_math.mended, library.llvm_strs)
         _refuse_host_calls(library, capability, definition)
@@ -143,19 +150,54 @@ def _refuse_host_calls(library: Any, capability: tuple[int, int], definition: Lo
         raise CompileError(f"`{found[1]}` can't be compiled for the GPU.", definition)
 
 
+class _DeviceCallee(NamedTuple):
+    """A function in `library` that is called as Numba's own are."""
+
+    library: Any
+    name: str
+    signature: Any
+    convention: Any
+
+    def declared_in(self, module: ir.Module) -> ir.Function:
+        form = self.convention.get_function_type(self.signature.return_type, self.signature.args)
+        return ir.Function(module, form, self.name)
+
+
+def _storing(context: Any, inner: _DeviceCallee, stored: Any, name: str) -> _DeviceCallee:
+    """Stores what `inner` returns. In Python it would take numba-cuda as long as a task does."""
+    given, returned, convention = (
+        inner.signature.args,
+        inner.signature.return_type,
+        inner.convention,
+    )
+    library, module = context.codegen().create_library(name), context.create_module(name)
+    signature = types.float64(*map(types.CPointer, _WORDS), *given)
+    outer = _DeviceCallee(library, name, signature, convention)
+    (function := outer.declared_in(module)).attributes.add("alwaysinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    floats, ints, *values = convention.decode_arguments(builder, signature.args, function)
+    callee = inner.declared_in(module)
+    status, value = convention.call_function(builder, callee, returned, given, values)
+    with builder.if_then(status.is_error, likely=False):
+        convention.return_status_propagate(builder, status)
+    numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
+    for n, ((kind, number), wide) in enumerate(numbers):
+        place = builder.gep(floats if wide == types.float64 else ints, [ir.IntType(64)(n)])
+        builder.store(context.cast(builder, number, kind, wide), place)
+    convention.return_value(builder, ir.DoubleType()(0.0))
+    library.add_linking_library(inner.library)
+    library.add_ir_module(module)
+    library.finalize()
+    return outer
+
+
 def _c_wrapper(
-    context: Any, inner: Any, signature: Any, symbol: str, inline: bool, storing: bool
+    context: Any, inner: _DeviceCallee, signature: Any, symbol: str, inline: bool
 ) -> ir.Module:
     """numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail."""
-    stored = signature.return_type
-    if storing:
-        signature = types.float64(*map(types.CPointer, _WORDS), *signature.args)
     module, result = context.create_module(f"{symbol} wrapper"), signature.return_type
     given, returned = inner.signature.args, inner.signature.return_type
-    convention = inner.fndesc.call_conv
-    callee = ir.Function(
-        module, convention.get_function_type(returned, given), inner.fndesc.llvm_func_name
-    )
+    convention, callee = inner.convention, inner.declared_in(module)
     c_result = ir.VoidType() if result == types.void else context.get_data_type(result)
     c_arguments = [context.get_data_type(each) for each in signature.args]
     wrapper = ir.Function(module, ir.FunctionType(c_result, c_arguments), symbol)
@@ -172,8 +214,6 @@ def _c_wrapper(
         models[each].from_data(builder, value)
         for value, each in zip(wrapper.args, signature.args, strict=True)
     ]
-    if storing:
-        pointers, values = dict(zip(_WORDS, values, strict=False)), values[len(_WORDS) :]
     if isinstance(given[-1] if given else None, types.BaseTuple):  # the function takes *args
         fixed = len(given) - 1
         values[fixed:] = [context.make_tuple(builder, given[-1], values[fixed:])]
@@ -181,15 +221,6 @@ def _c_wrapper(
     status, value = convention.call_function(builder, callee, returned, given, values)
     if result == types.void:
         builder.ret_void()
-        return module
-    if storing:
-        with builder.if_then(status.is_error, likely=False):
-            builder.ret(c_result(float("nan")))
-        numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
-        for n, ((kind, number), wide) in enumerate(numbers):
-            place = builder.gep(pointers[wide], [ir.IntType(64)(n)])
-            builder.store(context.cast(builder, number, kind, wide), place)
-        builder.ret(c_result(0.0))
         return module
     value = models[result].as_data(builder, context.cast(builder, value, returned, result))
     if isinstance(result, types.Float):
