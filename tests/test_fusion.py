@@ -449,6 +449,31 @@ def test_what_cannot_be_proved_stays_apart(xp, launch, why):
     )
 
 
+def test_the_manuals_ways_around_three_limits_merge(xp):
+    gate = kernel_of(
+        "a, b, out",
+        "ct.store(out, (i, j), ct.load(a, (i, j), (8, 32)) * ct.load(b, (i, j), (8, 32)))",
+    )
+
+    def gated(x, w, t, u, out):
+        MATMUL(x, w[:, :45], t, 16, 16, 16)
+        MATMUL(x, w[:, 45:], u, 16, 16, 16)
+        gate[3, 2](t, u, out)
+
+    def cast_twice(x, w, t, first, second):
+        for out in (first, second):
+            CAST(x, t)
+            MATMUL(t, w, out, 16, 16, 16)
+
+    def expanded(x, row, t, out):
+        EXP(xp.broadcast_to(row, SHAPE), t)
+        ADD(x, t, out)
+
+    assert fused(gated, "t u", 1e-3, w=(45, 90))[0].dag.keys == [(0, 1, 2)]
+    assert len(fused(cast_twice, "t", 1e-4, w=(45, 45))[0].calls) < 3
+    assert fused(expanded, "t", row=(1, 45))[0].dag.keys == [(0, 1)]
+
+
 def test_a_reason_names_what_keeps_a_kernel_from_being_elementwise():
     @gl.kernel
     def clip(x, out, on):

@@ -14,7 +14,7 @@ import gpulab as gl
 from gpulab import cache
 from gpulab.callbacks import identities, numba_internals
 from gpulab.callbacks.python_code import PythonCode
-from gpulab.graphs.functions import ops
+from gpulab.graphs.functions import batch_code, lowering, ops
 from gpulab.graphs.functions.engines import elements
 
 
@@ -128,6 +128,15 @@ def test_the_gpus_code_is_kept_too(compiles, monkeypatch):
     assert cubin(3.5) != first
     monkeypatch.delattr(ops.TaskOp, "ltoir")
     assert cubin(2.5) == first
+
+
+def test_a_program_for_the_gpu_gets_no_loops_for_the_cpu(compiles, monkeypatch):
+    tasks = {"r": (define("def task(x): return x + 1, x > 0")["task"], 1.0)}
+    with monkeypatch.context() as patch:
+        patch.delattr(batch_code, "written")
+        program = lowering.lower(tasks, ["r"], [], 1.0, {})
+        assert program.ops[0].ltoir("op_0", "sm_90")
+    assert gl.get(tasks, "r", engine="cpu") == (2, True)  # its types are in the cache, and no code
 
 
 def test_a_frozen_module_and_array_reach_a_task_with_keyword_only_parameters():

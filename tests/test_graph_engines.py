@@ -21,7 +21,7 @@ from gpulab.backends.cuda.architectures import architecture
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.costs import Scheme
-from gpulab.graphs.functions.engines import elements, persistent, tables
+from gpulab.graphs.functions.engines import elements, persistent, placement, tables
 
 SCHEMES = {
     "thread": Scheme("levels", 1, True),
@@ -357,6 +357,17 @@ def test_no_slot_is_reused_while_it_is_needed(scheme):
             held |= {table.homes[slot]: slot for slot in range(*program.writes[task : task + 2])}
         assert all(held[table.homes[slot]] == slot for slot in program.reads[own].flat)
     assert all(held[table.homes[slot]] == slot for slot in engines.wiring.outputs)
+
+
+@pytest.mark.parametrize("lanes", [4, 128])
+def test_python_places_a_small_graph_as_numba_does(lanes, monkeypatch):
+    engines = gl.Graph(random_graph(0)[0]).compile(engine="cpu").engines
+    found = []
+    for place in (placement._place.py_func, placement._place):
+        monkeypatch.setattr(placement, "place", place)
+        table = tables.arrange(engines.program, lanes, engines.wiring.outputs)
+        found.append([table.positions.tolist(), table.homes.tolist(), table.homes.dtype])
+    assert found[0] == found[1]
 
 
 def test_neighbouring_lanes_use_different_banks():

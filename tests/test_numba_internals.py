@@ -93,6 +93,15 @@ def test_a_failure_knows_its_line_and_leaves_the_function(gpu):
             compiled(-1)
 
 
+def test_a_storing_function_widens_each_number_of_a_result():
+    function = device_code.device_function(copied(lambda x: (np.float32(x), (x > 0, 7))))
+    signature = types.Tuple([types.float64, types.int64, types.int64])(types.float64)
+    ptx = device_code.compiled(function, signature, "f", "sm_90", False, storing=True)
+    wrapper = re.search(r"(?s)\) f\(.*?ret;", ptx)[0]
+    assert re.findall(r"st\.[fbu]64\s+\[%\w+(\+\d+)?\]", wrapper) == ["", "+8", "+16"]
+    assert "cvt.f64.f32" in wrapper
+
+
 def test_both_targets_have_each_class_of_the_ir_that_we_name():
     sources = "".join(file.read_text() for file in Path(gl.__file__).parent.rglob("*.py"))
     names = set(re.findall(r"self\.ir\.([A-Z]\w+)", sources))
