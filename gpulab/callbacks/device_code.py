@@ -8,20 +8,17 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from importlib.metadata import version
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import carray, farray, types
 
 from gpulab import forking
-from gpulab.backends.cuda import toolchain
-from gpulab.cache import stamp
 from gpulab.callbacks import device_math, divisions
 from gpulab.callbacks.numba_errors import require_result
-from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for
+from gpulab.callbacks.numba_internals import NumbaTarget, compiled_for, numbers_of
 from gpulab.errors import CompileError, Location
 
 # As it loads, numba-cuda reads this name, which NumPy 2.5 has dropped.
@@ -41,6 +38,7 @@ forking.wait_for("numba-cuda", lambda: compiler_lock._numba_cuda_compiler_lock._
 forking.wait_for("NVVM", lambda: nvvm._nvvm_lock)
 
 _HOST_CALL = re.compile(r'^declare [^@\n]*@"?(numba_\w+)', re.M)
+_WORDS = types.float64, types.int64
 TWINS = {carray: numpy_support.carray, farray: numpy_support.farray}
 
 
@@ -96,16 +94,31 @@ def _compiling(capability: tuple[int, int]) -> Iterator[None]:
                 known.pop(ufunc, None)
 
 
-def compiled(function: Any, signature: Any, symbol: str, arch: str, lto: bool) -> bytes | str:
-    """LTO-IR or PTX of a C function that calls `function`, from `device_function`."""
+def compiled(
+    function: Any, signature: Any, symbol: str, arch: str, lto: bool, *, storing: bool = False
+) -> bytes | str:
+    """LTO-IR or PTX of a C function that calls `function`, from `device_function`.
+
+    If `storing`, the signature returns a tuple of `float64` and `int64`, one for each number of the
+    function's result. The C function then first takes a `double*` and a `long long*`, stores number
+    `n` at `[n]` of one of them, and returns 0.0, or NaN if the function fails.
+    """
     capability = divmod(int(arch.removeprefix("sm_")), 10)
     with _compiling(capability):
-        inner = compiled_for(function, signature.args)
+        found = compiled_for(function, signature.args)
+        described = found.fndesc
+        inner = _DeviceCallee(
+            found.library, described.llvm_func_name, found.signature, described.call_conv
+        )
         code = function.py_func.__code__
         definition = Location(code.co_filename, code.co_firstlineno)
-        require_result(inner.signature.return_type, signature.return_type, definition)
+        wanted = None if storing else signature.return_type
+        require_result(inner.signature.return_type, wanted, definition)
         options = {"opt": 3, **({"gen-lto": None} if lto else {})}
         context = cuda_target.target_context
+        if storing:
+            inner = _storing(context, inner, signature.return_type, f"{symbol}_storing")
+            signature = types.float64(*map(types.CPointer, _WORDS), *signature.args)
         library = context.codegen().create_library(symbol, entry_name=symbol, nvvm_options=options)
         library.add_linking_library(inner.library)
         library.add_ir_module(_c_wrapper(context, inner, signature, symbol, lto))
@@ -137,14 +150,54 @@ def _refuse_host_calls(library: Any, capability: tuple[int, int], definition: Lo
         raise CompileError(f"`{found[1]}` can't be compiled for the GPU.", definition)
 
 
-def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bool) -> ir.Module:
+class _DeviceCallee(NamedTuple):
+    """A function in `library` that is called as Numba's own are."""
+
+    library: Any
+    name: str
+    signature: Any
+    convention: Any
+
+    def declared_in(self, module: ir.Module) -> ir.Function:
+        form = self.convention.get_function_type(self.signature.return_type, self.signature.args)
+        return ir.Function(module, form, self.name)
+
+
+def _storing(context: Any, inner: _DeviceCallee, stored: Any, name: str) -> _DeviceCallee:
+    """Stores what `inner` returns. In Python it would take numba-cuda as long as a task does."""
+    given, returned, convention = (
+        inner.signature.args,
+        inner.signature.return_type,
+        inner.convention,
+    )
+    library, module = context.codegen().create_library(name), context.create_module(name)
+    signature = types.float64(*map(types.CPointer, _WORDS), *given)
+    outer = _DeviceCallee(library, name, signature, convention)
+    (function := outer.declared_in(module)).attributes.add("alwaysinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    floats, ints, *values = convention.decode_arguments(builder, signature.args, function)
+    callee = inner.declared_in(module)
+    status, value = convention.call_function(builder, callee, returned, given, values)
+    with builder.if_then(status.is_error, likely=False):
+        convention.return_status_propagate(builder, status)
+    numbers = zip(numbers_of(builder, returned, value), stored, strict=True)
+    for n, ((kind, number), wide) in enumerate(numbers):
+        place = builder.gep(floats if wide == types.float64 else ints, [ir.IntType(64)(n)])
+        builder.store(context.cast(builder, number, kind, wide), place)
+    convention.return_value(builder, ir.DoubleType()(0.0))
+    library.add_linking_library(inner.library)
+    library.add_ir_module(module)
+    library.finalize()
+    return outer
+
+
+def _c_wrapper(
+    context: Any, inner: _DeviceCallee, signature: Any, symbol: str, inline: bool
+) -> ir.Module:
     """numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail."""
     module, result = context.create_module(f"{symbol} wrapper"), signature.return_type
     given, returned = inner.signature.args, inner.signature.return_type
-    convention = inner.fndesc.call_conv
-    callee = ir.Function(
-        module, convention.get_function_type(returned, given), inner.fndesc.llvm_func_name
-    )
+    convention, callee = inner.convention, inner.declared_in(module)
     c_result = ir.VoidType() if result == types.void else context.get_data_type(result)
     c_arguments = [context.get_data_type(each) for each in signature.args]
     wrapper = ir.Function(module, ir.FunctionType(c_result, c_arguments), symbol)
@@ -174,8 +227,3 @@ def _c_wrapper(context: Any, inner: Any, signature: Any, symbol: str, inline: bo
         value = builder.select(status.is_error, c_result(float("nan")), value)
     builder.ret(value)
     return module
-
-
-def versions() -> tuple:
-    """Of all that shapes the compiled code, for a cache's key."""
-    return version("numba"), version("numba-cuda"), stamp(toolchain.library("nvvm"))

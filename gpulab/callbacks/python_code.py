@@ -81,29 +81,19 @@ def plain_function(function: Any) -> FunctionType:
     return function
 
 
-class Refrozen(Frozen):
-    """It also takes a function that is frozen already, whose modules are then copies."""
-
-    def _value(self, value: Any, attributes: list[str], path: tuple) -> Any:
-        if not (isinstance(value, ModuleType) and value.__name__.endswith("(frozen)")):
-            return super()._value(value, attributes, path)
-        module = ModuleType(value.__name__)
-        for name, each in vars(value).items():
-            vars(module)[name] = self._value(each, attributes, path)
-        return module
-
-
 class PythonCode:
     """A function as its globals and helpers stand now. Later changes to them don't reach it.
 
     If it comes from `earlier` code, its global arrays are as they stood for that.
     """
 
+    stores_results = False  # see `storing` in `device_code.compiled`
+
     def __init__(self, function: Callable[..., Any], earlier: "PythonCode | None" = None) -> None:
         function = plain_function(function)
         self.name = function.__name__
         self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-        self.frozen = Refrozen(function)
+        self.frozen = Frozen(function)
         self.function = self.frozen.function
         # Each global one, and a copy.
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = (
@@ -198,7 +188,9 @@ class PythonCode:
                             device_code.device_function, device_code.TWINS
                         )
                     function = self._made["device",]
-                    self._made[key] = device_code.compiled(function, signature, symbol, target, lto)
+                    self._made[key] = device_code.compiled(
+                        function, signature, symbol, target, lto, storing=self.stores_results
+                    )
             except CompileError as error:
                 raise self._numpy_fault(signature, target) or error from None
         return self._made[key]

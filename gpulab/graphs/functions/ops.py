@@ -23,9 +23,10 @@ from gpulab.callbacks.numpy_calls import LacksOnGpu
 from gpulab.callbacks.python_code import PythonCode, code_of
 from gpulab.callbacks.unjitting import without_jit
 from gpulab.errors import CompileError, Location
+from gpulab.frontend.freezing import code_objects
 from gpulab.graphs.functions import batch_code, rewriting
 from gpulab.graphs.functions.arrays import ArrayKind
-from gpulab.graphs.functions.values import BOOL, FLOAT, INT, is_nested, leaves, mapped
+from gpulab.graphs.functions.values import BOOL, FLOAT, INT, as_tuples, is_nested, leaves, mapped
 
 MAX_ARGUMENT_WORDS = 32
 MAX_RESULT_WORDS = 16
@@ -36,7 +37,6 @@ _SOURCES = [
     numba_cache.sources(Path(inspect.getfile(each)).parent) for each in (identities, rewriting)
 ]
 _NUMBA_TYPES = {FLOAT: types.float64, INT: types.int64, BOOL: types.boolean}
-_FLOATS, _INTS = types.CPointer(types.float64), types.CPointer(types.int64)
 _RECURSION_ON_GPU = (
     "there a recursive function must call itself directly, and with variables of the types that it "
     "was given. Write it so, or as a loop."
@@ -53,14 +53,6 @@ _SLOW_NAMES = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh", "erf", "erfc", "gamma", "lgamma", "mod", "floordiv"),
 }
-
-# The C wrapper gives NaN in place of the 0.0 if the task fails.
-_GPU_TASK = """
-def task(F, I, {parameters}):
-    r = call({parameters})
-    {stores}
-    return 0.0
-"""
 
 
 def resolved(function: Callable[..., Any]) -> Any:
@@ -79,6 +71,10 @@ class _InnerCall(PythonCode):
 
 
 class _GpuTask(PythonCode):
+    """Its signatures give the types that its results are stored as."""
+
+    stores_results = True
+
     def refuse_exceptions(self) -> None:
         """A task may raise: the kernel sees that, and ends the run."""
 
@@ -102,8 +98,8 @@ class TaskOp:
         self._call = self._wrapped()
         self._task = rewriting.Task(_codes(self._call))
         self._key = self._identify()
-        facts, self._cpu_code = self._for_cpu(one_lane=True)
-        self.result = _nested_tuples(facts["result"])
+        facts = self._facts()
+        self.result = as_tuples(facts["result"])
         self.writes: list[str] = leaves(self.result)
         code = [each for code in self._task.codes for each in dis.get_instructions(code)]
         self.recursive = self._task.recursive
@@ -127,20 +123,24 @@ class TaskOp:
         """For the cache. There is none if it holds addresses, or if what it uses has changed."""
         return self._key if self._key and self._key == self._identify() else None
 
-    def _for_cpu(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
-        """What Numba finds out about it, and its code."""
-        entry = cache.key(self._key, one_lane)
+    def _facts(self) -> dict[str, Any]:
+        """What Numba finds out about it."""
+        entry = cache.key(self._key, "facts")
         if self._key and (stored := cache.load(entry, private=True)):
-            notes, _, code = stored.partition(b"\n")
-            if batch_code.can_load(code):
-                return json.loads(notes), code
-        facts, code = self._compile(one_lane=one_lane)
+            return json.loads(stored)
+        facts = {
+            "result": _form(self._compiled.signature.return_type),
+            "may_raise": numba_internals.may_raise(self._call.dispatcher),
+            "may_allocate": numba_internals.may_allocate(self._call.dispatcher),
+        }
         if self.key:
-            cache.store(entry, json.dumps(facts).encode() + b"\n" + code, private=True)
-        return facts, code
+            cache.store(entry, json.dumps(facts).encode(), private=True)
+        return facts
 
-    def _compile(self, *, one_lane: bool) -> tuple[dict[str, Any], bytes]:
-        kinds, dispatcher = [_NUMBA_TYPES[kind] for kind in self.reads], self._call.dispatcher
+    @cached_property
+    def _compiled(self) -> Any:
+        """Numba's function for the CPU. With all else in the cache, it is never asked for."""
+        kinds = [_NUMBA_TYPES[kind] for kind in self.reads]
         with self._compiling(gpu=False):
             returned = self._call.return_type(kinds)
             if any(kind.listed for kind in self.arrays):
@@ -150,16 +150,20 @@ class TaskOp:
             raise CompileError(
                 f"it returns {count} numbers, and a task may return 1 to {MAX_RESULT_WORDS}."
             )
-        compiled = numba_internals.compiled_for(dispatcher, kinds)
-        code, portable = batch_code.written(compiled, self.reads, leaves(result), one_lane=one_lane)
-        facts = {
-            "result": result,
-            "may_raise": numba_internals.may_raise(dispatcher),
-            "may_allocate": numba_internals.may_allocate(dispatcher),
-        }
-        if self._task.recursive or not portable:  # the guard of a recursion holds addresses too
+        compiled = numba_internals.compiled_for(self._call.dispatcher, kinds)
+        # The guard of a recursion holds addresses too.
+        if self._task.recursive or not numba_internals.CompiledCallee(compiled).portable:
             self._key = None
-        return facts, code
+        return compiled
+
+    def _loop(self, *, one_lane: bool) -> batch_code.BatchCode:
+        entry = cache.key(self._key, "loop", one_lane)
+        code = self._key and cache.load(entry, private=True)
+        if not (code and batch_code.can_load(code)):
+            code = batch_code.written(self._compiled, self.reads, self.writes, one_lane=one_lane)
+            if self.key:
+                cache.store(entry, code, private=True)
+        return batch_code.BatchCode(code)
 
     def split(
         self, scalars: Sequence[Any], array: Callable[[ArrayKind, list], Any]
@@ -241,34 +245,30 @@ class TaskOp:
             "Write it as a plain Python function, with math and loops."
         )
 
-    def _stores(self) -> str:
-        arrays = ("F" if kind == FLOAT else "I" for kind in self.writes)
-        pairs = enumerate(zip(arrays, _paths(self.result, "r"), strict=True))
-        return "; ".join(f"{array}[{n}] = {path}" for n, (array, path) in pairs)
-
     @cached_property
     def cpu_loop(self) -> batch_code.BatchCode:
-        """For one lane."""
-        return batch_code.BatchCode(self._cpu_code)
+        """For one lane. A plan that stays on the GPU never asks for it."""
+        return self._loop(one_lane=True)
 
     @cached_property
     def cpu_loop_of_lanes(self) -> batch_code.BatchCode:
-        return batch_code.BatchCode(self._for_cpu(one_lane=False)[1])
+        return self._loop(one_lane=False)
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
         """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
         if self._task.mutually_recursive:
             raise CompileError(_RECURSION_ON_GPU, self.function.definition)
         if (symbol, arch) not in self._ltoir:
-            signature = types.float64(_FLOATS, _INTS, *(_NUMBA_TYPES[k] for k in self.reads))
+            words = types.Tuple([types.float64 if k == FLOAT else types.int64 for k in self.writes])
+            signature = words(*(_NUMBA_TYPES[kind] for kind in self.reads))
             with self._compiling(gpu=True):
                 self._ltoir[symbol, arch] = self._gpu_task.ltoir(signature, symbol, arch)
         return self._ltoir[symbol, arch]
 
     @cached_property
     def _gpu_task(self) -> PythonCode:
-        source = _GPU_TASK.format(parameters=", ".join(self._parameters), stores=self._stores())
-        return _GpuTask(_defined(source, "task", call=self._call))
+        """A copy: after an error it is compiled for the CPU as well, there without its guards."""
+        return _GpuTask(self._call.function, self._call)
 
 
 op_of = lru_cache(maxsize=2048)(TaskOp)
@@ -307,10 +307,6 @@ def joining(count: int) -> PythonCode:
     """Waits for the parts of a long list, and returns the first one's address."""
     names = ", ".join(f"a{number}" for number in range(count))
     return PythonCode(_defined(f"def join({names}): return a0", "join"))
-
-
-def _nested_tuples(form: Any) -> Any:
-    return tuple(map(_nested_tuples, form)) if is_nested(form) else form
 
 
 def _words(kind: Any) -> list[str]:
@@ -379,12 +375,6 @@ def _source(value: Any) -> str:
     return f"({''.join(f'{_source(item)}, ' for item in value)})" if is_nested(value) else value
 
 
-def _paths(form: Any, name: str) -> list[str]:
-    if not is_nested(form):
-        return [name]
-    return [path for n, item in enumerate(form) for path in _paths(item, f"{name}[{n}]")]
-
-
 def _form(numba_type: Any) -> Any:
     if isinstance(numba_type, types.BaseTuple):
         return tuple(map(_form, numba_type))
@@ -397,7 +387,4 @@ def _form(numba_type: Any) -> Any:
 
 def _codes(code: PythonCode) -> list[CodeType]:
     """Of the function, its helpers and the functions that are defined inside them."""
-    bodies = [function.__code__ for function in code.functions]
-    for body in bodies:
-        bodies += [inner for inner in body.co_consts if isinstance(inner, CodeType)]
-    return bodies
+    return [body for function in code.functions for body in code_objects(function.__code__)]
