@@ -25,7 +25,10 @@ def require_room(
 
     def needed(core: Sequence[int]) -> int:
         shape = [n + sum(axis.depth) for n, axis in zip(core, geometry.axes, strict=True)]
-        inputs = math.prod(shape) * sum(dtype.itemsize for dtype in dtypes)
+        inputs = sum(
+            dtype.itemsize * math.prod(n for i, n in enumerate(shape) if i not in repeats)
+            for dtype, repeats in zip(dtypes, geometry.repeats, strict=True)
+        )
         return inputs + math.prod(geometry.out_shape(shape)) * out_dtype.itemsize
 
     core = [max(sizes) for sizes in geometry.chunks]
@@ -35,7 +38,7 @@ def require_room(
     # Aim well under the limit, so that several chunks can be in flight.
     while needed(smaller) > limit // 4:
         least = [
-            n if a.dropped else max(a.factor, *a.depth)
+            n if a.whole else max(a.factor, *a.depth)
             for n, a in zip(smaller, geometry.axes, strict=True)
         ]
         axis = max(range(len(core)), key=lambda a: smaller[a] / least[a], default=None)

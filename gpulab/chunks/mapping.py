@@ -1,7 +1,6 @@
 """`gl.map_chunks`."""
 
 import math
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -9,18 +8,19 @@ from typing import Any
 import cuda.tile as ct
 import numpy as np
 
-from gpulab.backends.cuda import streams
 from gpulab.chunks import on_dask
+from gpulab.chunks.broadcasting import common_shape, cut_to
 from gpulab.chunks.capacity import require_room
-from gpulab.chunks.geometry import Axis, Geometry, axes_of
-from gpulab.chunks.job import Job
+from gpulab.chunks.geometry import Axis, Chunks, Geometry, axes_of
+from gpulab.chunks.inputs import lazy_input, require_array
+from gpulab.chunks.job import Constants, Job
+from gpulab.chunks.placing import refuse_capture
 from gpulab.errors import LaunchError
 from gpulab.graphs import dask_internals
 from gpulab.runtime import devices
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import library_of, require_dtype
 from gpulab.runtime.kernel import Launcher
-from gpulab.runtime.masks import unmasked
 from gpulab.runtime.transfer import dtype_from
 
 
@@ -32,18 +32,33 @@ def library_for(array: Any) -> Any:
 def map_chunks(
     f: Callable[..., Any],
     *arrays: Any,
-    constants: Mapping[str, Any] | None = None,
+    constants: Constants | None = None,
     dtype: Any = None,
     depth: Any = 0,
     boundary: Any = None,
     drop_axis: Any = None,
     coarsen: Any = None,
+    output_sizes: Mapping[Any, int] | None = None,
 ) -> Any:
     """A lazy array whose chunks are what `f(*chunks, out, **constants)` leaves in `out`.
 
-    `depth` and `boundary` are Dask's. `f` sees each of `drop_axis` whole and `out` lacks it, and
-    `coarsen` divides the lengths of `out`'s axes. An axis is a number or a dimension's name.
+    `f` is a kernel with its grid, or a function. `arrays` are Dask, Cubed, xarray, Zarr or NumPy
+    arrays. They broadcast, by dimension name in xarray, and `f` sees each chunk at the full shape.
     Of a Dataset, CF's metadata variables, such as bounds, are not mapped. Masked values are refused.
+
+    constants     Further arguments by name, or a function that gives them for a chunk's `place`: its
+                  slices, halo included. Only a ct.Constant makes the kernel compile for each value.
+    dtype         Of `out`; by default the first input's.
+    depth         The halo, as in Dask. A kernel that is seen to read further gets a RuntimeWarning.
+    boundary      The halo at the array's edge: "none", "reflect", "nearest", "periodic" or a number.
+    drop_axis     `f` sees these axes whole, and `out` lacks them.
+    coarsen       {axis: factor} divides the lengths of `out`'s axes.
+    output_sizes  {axis: length}: `f` sees these axes whole, and `out` has these lengths.
+
+    An axis is a number or a dimension's name.
+
+        gl.map_chunks(smooth[grid], tas, land, depth={"lat": 1, "lon": 1}, boundary="nearest")
+        gl.map_chunks(weigh[grid], tas, constants=lambda place: {"row0": place["lat"].start})
     """
     if isinstance(f, ct.kernel | Call) or not callable(f):
         raise LaunchError(
@@ -51,48 +66,65 @@ def map_chunks(
         )
     if not arrays:
         raise LaunchError("gl.map_chunks needs at least one array.")
-    if not isinstance(constants or {}, Mapping):
-        raise LaunchError('`constants` maps names to values, as in constants={"T": 256}.')
-    keywords = dict(constants or {})
-    if "cupy" in sys.modules or streams.uses_torch():
-        devices.default_device().refuse_capture("gl.map_chunks")
-    if isinstance(f, Launcher):
+    if not callable(constants) and not isinstance(constants or {}, Mapping):
+        raise LaunchError(
+            '`constants` maps names to values, as in constants={"T": 256}, or is a function that '
+            "gives them for a chunk's place."
+        )
+    keywords = constants if callable(constants) else dict(constants or {})
+    refuse_capture("gl.map_chunks")
+    if isinstance(f, Launcher) and isinstance(keywords, dict):
         f.kernel.ordered((*arrays, None), keywords)  # a missing argument is an error now
 
     def mapper(
         given: Sequence[Any], names: Sequence[Hashable], variable: Hashable = None
     ) -> tuple[Any, tuple[Axis, ...]]:
-        _require_alike(given)
-        library = library_for(given[0])
+        for number, array in enumerate(given):
+            require_array(array, f"Input {number}", "Numbers go in `constants`.")
+        kinds = [library_of(array) for array in given]
+        if "cubed" in kinds and "dask" in kinds:
+            raise LaunchError("With a Cubed array, no other input can be a Dask array.")
+        like = given[kinds.index("cubed") if "cubed" in kinds else 0]
+        library, shape = library_for(like), common_shape([array.shape for array in given])
+        chunks = _common_chunks(given, shape)
         of = "" if variable is None else f" of variable {variable!r}"
-        first = _input(library, given[0], None, f"Input 0{of}")
-        inputs = [first]
-        inputs += [_input(library, x, first, f"Input {i}{of}") for i, x in enumerate(given[1:], 1)]
-        axes = axes_of(first.shape, names, depth, boundary, drop_axis, coarsen)
+        inputs = [
+            library.with_rank(
+                lazy_input(library, x, f"Input {i}{of}", like, cut_to(chunks, x.shape)), len(shape)
+            )
+            for i, x in enumerate(given)
+        ]
+        axes = axes_of(shape, names, depth, boundary, drop_axis, coarsen, output_sizes)
         _require_boundaries_fit(axes, inputs)
-        out_dtype = (first.dtype if dtype is None else dtype_from(dtype)).newbyteorder("=")
+        out_dtype = (inputs[0].dtype if dtype is None else dtype_from(dtype)).newbyteorder("=")
         require_dtype("out", out_dtype.name)
 
         def job_for(geometry: Geometry) -> Job:
-            if (
-                not dask_internals.client()
-            ):  # a cluster's GPUs may differ from this one: its workers check
+            # A cluster's GPUs may differ from this one: its workers check.
+            if not dask_internals.client():
                 require_room(
                     geometry, [x.dtype for x in inputs], out_dtype, devices.default_device()
                 )
             return Job(f, keywords, geometry, out_dtype, variable)
 
-        return library.mapped(inputs, axes, job_for), axes
+        return library.mapped(inputs, chunks, axes, job_for), axes
 
     if library_of(arrays[0]) == "xarray":
         return import_module("gpulab.chunks.on_xarray").mapped(arrays, mapper)
     return mapper([x.data if library_of(x) == "xarray" else x for x in arrays], ())[0]
 
 
-def _input(library: Any, array: Any, like: Any, label: str) -> Any:
-    if library_of(array) == "zarr":
-        array = import_module("gpulab.chunks.stores").anchored(array)
-    return library.checked(library.lazy(unmasked(array, label), like), label)
+def _common_chunks(arrays: Sequence[Any], shape: tuple[int, ...]) -> Chunks:
+    """Each axis is chunked as in the largest input that has all of it."""
+    by_size = sorted(arrays, key=lambda array: -math.prod(array.shape))
+    chunks: list[Any] = []
+    for axis in range(-len(shape), 0):
+        array = next(x for x in by_size if len(x.shape) >= -axis and x.shape[axis] == shape[axis])
+        own = on_dask.own_chunks(array)
+        # A row and a column may each be one chunk, though their product is vast.
+        free = not own or (by_size[0].shape != shape and own[axis] == (shape[axis],))
+        chunks.append("auto" if free else own[axis])
+    return on_dask.normalized(tuple(chunks), shape, by_size[0].dtype)
 
 
 def _require_boundaries_fit(axes: Sequence[Axis], inputs: Sequence[Any]) -> None:
@@ -106,29 +138,3 @@ def _require_boundaries_fit(axes: Sequence[Axis], inputs: Sequence[Any]) -> None
                     f"`boundary` is {'NaN' if math.isnan(value) else value}, which input {number}, "
                     f"of dtype {dtype}, can't hold. Convert it with .astype, or give another value."
                 )
-
-
-def _require_alike(arrays: Sequence[Any]) -> None:
-    for number, array in enumerate(arrays):
-        if not hasattr(array, "shape") or not hasattr(array, "dtype"):
-            raise LaunchError(
-                f"Input {number} is a {type(array).__name__}, not an array. Numbers go in `constants`."
-            )
-        if library_of(array) == "torch":
-            raise LaunchError(
-                f"Input {number} is a PyTorch tensor. Convert it with gl.to_numpy or gl.asarray."
-            )
-        require_dtype(f"input {number}", np.dtype(array.dtype).name)
-        if any(map(math.isnan, array.shape)):
-            raise LaunchError(
-                f"Input {number} has chunks of unknown size. Call .compute_chunk_sizes()."
-            )
-        if array.shape != arrays[0].shape:
-            raise LaunchError(
-                f"Input {number} has shape {array.shape}, but input 0 has {arrays[0].shape}."
-            )
-    kinds = [library_of(array) for array in arrays]
-    if "cubed" in kinds and ("dask" in kinds or kinds[0] != "cubed"):
-        raise LaunchError(
-            "With a Cubed array, the first input must be one too, and none a Dask array."
-        )

@@ -11,16 +11,29 @@ import numpy as np
 
 from gpulab.chunks import cubed_internals
 from gpulab.chunks.gate import GatedPool
-from gpulab.chunks.geometry import Axis, Geometry, fitted
+from gpulab.chunks.geometry import Axis, Chunks, Geometry
 from gpulab.chunks.job import Job
 
 _PAD_MODES = {"reflect": "symmetric", "nearest": "edge"}
 
 
-def lazy(array: Any, like: Any) -> cubed.Array:
+def lazy(array: Any, like: Any, chunks: Any = None) -> cubed.Array:
+    """`chunks` are for an array that isn't Cubed's yet. It gets the spec of `like`, which is."""
     if isinstance(array, cubed.Array):
         return array
-    return cubed.from_array(array, like.chunksize, spec=like.spec)
+    if not array.shape:  # Cubed can't read one with no axes
+        array, chunks = np.asarray(array)[None], ((1,),)
+    return cubed.from_array(array, _largest(chunks), spec=like.spec)
+
+
+def _largest(chunks: Chunks) -> tuple[int, ...]:
+    return tuple(map(max, chunks))
+
+
+def with_rank(array: cubed.Array, rank: int) -> cubed.Array:
+    while array.ndim < rank:
+        array = cubed.expand_dims(array, axis=0)
+    return array if rank or not array.ndim else cubed.squeeze(array, 0)
 
 
 def checked(array: cubed.Array, label: str) -> cubed.Array:
@@ -29,21 +42,22 @@ def checked(array: cubed.Array, label: str) -> cubed.Array:
 
 
 def mapped(
-    arrays: Sequence[cubed.Array], axes: tuple[Axis, ...], job_for: Callable[[Geometry], Job]
+    arrays: Sequence[cubed.Array],
+    chunks: Chunks,
+    axes: tuple[Axis, ...],
+    job_for: Callable[[Geometry], Job],
 ) -> cubed.Array:
     for number, axis in enumerate(axes):
         if axis.boundary == "periodic":
-            return _wrapped_around(arrays, axes, job_for, number)
-    job = job_for(geometry := Geometry(axes, fitted(arrays[0].chunks, axes)))
-    arrays = [array.rechunk(tuple(map(max, geometry.chunks))) for array in arrays]
-    if any(depth := [max(axis.depth) for axis in axes]):
-        haloed = tuple(
-            tuple(n + 2 * d for n in sizes) for sizes, d in zip(geometry.chunks, depth, strict=True)
-        )
-        options = {"chunks": haloed, "depth": dict(enumerate(depth)), "boundary": 0}
-        arrays = [
-            cubed.map_overlap(np.asarray, array, dtype=array.dtype, **options) for array in arrays
-        ]
+            return _wrapped_around(arrays, chunks, axes, job_for, number)
+    job = job_for(geometry := Geometry.of([x.shape for x in arrays], chunks, axes))
+    arrays = [
+        _with_halos(array, geometry.chunks_of(i), geometry.axes_for(i))
+        for i, array in enumerate(arrays)
+    ]
+    if geometry.repeats[0]:  # Cubed numbers the blocks by its first array
+        counts = tuple(map(len, geometry.chunks))
+        arrays.insert(0, cubed.empty(counts, dtype=bool, chunks=1, spec=arrays[0].spec))
     # Cubed wants an offset for each block of the inputs, so the dropped axes go afterwards.
     kept = iter(geometry.out_chunks)
     chunks = tuple((1,) if axis.dropped else next(kept) for axis in axes)
@@ -51,16 +65,30 @@ def mapped(
     return cubed.squeeze(result, tuple(geometry.dropped)) if geometry.dropped else result
 
 
+def _with_halos(array: cubed.Array, chunks: Chunks, axes: Sequence[Axis]) -> cubed.Array:
+    array = array.rechunk(_largest(chunks))
+    if not any(depth := [max(axis.depth) for axis in axes]):
+        return array
+    haloed = tuple(tuple(n + 2 * d for n in sizes) for sizes, d in zip(chunks, depth, strict=True))
+    options = {"chunks": haloed, "depth": dict(enumerate(depth)), "boundary": 0}
+    return cubed.map_overlap(np.asarray, array, dtype=array.dtype, **options)
+
+
 def _run(job: Job, *chunks: np.ndarray, block_id: Sequence[int] = ()) -> np.ndarray:
     geometry = job.geometry
-    bounded = (_bounded(chunk, geometry, block_id) for chunk in chunks)
+    bounded = (
+        _bounded(chunk, geometry.axes_for(i), geometry.at_edges(block_id))
+        for i, chunk in enumerate(chunks[-len(geometry.repeats) :])
+    )
     place = [i for i, axis in zip(block_id, geometry.axes, strict=True) if not axis.dropped]
     return np.expand_dims(job(*bounded, block_id=place), geometry.dropped)
 
 
-def _bounded(chunk: np.ndarray, geometry: Geometry, place: Sequence[int]) -> np.ndarray:
+def _bounded(
+    chunk: np.ndarray, axes: Sequence[Axis], at_edges: Sequence[tuple[bool, bool]]
+) -> np.ndarray:
     """Puts the boundary that was asked for in place of Cubed's zeros."""
-    edges = list(zip(geometry.axes, geometry.at_edges(place), strict=True))
+    edges = list(zip(axes, at_edges, strict=True))
     cuts = [
         [max(a.depth) - (0 if edge else d) for d, edge in zip(a.depth, ends, strict=True)]
         for a, ends in edges
@@ -82,23 +110,28 @@ def _bounded(chunk: np.ndarray, geometry: Geometry, place: Sequence[int]) -> np.
 
 def _wrapped_around(
     arrays: Sequence[cubed.Array],
+    chunks: Chunks,
     axes: tuple[Axis, ...],
     job_for: Callable[[Geometry], Job],
     number: int,
 ) -> cubed.Array:
     """Lengthens an axis by its other ends, and cuts them off the result."""
     axis, depth = axes[number], axes[number].depth[0]
+    length, size = sum(chunks[number]), max(chunks[number])
 
     def part(array: cubed.Array, along: int, start: int, stop: int) -> cubed.Array:
         return array[(slice(None),) * along + (slice(start, stop),)]
 
     def lengthened(x: cubed.Array) -> cubed.Array:
-        length = x.shape[number]
+        if x.shape[number] != length:  # it is broadcast
+            return x
         ends = part(x, number, length - depth, length), part(x, number, 0, depth)
         return cubed.concat([ends[0], x, ends[1]], axis=number, chunks=x.chunksize)
 
-    inner = tuple(replace(a, boundary="nearest") if i == number else a for i, a in enumerate(axes))
-    result = mapped(list(map(lengthened, arrays)), inner, job_for)
+    count, rest = divmod(length + 2 * depth, size)
+    longer = (*chunks[:number], (size,) * count + (rest,) * bool(rest), *chunks[number + 1 :])
+    inner = (*axes[:number], replace(axis, boundary="nearest", first=-depth), *axes[number + 1 :])
+    result = mapped(list(map(lengthened, arrays)), longer, inner, job_for)
     along, cut = sum(not a.dropped for a in axes[:number]), depth // axis.factor
     return part(result, along, cut, result.shape[along] - cut)
 

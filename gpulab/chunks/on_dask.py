@@ -13,7 +13,7 @@ import numpy as np
 from dask.array.overlap import overlap
 
 from gpulab.chunks.gate import GatedPool
-from gpulab.chunks.geometry import Axis, Geometry, fitted
+from gpulab.chunks.geometry import Axis, Chunks, Geometry
 from gpulab.chunks.job import Job
 from gpulab.errors import LaunchError
 from gpulab.graphs import dask_internals
@@ -23,12 +23,31 @@ from gpulab.runtime.masks import unmasked
 _POLL_S = 0.05
 
 
-def lazy(array: Any, like: Any = None) -> da.Array:
-    """A task reads whole shards of a Zarr array."""
+def own_chunks(array: Any) -> Any:
+    """As Dask takes them, or None if it has none. A task reads whole shards of a Zarr array."""
+    return getattr(array, "shards", None) or getattr(array, "chunks", None)
+
+
+def normalized(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
+    return da.empty(shape, chunks=chunks, dtype=dtype).chunks
+
+
+def lazy(array: Any, like: Any = None, chunks: Any = "auto") -> da.Array:
+    """`chunks` are for an array that has none. Dask needs nothing of `like`, a lazy array."""
     if isinstance(array, da.Array):
         return array
-    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
-    return da.from_array(array, chunks or ("auto" if like is None else like.chunks), name=False)
+    return da.from_array(array, own_chunks(array) or chunks, name=False)
+
+
+def with_rank(array: da.Array, rank: int) -> da.Array:
+    return array[(None,) * (rank - array.ndim)] if array.ndim < rank else array
+
+
+def meta_for(arrays: Sequence[da.Array], dtype: Any, rank: int) -> Any:
+    """Of a result. It is on the GPU if the chunks of any of these are."""
+    kinds = map(dask_internals.empty_chunk, arrays)
+    like = next((kind for kind in kinds if library_of(kind) == "cupy"), np.empty(0))
+    return np.empty_like(like, dtype, shape=(0,) * rank)
 
 
 def checked(array: da.Array, label: str) -> da.Array:
@@ -39,20 +58,28 @@ def checked(array: da.Array, label: str) -> da.Array:
 
 
 def mapped(
-    arrays: Sequence[da.Array], axes: tuple[Axis, ...], job_for: Callable[[Geometry], Job]
+    arrays: Sequence[da.Array],
+    chunks: Chunks,
+    axes: tuple[Axis, ...],
+    job_for: Callable[[Geometry], Job],
 ) -> da.Array:
-    job = job_for(geometry := Geometry(axes, fitted(arrays[0].chunks, axes)))
-    arrays = [array.rechunk(geometry.chunks) for array in arrays]
-    if any(any(axis.depth) for axis in axes):
-        depth = {i: a.depth if a.depth[0] != a.depth[1] else a.depth[0] for i, a in enumerate(axes)}
-        boundary = {i: axis.boundary for i, axis in enumerate(axes)}
-        arrays = [overlap(array, depth, boundary, allow_rechunk=False) for array in arrays]
-    kinds = map(dask_internals.empty_chunk, arrays)
-    like = next((kind for kind in kinds if library_of(kind) == "cupy"), np.empty(0))
+    job = job_for(geometry := Geometry.of([x.shape for x in arrays], chunks, axes))
+    arrays = [
+        _with_halos(array.rechunk(geometry.chunks_of(i)), geometry.axes_for(i))
+        for i, array in enumerate(arrays)
+    ]
     # With `meta`, Dask doesn't try the kernel on empty arrays.
-    meta = np.empty_like(like, job.dtype, shape=(0,) * len(geometry.out_chunks))
+    meta = meta_for(arrays, job.dtype, len(geometry.out_chunks))
     options = {"chunks": geometry.out_chunks, "drop_axis": geometry.dropped, "meta": meta}
     return da.map_blocks(job, *arrays, name=f"map_chunks-{job.token}", dtype=job.dtype, **options)
+
+
+def _with_halos(array: da.Array, axes: Sequence[Axis]) -> da.Array:
+    if not any(any(axis.depth) for axis in axes):
+        return array
+    depth = {i: a.depth if a.depth[0] != a.depth[1] else a.depth[0] for i, a in enumerate(axes)}
+    boundary = {i: axis.boundary for i, axis in enumerate(axes)}
+    return overlap(array, depth, boundary, allow_rechunk=False)
 
 
 def on_workers(task: Callable[[], int], like: da.Array) -> list[int]:

@@ -8,65 +8,116 @@ import xarray as xr
 from gpulab.chunks import cf_links
 from gpulab.chunks.geometry import Axis
 from gpulab.errors import Error, LaunchError
+from gpulab.runtime.describing import library_of
 
 # Takes the bare arrays, the names of their axes, and the name of a Dataset's variable.
 Mapper = Callable[[Sequence[Any], Sequence[Hashable], Hashable], tuple[Any, tuple[Axis, ...]]]
 
 
 def mapped(arrays: Sequence[Any], mapper: Mapper) -> xr.DataArray | xr.Dataset:
-    first = arrays[0]
-    if isinstance(first, xr.Dataset):
-        result = _dataset(arrays, mapper)
-        cf_links.unlink(result.variables, first.variables.keys() - result.variables.keys())
-    elif isinstance(first, xr.DataArray):
+    if not isinstance(arrays[0], xr.DataArray | xr.Dataset):
+        raise LaunchError(
+            f"Input 0 is a {type(arrays[0]).__name__}. Give a DataArray or a Dataset."
+        )
+    given = {name for x in arrays if isinstance(x, xr.DataArray) for name in x.coords}
+    if datasets := [x for x in arrays if isinstance(x, xr.Dataset)]:
+        result = _dataset(datasets[0], arrays, mapper)
+        variables, given = result.variables, set(datasets[0].variables)
+    else:
         result = _array(arrays, mapper, None)
         variables = {**result.coords.variables, None: result.variable}
-        cf_links.unlink(variables, set(first.coords) - set(result.coords))
-    else:
-        raise LaunchError(f"Input 0 is a {type(first).__name__}. Give a DataArray or a Dataset.")
+    cf_links.unlink(variables, given - variables.keys())
     return result
 
 
 def _array(arrays: Sequence[Any], mapper: Mapper, variable: Hashable) -> xr.DataArray:
-    first = arrays[0]
-    data, axes = mapper([_data(array, first) for array in arrays], first.dims, variable)
-    by_name = dict(zip(first.dims, axes, strict=True))
+    labelled = [x for x in arrays if isinstance(x, xr.DataArray)]
+    sizes = common_sizes(labelled)
+    for number, array in enumerate(arrays):
+        require_fit(array, sizes, f"Input {number}")
+    cubed = any(map(_is_cubed, arrays))
+    bare = [
+        laid_out(x, list(sizes), not cubed) if isinstance(x, xr.DataArray) else x for x in arrays
+    ]
+    data, axes = mapper(bare, list(sizes), variable)
+    by_name = dict(zip(sizes, axes, strict=True))
     dims = [name for name, axis in by_name.items() if not axis.dropped]
-    result = xr.DataArray(data, _coordinates(first, by_name), dims, first.name, dict(first.attrs))
+    gone = [name for name, a in by_name.items() if a.dropped or a.size not in (None, sizes[name])]
+    lead = max(labelled, key=lambda array: array.ndim)
+    coordinates = _coordinates(
+        common_coordinates(labelled).drop_dims(gone, errors="ignore"), by_name
+    )
+    return labelled_like(lead, data, coordinates, dims)
+
+
+def labelled_like(
+    like: xr.DataArray, data: Any, coordinates: Any, dims: Sequence[Hashable]
+) -> xr.DataArray:
+    result = xr.DataArray(data, coordinates, dims, like.name, dict(like.attrs))
     # The packing was chosen for the old values, and xarray lists the coordinates by itself.
-    result.encoding = {
-        k: v for k, v in cf_links.among(first.encoding).items() if k != "coordinates"
-    }
+    result.encoding = {k: v for k, v in cf_links.among(like.encoding).items() if k != "coordinates"}
     return result.copy(deep=False)
 
 
-def _data(array: Any, first: xr.DataArray) -> Any:
-    if isinstance(array, xr.Dataset):
+def _is_cubed(array: Any) -> bool:
+    chunked = isinstance(array, xr.DataArray) and array.chunks is not None
+    return library_of(array.data if chunked else array) == "cubed"
+
+
+def common_sizes(arrays: Sequence[xr.DataArray]) -> dict[Hashable, int]:
+    """In the order of the first array that has every dimension, and else as they first appear."""
+    sizes: dict[Hashable, int] = {}
+    indexes: dict[Hashable, Any] = {}
+    for array in arrays:
+        for name, size in array.sizes.items():
+            index = array.indexes.get(name)
+            if index is not None and not indexes.setdefault(name, index).equals(index):
+                raise LaunchError(
+                    f"The inputs have different coordinates along {name!r} ({sizes[name]} and "
+                    f"{size} of them). Use xarray.align."
+                )
+            if sizes.setdefault(name, size) != size and size == size:  # NaN is refused later
+                raise LaunchError(
+                    f"The inputs have different lengths along {name!r}: {sizes[name]} and {size}. "
+                    "Only a dimension that an input lacks is broadcast."
+                )
+    order = next((array.dims for array in arrays if array.ndim == len(sizes)), sizes)
+    return {name: sizes[name] for name in order}
+
+
+def common_coordinates(arrays: Sequence[xr.DataArray]) -> xr.Dataset:
+    """Those of the array with the most dimensions, and the others' along any that it lacks."""
+    lead = max(arrays, key=lambda array: array.ndim)
+    found = lead.coords.to_dataset()
+    for coords in (array.coords for array in arrays):
+        known = [n for n in coords if n in found.coords or set(coords[n].dims) <= set(lead.dims)]
+        if len(known) < len(coords):
+            found = found.assign_coords(coords.to_dataset().drop_vars(known).coords)
+    return found
+
+
+def require_fit(array: Any, sizes: Mapping[Hashable, int], label: str) -> None:
+    """An array with no labels takes the last dimensions."""
+    shape = () if isinstance(array, xr.DataArray) else getattr(array, "shape", ())
+    pairs = zip(reversed(shape), reversed(list(sizes.values())), strict=False)
+    if len(shape) > len(sizes) or any(n not in (1, size) and n == n for n, size in pairs):
         raise LaunchError(
-            "The first input is a DataArray, so no other can be a Dataset. Pick a variable."
+            f"{label} has shape {tuple(shape)}, which doesn't broadcast to the dimensions "
+            f"{dict(sizes)}. Make it a DataArray."
         )
-    if not isinstance(array, xr.DataArray):
-        return array
-    if set(array.dims) != set(first.dims):
-        raise LaunchError(
-            f"The inputs have different dimensions, {first.dims} and {array.dims}. Use xarray.broadcast."
-        )
-    for name in (name for name in first.dims if name in first.indexes and name in array.indexes):
-        if not first.indexes[name].equals(array.indexes[name]):
-            raise LaunchError(
-                f"The inputs have different coordinates along {name!r} ({first.sizes[name]} and "
-                f"{array.sizes[name]} of them). Use xarray.align."
-            )
-    array = array.transpose(*first.dims)
-    if array.chunks is None:  # `.data` would read a whole file
+
+
+def laid_out(array: xr.DataArray, dims: Sequence[Hashable], as_dask: bool = True) -> Any:
+    """Its data, with the axes in that order, and of length 1 where it lacks one."""
+    array = array.transpose(*(name for name in dims if name in array.dims))
+    if array.chunks is None and as_dask and array.ndim:  # `.data` would read a whole file
         array = array.chunk(array.encoding.get("preferred_chunks") or "auto")
-    return array.data
+    key = tuple(slice(None) if name in array.dims else None for name in dims)
+    return array.data[key] if None in key else array.data
 
 
-def _coordinates(array: xr.DataArray, axes: Mapping[Hashable, Axis]) -> xr.Coordinates:
-    """Those along a dropped axis go, and those along a coarsened one are averaged if they can be."""
-    old = array.coords.to_dataset()
-    old = old.drop_dims([name for name, axis in axes.items() if axis.dropped], errors="ignore")
+def _coordinates(old: xr.Dataset, axes: Mapping[Hashable, Axis]) -> xr.Coordinates:
+    """Those along a coarsened axis are averaged if they can be."""
     factors = {
         dim: axis.factor for dim, axis in axes.items() if axis.factor > 1 and dim in old.dims
     }
@@ -83,18 +134,22 @@ def _coordinates(array: xr.DataArray, axes: Mapping[Hashable, Axis]) -> xr.Coord
     return new.coords
 
 
-def _dataset(datasets: Sequence[Any], mapper: Mapper) -> xr.Dataset:
-    """Maps the data that has the most dimensions. The other variables stay, if their axes do."""
-    first = datasets[0]
-    described = cf_links.named_by(first.variables)
+def numeric_ranks(dataset: xr.Dataset) -> dict[Hashable, int]:
+    """The number of dimensions of each variable that holds data."""
+    described = cf_links.named_by(dataset.variables)
     ranks = {
         name: variable.ndim
-        for name, variable in first.data_vars.items()
+        for name, variable in dataset.data_vars.items()
         if name not in described and variable.dtype.kind not in "mMOSTU"
     }
     if not ranks:
         raise LaunchError("The Dataset has no variables of numbers, other than CF's metadata.")
-    results = {}
+    return ranks
+
+
+def _dataset(first: xr.Dataset, datasets: Sequence[Any], mapper: Mapper) -> xr.Dataset:
+    """Maps the data that has the most dimensions. The other variables stay, if their axes do."""
+    ranks, results = numeric_ranks(first), {}
     for name in (name for name, rank in ranks.items() if rank == max(ranks.values())):
         if any(isinstance(other, xr.Dataset) and name not in other for other in datasets):
             raise LaunchError(f"One of the Datasets has no variable {name!r}.")
@@ -114,5 +169,5 @@ def _dataset(datasets: Sequence[Any], mapper: Mapper) -> xr.Dataset:
         merged = xr.merge([kept, *results.values()], compat="override", join="exact").copy()
     except ValueError as error:
         raise LaunchError(f"The results don't line up. Give axes by name: {error}") from None
-    merged.encoding = dict(first.encoding)
+    merged.attrs, merged.encoding = dict(first.attrs), dict(first.encoding)
     return merged
