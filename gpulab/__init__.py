@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gpulab.callbacks.functions import cfunc
     from gpulab.callbacks.modules import CudaModule
     from gpulab.chunks.mapping import map_chunks
+    from gpulab.chunks.remapping.remap import remap
     from gpulab.chunks.writing import to_zarr
     from gpulab.derive.exporting.export import export
     from gpulab.derive.gradients import grad
@@ -65,6 +66,7 @@ _HOMES = {
     "Trace": "graphs.trace",
     "get": "graphs.scheduler",
     "map_chunks": "chunks.mapping",
+    "remap": "chunks.remapping.remap",
     "to_zarr": "chunks.writing",
     "torch_op": "pytorch.defining",
 }
@@ -99,6 +101,7 @@ __all__ = [
     "minimize",
     "objective",
     "profile",
+    "remap",
     "sample",
     "sweep",
     "to_numpy",

@@ -30,7 +30,7 @@ MODULES = {
     "numba.cuda": ("callbacks/device_code.py", ""),
     "numba": ("callbacks/numba_internals.py", "config extending types"),
     "llvmlite": ("callbacks/numba_internals.py", "binding ir"),
-    "dask": ("graphs/dask_internals.py", "array array.overlap config delayed utils"),
+    "dask": ("graphs/dask_internals.py", "array array.overlap config delayed highlevelgraph utils"),
     "distributed": ("graphs/dask_internals.py", ""),
     "zarr": ("chunks/zarr_internals.py", "abc abc.store buffer storage"),
     "xarray": ("chunks/xarray_internals.py", ""),

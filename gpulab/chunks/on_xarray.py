@@ -56,7 +56,7 @@ def labelled_like(
     result = xr.DataArray(data, coordinates, dims, like.name, dict(like.attrs))
     # The packing was chosen for the old values, and xarray lists the coordinates by itself.
     result.encoding = {k: v for k, v in cf_links.among(like.encoding).items() if k != "coordinates"}
-    return result.copy(deep=False)
+    return result.rename(like.name)  # with none, xarray has taken Dask's
 
 
 def _is_cubed(array: Any) -> bool:

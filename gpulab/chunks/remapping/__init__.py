@@ -1,0 +1,1 @@
+"""`gl.remap`: an array's values at fractional indices, chunk by chunk."""

@@ -1,0 +1,119 @@
+"""Puts xarray's dimensions and coordinates around a remapped array."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import xarray as xr
+
+from gpulab.chunks import cf_links, on_xarray
+from gpulab.errors import Error, LaunchError
+
+# Takes bare indices, and gives the function that remaps a bare array.
+Remapper = Callable[[Any, Any], Callable[[Any], Any]]
+
+
+def remapped(x: Any, rows: Any, columns: Any, remapper: Remapper) -> xr.DataArray | xr.Dataset:
+    for label, given in (("x", x), ("rows", rows), ("columns", columns)):
+        if isinstance(given, xr.Variable) or (label != "x" and isinstance(given, xr.Dataset)):
+            raise LaunchError(f"`{label}` is a {type(given).__name__}. Give a DataArray.")
+    labelled = [index for index in (rows, columns) if isinstance(index, xr.DataArray)]
+    dims, coordinates = None, xr.Dataset()
+    if labelled:
+        sizes = on_xarray.common_sizes(labelled)
+        dims, coordinates = list(sizes), on_xarray.common_coordinates(labelled)
+        for label, index in (("`rows`", rows), ("`columns`", columns)):
+            on_xarray.require_fit(index, sizes, label)
+        # Indices that are in memory are chunked to suit the source.
+        rows, columns = (
+            on_xarray.laid_out(index, dims, as_dask="preferred_chunks" in index.encoding)
+            if isinstance(index, xr.DataArray)
+            else index
+            for index in (rows, columns)
+        )
+    grid = _NewGrid(remapper(rows, columns), dims, coordinates, labelled)
+    return grid.dataset(x) if isinstance(x, xr.Dataset) else grid.array(x)
+
+
+class _NewGrid:
+    """With no `dims`, the indices had no labels."""
+
+    def __init__(
+        self,
+        remap: Callable[[Any], Any],
+        dims: Sequence[Hashable] | None,
+        coordinates: xr.Dataset,
+        indices: Sequence[xr.DataArray],
+    ) -> None:
+        self.remap, self.dims, self.coordinates = remap, dims, coordinates
+        self.indices = indices
+
+    def array(self, x: Any) -> xr.DataArray:
+        labelled = isinstance(x, xr.DataArray)
+        data = self.remap(on_xarray.laid_out(x, x.dims) if labelled else x)
+        if not labelled:
+            leading = [f"layer_{i}" for i in range(len(x.shape) - 2)]
+            x = xr.DataArray(data, dims=[*leading, *(self.dims or ())]).rename(None)
+            return self._with_projection(x.assign_coords(self.coordinates.coords))
+        leading, old = list(x.dims[:-2]), x.dims[-2:]
+        dims = self._dims(old, data.ndim - len(leading))
+        if shared := [name for name in dims if name in leading]:
+            raise LaunchError(
+                f"The indices have the dimension {shared[0]!r}, which `x` keeps. Rename it."
+            )
+        gone = [*_projections(x), *self.coordinates.coords, *dims]
+        kept = x.coords.to_dataset().drop_dims(old, errors="ignore")
+        coords = kept.drop_vars(gone, errors="ignore").assign_coords(self.coordinates.coords).coords
+        result = on_xarray.labelled_like(x, data, coords, leading + dims)
+        cf_links.unlink({**result.coords.variables, None: result.variable}, {*x.coords} - {*coords})
+        return self._with_projection(result)
+
+    def _dims(self, old: Sequence[Hashable], rank: int) -> list[Hashable]:
+        if self.dims is None and rank > 2:
+            raise LaunchError(f"The indices have {rank} axes. Name them: make `rows` a DataArray.")
+        return list(self.dims if self.dims is not None else [(), ("points",), old][rank])
+
+    def _with_projection(self, result: xr.DataArray) -> xr.DataArray:
+        """The old grid's is wrong now. The indices may have the new one's, as a coordinate."""
+        for attributes in (result.attrs, result.encoding):
+            attributes.pop("grid_mapping", None)
+        for index in self.indices[::-1]:
+            if set(_projections(index)) <= set(result.coords):
+                for ours, theirs in (
+                    (result.attrs, index.attrs),
+                    (result.encoding, index.encoding),
+                ):
+                    ours.update({key: theirs[key] for key in ("grid_mapping",) if key in theirs})
+        return result
+
+    def dataset(self, x: xr.Dataset) -> xr.Dataset:
+        """The old grid is the last two dimensions of the variables that have the most."""
+        ranks = on_xarray.numeric_ranks(x)
+        grids = {name: x[name].dims[-2:] for name in ranks if ranks[name] == max(ranks.values())}
+        first, old = next(iter(grids.items()))
+        for name in (name for name, dims in grids.items() if set(dims) != set(old)):
+            raise LaunchError(
+                f"Variable {first!r} ends in the dimensions {old}, and {name!r} in {grids[name]}. "
+                "Transpose the Dataset, or remap them apart."
+            )
+        results = {}
+        for name in (name for name in ranks if set(old) <= set(x[name].dims)):
+            try:
+                results[name] = self.array(x[name].transpose(..., *old))
+            except Error as error:
+                raise type(error)(f"Variable {name!r}: {error.message}", error.location) from None
+        gone = {name for variable in results for name in _projections(x[variable])}
+        kept = x.drop_dims(old).drop_vars([*gone, *self.coordinates.coords], errors="ignore")
+        try:
+            merged = xr.merge([kept, *results.values()], compat="override", join="exact").copy()
+        except ValueError as error:
+            raise LaunchError(f"The new grid doesn't fit the other variables: {error}") from None
+        merged.attrs, merged.encoding = dict(x.attrs), dict(x.encoding)
+        cf_links.unlink(merged.variables, x.variables.keys() - merged.variables.keys())
+        return merged
+
+
+def _projections(array: xr.DataArray) -> list[str]:
+    """The variables that its `grid_mapping` names. In "crs: x y", that is the first."""
+    link = (cf_links.among(array.attrs) | cf_links.among(array.encoding)).get("grid_mapping", "")
+    words = link.replace(" :", ":").replace(":", ": ").split()
+    return [word.rstrip(":") for word in words if ":" not in link or word.endswith(":")]
