@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import tracemalloc
+import warnings
 
 import cuda.tile as ct
 import numpy as np
@@ -15,11 +16,13 @@ from support import ZERO, add, assert_equal, cover, marked_lines, normal
 
 import gpulab as gl
 from gpulab import events
+from gpulab.examples.median import median
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 xr = pytest.importorskip("xarray")
 
+pytestmark = pytest.mark.filterwarnings("error:.*the halo is too small")
 TILE = (1, 8, 16)
 
 
@@ -295,6 +298,239 @@ def test_a_fault_on_the_gpu_has_its_line_and_the_chunk(tmp_path):
     assert "hot.py, line 6: In chunk (10,)" in errors, errors
 
 
+def weighted(x, mask, factor, out):
+    assert x.shape == mask.shape == factor.shape == out.shape
+    assert mask.shape[0] == 1 or mask.strides[0] == 0
+    out[...] = x * mask * factor
+
+
+def test_inputs_broadcast_as_views(lazy):
+    x, mask, factor = normal(4, 13, 17), normal(13, 17, seed=1), normal(4, 1, 1, seed=2)
+    result = gl.map_chunks(weighted, lazy(x, (2, 7, 9)), mask, lazy(factor, 3))
+    assert_equal(np.asarray(result.compute()), x * mask * factor)
+    # The first input isn't the largest, whose chunks the result takes.
+    result = gl.map_chunks(wind_chill[boxes], mask, lazy(x, (2, 7, 9)), constants={"factor": 2})
+    assert result.chunks == ((2, 2), (7, 6), (9, 8))
+    assert_equal(np.asarray(result.compute()), mask - 2 * x)
+
+
+@gl.kernel
+def smooth_product(x, y, out):
+    t, i, j = positions()
+    at = lambda *index: ct.gather(x, index) * ct.gather(y, index)
+    ct.store(out, here(), at(t, i - 1, j) + at(t, i + 1, j - 1) + at(t, i, j + 1))
+
+
+PADDINGS = {
+    "periodic": {"mode": "wrap"},
+    "nearest": {"mode": "edge"},
+    "reflect": {"mode": "symmetric"},
+    3: {"constant_values": 9},
+    None: {},
+}
+
+
+def whole_numbers(*shape, seed=0):
+    return np.round(4 * normal(*shape, seed=seed))
+
+
+def test_a_broadcast_input_has_the_halo_of_its_broadcast(lazy):
+    x, row = whole_numbers(2, 12, 16), whole_numbers(16, seed=1)
+    options = {"depth": (0, 1, 1), "boundary": (None, 3, "nearest")}
+    result = gl.map_chunks(smooth_product[boxes], row, lazy(x, (2, 6, 8)), **options)
+    padded = np.pad(x * row, [(0, 0), (1, 1), (0, 0)], constant_values=9)
+    assert_equal(np.asarray(result.compute()), smoothed(padded, mode="edge")[:, 1:-1])
+
+
+@pytest.mark.parametrize("boundary", PADDINGS)
+def test_chunks_of_the_device_beside_the_host_s(xp, boundary):
+    x, column = whole_numbers(2, 12, 16), whole_numbers(12, 1, seed=1)
+    there = lambda array, chunks: da.from_array(xp.asarray(array), chunks, asarray=False)
+    options = {"depth": (0, 2, 2), "boundary": boundary}
+    for pair in ((there(x, (2, 6, 8)), column), (da.from_array(x, (2, 6, 8)), there(column, 5))):
+        result = gl.map_chunks(smooth_product[boxes], *pair, **options).compute()
+        assert isinstance(result, xp.ndarray)
+        assert_equal(result, smoothed(x * column, **PADDINGS[boundary]))
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (4, 1, 64), (4, 64, 1), (4, 1, 1), ()])
+def test_aligned_tiles_of_a_broadcast_input(xp, shape):
+    @gl.kernel
+    def subtract(x, y, out):
+        tile = (1, 64, 64)
+        ct.store(out, here(), ct.load(x, here(), tile) - ct.load(y, here(), tile))
+
+    x, y = normal(4, 64, 64), normal(64, 64, seed=1).ravel()[: int(np.prod(shape))].reshape(shape)
+    assert_equal(gl.map_chunks(subtract[2], da.from_array(x, (2, 64, 64)), y).compute(), x - y)
+
+
+def test_a_broadcast_input_counts_at_its_own_size(monkeypatch):
+    monkeypatch.setenv("GPULAB_CHUNK_MB", "9")
+    x = da.ones((16, 256, 256), chunks=-1, dtype="f4")
+    assert gl.map_chunks(print, x, x[0]).shape == x.shape
+    with pytest.raises(gl.DeviceError, match="needs 12 MiB"):
+        gl.map_chunks(print, x, x)
+
+
+def test_a_row_and_a_column_get_chunks_that_suit_their_product():
+    row = xr.DataArray(np.ones(10**5, "f4"), dims="x")
+    for pair in ((row.values[:, None], row.values), (row.rename(x="y"), row)):
+        result = gl.map_chunks(print, *pair)
+        assert result.shape == (10**5, 10**5)
+        assert max(map(max, result.chunks)) < 10**4
+
+
+def test_xarray_broadcasts_by_name(lazy, climate):
+    land = climate.wind.isel(time=0, drop=True).T
+    season = xr.DataArray(normal(5), {"time": climate.time, "month": climate.time.dt.month}, "time")
+    tas = labelled(lazy, climate.tas, (3, 11, 37))
+    result = gl.map_chunks(wind_chill[boxes], land, tas, constants={"factor": 1})
+    assert type(result.data) is type(tas.data)
+    assert_same(result, (land - climate.tas).transpose(*tas.dims))
+    result = gl.map_chunks(
+        wind_chill[boxes], season, tas[0].drop_vars("time"), constants={"factor": 1}
+    )
+    assert_same(result, season - climate.tas[0].drop_vars("time"))
+
+
+def test_a_dataset_beside_a_mask(climate):
+    mask = climate.wind[0].drop_vars("time")
+    result = gl.map_chunks(wind_chill[boxes], mask, climate, constants={"factor": 1})
+    changed = {name: (mask - climate[name]).transpose("time", ...) for name in ("tas", "wind")}
+    xr.testing.assert_allclose(result.compute(), climate.assign(changed))
+    assert result.attrs == {"title": "test"}
+
+
+@gl.kernel
+def climatology(x, month, out):
+    total = count = ct.zeros(TILE, ct.float32)
+    for t in range(x.shape[0]):
+        at = t, ct.bid(1), ct.bid(2)
+        values = ct.load(x, at, TILE, padding_mode=ZERO)
+        counts = ~ct.isnan(values) & (ct.load(month, at, TILE, padding_mode=ZERO) == ct.bid(0) + 1)
+        total += ct.where(counts, values, 0.0)
+        count += ct.where(counts, 1.0, 0.0)
+    ct.store(out, here(), total / count)
+
+
+def test_a_monthly_climatology(lazy):
+    time = np.arange("2000-01-05", "2002-01", 20, dtype="M8[D]").astype("M8[ns]")
+    values = 280 + normal(len(time), 9, 20)
+    values[::3, 2] = values[:, 4, 5] = np.nan
+    tas = xr.DataArray(values, {"time": time, "y": np.arange(9)}, ("time", "y", "x"))
+    month = tas.time.dt.month.astype("i4")
+    result = gl.map_chunks(
+        climatology[boxes], labelled(lazy, tas, (20, 5, 20)), month, output_sizes={"time": 12}
+    )
+    assert (result.dims, list(result.coords)) == (tas.dims, ["y"])
+    expected = tas.groupby("time.month").mean()
+    np.testing.assert_allclose(np.asarray(result.data.compute()), expected, rtol=1e-6)
+
+
+def test_an_axis_that_keeps_its_length_keeps_its_coordinates(climate):
+    def running(x, out):
+        out[...] = x.cumsum(0)[: len(out)]
+
+    source = climate[["wind"]].assign(days=("time", np.ones(5))).chunk(time=2, lat=9)
+    same, shorter = (gl.map_chunks(running, source, output_sizes={0: n}, depth=1) for n in (5, 2))
+    expected = source.assign(wind=source.wind.copy(data=source.wind.values.cumsum(0)))
+    xr.testing.assert_identical(same.compute(), expected.compute())
+    assert set(shorter.variables) == {"wind", "lat", "lon", "height"}
+    assert_equal(shorter.wind.values, expected.wind.values[:2])
+
+
+@gl.kernel
+def numbered(x, row, out, row0, column0):
+    _, i, j = positions()
+    ct.store(out, here(), (100 * (row0 + i) + column0 + j).astype(out.dtype))
+
+
+def test_a_chunk_is_told_its_place(lazy):
+    def constants(place):
+        assert place[0] == place["t"] == slice(0, 1)
+        return {"row0": place["y"].start, "column0": place[-1].start}
+
+    x = xr.DataArray(lazy(np.ones((1, 12, 14), "f4"), (1, 6, 8)), dims=("t", "y", "x"))
+    result = gl.map_chunks(
+        numbered[boxes],
+        x,
+        x[0, 0],
+        constants=constants,
+        depth=(0, 2, 1),
+        boundary={"y": "periodic"},
+    )
+    assert_equal(np.asarray(result.data.compute())[0], 100 * np.arange(12)[:, None] + np.arange(14))
+
+
+def test_a_place_indexes_the_whole_array():
+    def same(x, out, cut):
+        out[...] = x == cut
+
+    x = normal(9, 10)
+    options = {"constants": lambda place: {"cut": x[place]}, "depth": {0: (2, 1), 1: 1}}
+    assert gl.map_chunks(same, da.from_array(x, 4), **options).compute().all()
+    with pytest.raises(gl.LaunchError, match=r"In chunk \(0, 0\).*There is no axis 'y'"):
+        gl.map_chunks(same, x, constants=lambda place: place["y"]).compute()
+    with pytest.raises(gl.LaunchError, match="`constants` returned a slice"):
+        gl.map_chunks(same, x, constants=lambda place: place[0]).compute()
+
+
+def test_a_number_for_each_chunk_compiles_once(xp, monkeypatch):
+    exports, export = [], ct.compilation.export_kernel
+    monkeypatch.setattr(
+        ct.compilation, "export_kernel", lambda *a, **k: exports.append(export(*a, **k))
+    )
+
+    @gl.kernel
+    def count(x, out, start):
+        ct.store(out, (0,), start + ct.arange(16, dtype=ct.int32))
+
+    x = da.map_blocks(lambda: np.zeros(5, "i4"), chunks=((5,) * 20,), dtype="i4")
+    result = gl.map_chunks(count[1], x, constants=lambda place: {"start": place[0].start})
+    assert_equal(result.compute(), np.arange(100))
+    assert len(exports) == 1
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_the_median_example(lazy, climate):
+    if gl.xp is not np:
+        pytest.importorskip("cuda.compute")
+    climate.tas[0, 0, :2], climate.tas[1:, 1, 1] = [np.inf, -np.inf], -np.nan
+    result = gl.map_chunks(median, labelled(lazy, climate.tas, (5, 11, 20)), drop_axis="time")
+    assert_same(result, climate.tas.median("time"))
+
+
+@pytest.mark.parametrize("length", [1, 2, 41, 1000])
+def test_medians_of_many_chunks_at_once(xp, length):
+    """CUB has a kernel for each range of lengths, and partitions only 500 segments or more."""
+    if xp is not np:
+        pytest.importorskip("cuda.compute")
+    x = np.random.default_rng(0).integers(-999, 999, (4000 if xp is not np else 9, length), "i2")
+    for source in (da.from_array(x, (600, -1)), da.from_array(xp.asarray(x), 600, asarray=False)):
+        result = gl.map_chunks(median, source, drop_axis=1, dtype="f8", constants={"axis": 1})
+        assert_equal(result.compute(num_workers=8), np.median(x, 1))
+    with pytest.raises(gl.LaunchError, match="may not fit int16"):
+        gl.map_chunks(median, x, drop_axis=0).compute()
+
+
+def test_a_worker_s_report_on_a_halo_reaches_the_client(cluster):
+    x = da.ones((1, 16, 16), chunks=8, dtype="f4")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        gl.map_chunks(smooth[boxes], x).compute(scheduler=cluster)
+        deadline = time.monotonic() + 30
+        while not any("halo" in str(each.message) for each in caught):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_remap_on_a_cluster(cluster):
+    x, rows = normal(2, 20, 30), da.linspace(-9.0, 30, 40, chunks=16)[:, None]
+    result = gl.remap(da.from_array(x, (1, 8, 16)), rows, np.arange(29, -1, -1))
+    expected = np.pad(x[..., ::-1], [(0, 0), (9, 11), (0, 0)], constant_values=np.nan)
+    assert_equal(result.compute(scheduler=cluster), expected)
+
+
 X = np.ones((4, 6), "f4")
 REFUSED = {
     r"Input 1 has shape \(4, 5\), but input 0 has \(4, 6\)": lambda f: gl.map_chunks(
@@ -319,7 +555,15 @@ REFUSED = {
     ),
     "Input 1 has masked values": lambda f: gl.map_chunks(f, X, np.ma.masked_equal(X, 1)),
     "unknown size": lambda f: gl.map_chunks(f, da.arange(9)[da.arange(9) > 2]),
-    "different dimensions": lambda f: gl.map_chunks(f, xr.DataArray(X), xr.DataArray(X[0])),
+    "different lengths along 'dim_0'": lambda f: gl.map_chunks(f, *map(xr.DataArray, (X, X[0]))),
+    r"\(2, 4, 6\), which doesn't broadcast to": lambda f: gl.map_chunks(
+        f, xr.DataArray(X), np.stack([X, X])
+    ),
+    "`output_sizes` maps axes": lambda f: gl.map_chunks(f, X, output_sizes=3),
+    "`output_sizes` is 0 along axis 1": lambda f: gl.map_chunks(f, X, output_sizes={1: 0}),
+    "can't be dropped too": lambda f: gl.map_chunks(f, X, output_sizes={0: 2}, drop_axis=0),
+    "can't be coarsened too": lambda f: gl.map_chunks(f, X, output_sizes={0: 2}, coarsen=2),
+    "`constants` maps names": lambda f: gl.map_chunks(f, X, constants=[1]),
     "different coordinates along 'x'": lambda f: gl.map_chunks(
         f, *(xr.DataArray([1.0], {"x": [n]}) for n in (1, 2))
     ),

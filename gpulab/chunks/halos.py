@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gpulab.chunks.geometry import Geometry
-from gpulab.chunks.reach import Along, Reach, Rehearsal
+from gpulab.chunks.reach import Along, Dependence, Rehearsal
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.describing import describe
@@ -25,7 +25,7 @@ _MAX_DIFFERENT_LAUNCHES = 8
 _STRETCH = 32
 
 
-class _Use(NamedTuple):
+class _ChunkArgument(NamedTuple):
     """A launch's argument that has the shape of the chunks, or else of `out`."""
 
     name: str
@@ -35,8 +35,8 @@ class _Use(NamedTuple):
 
 class _Noted(NamedTuple):
     rehearsal: Rehearsal
-    sources: list[_Use]
-    targets: list[_Use]
+    sources: list[_ChunkArgument]
+    targets: list[_ChunkArgument]
 
 
 def watch_for(geometry: Geometry) -> "HaloWatch | None":
@@ -54,6 +54,7 @@ class HaloWatch:
         self._launches: list[_Noted] = []
         self._rehearsals: dict[Hashable, Rehearsal] = {}
         self._known: dict[tuple, tuple[weakref.ref, int]] = {}
+        self._repeats: dict[int | None, frozenset[int]] = {}  # of each input, by its serial
         self._serials = self._out = 0
         self._lost = False
 
@@ -61,7 +62,8 @@ class HaloWatch:
     def watching(self, chunks: Sequence[Any], out: Any) -> Iterator[None]:
         self._shape, self._out_shape = chunks[0].shape, out.shape
         with self._losing_on_error():
-            self._out = [self._serial(describe("", x)) for x in (*chunks, out)][-1]
+            *inputs, self._out = (self._serial(describe("", x)) for x in (*chunks, out))
+            self._repeats = dict(zip(inputs, self.geometry.repeats, strict=True))
         with intercepted(self._on_launch):
             yield
 
@@ -113,9 +115,10 @@ class HaloWatch:
             if len(self._rehearsals) == _MAX_DIFFERENT_LAUNCHES:
                 self._lost = True
                 return
-            self._rehearsals[key] = Rehearsal(call, shapes)
+            repeats = {a.name: self._repeats.get(self._find(a), frozenset()) for a in sources}
+            self._rehearsals[key] = Rehearsal(call, shapes, repeats)
         uses = (
-            [_Use(a.name, self._serial(a), a.shape == self._shape) for a in arrays]
+            [_ChunkArgument(a.name, self._serial(a), a.shape == self._shape) for a in arrays]
             for arrays in (sources, targets)
         )
         self._launches.append(_Noted(self._rehearsals[key], *uses))
@@ -132,32 +135,34 @@ class HaloWatch:
                 longer[self._position(number, shape == self._shape)] += _STRETCH
         return tuple(longer)
 
-    def _reach_of_out(self, number: int, forward: bool) -> Reach:
+    def _reach_of_out(self, number: int, forward: bool) -> Dependence:
         axis = self.geometry.axes[number]
         # Distances that are each within the halo may add up to more.
         harmless = axis.depth[forward] if len(self._launches) == 1 else 0
 
-        def along(use: _Use) -> Along:
+        def along(use: _ChunkArgument) -> Along:
             scale = 1 if use.like_chunks else axis.factor
             return Along(use.name, self._position(number, use.like_chunks), scale)
 
         @cache
-        def measured(rehearsal: Rehearsal, source: Along, target: Along) -> Reach:
+        def measured(rehearsal: Rehearsal, source: Along, target: Along) -> Dependence:
             with suppress(Exception):  # it costs too much, or made-up values don't suit the kernel
                 return rehearsal.reach(source, target, forward, harmless)
-            return Reach()
+            return Dependence()
 
-        reaches: dict[int, Reach] = {}
+        reaches: dict[int, Dependence] = {}
         for rehearsal, sources, targets in self._launches:
             earlier = dict(reaches)
             for target in targets:
-                ways = [Reach()]
+                ways = [Dependence()]
                 for source in sources:
-                    before = earlier.get(source.serial, Reach())
+                    before = earlier.get(source.serial, Dependence())
                     own = measured(rehearsal, along(source), along(target))
-                    ways += [Reach(before.distance + own.distance, own.location or before.location)]
+                    ways += [
+                        Dependence(before.distance + own.distance, own.location or before.location)
+                    ]
                 reaches[target.serial] = max(ways, key=lambda way: way.distance)
-        return reaches.get(self._out, Reach())
+        return reaches.get(self._out, Dependence())
 
     def report(self) -> None:
         """Call it once the function has returned."""

@@ -111,7 +111,9 @@ def map_chunks(
 
     if library_of(arrays[0]) == "xarray":
         return import_module("gpulab.chunks.on_xarray").mapped(arrays, mapper)
-    return mapper([x.data if library_of(x) == "xarray" else x for x in arrays], ())[0]
+    return mapper([getattr(x, "data", x) if library_of(x) == "xarray" else x for x in arrays], ())[
+        0
+    ]
 
 
 def _common_chunks(arrays: Sequence[Any], shape: tuple[int, ...]) -> Chunks:

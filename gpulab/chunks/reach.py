@@ -8,7 +8,7 @@ over a tile, a scan or a transpose has none, and neither has a tile's overhang.
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Along(NamedTuple):
     scale: int
 
 
-class Reach(NamedTuple):
+class Dependence(NamedTuple):
     """In elements of a chunk. `location` is a line that reads so far."""
 
     distance: int = 0
@@ -48,9 +48,17 @@ class Reach(NamedTuple):
 
 
 class Rehearsal:
-    """A launch that holds no device's memory. The arrays in `shapes` are given those shapes."""
+    """A launch that holds no device's memory.
 
-    def __init__(self, call: TileCall, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    The arrays in `shapes` are given those shapes. They are dense, but for the axes in `repeats`.
+    """
+
+    def __init__(
+        self,
+        call: TileCall,
+        shapes: Mapping[str, tuple[int, ...]],
+        repeats: Mapping[str, frozenset[int]],
+    ) -> None:
         read = call.effects().read
         self._copies = {
             array.name: np.array(to_numpy(array.flat))
@@ -58,7 +66,7 @@ class Rehearsal:
             if array.name not in shapes and 0 < array.end - array.address <= _MAX_COPIED_BYTES
         }
         self._arrays = {
-            array.name: _bare(array, number, shapes.get(array.name))
+            array.name: _bare(array, number, shapes.get(array.name), repeats.get(array.name, ()))
             for number, array in enumerate(call.arrays)
         }
         self._call, self._grid = call.on(self._arrays), padded(_grid_for(call, shapes))
@@ -67,12 +75,12 @@ class Rehearsal:
         self._stored: dict[str, Stored] = {}
         self._loaded: dict[tuple[str, Op], list[np.ndarray]] = {}
 
-    def reach(self, source: Along, target: Along, forward: bool, harmless: int) -> Reach:
+    def reach(self, source: Along, target: Along, forward: bool, harmless: int) -> Dependence:
         """Towards higher indices if `forward`. One of `harmless` or less may be given as none."""
         self._start()
         step, uneven = divmod(target.scale, source.scale)
         if uneven or target.name not in self._stored:
-            return Reach()
+            return Dependence()
         self._widen(target)
 
         def index(along: Along, offsets: np.ndarray) -> np.ndarray:
@@ -90,12 +98,12 @@ class Rehearsal:
         places = index(target, stored.offsets)
         outputs = np.unique(places)
         if not furthest or len(outputs) < _NEIGHBOURS:
-            return Reach()
+            return Dependence()
         last = max(furthest.values())
         # If the loads end inside the array, and near the stores, nothing more need be run.
         edge = array.shape[source.axis] - 1 if forward else -1
         if last < edge and (last + 1 - (outputs[-1] + 1) * step) * source.scale <= harmless:
-            return Reach()
+            return Dependence()
 
         @cache
         def changed(start: int, large: bool, only: Op | None) -> set[int]:
@@ -116,17 +124,17 @@ class Rehearsal:
 
         first, near = int(outputs[(len(outputs) - _NEIGHBOURS) // 4]), harmless // source.scale + 1
         if not depends(first, near):
-            return Reach()
+            return Dependence()
         far = near + 1
         while depends(first, far):
             near, far = far, 2 * far
         near += bisect.bisect(range(near + 1, far), False, key=lambda n: not depends(first, n))
         for output in range(first + 1, first + _NEIGHBOURS):
             if not depends(output, near) or depends(output, near + 1):
-                return Reach()
+                return Dependence()
         loads = sorted(furthest, key=lambda op: -furthest[op])
         load = next((op for op in loads if depends(first, near, op)), loads[0])
-        return Reach(near * source.scale, load.location)
+        return Dependence(near * source.scale, load.location)
 
     def _start(self) -> None:
         if self._runner is None:
@@ -181,14 +189,15 @@ def _spoilt(dtype: np.dtype, large: bool) -> int:
     return size if large else 0 if dtype.kind in "bu" else -size
 
 
-def _bare(array: Array, number: int, shape: tuple[int, ...] | None) -> Array:
-    """Far from the others, and aligned as it was. With a new shape it is dense, or broadcast."""
-    bare = replace(array, address=(number + 1 << 40) + array.address % 256, owner=None)
+def _bare(
+    array: Array, number: int, shape: tuple[int, ...] | None, repeats: Collection[int]
+) -> Array:
+    """Far from the others, and aligned as it was."""
+    bare = replace(array, address=((number + 1) << 40) + array.address % 256, owner=None)
     if shape is None:
         return bare
-    repeats = [n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)]
-    held = [1 if repeat else n for n, repeat in zip(shape, repeats, strict=True)]
-    strides = (0 if repeat else math.prod(held[i + 1 :]) for i, repeat in enumerate(repeats))
+    held = [1 if i in repeats else n for i, n in enumerate(shape)]
+    strides = (0 if i in repeats else math.prod(held[i + 1 :]) for i in range(len(shape)))
     return replace(bare, shape=shape, strides=tuple(strides))
 
 
