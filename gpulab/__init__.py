@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gpulab.callbacks.modules import CudaModule
     from gpulab.chunks.mapping import map_chunks
     from gpulab.chunks.reading import explain_zarr, from_zarr
+    from gpulab.chunks.remapping.remap import remap
     from gpulab.chunks.writing import to_zarr
     from gpulab.derive.exporting.export import export
     from gpulab.derive.gradients import grad
@@ -66,6 +67,7 @@ _HOMES = {
     "Trace": "graphs.trace",
     "get": "graphs.scheduler",
     "map_chunks": "chunks.mapping",
+    "remap": "chunks.remapping.remap",
     "to_zarr": "chunks.writing",
     "from_zarr": "chunks.reading",
     "explain_zarr": "chunks.reading",
@@ -104,6 +106,7 @@ __all__ = [
     "minimize",
     "objective",
     "profile",
+    "remap",
     "sample",
     "sweep",
     "to_numpy",
