@@ -23,8 +23,8 @@ gc.set_threshold(2000, 10, 100)  # full collections would take a twentieth of th
 
 # These files start first, so that no worker is left with one at the end.
 LONGEST = {
-    "browser", "chunks", "extension", "generated", "graph_browser", "notebooks", "package",
-    "stale_views", "tolerance", "torch_op", "tune",
+    "browser", "chunks", "extension", "generated", "graph_browser", "linalg_gradients",
+    "notebooks", "package", "stale_views", "tolerance", "torch_op", "tune",
 }  # fmt: skip
 
 

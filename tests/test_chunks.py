@@ -93,9 +93,9 @@ def climate():
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def workers(tmp_path_factory):
     distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "env": {"GPULAB_DEVICE": "cpu"}}
+    options = {"host": "127.0.0.1", "dashboard_address": None}
     options["local_directory"] = str(tmp_path_factory.mktemp("workers"))
     with (
         distributed.LocalCluster(
@@ -103,14 +103,29 @@ def cluster(tmp_path_factory):
             threads_per_worker=2,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             **options,
-        ) as workers,
-        distributed.Client(workers, set_as_default=False) as client,
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
     ):
         yield client
 
 
+@pytest.fixture
+def cluster(workers):
+    """Its workers use the test's own device."""
+    workers.cluster.scale(2)  # one may have been killed
+    workers.wait_for_workers(2, 60)
+    workers.run(lambda choice: os.environ.update(GPULAB_DEVICE=choice), os.environ["GPULAB_DEVICE"])
+    return workers
+
+
+SCHEDULERS = "threads", "distributed", "cubed"
+
+
 @pytest.fixture(
-    params=["threads", "distributed", "cubed", pytest.param("gpu", marks=pytest.mark.gpu)]
+    params=[
+        *SCHEDULERS,
+        *(pytest.param(each, marks=pytest.mark.gpu, id=f"{each}-gpu") for each in SCHEDULERS),
+    ]
 )
 def lazy(request, tmp_path):
     """Makes a lazy array for each scheduler."""
@@ -524,7 +539,7 @@ def test_a_worker_s_report_on_a_halo_reaches_the_client(cluster):
             time.sleep(0.01)
 
 
-def test_remap_on_a_cluster(cluster):
+def test_remap_on_a_cluster(xp, cluster):
     x, rows = normal(2, 20, 30), da.linspace(-9.0, 30, 40, chunks=16)[:, None]
     result = gl.remap(da.from_array(x, (1, 8, 16)), rows, np.arange(29, -1, -1))
     expected = np.pad(x[..., ::-1], [(0, 0), (9, 11), (0, 0)], constant_values=np.nan)
@@ -703,9 +718,10 @@ def test_a_target_out_of_the_workers_reach_is_refused_before_work(cluster, zarr,
     assert_equal(existing[:], np.arange(4))
 
 
-def test_a_worker_killed_midway_changes_nothing(cluster, zarr, tmp_path, request):
+def test_a_worker_killed_midway_changes_nothing(xp, cluster, zarr, tmp_path, request):
     x, killed = normal(24, 40, 40), []
-    result = gl.map_chunks(smooth[boxes], da.from_array(x, (1, 14, 40)), depth=(0, 1, 1))
+    source = zarr.create_array(tmp_path / "in", data=x, chunks=(1, 7, 20), shards=(2, 14, 40))
+    result = gl.map_chunks(smooth[boxes], gl.from_zarr(source, chunks=(1, 14, 40)), depth=(0, 1, 1))
     victim = next(iter(cluster.run(os.getpid).values()))
 
     def kill(event):
@@ -736,3 +752,58 @@ def test_peak_memory_stays_flat_at_ten_times_the_data(zarr, tmp_path):
 
     peak(2)
     assert peak(160) < 2 * peak(16)
+
+
+def test_zarr_to_zarr_takes_no_more_memory_at_ten_times_the_data(xp, zarr, tmp_path):
+    """On a GPU that is its own memory: the pool holds the most that was ever in use."""
+    values = normal(2**18).round(1)
+
+    def peak(count):
+        layout = {"chunks": (2**16,), "shards": (2**18,)}
+        source = tmp_path / f"in {count}"
+        gl.to_zarr(da.tile(da.from_array(values), count), source, **layout)
+        x = gl.from_zarr(source, chunks=2**19)
+        result = gl.map_chunks(add[cover], x, x, constants={"T": 1024})
+        tracemalloc.start()
+        with dask.config.set(scheduler="threads", num_workers=1):
+            written = gl.to_zarr(result, tmp_path / str(count), **layout)
+        _, host = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert_equal(written[-(2**18) :], 2 * values)
+        return host, 0 if xp is np else xp.get_default_memory_pool().total_bytes()
+
+    peak(2)
+    small, large = peak(8), peak(80)
+    assert large[0] < 2 * small[0]
+    assert large[1] - small[1] < 8 * values.nbytes
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_stored_climatology_on_another_grid(xp, on_cluster, zarr, tmp_path, request):
+    ndimage = pytest.importorskip("scipy.ndimage")
+    months = xr.DataArray(np.arange(36) % 12, dims="time")
+    made = xr.Dataset({"t": (("time", "y", "x"), 280 + 5 * normal(36, 20, 30))})
+    made["t"][:, 4:6, 7] = np.nan
+    packed = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -9999}
+    encoding = {"t": packed | {"chunks": (6, 10, 10), "shards": (12, 20, 10)}}
+    made.to_zarr(tmp_path / "in", encoding=encoding, consolidated=False)
+
+    def by_month(x, out):
+        out[...] = x.reshape(-1, *out.shape).mean(0)
+
+    source = gl.from_zarr(tmp_path / "in", chunks={"time": -1, "x": 10})
+    rows, columns = np.meshgrid(
+        np.linspace(-1.1, 18.3, 17), np.linspace(28.6, 0.2, 23), indexing="ij"
+    )
+    result = gl.remap(gl.map_chunks(by_month, source, output_sizes={"time": 12}), rows, columns)
+    with dask.config.set(scheduler=request.getfixturevalue("cluster") if on_cluster else "threads"):
+        written = gl.to_zarr(result, tmp_path / "out", chunks=(1, 8, 8), shards=(4, 16, 16))
+    means = (
+        xr.open_zarr(tmp_path / "in", consolidated=False, chunks=None)["t"]
+        .groupby(months.rename("month"))
+        .mean()
+    )
+    expected = [
+        ndimage.map_coordinates(x, [rows, columns], order=1, cval=np.nan) for x in means.values
+    ]
+    np.testing.assert_allclose(written["t"][:], expected, rtol=1e-9)

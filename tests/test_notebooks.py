@@ -34,6 +34,7 @@ def test_it_runs_in_a_real_kernel_with_no_gpu(name, tmp_path):
 def test_it_runs_on_a_gpu(name, shell):
     if "zarr" in name:
         pytest.importorskip("zarr")
+        pytest.importorskip("pyproj")
     if "fit" in name:
         pytest.importorskip("iminuit")
     outcomes = [shell.ok(cell) for cell in code_cells(name)]

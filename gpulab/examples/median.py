@@ -2,7 +2,7 @@
 
     gl.map_chunks(median, tas, drop_axis="time")
 
-On a GPU it needs the package cuda-cccl. With no GPU, NumPy sorts.
+On a GPU it needs cuda-cccl, from the `gpu-chunks` extra. With no GPU, NumPy sorts.
 """
 
 import threading
