@@ -4,7 +4,7 @@ Needs a GPU and PyTorch.
 """
 
 import statistics
-import timeit
+import time
 
 import cuda.tile as ct
 import report
@@ -82,16 +82,73 @@ def matmul():
     compare("GEMM", gl.grad(gemm.bind(a, b, out)), seed, peers, 0.7, 1e-2)
 
 
+def handwritten(x, w):
+    """A `torch.library.custom_op` whose backward launches the derived kernels as plain ones."""
+    call = rms_norm[len(x)].bind(x, w, torch.empty_like(x), N=4096)
+    fill, derived = (each.kernel for each in gl.grad(call).calls({"out": torch.empty_like(x)}))
+    blocks = 12 * torch.cuda.get_device_properties(0).multi_processor_count
+
+    @torch.library.custom_op("benchmarks::rms", mutates_args=())
+    def forward(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        rms_norm[len(x)](x, w, out := torch.empty_like(x), N=4096)
+        return out
+
+    @torch.library.custom_op("benchmarks::rms_backward", mutates_args=())
+    def backward(
+        x: torch.Tensor, w: torch.Tensor, seed: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        dx, dw = torch.empty_like(x), torch.empty_like(w)
+        fill[1](dw, 0.0)
+        derived[min(len(x), blocks)](x, w, seed, dx, dw, len(x))
+        return dx, dw
+
+    forward.register_autograd(
+        lambda ctx, seed: backward(*ctx.saved_tensors, seed),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return forward
+
+
+def host_us(job, inputs):
+    """For each input. The GPU keeps up, so this is the host's time."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for each in inputs:
+        job(*each)
+    return (time.perf_counter() - start) / len(inputs) * 1e6
+
+
 def hosting():
-    """RMSNorm of 64 x 4096 as an operator, in eager mode: the host's time, in µs"""
-    x, w = (normal(*shape, dtype=torch.float32).requires_grad_() for shape in ((64, 4096), (4096,)))
-    op = gl.torch_op(rms_norm[64], outputs=lambda args: {"out": torch.empty_like(args["x"])})
-    forms = lambda: op(x, w, N=4096), lambda: functional.rms_norm(x, (4096,), w, 1e-6)
-    seed = torch.ones_like(x)
-    both = [lambda form=form: torch.autograd.grad(form(), (x, w), seed) for form in forms]
-    for name, jobs in {"forward": forms, "forward and backward": both}.items():
-        ours, theirs = (statistics.median(timeit.repeat(j, number=100)) * 1e4 for j in jobs)
-        report.figure(name, ours, f"PyTorch's own {theirs:.0f}")
+    """RMSNorm of a few rows of 4096 as an operator, in eager mode: the host's time, in µs"""
+    table, seeds = (normal(1024, 4096, dtype=torch.float32) for _ in range(2))
+    w = normal(4096, dtype=torch.float32).requires_grad_()
+    op = gl.torch_op(
+        rms_norm[lambda args: args["x"].shape[0]],
+        outputs=lambda args: {"out": torch.empty_like(args["x"])},
+    )
+    written = handwritten(table, w)
+    forms = [
+        lambda x: op(x, w, N=4096),
+        lambda x: written(x, w),
+        lambda x: functional.rms_norm(x, (4096,), w, 1e-6),
+    ]
+    batch = lambda lengths: [(table[:n].detach().requires_grad_(), seeds[:n]) for n in lengths]
+    alone = [lambda x, seed, f=f: f(x) for f in forms]
+    both = [lambda x, seed, f=f: torch.autograd.grad(f(x), (x, w), seed) for f in forms]
+    for step in batch([1024, 1023, 64, 63]):  # compiles, and fills the allocator's pool
+        *ours, expected = (job(*step) for job in both)
+        assert all(error(a[i], expected[i].double()) < 1e-4 for a in ours for i in (0, 1))
+    fixed, new = [batch([64] * 100)] * 7, [batch(range(65 + i, 765, 7)) for i in range(7)]
+    cases = {
+        "forward": (alone, fixed),
+        "forward and backward": (both, fixed),
+        "the same, at a new length each time": (both, new),
+    }
+    for name, (jobs, batches) in cases.items():
+        turns = [[host_us(job, each) for job in jobs] for each in batches]
+        ours, by_hand, theirs = map(statistics.median, zip(*turns, strict=True))
+        detail = f"custom_op {by_hand:.0f} ({ours / by_hand:.2f}x); PyTorch's own {theirs:.0f}"
+        report.figure(name, ours, detail)
 
 
 def peak_mib(job):

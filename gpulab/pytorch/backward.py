@@ -5,52 +5,58 @@ from typing import Any
 
 import torch
 
+from gpulab.derive import gradients
 from gpulab.errors import LaunchError
 from gpulab.pytorch.forward import OpKernel, leaves
 from gpulab.pytorch.packing import Operands
+from gpulab.runtime.tile_call import TileCall
 
 
-def gradients(
+def derived_gradients(
+    forward: OpKernel, packed: Operands, seeds: Sequence[Any], wanted: Sequence[int]
+) -> list[Any]:
+    """For the tensors at the places `wanted`."""
+    call, inputs = _forward_again(forward, packed, wanted)
+    names, made = forward.tensor_names(packed), call.kernel.build().made
+    if (known := made.get(key := ("operator", call.variant, names, *wanted))) is None:
+        known = made[key] = _read_and_written(call, inputs, [names[place] for place in wanted])
+    read, written = known
+    pairs = zip(forward.output_names(packed), seeds, strict=True)
+    given = {name: seed for name, seed in pairs if name in written and seed.is_floating_point()}
+    found = leaves(gradients.grad(call, read)(given)) if read and given else {}
+    return [_as_promised(found.get(names[place]), packed.tensors[place]) for place in wanted]
+
+
+def own_gradients(
     forward: OpKernel,
-    own: Callable[..., Any] | None,
+    own: Callable[..., Any],
     packed: Operands,
     results: Sequence[Any],
     seeds: Sequence[Any],
     wanted: Sequence[int],
 ) -> list[Any]:
-    """For the tensors at the places `wanted`. The forward's `results` are kept only for `own`."""
-    made = forward.output_names(packed)
-    names = forward.tensor_names(packed)
+    """The same by the user's function, which also gets the forward's `results`."""
+    made, names = forward.output_names(packed), forward.tensor_names(packed)
     by_name = {
         name: x.detach() for name, x in zip(made, seeds, strict=True) if x.is_floating_point()
     }
-    wrt = {names[place]: packed.tensors[place] for place in wanted}
-    # An operator runs below autograd. This brings that back, as in any other backward.
+    # An operator may run below autograd. This brings that back, as in any other backward.
     with torch.inference_mode(False), torch.no_grad():
-        packed = packed._replace(tensors=[tensor.detach() for tensor in packed.tensors])
-        if own is None:
-            found = _derived(forward, packed, by_name, wanted, list(wrt))
-        else:
-            inputs = forward.inputs(packed)
-            args = inputs | {name: x.detach() for name, x in zip(made, results, strict=True)}
-            found = _flattened(own(args, by_name), inputs, names)
+        inputs = forward.inputs(packed._replace(tensors=[x.detach() for x in packed.tensors]))
+        args = inputs | {name: x.detach() for name, x in zip(made, results, strict=True)}
+        found = _flattened(own(args, by_name), inputs, names)
     taken = [tensor.untyped_storage() for tensor in (*packed.tensors, *results, *seeds)]
-    return [_fitted(name, found, tensor, taken) for name, tensor in wrt.items()]
+    return [_fitted(names[place], found, packed.tensors[place], taken) for place in wanted]
 
 
-def _derived(
-    forward: OpKernel,
-    packed: Operands,
-    seeds: dict[str, Any],
-    wanted: Sequence[int],
-    wrt: list[str],
-) -> Mapping[str, Any]:
-    from gpulab.derive.gradients import grad
-
-    # The derived kernels read no output, so fresh ones serve, and the forward's needn't be kept.
-    with torch.enable_grad():
+def _forward_again(
+    forward: OpKernel, packed: Operands, wanted: Sequence[int]
+) -> tuple[TileCall, Mapping[str, Any]]:
+    """The derived kernels read no output, so fresh ones serve, and the forward's needn't be kept."""
+    with torch.inference_mode(False):  # which turns autograd on, even below it
         for place in wanted:
-            packed.tensors[place].requires_grad_()
+            if not packed.tensors[place].requires_grad:  # as in a compiled graph
+                packed.tensors[place] = packed.tensors[place].detach().requires_grad_()
         outputs = forward.outputs(inputs := forward.inputs(packed), packed)
     for name, tensor in outputs.items():
         if tensor.grad_fn is not None:
@@ -58,13 +64,17 @@ def _derived(
                 f"`outputs` computes `{name}` from an input's values, and gl.grad sees only the "
                 "kernel. Do that step in the kernel or outside the operator, or give a `backward`."
             )
-    call = forward.call(inputs | outputs)
+    return forward.call(inputs | outputs), inputs
+
+
+def _read_and_written(
+    call: TileCall, inputs: Mapping[str, Any], wrt: list[str]
+) -> tuple[tuple[str, ...], set[str]]:
+    """Those of `wrt` that it reads, with a list's name for its items; and all that it writes."""
     read, written = ({array.name for array in arrays} for arrays in call.effects())
-    seeds = {name: seed for name, seed in seeds.items() if name in written}
     lists = (name for name, value in inputs.items() if isinstance(value, list))
     wholes = {item: name for name in lists for item in leaves({name: inputs[name]})}
-    used = [wholes.get(name, name) for name in wrt if name in read and seeds]
-    return dict.fromkeys(wrt) | (leaves(grad(call, wrt=used)(seeds)) if used else {})
+    return tuple(wholes.get(name, name) for name in wrt if name in read), written
 
 
 def _flattened(given: Any, inputs: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -84,13 +94,13 @@ def _flattened(given: Any, inputs: Mapping[str, Any], names: Sequence[str]) -> d
 
 
 def _fitted(name: str, found: Mapping[str, Any], like: Any, taken: list[Any]) -> Any:
-    """The gradient as the fake version promises it: new, contiguous, and of its input's dtype."""
+    """The user's gradient, in memory of its own."""
     if name not in found:
         raise LaunchError(
             f"`backward` gives no gradient for `{name}`, which requires one. For zero, give None."
         )
     if (gradient := found[name]) is None:
-        return like.new_zeros(like.shape)
+        return _as_promised(None, like)
     if not isinstance(gradient, torch.Tensor):
         raise LaunchError(
             f"`backward` gives a {type(gradient).__name__} for `{name}`. It must be a tensor."
@@ -100,13 +110,17 @@ def _fitted(name: str, found: Mapping[str, Any], like: Any, taken: list[Any]) ->
             f"`backward` gives `{name}` a gradient of shape {tuple(gradient.shape)} on "
             f"{gradient.device}, but `{name}` has shape {tuple(like.shape)} on {like.device}."
         )
-    gradient = gradient.detach().to_dense().resolve_neg()
-    if (
-        gradient.dtype != like.dtype
-        or not gradient.is_contiguous()
-        or gradient.storage_offset()
-        or gradient.untyped_storage() in taken
-    ):
+    gradient = _as_promised(gradient.detach().to_dense().resolve_neg(), like)
+    if gradient.storage_offset() or gradient.untyped_storage() in taken:
         gradient = like.new_empty(like.shape).copy_(gradient)
     taken.append(gradient.untyped_storage())
     return gradient
+
+
+def _as_promised(gradient: Any, like: Any) -> Any:
+    """By the fake version: contiguous, and of its input's dtype. None stands for zeros."""
+    if gradient is None:
+        return like.new_zeros(like.shape)
+    if gradient.dtype == like.dtype and gradient.is_contiguous():
+        return gradient
+    return like.new_empty(like.shape).copy_(gradient)

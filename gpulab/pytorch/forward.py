@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,14 @@ class Inputs(dict):
         )
 
 
+class _Naming(NamedTuple):
+    """What a first call has found out about the arguments of one form."""
+
+    outputs: Sequence[str]
+    positional: Sequence[str]
+    defaults: Mapping[str, Any]
+
+
 class OpKernel:
     """A kernel with its grid and its `outputs`."""
 
@@ -43,15 +51,17 @@ class OpKernel:
         self.kernel = launcher.kernel if isinstance(launcher, Launcher) else launcher.owner.kernel
         parameters = inspect.signature(self.kernel.function).parameters.values()
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._output_names: dict[str, Sequence[str]] = {}  # for each form
+        self._namings: dict[str, _Naming] = {}  # for each form
         self._tensor_names: dict[str, Sequence[str]] = {}
         self._last: list[weakref.ref] = []  # the outputs of the last call
 
     def inputs(self, packed: Operands) -> Inputs:
         """The arguments that aren't outputs, by name, with the kernel's defaults."""
         args, kwargs = unpack(packed)
-        if (names := self._output_names.get(packed.form)) is not None:
-            return self._named(args, kwargs, names)
+        if (naming := self._namings.get(packed.form)) is not None:
+            inputs = Inputs(naming.defaults)
+            inputs.update(zip(naming.positional, args, strict=False), **kwargs)
+            return inputs
         inputs = self._named(args, kwargs, names := self._learn_names(args, kwargs))
         if repeated := [name for name in names if name in kwargs]:
             raise self._misfit(f"`{repeated[0]}` is made by `outputs`, so don't pass it", names)
@@ -65,13 +75,13 @@ class OpKernel:
             if not isinstance(self.launcher, Launcher):
                 cause += ". A tuned constant needs a value too, from which the search starts"
             raise self._misfit(cause, names)
-        self._output_names[packed.form] = names
+        self._namings[packed.form] = _Naming(names, free, self._defaults(names))
         return inputs
 
     def output_names(self, packed: Operands) -> Sequence[str]:
-        if packed.form not in self._output_names:
+        if packed.form not in self._namings:
             self.inputs(packed)
-        return self._output_names[packed.form]
+        return self._namings[packed.form].outputs
 
     def tensor_names(self, packed: Operands) -> Sequence[str]:
         """In the order of `packed.tensors`, as a Call names its arrays: `x`, `xs[0]`, `pair.left`."""
@@ -80,7 +90,7 @@ class OpKernel:
             marks = [object() for _ in packed.tensors]  # one tensor may be given twice
             found = leaves(self.inputs(packed._replace(tensors=marks)))
             names = {id(leaf): name for name, leaf in found.items()}
-            self._tensor_names[packed.form] = [names[id(mark)] for mark in marks]
+            self._tensor_names[packed.form] = tuple(names[id(mark)] for mark in marks)
         return self._tensor_names[packed.form]
 
     def outputs(self, inputs: Inputs, packed: Operands) -> dict[str, Any]:
@@ -126,8 +136,11 @@ class OpKernel:
         return [p for p in self.kernel.parameters if p not in kwargs and p not in names]
 
     def _named(self, args: list[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Inputs:
-        defaults = {name: x for name, x in self.defaults.items() if name not in names}
-        return Inputs(defaults | dict(zip(self._free(kwargs, names), args, strict=False)) | kwargs)
+        positional = dict(zip(self._free(kwargs, names), args, strict=False))
+        return Inputs(self._defaults(names) | positional | kwargs)
+
+    def _defaults(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: x for name, x in self.defaults.items() if name not in names}
 
     def _learn_names(self, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
         """Positional arguments skip the outputs, whose names only a call of `outputs` tells.
@@ -181,7 +194,10 @@ def leaves(values: Mapping[str, Any]) -> dict[str, Any]:
     """With lists, tuples and dataclasses taken apart."""
     found: dict[str, Any] = {}
     for name, value in values.items():
-        map_leaves(found.__setitem__, name, value)
+        if isinstance(value, torch.Tensor):
+            found[name] = value
+        else:
+            map_leaves(found.__setitem__, name, value)
     return found
 
 

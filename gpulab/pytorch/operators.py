@@ -1,6 +1,7 @@
 """Registers a kernel's forward and backward with PyTorch, as two custom operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch.autograd import forward_ad
 
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
-from gpulab.pytorch.backward import gradients
+from gpulab.pytorch.backward import derived_gradients, own_gradients
+from gpulab.pytorch.dispatching import Formula, define
 from gpulab.pytorch.forward import OpKernel
 from gpulab.pytorch.naming import new_name
 from gpulab.pytorch.packing import SCHEMA, Operands, pack
@@ -45,40 +47,39 @@ class TorchOp(pytorch.operator_base()):  # type: ignore[misc]
 
 
 def _register(name: str, forward: OpKernel, own: Callable | None) -> None:
-    def define(name: str, schema: str, real: Callable, fake: Callable) -> Any:
-        operator = torch.library.custom_op(f"gpulab::{name}", real, mutates_args=(), schema=schema)
-        operator.register_fake(fake)
-        return operator
-
-    def save(ctx: Any, inputs: tuple, output: list[Any]) -> None:
-        tensors, *ctx.others = inputs
+    def save(ctx: Any, given: tuple, results: list[Any]) -> None:
+        tensors, *ctx.others = given
         ctx.count, ctx.build = len(tensors), forward.kernel.build()
-        ctx.save_for_backward(*tensors, *(output if own else ()))
+        ctx.save_for_backward(*tensors, *(results if own else ()))
 
-    def differentiate(ctx: Any, seeds: list[Any]) -> tuple:
+    def differentiate(ctx: Any, seeds: list[Any], needs: Sequence[bool]) -> list[Any]:
         if own is None:
             forward.require_unchanged(ctx.build)
-        saved, (needs, *others) = list(ctx.saved_tensors), ctx.needs_input_grad
+        saved = list(ctx.saved_tensors)
         wanted = [place for place, need in enumerate(needs) if need]
         found = iter(back(saved[: ctx.count], *ctx.others, saved[ctx.count :], seeds, wanted))
-        # PyTorch takes an empty list of numbers for one of tensors, and wants a list for it.
-        nothing: list[Any] = [[] if isinstance(each, list) else None for each in others]
-        return [next(found) if need else None for need in needs], *nothing
+        return [next(found) if need else None for need in needs]
 
-    def refuse(ctx: Any, seeds: list[Any]) -> None:
+    def gradients(*given: Any) -> list[Any]:
+        if own is None:
+            return derived_gradients(forward, Operands(*given[:4]), *given[5:])
+        return own_gradients(forward, own, Operands(*given[:4]), *given[4:])
+
+    def refuse(ctx: Any, seeds: list[Any], needs: Sequence[bool]) -> list[Any]:
         raise LaunchError(f"The operator {forward.kernel.__name__} has no second derivative.")
 
     # The backward launches kernels, which can't be traced, so it is an operator too.
     back = define(
         f"{name}_backward",
         f"({SCHEMA}, Tensor[] results, Tensor[] seeds, int[] wanted) -> Tensor[]",
-        lambda *given: gradients(forward, own, Operands(*given[:4]), *given[4:]),
+        gradients,
         lambda tensors, *rest: [tensors[i].new_empty(tensors[i].shape) for i in rest[-1]],
+        Formula(lambda given: [*given[0], *given[4], *given[5]], lambda *_: None, refuse),
     )
-    back.register_autograd(refuse)
     define(
         name,
         f"({SCHEMA}) -> Tensor[]",
         lambda *given: forward.run(Operands(*given)),
         lambda *given: forward.fake(Operands(*given)),
-    ).register_autograd(differentiate, setup_context=save)
+        Formula(itemgetter(0), save, differentiate),
+    )

@@ -8,6 +8,7 @@ and floats travel in a list each, and all else in a text, the form: `tensor, ten
 import ast
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,6 +33,11 @@ class Operands(NamedTuple):
     ints: list[Any]
     floats: list[float]
     form: str
+
+
+_LISTS = "tensor", "int", "float"  # a form's word for an item of each
+Reader = Callable[[Any], Any]  # takes one argument from the operands
+Places = Mapping[str, Iterator[int]]  # the next item of each list
 
 
 def pack(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operands:
@@ -98,36 +104,37 @@ def _class_named(name: str) -> Any:
 
 def unpack(packed: Operands) -> tuple[list[Any], dict[str, Any]]:
     """The positional arguments and the keywords that `pack` was given."""
-    sources = {
-        "tensor": iter(packed.tensors),
-        "int": iter(packed.ints),
-        "float": iter(packed.floats),
-    }
-    return _arguments(_parsed(packed.form), sources)
+    args, kwargs = _readers(packed.form)
+    return [read(packed) for read in args], {name: read(packed) for name, read in kwargs.items()}
 
 
 @lru_cache(maxsize=1024)
-def _parsed(form: str) -> Any:
-    return ast.parse(f"call({form})", mode="eval").body
+def _readers(form: str) -> tuple[list[Reader], dict[Any, Reader]]:
+    call: Any = ast.parse(f"call({form})", mode="eval").body
+    return _arguments(call, {name: itertools.count() for name in _LISTS})
 
 
-def _arguments(call: ast.Call, sources: Mapping[str, Iterator]) -> tuple[list[Any], dict[Any, Any]]:
-    args = [_value(node, sources) for node in call.args]
-    return args, {each.arg: _value(each.value, sources) for each in call.keywords}
+def _arguments(call: ast.Call, places: Places) -> tuple[list[Reader], dict[Any, Reader]]:
+    args = [_reader(node, places) for node in call.args]
+    return args, {each.arg: _reader(each.value, places) for each in call.keywords}
 
 
-def _value(node: ast.expr, sources: Mapping[str, Iterator]) -> Any:
+def _reader(node: ast.expr, places: Places) -> Reader:
     match node:
         case ast.Name(name):
-            return next(sources[name])
-        case ast.List(items):
-            return [_value(item, sources) for item in items]
-        case ast.Tuple(items):
-            return tuple(_value(item, sources) for item in items)
+            which, place = _LISTS.index(name), next(places[name])
+            return lambda packed: packed[which][place]
+        case ast.List(nodes) | ast.Tuple(nodes):
+            kind = list if isinstance(node, ast.List) else tuple
+            items = [_reader(item, places) for item in nodes]
+            return lambda packed: kind(read(packed) for read in items)
         case ast.Call(ast.Name(name)):
-            args, kwargs = _arguments(node, sources)
-            return _MAKERS[name](*args, **kwargs)
-    return ast.literal_eval(node)
+            args, kwargs = _arguments(node, places)
+            return lambda packed: _MAKERS[name](
+                *(read(packed) for read in args), **{k: read(packed) for k, read in kwargs.items()}
+            )
+    value = ast.literal_eval(node)
+    return lambda packed: value
 
 
 def _record(kind: str, /, **fields: Any) -> Any:

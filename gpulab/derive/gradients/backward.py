@@ -3,38 +3,39 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from numbers import Real
 from typing import Any, NamedTuple
 
 from gpulab.derive.gradients import kernels
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.passes import Layout, Pass, each_of
-from gpulab.derive.gradients.planning import Planner
-from gpulab.derive.gradients.recipes import result_type
+from gpulab.derive.gradients.planning import Hints, Planner, arrays_in
+from gpulab.derive.gradients.schedules import Launch
+from gpulab.derive.gradients.seeds import checked_seed
+from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.derive.inputs import Input, inputs_of
 from gpulab.derive.source import general_program
 from gpulab.errors import CompileError, LaunchError
-from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.frontend.hinting import HINTS, require_valid
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.results import quoted
-from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
-from gpulab.runtime.describing import describe, is_array
-from gpulab.runtime.devices import common_device
+from gpulab.runtime.describing import is_array
 from gpulab.runtime.tile_call import TileCall, require_tiled
 from gpulab.tileir.effects import accesses
-from gpulab.tileir.printer.literals import element_of
 from gpulab.tileir.printer.specs import ScalarSpec
 
 Names = str | Iterable[str] | None
+_SMALLER_TILES = (
+    " It holds more tiles at once than the forward, and has their sizes: give gl.grad "
+    "`call.replace(...)` with others. For gl.torch_op, do that in a `backward`."
+)
 
 
 class _Prepared(NamedTuple):
     """What holds for all calls that compile alike. `read` and `written` have places."""
 
     planner: Planner
-    of: Sequence[Input]
+    wrt: tuple[str, ...]
+    of: tuple[str, ...]
     read: set[int]
     written: set[int]
 
@@ -48,55 +49,22 @@ class Backward:
 
     HOW_TO_GET_CALLS = "`back.calls(seeds)` lists its launches."
 
-    def __init__(self, call: TileCall, prepared: _Prepared) -> None:
-        self.call, self._planner, self._of = call, prepared.planner, prepared.of
-        self._forward = forward = prepared.planner.forward
-        self._arguments = dict(zip(forward.inputs, call.binding.arguments, strict=True))
-        self.wrt = tuple(forward.inputs[place].name for place in forward.wrt)
-        self.of = tuple(each.name for each in prepared.of)
-        self._seeded = sorted({forward.places[op] for op in forward.writes})
-        self._require_apart(prepared.read, prepared.written)
-        self._hints: tuple[tuple[str, Any], ...] = ()
-        self._usual = self._usual_layout()
-        self.saved_bytes = self._usual.saved_bytes
-
-    def _usual_layout(self) -> Layout:
-        return self._layout({place: self._usual_type(place) for place in self._seeded})
-
-    def _usual_type(self, place: int) -> str:
-        return result_type(self._forward.inputs[place].element)
-
-    def _arrays(self, places: Iterable[int]) -> list[Array]:
-        given = (self._arguments[place] for place in places)
-        items = (x for each in given for x in (each if isinstance(each, list) else [each]))
-        return [x for x in items if isinstance(x, Array) and x.size]
-
-    def _require_apart(self, read: set[int], written: set[int]) -> None:
-        for out in self._arrays(written):
-            for x in self._arrays(read - written):
-                if x.address < out.end and out.address < x.end:
-                    raise LaunchError(
-                        f"The call has no gradient: `{out.name}` shares memory with `{x.name}`, "
-                        "which it may overwrite. Give it an array of its own."
-                    )
-        twinned = (*self._forward.wrt, *self._seeded) if self._forward.by_offsets else ()
-        for x in self._arrays(twinned):
-            if may_overlap_itself(x.shape, x.strides):
-                raise LaunchError(
-                    f"The kernel reckons with strides, so a gradient needs those of `{x.name}`, "
-                    "whose elements share memory. Pass a contiguous copy."
-                )
-
-    def _layout(self, seeds: Mapping[int, str]) -> Layout:
-        call = self.call
-        return self._planner.layout(call.device, call.grid, self._arguments, seeds, self._hints)
+    def __init__(self, call: TileCall, prepared: _Prepared, slots: ArgumentSlots) -> None:
+        self.call, self.wrt, self.of = call, prepared.wrt, prepared.of
+        self._planner, self._slots = prepared.planner, slots
+        if slots.overlap:
+            _require_apart(call, prepared)
+        self._hints: Hints = ()
+        self._plan = prepared.planner.plan(slots, call)
+        self.saved_bytes = self._plan.usual.saved_bytes
 
     @property
     def source(self) -> str:
         """The kernels as a module of plain cuTile, for seeds of the outputs' own dtypes."""
-        derived, products = self._usual.derived, self._usual.decision.recipe.products
+        recipe = self._plan.usual.decision.recipe
+        derived = self._planner.derived(recipe, self._hints)
         head = derived.source if derived else "import cuda.tile as ct\n"
-        return f"{head}\n\n{kernels.product_source()}" if products else head
+        return f"{head}\n\n{kernels.product_source()}" if recipe.products else head
 
     def __repr__(self) -> str:
         saved = f", saving {self.saved_bytes:,} bytes" if self.saved_bytes else ""
@@ -106,23 +74,23 @@ class Backward:
     @uncompiled
     def __call__(self, seeds: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """New arrays. The inputs must still hold what the forward pass read."""
-        made = self._pass(seeds)
+        launches, gradients = self._step(seeds)
         try:
-            for launcher, values in made.launches:
+            for launcher, values in launches:
                 launcher(*values)
         except CompileError as error:
+            cure = _SMALLER_TILES if "shared memory" in error.message else ""
             raise CompileError(
                 f"The backward pass of {self.call.kernel.__name__} can't be compiled. "
-                f"{error.message} It holds more tiles at once than the forward, and has their sizes: "
-                "give gl.grad `call.replace(...)` with others. For gl.torch_op, do that in a `backward`.",
-                self.call.kernel.build().definition,
+                f"{error.message}{cure}",
+                (None if cure else error.location) or self.call.kernel.build().definition,
             ) from None
-        return dict(zip(self.wrt, made.gradients.values(), strict=True))
+        return dict(zip(self.wrt, gradients, strict=True))
 
     @uncompiled
     def calls(self, seeds: Mapping[str, Any]) -> list[Call]:
         """Those that calling it would make, in order, bound to new arrays."""
-        return [launcher.bind(*values) for launcher, values in self._pass(seeds).launches]
+        return [launcher.bind(*values) for launcher, values in self._step(seeds)[0]]
 
     def replace(self, **hints: Any) -> "Backward":
         """With these hints on the derived kernel, as `gl.tune` has found them for its call."""
@@ -134,10 +102,9 @@ class Backward:
         require_valid(hints)
         other = copy(self)
         other._hints = tuple((dict(self._hints) | hints).items())
-        other._usual = other._usual_layout()
         return other
 
-    def _pass(self, seeds: Mapping[str, Any] | None) -> Pass:
+    def _step(self, seeds: Mapping[str, Any] | None) -> tuple[list[Launch], list[Any]]:
         if not isinstance(seeds, Mapping):
             raise LaunchError(
                 f"The seeds go in a dict by name, as in back({{{self.of[0]!r}: dy}}). To time that, "
@@ -146,42 +113,30 @@ class Backward:
         for name in seeds:
             if name not in self.of:
                 raise LaunchError(f"`{name}` can't have a seed. The outputs are {quoted(self.of)}.")
-        checked = {place: self._checked(place, seeds) for place in self._seeded}
-        layout = self._layout({place: element for place, (_, element) in checked.items()})
-        given = {place: seed for place, (seed, _) in checked.items()}
-        with self.call.device.working_on(self.call.owners):
-            return Pass(self._forward, layout, self._arguments, given, self.call.arrays[0])
-
-    def _checked(self, place: int, seeds: Mapping[str, Any]) -> tuple[Any, str]:
-        """A seed, and its type."""
-        name, out = self._forward.inputs[place].name, self._arguments[place]
-        if (seed := seeds.get(name)) is None:
-            raise LaunchError(
-                f"`{name}` needs a seed: an array of its shape, or a number. To leave it out, name "
-                "the other outputs in gl.grad's `of`."
-            )
-        if isinstance(seed, Real):
-            return each_of(out, lambda _: float(seed)), self._usual_type(place)
-        if isinstance(out, list) and not (isinstance(seed, list | tuple) and len(seed) == len(out)):
-            raise LaunchError(f"The seed for `{name}` must be a list of {len(out)} arrays.")
-        found = each_of(out, _seed_type, seed)
-        if len(types := set(found) if isinstance(out, list) else {found}) > 1:
-            raise LaunchError(f"The seeds for `{name}` must have one dtype.")
-        return seed, types.pop()
+        call, kinds = self.call, []
+        given = [*call.owners, *call.words]
+        for place in self._planner.seeded:
+            output = self._planner.forward.inputs[place]
+            seed, kind = checked_seed(output, self._plan.arguments[place], seeds.get(output.name))
+            given.append(seed)
+            kinds.append(kind)
+        schedule = self._plan.schedule(tuple(kinds), self._hints)
+        if self._slots.all_tensors:
+            return schedule.filled(given)
+        with call.device.working_on(call.owners):
+            return schedule.filled(given)
 
 
-def _seed_type(out: Array, seed: Any) -> str:
-    if not is_array(seed):
-        raise LaunchError(
-            f"The seed for `{out.name}` must be an array or a number, not a {type(seed).__name__}."
-        )
-    array = describe(f"seeds[{out.name!r}]", seed)
-    common_device([out, array])
-    if array.shape != out.shape:
-        raise LaunchError(f"`{out.name}` has shape {out.shape}, but its seed has {array.shape}.")
-    if "float" not in array.dtype.name:
-        raise LaunchError(f"The seed for `{out.name}` must hold floats, not {array.dtype.name}.")
-    return element_of(array.dtype.name)
+def _require_apart(call: TileCall, prepared: _Prepared) -> None:
+    arguments = dict(zip(prepared.planner.forward.inputs, call.binding.arguments, strict=True))
+    arrays = lambda places: [x for place in places for x in arrays_in(arguments[place])]
+    for out in arrays(prepared.written):
+        for x in arrays(prepared.read - prepared.written):
+            if x.address < out.end and out.address < x.end:
+                raise LaunchError(
+                    f"The call has no gradient: `{out.name}` shares memory with `{x.name}`, "
+                    "which it may overwrite. Give it an array of its own."
+                )
 
 
 @uncompiled
@@ -193,10 +148,14 @@ def grad(call: Call, wrt: Names = None, of: Names = None) -> Backward:
     """
     tiled = require_tiled(call, "grad")
     inputs, outputs = _names("wrt", wrt), _names("of", of)
-    made, key = tiled.kernel.build().made, ("gradient", tiled.binding.key, inputs, outputs)
-    if key not in made:
-        made[key] = _prepared(tiled, inputs, outputs)
-    return Backward(tiled, made[key])
+    build = tiled.kernel.build()
+    if (known := build.made.get(key := ("gradient", tiled.variant, inputs, outputs))) is None:
+        # Several variants may compile alike, as on two devices, and then share the derivation.
+        if (alike := ("gradient", tiled.binding.key, inputs, outputs)) not in build.made:
+            build.made[alike] = _prepared(tiled, inputs, outputs)
+        prepared = build.made[alike]
+        known = build.made[key] = prepared, ArgumentSlots(prepared.planner.forward, tiled)
+    return Backward(tiled, *known)
 
 
 def _names(what: str, given: Names) -> tuple[str, ...] | None:
@@ -234,7 +193,8 @@ def _prepared(call: TileCall, wrt: Sequence[str] | None, of: Sequence[str] | Non
     _chosen("wrt", wrt, free, kind)
     if not inputs:
         raise LaunchError(f"{spec.name} reads no floats, so it has no gradient.")
-    return _Prepared(Planner(forward), outputs, read, written)
+    names = lambda chosen: tuple(x.name for x in chosen)
+    return _Prepared(Planner(forward), names(inputs), names(outputs), read, written)
 
 
 def _chosen(what: str, names: Sequence[str] | None, among: list[Input], kind: str) -> list[Input]:

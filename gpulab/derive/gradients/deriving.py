@@ -1,9 +1,9 @@
 """From a recipe to a kernel: the backward program, trimmed, printed and loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
 
 from gpulab.derive.gradients import pinning
 from gpulab.derive.gradients.forward import Forward
@@ -11,6 +11,7 @@ from gpulab.derive.gradients.parameters import DerivedParameter
 from gpulab.derive.gradients.recipes import Recipe
 from gpulab.derive.gradients.reversing import Reverser
 from gpulab.derive.source import kernel_from
+from gpulab.frontend import hinting
 from gpulab.runtime.kernel import Kernel
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.ir import Op, Program, Region, Value
@@ -29,14 +30,27 @@ def times(a, b):
 _loaded = lru_cache(256)(kernel_from)
 
 
-class Derived(NamedTuple):
+@dataclass(frozen=True)
+class Derived:
     kernel: Kernel
-    source: str
     parameters: Sequence[DerivedParameter]
+    spec: KernelSpec
+    program: Program
+
+    def hinted(self, given: Mapping[str, Any]) -> "Derived":
+        """The `given` hints replace its own, and None drops one."""
+        hints = {**self.spec.hints, **hinting.plain(dict(given))}
+        hints = {name: hint for name, hint in hints.items() if hint is not None}
+        spec = KernelSpec(self.spec.name, self.spec.parameters, hints)
+        return replace(self, kernel=self.kernel.replace_hints(**given), spec=spec)
+
+    @cached_property
+    def source(self) -> str:
+        return _printed(self.program, self.spec)
 
 
-def derive(forward: Forward, recipe: Recipe, given: Mapping[str, Any]) -> Derived | None:
-    """None if other kernels do all the work. The `given` hints replace the forward's."""
+def derive(forward: Forward, recipe: Recipe) -> Derived | None:
+    """None if other kernels do all the work."""
     reverser = Reverser(forward, recipe)
     candidates = list(reverser.given.all.values())
     program = reverser.program()
@@ -50,11 +64,14 @@ def derive(forward: Forward, recipe: Recipe, given: Mapping[str, Any]) -> Derive
     body = Region(tuple(new[value] for each in kept for value in each.values), program.body.ops)
     # The backward pass holds more tiles at once, so the forward's occupancy would make it spill.
     hints = {name: hint for name, hint in forward.spec.hints.items() if name != "occupancy"}
-    hints = {name: hint for name, hint in ({**hints, **given}).items() if hint is not None}
+    hints = {name: hint for name, hint in hints.items() if hint is not None}
     spec = KernelSpec(f"{forward.spec.name}_backward", {p.name: p.spec for p in kept}, hints)
-    helpers = {"times": _TIMES, "in_place": pinning.HELPER}
-    source = print_kernel(pinning.pinned(replace(program, body=body)), spec, _RULES, helpers)
-    return Derived(_loaded(source), source, kept)
+    program = pinning.pinned(replace(program, body=body))
+    return Derived(_loaded(_printed(program, spec)), kept, spec, program)
+
+
+def _printed(program: Program, spec: KernelSpec) -> str:
+    return print_kernel(program, spec, _RULES, {"times": _TIMES, "in_place": pinning.HELPER})
 
 
 def _finished(program: Program, tapes: set[Value]) -> Program:

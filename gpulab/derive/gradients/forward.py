@@ -9,6 +9,7 @@ from gpulab.derive.gradients.activity import WRITES, Activity
 from gpulab.derive.gradients.lowering import lowered
 from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
+from gpulab.derive.gradients.tilings import GridTiling
 from gpulab.derive.inputs import inputs_of
 from gpulab.derive.ownership import Coverage
 from gpulab.tileir.counts import address_inputs, control_inputs
@@ -17,9 +18,7 @@ from gpulab.tileir.ir import Op, Program, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer import print_kernel
 from gpulab.tileir.printer.facts import Facts
-from gpulab.tileir.printer.specs import (
-    KernelSpec,
-)
+from gpulab.tileir.printer.specs import KernelSpec
 from gpulab.tileir.printer.user_names import UserNames
 from gpulab.tileir.rewriting import Rewriter, rewrite, without_dead_code
 from gpulab.tileir.touches import Form, loop_counters, touches
@@ -67,6 +66,18 @@ class Forward:
                 touch, accesses(self.program)[op].tile, sum(op in each for each in loops)
             )
             for op, touch in touches(self.program).items()
+        }
+
+    @cached_property
+    def tilings(self) -> dict[Op, GridTiling | None]:
+        return {op: GridTiling.of(coverage) for op, coverage in self.coverages.items()}
+
+    @cached_property
+    def stored_in_loops(self) -> dict[Op, set[int]]:
+        """For each loop, the places of the arrays that it stores to."""
+        return {
+            loop: {self.places[op] for op in loop.regions[0].find(Kind.STORE)}
+            for loop in self.program.body.find(Kind.FOR)
         }
 
     @cached_property

@@ -1,8 +1,11 @@
-"""One backward pass: its new arrays, and the launches that fill them."""
+"""Writes the schedule of a backward pass: its new arrays, and the launches that fill them."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import cache, partial
+from operator import getitem, methodcaller
 from typing import Any, NamedTuple
 
 import cuda.tile as ct
@@ -16,12 +19,13 @@ from gpulab.derive.gradients.parameters import DerivedParameter, product_type, t
 from gpulab.derive.gradients.products import Product
 from gpulab.derive.gradients.recipes import Decision, result_type
 from gpulab.derive.gradients.rules import factor_type
+from gpulab.derive.gradients.schedules import Schedule, Slot
+from gpulab.derive.gradients.seeds import SeedKind
+from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.derive.gradients.terms import wide
 from gpulab.derive.ownership import Sharing
-from gpulab.runtime.arrays import Argument, Array, named_dtype
+from gpulab.runtime.arrays import Array, named_dtype
 from gpulab.runtime.backend import Device
-from gpulab.runtime.describing import describe
-from gpulab.runtime.kernel import Launcher
 from gpulab.runtime.tensors import is_tensor
 from gpulab.tileir.ir import BITS
 from gpulab.tileir.printer.literals import dtype_name
@@ -43,10 +47,11 @@ class Layout(NamedTuple):
 
 
 class _Room(NamedTuple):
-    """A new array, and all of its memory as one axis."""
+    """A new array, the `size` of all its memory, and that memory as one axis if it is at hand."""
 
-    array: Any
-    flat: Any
+    array: Slot
+    size: int
+    flat: Slot | None
 
 
 def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
@@ -57,22 +62,28 @@ def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
 
 
 class Pass:
-    """To be made where `device.empty` may be called. Inputs are known by their places."""
+    """Inputs are known by their places. Arrays are layouts, with slots for owners.
+
+    Unless all are tensors, the `schedule` is to be filled where `device.empty` may be called.
+    """
 
     def __init__(
         self,
         forward: Forward,
         layout: Layout,
-        arguments: Mapping[int, Argument],
-        seeds: Mapping[int, Any],
-        first: Array,
+        slots: ArgumentSlots,
+        arguments: Mapping[int, Any],
+        seeds: Mapping[int, SeedKind],
     ) -> None:
         self.forward, self.layout, self.arguments = forward, layout, arguments
-        self.device, self.like = first.device, first.owner
-        self.launches: list[tuple[Launcher, tuple]] = []
+        self.device, self.all_tensors = slots.device, slots.all_tensors
+        self.schedule = Schedule(slots.first_seed + len(seeds))
         self.recipe = layout.decision.recipe
         self.twins = {twin.place: twin for twin in self.recipe.twins}
-        self.arrays = {place: self._seed(place, seed) for place, seed in seeds.items()}
+        self.arrays = {
+            place: self._seed(place, Slot(index), seeds[place])
+            for index, place in enumerate(seeds, slots.first_seed)
+        }
         factors = (
             each for product in self.recipe.products for each in (product.left, product.right)
         )
@@ -82,52 +93,58 @@ class Pass:
         self.arrays |= {place: each_of(room, lambda x: x.array) for place, room in rooms.items()}
         self.handed: dict[Product, Any] = {}
         if derived := layout.derived:
-            values = tuple(map(self._given, derived.parameters))
-            self.launches.append((derived.kernel[layout.grid], values))
+            self.schedule.launch(derived.kernel[layout.grid], *map(self._given, derived.parameters))
         for product in self.recipe.products:
             self._factors(product)
-        self.gradients = {place: self._result(place, room) for place, room in rooms.items()}
+        for place, room in rooms.items():
+            self.schedule.give(self._result(place, room))
 
-    def _empty(self, shape: tuple[int, ...], element: str) -> Any:
-        return self.device.empty(self.like, shape, named_dtype(dtype_name(element).rstrip("_")))
+    def _empty(self, shape: tuple[int, ...], element: str) -> Slot:
+        return self._new(shape, _dtype_of(element))
 
-    def _room(self, like: Any, element: str, fill: float | None = None) -> _Room:
+    def _new(self, shape: tuple[int, ...], dtype: np.dtype) -> Slot:
+        """Of the library of the call's first array."""
+        if self.all_tensors:
+            return self.schedule.made(_empty_tensor, Slot(0), shape, _torch_dtype(dtype))
+        return self.schedule.made(self.device.empty, Slot(0), shape, dtype)
+
+    def _room(self, like: Any, element: str, fill: Slot | float | None = None) -> _Room:
         """For the twin of an array or a number."""
         shape = like.shape if isinstance(like, Array) else (1,)
         if isinstance(like, Array) and self.forward.by_offsets:
             flat = self._empty((like.span,), element)
-            room = _Room(self._strided(flat, like), flat)
+            room = _Room(self.schedule.made(partial(_strided, like), flat), like.span, flat)
         else:
-            room = _Room(array := self._empty(shape, element), array.reshape(-1))
+            array = self._empty(shape, element)
+            room = _Room(array, math.prod(shape), array if len(shape) == 1 else None)
         if fill is not None:
-            self._over(room.flat.shape, kernels.fill, room.flat, float(fill))
+            self._over(room.size, kernels.fill, self._flat(room), fill)
         return room
 
-    def _strided(self, flat: Any, like: Array) -> Any:
-        if is_tensor(flat):
-            return flat.as_strided(like.shape, like.strides)
-        layout = Array("", 0, like.shape, like.strides, flat.dtype, self.device, False, None)
-        return self.device.view(flat.view(np.uint8), layout, flat.dtype)
+    def _flat(self, room: _Room) -> Slot:
+        return room.flat or self.schedule.made(methodcaller("reshape", -1), room.array)
 
-    def _over(self, shape: tuple[int, ...], kernel: Any, *values: Any) -> None:
-        if size := math.prod(shape):
-            self.launches.append((kernel[ct.cdiv(size, kernels.LANES)], values))
+    def _over(self, size: int, kernel: Any, *values: Any) -> None:
+        if size:
+            self.schedule.launch(kernel[-(-size // kernels.LANES)], *values)
 
-    def _seed(self, place: int, given: Any) -> Any:
+    def _seed(self, place: int, given: Slot, kind: SeedKind) -> Any:
         """The user's own, unless the kernel would change it or can't read it as it is."""
-        _, element, sharing = self.twins[place]
+        (_, element, sharing), out = self.twins[place], self.arguments[place]
 
-        def prepared(like: Array, seed: Any) -> Any:
-            if isinstance(seed, int | float):
-                return self._room(like, element, seed).array
-            fits = not self.forward.by_offsets or describe("seed", seed).strides == like.strides
-            if fits and sharing is Sharing.ONCE:
+        def prepared(like: Array, seed: Slot, alike: bool) -> Slot:
+            if (alike or not self.forward.by_offsets) and sharing is Sharing.ONCE:
                 return seed
-            room = self._room(like, element, 0 if self.forward.by_offsets else None)
-            self._over(like.shape, kernels.copy, seed, room.array)
+            room = self._room(like, element, 0.0 if self.forward.by_offsets else None)
+            self._over(like.size, kernels.copy, seed, room.array)
             return room.array
 
-        return each_of(self.arguments[place], prepared, given)
+        if kind.alike is None:
+            return each_of(out, lambda like: self._room(like, element, given).array)
+        if not isinstance(out, list):
+            return prepared(out, given, *kind.alike)
+        items = (self.schedule.made(getitem, given, i) for i in range(len(out)))
+        return list(map(prepared, out, items, kind.alike))
 
     def _type(self, place: int) -> str:
         """That in which a gradient is summed."""
@@ -140,7 +157,7 @@ class Pass:
         whole = (
             place in self.layout.decision.covered if place in self.twins else self.factors[place]
         )
-        room = lambda like: self._room(like, self._type(place), None if whole else 0)
+        room = lambda like: self._room(like, self._type(place), None if whole else 0.0)
         return each_of(self.arguments[place], room)
 
     def _result(self, place: int, room: Any) -> Any:
@@ -149,9 +166,11 @@ class Pass:
         def finished(like: Any, summed: _Room) -> Any:
             if element != self._type(place):
                 narrow = self._room(like, element)
-                self._over(summed.flat.shape, kernels.copy, summed.flat, narrow.flat)
+                self._over(summed.size, kernels.copy, self._flat(summed), self._flat(narrow))
                 summed = narrow
-            return summed.array if isinstance(like, Array) else summed.array.reshape(())
+            if isinstance(like, Array):
+                return summed.array
+            return self.schedule.made(methodcaller("reshape", ()), summed.array)
 
         return each_of(self.arguments[place], finished, room)
 
@@ -173,8 +192,8 @@ class Pass:
     def _factor(self, array: Any, masked: bool) -> Any:
         if not masked:
             return array.owner
-        clean = self.device.empty(self.like, array.shape, array.dtype)
-        self._over(array.shape, kernels.finite, array.owner, clean)
+        clean = self._new(array.shape, array.dtype)
+        self._over(array.size, kernels.finite, array.owner, clean)
         return clean
 
     def _factors(self, product: Product) -> None:
@@ -191,8 +210,31 @@ class Pass:
                 if factor.flipped:
                     pair = [(array, not flipped) for array, flipped in reversed(pair)]
                 out, ((x, flip_x), (y, flip_y)) = self.arrays[factor.place], pair
-                kernel, tiles = kernels.product_tiles(out.shape, BITS[element], sms_of(self.device))
+                shape = self.arguments[factor.place].shape
+                kernel, tiles = kernels.product_tiles(shape, BITS[element], sms_of(self.device))
                 adds, dtype = factor.place in self.filled, getattr(ct, dtype_name(element))
                 values = x, y, out, flip_x, flip_y, adds, dtype, *tiles
-                self.launches.append((kernel[kernels.product_grid], values))
+                self.schedule.launch(kernel[kernels.product_grid], *values)
                 self.filled.add(factor.place)
+
+
+@cache
+def _dtype_of(element: str) -> np.dtype:
+    return named_dtype(dtype_name(element).rstrip("_"))
+
+
+@cache
+def _torch_dtype(dtype: np.dtype) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+def _empty_tensor(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Work on tensors alone goes to PyTorch's stream, which its allocator follows by itself."""
+    return sys.modules["torch"].empty(shape, dtype=dtype, device=like.device)
+
+
+def _strided(like: Array, flat: Any) -> Any:
+    if is_tensor(flat):
+        return flat.as_strided(like.shape, like.strides)
+    layout = Array("", 0, like.shape, like.strides, flat.dtype, like.device, False, None)
+    return like.device.view(flat.view(np.uint8), layout, flat.dtype)

@@ -1,21 +1,24 @@
 """Lays a backward pass out for one launch, and keeps that for the next of the same shapes."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import psutil
 
-from gpulab.derive.gradients.deriving import derive
+from gpulab.derive.gradients.deriving import Derived, derive
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
-from gpulab.derive.gradients.passes import Layout, sms_of
-from gpulab.derive.gradients.recipes import choose
-from gpulab.derive.ownership import LaunchNumbers
+from gpulab.derive.gradients.passes import Layout, Pass, sms_of
+from gpulab.derive.gradients.recipes import Recipe, choose, result_type
+from gpulab.derive.gradients.schedules import Schedule
+from gpulab.derive.gradients.seeds import SeedKind
+from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.errors import LaunchError
-from gpulab.runtime.arrays import Argument, Array
+from gpulab.frontend.constraints import may_overlap_itself
+from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device
+from gpulab.runtime.tile_call import TileCall
 
 # A block that takes many of the forward's is one of so many for each SM: the most, and with large
 # tapes the fewest.
@@ -23,48 +26,74 @@ BLOCKS_PER_SM, FEWEST_PER_SM = 12, 2
 _SMALL_TAPES = 2**28
 _KEPT = 256
 
+Hints = tuple[tuple[str, Any], ...]
+
 
 class Planner:
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
-        self._derived = lru_cache(None)(lambda recipe, hints: derive(forward, recipe, dict(hints)))
-        self._layouts: dict[tuple, Layout] = {}
+        self.seeded = sorted({forward.places[op] for op in forward.writes})
+        self.usual_types = tuple(result_type(forward.inputs[p].element) for p in self.seeded)
+        self._derived: dict[tuple[Recipe, Hints], Derived | None] = {}
+        self._plans: dict[tuple, SizedPlan] = {}
 
-    def layout(
-        self,
-        device: Device,
-        grid: tuple[int, ...],
-        arguments: Mapping[int, Argument],
-        seeds: Mapping[int, str],
-        hints: tuple[tuple[str, Any], ...],
-    ) -> Layout:
-        """`seeds` has each one's type."""
-        numbers = LaunchNumbers(grid, [n for each in arguments.values() for n in _numbers(each)])
-        arrays = {place: x for place, x in arguments.items() if isinstance(x, Array)}
-        steering = (numbers.parameters[place] for place in self.forward.steering)
-        key = device, grid, hints, *seeds.items(), *steering, *(x.shape for x in arrays.values())
-        if (layout := self._layouts.get(key)) is None:
-            if len(self._layouts) >= _KEPT:
-                self._layouts.clear()
-            layout = self._layouts[key] = self._made(device, numbers, arrays, seeds, hints)
-        return layout
+    def derived(self, recipe: Recipe, hints: Hints = ()) -> Derived | None:
+        if (recipe, hints) not in self._derived:
+            plain = self.derived(recipe) if hints else derive(self.forward, recipe)
+            self._derived[recipe, hints] = plain.hinted(dict(hints)) if plain and hints else plain
+        return self._derived[recipe, hints]
 
-    def _made(
-        self,
-        device: Device,
-        numbers: LaunchNumbers,
-        arrays: Mapping[int, Array],
-        seeds: Mapping[int, str],
-        hints: tuple[tuple[str, Any], ...],
-    ) -> Layout:
-        decision = choose(self.forward, arrays, numbers, seeds)
-        derived, grid, axis = (
-            self._derived(decision.recipe, hints),
-            numbers.grid,
-            decision.recipe.axis,
-        )
+    def plan(self, slots: ArgumentSlots, call: TileCall) -> "SizedPlan":
+        key = slots, call.grid, slots.sizes(call.words)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _KEPT:
+                self._plans.clear()
+            plan = self._plans[key] = SizedPlan(self, slots, call)
+        return plan
+
+
+class SizedPlan:
+    """For the calls of one variant that have the same grid and `sizes`. It holds no array.
+
+    Its launches are plain ones, so each is compiled for the addresses that a step gives it.
+    """
+
+    def __init__(self, planner: Planner, slots: ArgumentSlots, call: TileCall) -> None:
+        self._planner, self._slots, self._numbers = planner, slots, slots.numbers(call)
+        self.arguments = slots.arguments(call.words)
+        self._require_own_elements()
+        self._schedules: dict[tuple, Schedule] = {}
+        self.usual = self._layout(planner.usual_types)
+
+    def _require_own_elements(self) -> None:
+        forward = self._planner.forward
+        for place in (*forward.wrt, *self._planner.seeded) if forward.by_offsets else ():
+            for x in arrays_in(self.arguments[place]):
+                if may_overlap_itself(x.shape, x.strides):
+                    raise LaunchError(
+                        f"The kernel reckons with strides, so a gradient needs those of `{x.name}`, "
+                        "whose elements share memory. Pass a contiguous copy."
+                    )
+
+    def schedule(self, seeds: tuple[SeedKind, ...], hints: Hints) -> Schedule:
+        """`seeds` has one for each of the planner's `seeded`."""
+        if (schedule := self._schedules.get((seeds, hints))) is None:
+            planner, types = self._planner, tuple(seed.element for seed in seeds)
+            layout = self.usual if types == planner.usual_types else self._layout(types)
+            derived = planner.derived(layout.decision.recipe, hints) if hints else layout.derived
+            given = self._slots, self.arguments, dict(zip(planner.seeded, seeds, strict=True))
+            schedule = Pass(planner.forward, layout._replace(derived=derived), *given).schedule
+            self._schedules[seeds, hints] = schedule
+        return schedule
+
+    def _layout(self, types: tuple[str, ...]) -> Layout:
+        planner, device, grid = self._planner, self._slots.device, self._numbers.grid
+        arrays = {place: x for place, x in self.arguments.items() if isinstance(x, Array)}
+        seeds = dict(zip(planner.seeded, types, strict=True))
+        decision = choose(planner.forward, arrays, self._numbers, seeds)
+        derived, axis = planner.derived(decision.recipe), decision.recipe.axis
         products = decision.recipe.products
-        handed = sum(product_bytes(each, arrays, self.forward.wrt) for each in products)
+        handed = sum(product_bytes(each, arrays, planner.forward.wrt) for each in products)
         if derived is None or axis is None or 0 in grid:
             return Layout(decision, derived, grid, 0, handed)
         tapes = [parameter.key for parameter in derived.parameters if parameter.role == "tape"]
@@ -74,7 +103,7 @@ class Planner:
         along = min(grid[axis], max(wanted * grid[axis] // math.prod(grid), 1))
         launched = (*grid[:axis], along, *grid[axis + 1 :])
         total = each * math.prod(launched)
-        room = device.memory_bytes() or psutil.virtual_memory().total
+        room = _memory_bytes(device)
         if total > room:
             loop, _ = max(sizes, key=sizes.__getitem__)
             raise LaunchError(
@@ -87,9 +116,12 @@ class Planner:
         return Layout(decision, derived, launched, grid[axis], total + handed)
 
 
-def _numbers(argument: Argument) -> Iterator[Any]:
-    """One for each of its parameters. Addresses play no part."""
-    if isinstance(argument, Array):
-        yield from (0, *argument.shape, *argument.strides)
-    else:
-        yield from [argument] if isinstance(argument, int | float) else (0, len(argument))
+def arrays_in(argument: Any) -> list[Array]:
+    """Those that aren't empty."""
+    items = argument if isinstance(argument, list) else [argument]
+    return [x for x in items if isinstance(x, Array) and x.size]
+
+
+@cache
+def _memory_bytes(device: Device) -> int:
+    return device.memory_bytes() or psutil.virtual_memory().total

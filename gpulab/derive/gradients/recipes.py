@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpulab.derive.gradients.activity import Activity
@@ -71,15 +72,10 @@ def choose(
     """`arrays` lacks the lists, and `seeds` has each seed's type."""
 
     def owners(ops: Sequence[Op]) -> dict[int, Ownership]:
-        places = dict.fromkeys(forward.places[op] for op in ops)
-        coverages = {
-            p: [forward.coverages[op] for op in ops if forward.places[op] == p] for p in places
-        }
-        unknown = Ownership(Sharing.SHARED)
-        return {
-            p: ownership_of(arrays[p], coverages[p], numbers) if p in arrays else unknown
-            for p in places
-        }
+        by_place: dict[int, list[Op]] = {}
+        for op in ops:
+            by_place.setdefault(forward.places[op], []).append(op)
+        return {p: _ownership(forward, arrays.get(p), by_place[p], numbers) for p in by_place}
 
     stored = {forward.places[op] for op in forward.writes if op.kind is Kind.STORE}
     written = owners([op for op in forward.writes if forward.places[op] in stored])
@@ -116,9 +112,8 @@ def choose(
     spending = {place for place, each in written.items() if each.sharing is not Sharing.ONCE}
     taped = [
         loop
-        for loop in forward.program.body.find(Kind.FOR)
-        if activity.changing(loop)
-        or any(forward.places[op] in spending for op in loop.regions[0].find(Kind.STORE))
+        for loop, places in forward.stored_in_loops.items()
+        if activity.changing(loop) or not spending.isdisjoint(places)
     ]
     turns = {loop: most_turns(forward.counters[loop], numbers) for loop in taped}
     rings = {loop: _ring(activity, loop) for loop in taped if turns[loop] is None}
@@ -142,6 +137,16 @@ def choose(
     )
 
 
+def _ownership(
+    forward: Forward, array: Array | None, ops: Sequence[Op], numbers: LaunchNumbers
+) -> Ownership:
+    if array is None:
+        return Ownership(Sharing.SHARED)
+    tiling = forward.tilings[ops[0]] if len(ops) == 1 else None
+    known = tiling.ownership(array, numbers) if tiling else None
+    return known or ownership_of(array, [forward.coverages[op] for op in ops], numbers)
+
+
 def _are_few(forward: Forward, loads: Sequence[Op]) -> bool:
     """Whether each is made once in a block, and is one row or one column at most."""
     once = all(op in forward.program.body.ops for op in loads)
@@ -162,6 +167,7 @@ def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tup
     return axis, fixed[axis]
 
 
+@lru_cache(1024)
 def _is_fixed(activity: Activity, load: Op, axis: int) -> bool:
     """Whether its address can be computed after the block's last turn, and is then safe to use."""
     facts, body = activity.facts, activity.program.body
