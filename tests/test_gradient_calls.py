@@ -186,6 +186,18 @@ def test_a_backward_that_the_assembler_refuses_says_what_to_change(monkeypatch):
     assert caught.value.location.file == __file__
 
 
+def test_another_compile_error_gets_no_advice_on_tiles(monkeypatch):
+    back = gl.grad(iterate[1].bind(normal(2), normal(2), 3, T=2))
+
+    def refuse(call):
+        raise toolchain._failure("tileiras", "error: no such type on this card\n", 5)
+
+    monkeypatch.setattr(back.call.device, "compile", refuse)
+    with pytest.raises(gl.CompileError, match="backward pass of iterate") as caught:
+        back({"out": 1})
+    assert caught.value.message.endswith("no such type on this card")
+
+
 def test_it_states_what_a_loop_saves_and_refuses_what_cannot_fit(xp):
     call = iterate[3].bind(xp.zeros(3000, "f4"), xp.zeros(3000, "f4"), 50, T=1024)
     back = gl.grad(call)
@@ -227,8 +239,9 @@ def test_its_calls_can_be_measured_tuned_and_exported(xp):
         assert "import gpulab" not in exported and callable(define(exported)["launch"])
 
 
-def test_tuned_hints_go_back_into_it(xp):
+def test_tuned_hints_go_back_into_it(xp, monkeypatch):
     back, seeds = gl.grad(scaled_call().replace(num_worker_warps=8)), {"out": 1, "total": 1}
+    monkeypatch.setattr(planning, "derive", None)
     tuned = back.replace(occupancy=2).replace(num_worker_warps=None)
     hints = lambda each: {k: v for k, v in each.calls(seeds)[-1].kernel.hints.items() if v}
     assert hints(tuned).items() ^ hints(back).items() == {("occupancy", 2), ("num_worker_warps", 8)}

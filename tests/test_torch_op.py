@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import cloudpickle
@@ -250,6 +251,36 @@ def test_a_global_that_changes_before_the_backward_is_refused():
         y.sum().backward()
     op(x).sum().backward()
     assert x.grad.tolist() == [5] * 4
+
+
+def test_one_operator_serves_new_lengths_floats_offsets_and_lazy_seeds(device):
+    op, memory = gl.torch_op(rms[rows], outputs=like_x), leaf(60, device=device)
+    for start, count, eps in ((0, 3, 0.5), (0, 3, 2.0), (1, 3, 0.5), (0, 5, 0.5)):
+        part = lambda m: (m[start : start + 7 * count].view(count, 7), m[:7])  # noqa: B023
+        ours, theirs = op(*part(memory), eps, 8), rms_reference(*part(memory), eps)
+        seed = torch._neg_view(torch.randn_like(ours))
+        close(*(torch.autograd.grad(y, memory, seed) for y in (ours, theirs)))
+
+
+def test_it_dispatches_below_autograd_as_pytorch_does():
+    from gpulab.pytorch.dispatching import BELOW_AUTOGRAD
+
+    assert torch._C._after_autograd_keyset == BELOW_AUTOGRAD
+    other = leaf(5)
+    op = gl.torch_op(exp[1], outputs=lambda args: {"out": other.clone()})
+    assert not op(torch.zeros(5).double()).requires_grad
+
+
+def test_it_saves_through_pytorchs_hooks_and_frees_what_it_saved(op):
+    from torch.utils.checkpoint import checkpoint
+
+    model, x, w = lambda x, w: op(x.sin(), w, 0.5, 8), leaf(3, 7), leaf(7)
+    saving = lambda x, w: checkpoint(model, x, w, use_reentrant=False)
+    assert_same_function(saving, lambda x, w: rms_reference(x.sin(), w), x, w)
+    y = op(hidden := x.sin(), w, 0.5, 8)
+    alive, hidden = weakref.ref(hidden.untyped_storage()), None
+    y.sum().backward()
+    assert alive() is None
 
 
 def test_a_kept_output_is_refused_before_it_is_overwritten():
@@ -510,8 +541,9 @@ def test_a_gradient_that_would_be_lost_is_refused(op):
 
 def test_a_derived_backward_refuses_what_it_cannot_see():
     op = gl.torch_op(summary[1], outputs=lambda a: summaries(a) | {"total": a["x"][:1].clone()})
-    with pytest.raises(gl.LaunchError, match="`outputs` computes `total` from an input's values"):
-        op(leaf(5))[0].backward()
+    for function in (op, torch.compile(lambda x: op(x), fullgraph=True, backend="aot_eager")):
+        with pytest.raises(gl.LaunchError, match="`outputs` computes `total` from an input's"):
+            function(leaf(5))[0].backward()
 
 
 def test_without_pytorch_it_says_so():

@@ -55,5 +55,5 @@ def define(name: str, schema: str, real: Callable, fake: Callable, formula: Form
         # `real` may have made one from a tensor that is no argument.
         return [x.detach() if x.requires_grad else x for x in operator.redispatch(keys, *given)]
 
-    _library.impl(name, with_autograd, "Autograd", with_keyset=True)
+    _library.impl(name, uncompiled(with_autograd), "Autograd", with_keyset=True)
     return operator

@@ -63,6 +63,8 @@ class Activity:
         op = self.flow.producer.get(value)
         if op is None or op.kind in Kind.CONTROL:
             return self.flow.sources[value]
+        if op.attrs.get("settled"):
+            return ()
         op = self.meant(op)
         if op.kind in Kind.MEMORY:
             return op.operands.get("padding", ())

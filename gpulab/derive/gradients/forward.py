@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpulab.derive.gradients import refusals
 from gpulab.derive.gradients.activity import WRITES, Activity
+from gpulab.derive.gradients.cancelling import with_constant_peaks
 from gpulab.derive.gradients.lowering import lowered
 from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
@@ -46,6 +47,7 @@ class Forward:
         program = structured(without_dead_code(_plain(program, outputs)))
         program = without_dead_code(lowered(Activity(program, wrt)))
         program = _without_idle_writes(Activity(program, wrt), of)
+        program = with_constant_peaks(Activity(program, wrt))
         self.program, self.activity = program, Activity(program, wrt)
         refusals.require_no_bit_casts(self.activity)
         self.places = {op: access.parameters[0] for op, access in accesses(program).items()}

@@ -19,7 +19,7 @@ from gpulab.derive.gradients.parameters import DerivedParameter, product_type, t
 from gpulab.derive.gradients.products import Product
 from gpulab.derive.gradients.recipes import Decision, result_type
 from gpulab.derive.gradients.rules import factor_type
-from gpulab.derive.gradients.schedules import Schedule, Slot
+from gpulab.derive.gradients.schedules import PassSchedule, ValueSlot
 from gpulab.derive.gradients.seeds import SeedKind
 from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.derive.gradients.terms import wide
@@ -49,9 +49,9 @@ class Layout(NamedTuple):
 class _Room(NamedTuple):
     """A new array, the `size` of all its memory, and that memory as one axis if it is at hand."""
 
-    array: Slot
+    array: ValueSlot
     size: int
-    flat: Slot | None
+    flat: ValueSlot | None
 
 
 def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
@@ -77,11 +77,11 @@ class Pass:
     ) -> None:
         self.forward, self.layout, self.arguments = forward, layout, arguments
         self.device, self.all_tensors = slots.device, slots.all_tensors
-        self.schedule = Schedule(slots.first_seed + len(seeds))
+        self.schedule = PassSchedule(slots.first_seed + len(seeds))
         self.recipe = layout.decision.recipe
         self.twins = {twin.place: twin for twin in self.recipe.twins}
         self.arrays = {
-            place: self._seed(place, Slot(index), seeds[place])
+            place: self._seed(place, ValueSlot(index), seeds[place])
             for index, place in enumerate(seeds, slots.first_seed)
         }
         factors = (
@@ -99,16 +99,16 @@ class Pass:
         for place, room in rooms.items():
             self.schedule.give(self._result(place, room))
 
-    def _empty(self, shape: tuple[int, ...], element: str) -> Slot:
+    def _empty(self, shape: tuple[int, ...], element: str) -> ValueSlot:
         return self._new(shape, _dtype_of(element))
 
-    def _new(self, shape: tuple[int, ...], dtype: np.dtype) -> Slot:
+    def _new(self, shape: tuple[int, ...], dtype: np.dtype) -> ValueSlot:
         """Of the library of the call's first array."""
         if self.all_tensors:
-            return self.schedule.made(_empty_tensor, Slot(0), shape, _torch_dtype(dtype))
-        return self.schedule.made(self.device.empty, Slot(0), shape, dtype)
+            return self.schedule.made(_empty_tensor, ValueSlot(0), shape, _torch_dtype(dtype))
+        return self.schedule.made(self.device.empty, ValueSlot(0), shape, dtype)
 
-    def _room(self, like: Any, element: str, fill: Slot | float | None = None) -> _Room:
+    def _room(self, like: Any, element: str, fill: ValueSlot | float | None = None) -> _Room:
         """For the twin of an array or a number."""
         shape = like.shape if isinstance(like, Array) else (1,)
         if isinstance(like, Array) and self.forward.by_offsets:
@@ -121,18 +121,18 @@ class Pass:
             self._over(room.size, kernels.fill, self._flat(room), fill)
         return room
 
-    def _flat(self, room: _Room) -> Slot:
+    def _flat(self, room: _Room) -> ValueSlot:
         return room.flat or self.schedule.made(methodcaller("reshape", -1), room.array)
 
     def _over(self, size: int, kernel: Any, *values: Any) -> None:
         if size:
             self.schedule.launch(kernel[-(-size // kernels.LANES)], *values)
 
-    def _seed(self, place: int, given: Slot, kind: SeedKind) -> Any:
+    def _seed(self, place: int, given: ValueSlot, kind: SeedKind) -> Any:
         """The user's own, unless the kernel would change it or can't read it as it is."""
         (_, element, sharing), out = self.twins[place], self.arguments[place]
 
-        def prepared(like: Array, seed: Slot, alike: bool) -> Slot:
+        def prepared(like: Array, seed: ValueSlot, alike: bool) -> ValueSlot:
             if (alike or not self.forward.by_offsets) and sharing is Sharing.ONCE:
                 return seed
             room = self._room(like, element, 0.0 if self.forward.by_offsets else None)

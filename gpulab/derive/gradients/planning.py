@@ -11,7 +11,7 @@ from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
 from gpulab.derive.gradients.passes import Layout, Pass, sms_of
 from gpulab.derive.gradients.recipes import Recipe, choose, result_type
-from gpulab.derive.gradients.schedules import Schedule
+from gpulab.derive.gradients.schedules import PassSchedule
 from gpulab.derive.gradients.seeds import SeedKind
 from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.errors import LaunchError
@@ -62,7 +62,7 @@ class SizedPlan:
         self._planner, self._slots, self._numbers = planner, slots, slots.numbers(call)
         self.arguments = slots.arguments(call.words)
         self._require_own_elements()
-        self._schedules: dict[tuple, Schedule] = {}
+        self._schedules: dict[tuple, PassSchedule] = {}
         self.usual = self._layout(planner.usual_types)
 
     def _require_own_elements(self) -> None:
@@ -75,7 +75,7 @@ class SizedPlan:
                         "whose elements share memory. Pass a contiguous copy."
                     )
 
-    def schedule(self, seeds: tuple[SeedKind, ...], hints: Hints) -> Schedule:
+    def schedule(self, seeds: tuple[SeedKind, ...], hints: Hints) -> PassSchedule:
         """`seeds` has one for each of the planner's `seeded`."""
         if (schedule := self._schedules.get((seeds, hints))) is None:
             planner, types = self._planner, tuple(seed.element for seed in seeds)

@@ -10,13 +10,13 @@ Launch = tuple[Launcher, list[Any]]
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class ValueSlot:
     """It stands for a value that is given or made at each step."""
 
     index: int
 
 
-class Schedule:
+class PassSchedule:
     """It starts from `count` given values. An operand is a slot, a list of slots, or a constant."""
 
     def __init__(self, count: int) -> None:
@@ -26,10 +26,10 @@ class Schedule:
         self._launches: list[tuple[Launcher, list[int]]] = []
         self._results: list[int] = []
 
-    def made(self, function: Callable[..., Any], *operands: Any) -> Slot:
+    def made(self, function: Callable[..., Any], *operands: Any) -> ValueSlot:
         indices = list(map(self._index, operands))
         self._steps.append((index := self._index(None), function, indices))
-        return Slot(index)
+        return ValueSlot(index)
 
     def launch(self, launcher: Launcher, *operands: Any) -> None:
         self._launches.append((launcher, list(map(self._index, operands))))
@@ -40,7 +40,7 @@ class Schedule:
     def _index(self, operand: Any) -> int:
         if isinstance(operand, list):
             operand = self.made(lambda *items: list(items), *operand)
-        if isinstance(operand, Slot):
+        if isinstance(operand, ValueSlot):
             return operand.index
         self._rest.append(operand)
         return self._count + len(self._rest) - 1

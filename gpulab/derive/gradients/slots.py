@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.schedules import Slot
+from gpulab.derive.gradients.schedules import ValueSlot
 from gpulab.derive.ownership import LaunchNumbers
 from gpulab.runtime.arrays import Array, overlapping_groups
 from gpulab.runtime.tensors import is_tensor
@@ -52,12 +52,16 @@ class ArgumentSlots:
         def array(row: Sequence[int]) -> Array:
             (name, dtype), middle = self._kinds[index := next(owners)], len(row) // 2 + 1
             layout = tuple(row[1:middle]), tuple(row[middle:])
-            return Array(name, 0, *layout, dtype, self.device, False, Slot(index))
+            return Array(name, 0, *layout, dtype, self.device, False, ValueSlot(index))
 
         def argument(at: int | slice) -> Any:
             if isinstance(at, slice):
                 return array(words[at])
-            return list(map(array, words[at])) if at in self._lists else Slot(len(self._kinds) + at)
+            return (
+                list(map(array, words[at]))
+                if at in self._lists
+                else ValueSlot(len(self._kinds) + at)
+            )
 
         return {place: argument(at) for place, at in self._words.items()}
 

@@ -1,0 +1,227 @@
+"""Finds each maximum on which no output depends, as the one that keeps a softmax from overflowing.
+
+Its gradient sums to 0, so it can count as a constant. The proof adds an unknown to each element of
+the maximum, and follows how that shifts or scales the later values until it has cancelled.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from gpulab.derive.gradients.activity import Activity, last_values
+from gpulab.derive.gradients.rules import plain_fold
+from gpulab.tileir.dataflow import carried, initial
+from gpulab.tileir.ir import Op, Program, Value
+from gpulab.tileir.kinds import MAX, MIN, SUM, Kind
+from gpulab.tileir.rewriting import Rewriter, rewrite
+
+_LN2 = Fraction(math.log(2))
+
+
+class _Remains(Exception):
+    """The unknown may reach an output."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Drift:
+    """A value has `now * u + before * v` added, or if it `scales`, is multiplied by the exp of that.
+
+    u is the unknown, and v that of the loop's last turn. `which` has each lane's element of them.
+    """
+
+    scales: bool
+    now: Fraction
+    before: Fraction
+    which: np.ndarray
+
+    def times(self, factor: Fraction | int) -> "_Drift":
+        return replace(self, now=self.now * factor, before=self.before * factor)
+
+
+Drift = _Drift | None  # None for a value that stays as it is
+
+
+def with_constant_peaks(activity: Activity) -> Program:
+    """The ops that are `settled` pass no gradient on."""
+    ops = activity.facts.ops
+    if not any(op.name in ("exp", "exp2") for op in ops):
+        return activity.program
+    settled: set[Op] = set()
+    for op in reversed(ops):  # a running maximum may go on in a later loop
+        active = _is_extreme(op) and op.results[0] in activity.values
+        if active and _Cancellation(activity, op, settled).holds():
+            settled.add(op)
+
+    def rule(b: Rewriter, op: Op) -> Sequence[Value] | None:
+        return b.copy(replace(op, attrs=op.attrs | {"settled": True})) if op in settled else None
+
+    return rewrite(activity.program, rule) if settled else activity.program
+
+
+def _is_extreme(op: Op) -> bool:
+    return plain_fold(op) in (MAX, MIN) if op.kind is Kind.REDUCE else op.name in ("maxf", "minf")
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _Remains
+
+
+def _same(x: Drift, y: Drift) -> bool:
+    if x is None or y is None:
+        return x is y
+    alike = (x.scales, x.now, x.before) == (y.scales, y.now, y.before)
+    return alike and np.array_equal(x.which, y.which)
+
+
+def _joined(scales: bool, x: Drift, y: Drift, sign: int = 1) -> Drift:
+    """Shifts add in a sum, and the exponents of scales in a product."""
+    _require(all(each.scales == scales for each in (x, y) if each))
+    if x is None or y is None:
+        return y.times(sign) if y else x
+    _require(np.array_equal(x.which, y.which))
+    now, before = x.now + sign * y.now, x.before + sign * y.before
+    return replace(x, now=now, before=before) if now or before else None
+
+
+def _folded(x: _Drift, axis: int) -> _Drift:
+    """The lanes along the axis must drift together. It is kept, with length 1."""
+    first = np.take(x.which, [0], axis)
+    _require((x.which == first).all())
+    return replace(x, which=first)
+
+
+class _Cancellation:
+    """That no output depends on `peak`. None depends on the `settled`, so those may stay as they are."""
+
+    def __init__(self, activity: Activity, peak: Op, settled: Collection[Op]) -> None:
+        self.body, self.number = activity.program.body, activity.facts.number
+        self.peak, self.settled = peak, settled
+        self.drifts: dict[Value, Drift] = {}
+
+    def holds(self) -> bool:
+        try:
+            self._run(self.body.ops)
+        except _Remains:
+            return False
+        return True
+
+    def _run(self, ops: Sequence[Op], closed: bool = True) -> None:
+        """`closed` ops end with their region's exit, which no drift may pass."""
+        for place, op in enumerate(ops):
+            if op is self.peak:  # it may be anything, whatever it is computed from
+                which = np.arange(op.type.size).reshape(op.type.shape)
+                self.drifts[op.results[0]] = _Drift(False, Fraction(1), Fraction(0), which)
+            elif op.kind is Kind.FOR and self.peak in op.regions[0].ops:
+                self._own_loop(op)
+            elif op in self.settled or not any(map(self.drifts.get, op.inputs)):
+                self.drifts.update(dict.fromkeys(op.results))
+                for region in op.regions:
+                    self.drifts.update(dict.fromkeys(region.parameters))
+                    self._run(region.ops)
+            elif op.kind is Kind.FOR:
+                _require(closed)
+                self._later_loop(op, ops[place + 1 :])
+            else:
+                _require(len(op.results) == 1)
+                self.drifts[op.results[0]] = self._drift(op)
+
+    def _turn(self, loop: Op, drifts: Sequence[Drift]) -> list[Drift]:
+        self.drifts.update(zip(carried(loop), drifts, strict=True))
+        self._run(loop.regions[0].ops[:-1], closed=False)
+        return list(map(self.drifts.get, last_values(loop)))
+
+    def _own_loop(self, loop: Op) -> None:
+        """By induction: each turn must leave its variables with the drifts that the first does."""
+        first = self._turn(loop, [None] * len(loop.results))
+        aged = [x and replace(x, now=Fraction(0), before=x.now) for x in first]
+        _require(all(map(_same, first, self._turn(loop, aged))))
+        self.drifts.update(zip(loop.results, first, strict=True))
+
+    def _later_loop(self, loop: Op, rest: Sequence[Op]) -> None:
+        """Its first turn must take up the drifts. With no turns, the `rest` must."""
+        given = list(map(self.drifts.get, initial(loop)))
+        _require(not any(self._turn(loop, given)))
+        _require(not any(self._turn(loop, none := [None] * len(given))))
+        self.drifts.update(zip(loop.results, given, strict=True))
+        self._run(rest)
+        self.drifts.update(zip(loop.results, none, strict=True))
+
+    def _drift(self, op: Op) -> Drift:
+        values, drifts = op.inputs, list(map(self.drifts.get, op.inputs))
+        match op.name, drifts:
+            case "addf" | "subf", [x, y]:
+                return self._sum(x, y, values, -1 if op.name == "subf" else 1)
+            case "mulf", _:
+                return self._product(*values)
+            case "fma", [_, _, z]:
+                return self._sum(self._product(*values[:2]), z, (None, values[2]), 1)
+            case "divf", [_Drift(scales=False) as x, None]:
+                return x.times(1 / self._factor(values[1]))
+            case "divf", [x, y]:
+                return _joined(True, x, y, -1)
+            case "select", [None, x, y]:
+                return self._either(x, y, values[1:])
+            case "mmaf", [x, y, acc]:
+                return self._either(self._matrices(op, x, y), acc, (None, values[2]))
+            case _, [_Drift() as x]:
+                return self._of_one(op, x)
+        raise _Remains
+
+    def _of_one(self, op: Op, x: _Drift) -> Drift:
+        moved: Callable[[np.ndarray], _Drift] = lambda which: replace(x, which=which)
+        match op.name, x.scales:
+            case ("ftof", _) | ("negf", True):
+                return x
+            case "negf", False:
+                return x.times(-1)
+            case "exp" | "exp2", False:
+                return replace(x, scales=True).times(1 if op.name == "exp" else _LN2)
+            case "log" | "log2", True:
+                return replace(x, scales=False).times(1 if op.name == "log" else 1 / _LN2)
+            case "reshape", _:
+                return moved(x.which.reshape(op.type.shape))
+            case "broadcast", _:
+                return moved(np.broadcast_to(x.which, op.type.shape))
+            case "permute", _:
+                return moved(x.which.transpose(op.attrs["permutation"]))
+            case "reduce", True if plain_fold(op) is SUM:
+                return moved(_folded(x, op.attrs["axis"]).which.reshape(op.type.shape))
+        raise _Remains
+
+    def _factor(self, value: Value) -> Fraction:
+        if not (number := self.number(value)) or not math.isfinite(number):
+            raise _Remains
+        return Fraction(float(number))
+
+    def _product(self, left: Value, right: Value) -> Drift:
+        x, y = self.drifts.get(left), self.drifts.get(right)
+        if x and not x.scales:
+            return x.times(self._factor(right))
+        return y.times(self._factor(left)) if y and not y.scales else _joined(True, x, y)
+
+    def _sum(self, x: Drift, y: Drift, values: Sequence[Value | None], sign: int) -> Drift:
+        if any(each.scales for each in (x, y) if each):
+            return self._either(x, y, values)
+        return _joined(False, x, y, sign)
+
+    def _either(self, x: Drift, y: Drift, values: Sequence[Value | None]) -> Drift:
+        """The drift that both have. A 0 has any scale, and an infinity any shift."""
+        for drift, other in ((x, values[1]), (y, values[0])):
+            number = self.number(other) if other else None
+            if drift and number is not None and abs(number) == (0 if drift.scales else math.inf):
+                return drift
+        _require(_same(x, y))
+        return x
+
+    def _matrices(self, op: Op, x: Drift, y: Drift) -> Drift:
+        def outer(factor: _Drift, axis: int) -> _Drift:
+            _require(factor.scales)
+            which = np.broadcast_to(_folded(factor, axis).which, op.type.shape)
+            return replace(factor, which=which)
+
+        return _joined(True, x and outer(x, -1), y and outer(y, -2))
