@@ -165,7 +165,7 @@ def causal():
         *(each[None] for each in qkv), is_causal=True
     )[0]
     peer = backward_of(fused, (q, k, v), seed)
-    # With the forward's tiles of 128, it needs more shared memory than an H100 has.
+    # With the forward's tiles of 128, each thread spills over 3 KB.
     back = gl.grad(attention.bind(q, k, v, out).replace(TQ=64, TK=64), ["q", "k", "v"])
     compare("speed", back, seed, {"PyTorch": peer}, None, 2e-2)
     detail = f"saved values {back.saved_bytes / 2**20:.0f}; PyTorch {peak_mib(peer):.0f}"
