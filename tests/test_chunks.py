@@ -112,8 +112,6 @@ def workers(tmp_path_factory):
 @pytest.fixture
 def cluster(workers):
     """Its workers use the test's own device."""
-    workers.cluster.scale(2)  # one may have been killed
-    workers.wait_for_workers(2, 60)
     workers.run(lambda choice: os.environ.update(GPULAB_DEVICE=choice), os.environ["GPULAB_DEVICE"])
     return workers
 
@@ -718,7 +716,15 @@ def test_a_target_out_of_the_workers_reach_is_refused_before_work(cluster, zarr,
     assert_equal(existing[:], np.arange(4))
 
 
-def test_a_worker_killed_midway_changes_nothing(xp, cluster, zarr, tmp_path, request):
+@pytest.fixture
+def two_workers(workers):
+    """One that was killed earlier doesn't come back."""
+    if len(workers.nthreads()) < 2:
+        workers.cluster.scale(len(workers.cluster.worker_spec) + 1)
+        workers.wait_for_workers(2, 60)
+
+
+def test_a_worker_killed_midway_changes_nothing(xp, two_workers, cluster, zarr, tmp_path, request):
     x, killed = normal(24, 40, 40), []
     source = zarr.create_array(tmp_path / "in", data=x, chunks=(1, 7, 20), shards=(2, 14, 40))
     result = gl.map_chunks(smooth[boxes], gl.from_zarr(source, chunks=(1, 14, 40)), depth=(0, 1, 1))
