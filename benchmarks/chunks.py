@@ -17,6 +17,11 @@ def celsius(x, out):
     ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (1024,)) - 273.15)
 
 
+@gl.kernel
+def peak(x, out):
+    ct.store(out, (ct.bid(0),), ct.max(ct.load(x, (ct.bid(0),), (1024,)), 0, keepdims=True))
+
+
 launch = celsius[lambda args: ct.cdiv(args["out"].size, 1024)]
 
 
@@ -75,7 +80,7 @@ def throughput():
         return chunk[:1].copy()
 
     def measure(name, consume):
-        seconds = best_seconds(*(consume(result).compute for result in results))
+        seconds = best_seconds(*(consume(result).compute for result in results), turns=2)
         ours, theirs = (source.nbytes / each / 1e9 for each in seconds)
         report.figure(
             f"{name}: times plain map_blocks",
@@ -83,13 +88,16 @@ def throughput():
             f"{ours:.1f} GB/s against {theirs:.1f}",
             at_least=2,
         )
-        report.figure(
-            f"{name}: share of the pinned rate", ours / limit, f"{limit:.1f} GB/s each way"
-        )
+        report.figure(f"{name}: GB/s", ours, f"pinned copies {limit:.1f} each way", at_least=25)
 
     measure("stored in host memory", lambda y: y.map_blocks(put, chunks=(1,), meta=source[:0]))
     assert target.min() == target.max() == np.float32(300) - np.float32(273.15)
     measure("reduced by Dask", lambda y: y.max())
+    peaks = gl.map_chunks(peak[lambda args: args["out"].size], x, coarsen=1024).max()
+    [seconds] = best_seconds(peaks.compute)
+    report.figure("reduced by the kernel: GB/s", source.nbytes / seconds / 1e9, at_least=25)
+    [seconds] = best_seconds(x.map_blocks(put, chunks=(1,), meta=source[:0]).compute)
+    report.figure("only stored, with no GPU: GB/s", source.nbytes / seconds / 1e9)
 
 
 if __name__ == "__main__":

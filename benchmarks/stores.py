@@ -17,7 +17,8 @@ from chunks import best_seconds, celsius
 
 import gpulab as gl
 
-SHAPE, CHUNK, SHARD = (512, 1024, 1024), (1, 512, 512), (16, 1024, 1024)
+SHAPE, CHUNK, SHARD = (1024, 1024, 1024), (1, 512, 512), (16, 1024, 1024)
+QUARTER = slice(SHAPE[0] // 4)
 GIGABYTES = 4e-9 * np.prod(SHAPE)
 
 
@@ -53,7 +54,7 @@ def in_celsius(x, out):
 
 
 def sharded():
-    """2 GiB in a sharded Zstd store, with chunks of 1 MiB"""
+    """4 GiB in a sharded Zstd store, with chunks of 1 MiB; zarr-python gets a quarter"""
     values = field(SHAPE)
     with in_ram() as folder:
         source, ours, theirs = (folder / name for name in ("source", "ours", "theirs"))
@@ -76,26 +77,26 @@ def sharded():
             empty(theirs)
 
         def compare(name, jobs, python):
-            mine, *peers = best_seconds(*jobs, before=clear)
+            mine, *peers = best_seconds(*jobs, turns=2, before=clear)
             [slow] = best_seconds(python, turns=1, before=clear)
-            rates = (GIGABYTES / seconds for seconds in (mine, min(peers), slow))
+            rates = (GIGABYTES / seconds for seconds in (mine, min(peers), 4 * slow))
             detail = "{:.1f} GB/s; TensorStore {:.1f}, zarr-python {:.2f}".format(*rates)
             report.figure(f"{name}, over TensorStore", min(peers) / mine, detail, at_least=2)
 
         def copy_by_zarr():
-            zarr.open_array(theirs)[:] = zarr.open_array(source)[:]
+            zarr.open_array(theirs)[QUARTER] = zarr.open_array(source)[QUARTER]
 
+        for name, job in ("read and reduce", reduce), ("Zarr to kernel to Zarr", convert):
+            [first] = best_seconds(job, turns=1)
+            report.figure(f"{name}, the first time: GB/s", GIGABYTES / first)
         assert reduce() == values.max()
-        compare("read and reduce", (reduce, read), lambda: zarr.open_array(source)[:])
+        assert np.array_equal(by_tensorstore(ours).read().result(), values - np.float32(273.15))
+        ratios = (values.nbytes / stored_bytes(path) for path in (source, ours))
+        report.figure("the source's compression", next(ratios), f"the result's {next(ratios):.2f}")
+        compare("read and reduce", (reduce, read), lambda: zarr.open_array(source)[QUARTER])
         whole = lambda: by_tensorstore(theirs).write(read()).result()
         streamed = lambda: by_tensorstore(theirs).write(by_tensorstore(source)).result()
         compare("Zarr to kernel to Zarr", (convert, whole, streamed), copy_by_zarr)
-
-        clear()
-        gl.to_zarr(gl.from_zarr(source), ours, chunks=CHUNK, shards=SHARD, progress=False)
-        assert np.array_equal(by_tensorstore(ours).read().result(), values)
-        for name, path in ("nvCOMP", ours), ("libzstd", source):
-            report.figure(f"compression ratio of {name}", values.nbytes / stored_bytes(path))
 
 
 def codecs():
@@ -104,19 +105,44 @@ def codecs():
 
     from gpulab.chunks.codecs import on_cuda
 
-    values, on_cuda.MAX_STREAM_BYTES = field(SHAPE), 2**30  # to see both sides of that limit
-    cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 4, 8, 16)]
+    values, on_cuda.MAX_STREAM_BYTES = (
+        field((512, 1024, 1024)),
+        2**30,
+    )  # to see both sides of that limit
+    cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 8, 16)]
     cases += [("LZ4", numcodecs.LZ4(), mib) for mib in (1, 8)]
     cases += [(f"Blosc {name}", numcodecs.Blosc(name), 16) for name in ("lz4", "zstd")]
     with in_ram() as folder:
         for name, codec, mib in cases:
             chunks = (max(int(mib / 4), 1), min(int(256 * mib), 1024), 1024)
-            target = empty(folder / "x", chunks=chunks, compressors=codec, zarr_format=2)
+            target = empty(
+                folder / "x", values.shape, chunks=chunks, compressors=codec, zarr_format=2
+            )
             da.from_array(values, SHARD, name=False).store(target, lock=False)
             lazy = (gl.from_zarr(target, decoder=who).max() for who in ("auto", "host"))
-            gpu, host = best_seconds(*(each.compute for each in lazy), turns=2)
-            report.figure(f"{name}, {mib} MiB", GIGABYTES / gpu, f"the host {GIGABYTES / host:.1f}")
+            times = best_seconds(*(each.compute for each in lazy), turns=2)
+            gpu, host = (values.nbytes / seconds / 1e9 for seconds in times)
+            report.figure(f"{name}, {mib} MiB", gpu, f"the host {host:.1f}")
+
+
+def grids():
+    """Kernels on 1 GiB that is on the GPU already: GB/s of the source"""
+    from gpulab.examples.median import median
+
+    values = gl.asarray(field((256, 1024, 1024)))
+    x = da.from_array(values, (-1, 128, -1), name=False, asarray=False)
+    i, j = np.mgrid[-512:512, -512:512]
+    turned = gl.remap(
+        x.rechunk((32, -1, -1)).persist(), 512 + 0.6 * i + 0.3 * j, 512 + 0.6 * j - 0.3 * i
+    )
+    jobs = {
+        "gl.remap, turned and enlarged": turned,
+        "the median of 256 steps": gl.map_chunks(median, x, drop_axis=0),
+    }
+    for name, lazy in jobs.items():
+        [seconds] = best_seconds(lambda: (lazy.persist(), gl.xp.cuda.Device().synchronize()))  # noqa: B023
+        report.figure(name, values.nbytes / seconds / 1e9)
 
 
 if __name__ == "__main__":
-    report.main(sharded, codecs)
+    report.main(sharded, codecs, grids)

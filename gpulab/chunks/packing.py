@@ -88,7 +88,8 @@ class Packing:
             fits = (number >= max(limits.min, -(2**52))) & (number <= min(limits.max, 2**52))
             for fill in fills:
                 fits = (fits & (number != float(fill))) | missing
-        if not fits.all() or not all(_holds(dtype, fill) for fill in fills):
+        # CuPy has this reduction compiled already, whereas `all` takes it many seconds.
+        if not fits.view("u1").min() or not all(_holds(dtype, fill) for fill in fills):
             return None
         stored = stored.astype(dtype, copy=False)
         return xp.where(missing, dtype.type(fills[0]), stored) if fills else stored

@@ -28,6 +28,13 @@ def pinned_bytes(count: int) -> np.ndarray:
     return pinned((count,), "u1")
 
 
+def sent(array: np.ndarray) -> Any:
+    """A copy of a pinned array, on the current stream. Keep the array until that has finished."""
+    cupy = driver.cupy()
+    (copy := cupy.empty(array.shape, array.dtype)).set(array, cupy.cuda.get_current_stream())
+    return copy
+
+
 def as_torchs_too(stream: Any, device: int) -> AbstractContextManager[Any]:
     """Makes CuPy's stream PyTorch's current one, for a function that uses both on a chunk."""
     if not streams.uses_torch() or streams.current_stream("torch", device)() == stream.ptr:
@@ -55,6 +62,7 @@ def lane(device: int, size: int) -> Iterator[Any]:
     """A stream that is current in the block, and has finished after it.
 
     It waits for one, and for `size` bytes of room. A chunk that is alone may take all the memory.
+    CuPy's pool keeps memory for each stream, so drop the block's arrays inside it.
     """
     with _making:
         lanes = _lanes_of(device)

@@ -4,6 +4,7 @@ Its Python binding makes an object for each stream, and doesn't tell which of th
 """
 
 import ctypes
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ _MAJOR_VERSION = "6"  # the functions' parameters change with it
 MAX_ENCODED_BYTES = 2**24  # of one stream
 _DECODED_AT_ONCE, _ENCODED_AT_ONCE = 2**28, 2**30  # bytes
 _WORK_PER_BYTE = 3
+_GATHERING_S = 0.008  # tasks come in waves, and a launch takes ten times as long as this
 _CUDA_BACKEND = 2  # a decompression engine, where the GPU has one, reports no damage
 
 
@@ -137,7 +139,10 @@ class _Compressor:
         self.waiting.append((streams, driver.cupy().cuda.get_current_stream().record(), sizes))
         with self.turn, self.stream:
             if not sizes.done():
-                self._serve([self.waiting.popleft() for _ in range(len(self.waiting))])
+                count = 0
+                while count < (count := len(self.waiting)):  # each lane has one at most
+                    time.sleep(_GATHERING_S)
+                self._serve([self.waiting.popleft() for _ in range(count)])
         return sizes.result()
 
     def _serve(self, requests: list[tuple[np.ndarray, Any, Future]]) -> None:

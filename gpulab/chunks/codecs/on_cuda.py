@@ -113,8 +113,7 @@ def _decoded(array: Any, chain: Chain, region: Region, gpu: Device) -> Any:
         lanes.lane(gpu.index, len(pieces.data) + size + nvcomp.work_bytes(size)) as stream,
         _watched(array, chain, region, gpu),
     ):
-        data, decoded = xp.empty(len(pieces.data), "u1"), xp.empty(size, "u1")
-        data.set(pieces.data, stream)
+        data, decoded = lanes.sent(pieces.data), xp.empty(size, "u1")
         bases = np.array([[data.data.ptr], [0], [decoded.data.ptr], [0]])
         sources, sizes, targets, _ = found.of_kind(frames.RAW) + bases
         moves.copy(sources, sizes, targets, gpu)
@@ -127,6 +126,7 @@ def _decoded(array: Any, chain: Chain, region: Region, gpu: Device) -> Any:
         stream.wait_event(unused)
         moves.run("place", chain, moves.chunk_rows(chain, corners, addresses, rows), out, gpu)
         stream.synchronize()
+        del data, decoded
     if not all(verdict() for verdict in verdicts):
         raise frames.Irregular
     return out
@@ -156,4 +156,5 @@ def encoded(
         files, data = xp.empty(bindery.total, "u1"), lanes.pinned_bytes(bindery.total)
         moves.copy(targets[kept], sizes[kept], files.data.ptr + bindery.starts[kept], gpu)
         files.get(stream, out=data, blocking=False)
+        del plain, packed, used, files
     return bindery.finished(data)
