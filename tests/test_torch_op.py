@@ -593,3 +593,15 @@ def test_a_cuda_graph_replays_it_forward_and_backward(op, way):
         with torch.no_grad():
             x.normal_()
         close([each.detach() for each in run()], list(step(rms_reference)))
+
+
+def test_a_recording_takes_an_operator_only_without_autograd():
+    op = gl.torch_op(exp[1], outputs=like_x)
+    y = op(x := torch.ones(8, requires_grad=True))
+    for step in (lambda: op(x), y.sum().backward):
+        with pytest.raises(gl.LaunchError, match="can't take the operator exp"), gl.Graph.record():
+            step()
+    with torch.no_grad(), gl.Graph.record() as graph:
+        twice = op(op(x))
+    graph.compile().run()
+    close(twice, x.exp().exp())

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
+from gpulab.graphs.launches.recording import is_recording
 from gpulab.pytorch.backward import derived_gradients, own_gradients
 from gpulab.pytorch.dispatching import Formula, define
 from gpulab.pytorch.forward import OpKernel
@@ -46,13 +47,24 @@ class TorchOp(pytorch.operator_base()):  # type: ignore[misc]
         return TorchOp, self._given
 
 
+def _refuse_recording(forward: OpKernel) -> None:
+    if is_recording.get():
+        raise LaunchError(
+            f"gl.Graph.record can't take the operator {forward.kernel.__name__} with autograd: "
+            "PyTorch's own steps would run now, on results that aren't there yet. Record it under "
+            "torch.no_grad(), or capture the training step in a torch.cuda.graph."
+        )
+
+
 def _register(name: str, forward: OpKernel, own: Callable | None) -> None:
     def save(ctx: Any, given: tuple, results: list[Any]) -> None:
+        _refuse_recording(forward)
         tensors, *ctx.others = given
         ctx.count, ctx.build = len(tensors), forward.kernel.build()
         ctx.save_for_backward(*tensors, *(results if own else ()))
 
     def differentiate(ctx: Any, seeds: list[Any], needs: Sequence[bool]) -> list[Any]:
+        _refuse_recording(forward)
         if own is None:
             forward.require_unchanged(ctx.build)
         saved = list(ctx.saved_tensors)
