@@ -137,7 +137,7 @@ def grids():
     )
     jobs = {
         "gl.remap, turned and enlarged": turned,
-        "the median of 256 steps": gl.map_chunks(median, x, drop_axis=0),
+        "the median of 256 steps": median(x, 0),
     }
     for name, lazy in jobs.items():
         [seconds] = best_seconds(lambda: (lazy.persist(), gl.xp.cuda.Device().synchronize()))  # noqa: B023

@@ -509,7 +509,7 @@ def test_the_median_example(lazy, climate):
     if gl.xp is not np:
         pytest.importorskip("cuda.compute")
     climate.tas[0, 0, :2], climate.tas[1:, 1, 1] = [np.inf, -np.inf], -np.nan
-    result = gl.map_chunks(median, labelled(lazy, climate.tas, (5, 11, 20)), drop_axis="time")
+    result = median(labelled(lazy, climate.tas, (5, 11, 20)), "time")
     assert_same(result, climate.tas.median("time"))
 
 
@@ -520,10 +520,9 @@ def test_medians_of_many_chunks_at_once(xp, length):
         pytest.importorskip("cuda.compute")
     x = np.random.default_rng(0).integers(-999, 999, (4000 if xp is not np else 9, length), "i2")
     for source in (da.from_array(x, (600, -1)), da.from_array(xp.asarray(x), 600, asarray=False)):
-        result = gl.map_chunks(median, source, drop_axis=1, dtype="f8", constants={"axis": 1})
+        result = median(source, 1)
         assert_equal(result.compute(num_workers=8), np.median(x, 1))
-    with pytest.raises(gl.LaunchError, match="may not fit int16"):
-        gl.map_chunks(median, x, drop_axis=0).compute()
+    assert_equal(median(xr.DataArray(x, dims=("pixel", "time")), "time"), np.median(x, 1))
 
 
 def test_a_worker_s_report_on_a_halo_reaches_the_client(cluster):

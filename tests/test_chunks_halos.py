@@ -73,7 +73,8 @@ def test_each_side_has_its_own_depth():
 def test_the_array_s_true_edge_is_no_matter():
     assert not reports(shifted[grid], constants=by(0, 3), chunks=(48, 96))
     options = {"constants": by(0, 3), "chunks": 96, "depth": {1: 1}}
-    assert not reports(shifted[grid], boundary="reflect", **options)
+    assert not reports(shifted[grid], **options)
+    assert cure(shifted[grid], boundary="reflect", **options | {"depth": 0}) == {1: 3}
     assert cure(shifted[grid], boundary="periodic", **options) == {1: 3}
 
 

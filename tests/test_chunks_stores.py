@@ -200,3 +200,19 @@ def test_a_full_disk_leaves_the_user_s_folder_empty(tmp_path):
         gl.to_zarr(da.ones(4), Full(tmp_path), chunks=1)
     assert sorted(begun) == sorted(ended)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_codec_of_the_other_format_and_a_store_that_only_reads():
+    class OnlyReads(zarr.storage.WrapperStore):
+        async def set(self, key, value):
+            raise NotImplementedError
+
+    with pytest.raises(gl.LaunchError, match="numcodecs' Blosc, which is for zarr_format=2"):
+        gl.to_zarr(X, {}, compressors=pytest.importorskip("numcodecs").Blosc())
+    with pytest.raises(gl.LaunchError, match="its store only reads"):
+        gl.to_zarr(X, OnlyReads(zarr.storage.MemoryStore()))
+
+
+def test_coordinates_that_nearly_match_are_shown():
+    with pytest.raises(gl.LaunchError, match=r'such as 0 and 1e-06. .*join="override"'):
+        gl.map_chunks(print, DATASET.t, DATASET.w.assign_coords(x=np.arange(6) + 1e-6))

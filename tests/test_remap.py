@@ -230,6 +230,9 @@ REFUSED = {
     "only on Dask": lambda: gl.remap(pytest.importorskip("cubed").ones((2, 2)), AT, AT),
     "at most 2,147": lambda: gl.remap(da.ones((2**16, 2**16), chunks=-1), AT, AT),
     "'dim_0', which `x` keeps": lambda: gl.remap(xr.DataArray(X), xr.DataArray(AT), AT),
+    "`rows` runs along 'lat'": lambda: gl.remap(
+        xr.DataArray(X[0], dims=("lon", "lat")), *(xr.DataArray(AT, dims=d) for d in ("lat", "lon"))
+    ),
     "have 3 axes": lambda: gl.remap(xr.DataArray(X), X, X),
     "`rows` is a Dataset": lambda: gl.remap(X, xr.Dataset(), AT),
     "`columns` has shape": lambda: gl.remap(X, xr.DataArray(AT), AT[:, None]),
@@ -254,3 +257,8 @@ def test_the_kernel_has_no_finding_and_compiles_for_a_gpu():
         kernel.fill(np, pieces, (23, 31), False, *arrays)
     assert not gl.check(calls[0]).findings
     assert gl.inspect(calls[0]).registers
+
+
+def test_indices_that_are_all_outside_get_a_warning():
+    with pytest.warns(RuntimeWarning, match="every point lies outside the 4 × 6"):
+        assert np.isnan(gl.remap(X, AT - 45, AT).compute()).all()

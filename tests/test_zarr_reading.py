@@ -275,12 +275,16 @@ def test_bad_input(tmp_path):
     zarr.open_group(tmp_path / "tree", mode="w").create_group("daily")
     (tmp_path / "killed/.gpulab-unfinished").mkdir(parents=True)
     (tmp_path / "killed/.gpulab-unfinished/marker").touch()
+    zarr.open_group(tmp_path / "member", mode="w").create_array("t", data=VALUES)
+    (tmp_path / "member/t/zarr.json").write_text("{")
     (tmp_path / "torn").mkdir()
     (tmp_path / "torn/zarr.json").write_text("{")
     for source, options, message in [
         (tmp_path / "none", {}, "no Zarr group or array at .*none.$"),
         (tmp_path / "killed", {}, "hasn't finished, or was killed"),
-        (tmp_path / "torn", {}, "Zarr can't open .*torn"),
+        (tmp_path / "torn", {}, "can't read the metadata of .*torn"),
+        (tmp_path / "member", {}, "can't read the metadata of .*member/t"),
+        (tmp_path / "tree/daily", {}, "No array is listed"),
         (tmp_path / "bare", {}, "'t' has no dimension names.*bare/t"),
         (tmp_path / "tree", {}, "only the groups daily"),
         (VALUES, {}, "`source` is a ndarray"),
@@ -291,3 +295,41 @@ def test_bad_input(tmp_path):
         with pytest.raises(gl.LaunchError, match=message):
             gl.from_zarr(source, **options)
     assert not (tmp_path / "none").exists()
+
+
+def test_times_that_xarray_cannot_decode(tmp_path):
+    months = ("time", np.arange(3.0), {"units": "months since 1960-01-01"})
+    xr.Dataset({"t": ("time", np.ones(3))}, {"time": months}).to_zarr(tmp_path)
+    with pytest.raises(gl.LaunchError, match="decode_times=False"):
+        gl.from_zarr(tmp_path)
+    assert gl.from_zarr(tmp_path, decode_times=False).time.values.tolist() == [0, 1, 2]
+    assert set(gl.explain_zarr(tmp_path)) == {"t", "time"}
+
+
+class IgnoresRanges(zarr.storage.WrapperStore):
+    async def get(self, key, prototype, byte_range=None):
+        return await super().get(key, prototype)
+
+
+@pytest.mark.parametrize("location", ["start", "end"])
+def test_a_server_that_sends_whole_shards(location):
+    stored(files := {}, shards={"shape": (96, 200), "index_location": location})
+    lazy = gl.from_zarr(IgnoresRanges(zarr.storage.MemoryStore(files)), chunks=(32, 100))
+    assert_same_bits(lazy, VALUES)
+
+
+def test_a_result_is_stored_like_its_source_unless_it_was_rechunked(tmp_path):
+    layout = {"chunks": (8, 50), "shards": (32, 100)}
+    made = xr.Dataset({"t": (("y", "x"), VALUES)})
+    made.to_zarr(tmp_path, encoding={"t": layout})
+    for lazy, options, expected in [
+        (gl.from_zarr(tmp_path) + 1, {}, ((8, 50), (32, 100))),
+        (gl.map_chunks(lambda x, out: None, gl.from_zarr(tmp_path)), {}, ((8, 50), (32, 100))),
+        (gl.from_zarr(tmp_path), {"zarr_format": 2}, ((8, 50), None)),
+        (gl.from_zarr(tmp_path), {"chunks": 20}, ((20, 20), None)),
+        (gl.from_zarr(tmp_path).chunk(y=48), {}, ((48, 200), None)),
+        (gl.from_zarr(tmp_path, chunks=48), {}, ((48, 48), None)),
+    ]:
+        written = gl.to_zarr(lazy, {}, **options)["t"]
+        assert (written.chunks, written.shards) == expected
+    assert gl.to_zarr(gl.from_zarr(tmp_path / "t") * 2, {}).shards == (32, 100)

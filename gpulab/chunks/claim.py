@@ -49,7 +49,7 @@ class Claim:
                 raise self._occupied()
             awaited(StorePath.open(self.place.store, self.place.path))
             self._require_no_rival()
-            if self.new and (names := _listed(self.place)):
+            if self.new and (names := listed(self.place)):
                 if MARKERS not in names or not awaited(self._has_only_chunks()):
                     raise self._occupied()
                 self._clear()  # what a killed process left
@@ -118,7 +118,7 @@ class Claim:
         return awaited((self.place / MARKERS / marker).exists())
 
     def _require_no_rival(self) -> None:
-        for name in _listed(self.place / MARKERS):
+        for name in listed(self.place / MARKERS):
             found = re.fullmatch(rf"{re.escape(socket.gethostname())}@(\d+)@\w+@permit", name)
             if found and name != self.permit and os.path.exists(f"/proc/{found[1]}"):
                 raise LaunchError(
@@ -137,7 +137,7 @@ class Claim:
             awaited(self.place.delete_dir())
             return
         # The folder itself may be the user's. The markers go last, in case this is cut short.
-        for name in sorted(_listed(self.place), key=lambda name: name == MARKERS):
+        for name in sorted(listed(self.place), key=lambda name: name == MARKERS):
             awaited((self.place / name).delete())
 
     @contextmanager
@@ -146,6 +146,8 @@ class Claim:
             yield
         except OSError as error:
             raise LaunchError(f"Can't write to {self.name}: {error}") from error
+        except NotImplementedError as error:
+            raise LaunchError(f"Can't write to {self.name}: its store only reads.") from error
 
     def _occupied(self) -> LaunchError:
         return LaunchError(
@@ -160,7 +162,7 @@ class Claim:
 
 
 def is_unfinished(place: StorePath) -> bool:
-    return place.store.supports_listing and bool(_listed(place / MARKERS))
+    return place.store.supports_listing and bool(listed(place / MARKERS))
 
 
 class _GatedStore(WrapperStore):
@@ -175,7 +177,7 @@ class _GatedStore(WrapperStore):
             await super().delete(key)
 
 
-def _listed(place: StorePath) -> list[str]:
+def listed(place: StorePath) -> list[str]:
     async def collected(names: AsyncIterator[str]) -> list[str]:
         return [name async for name in names]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 import zarr
+from numcodecs.abc import Codec
 
 from gpulab.chunks.layout import ChunkLayout
 from gpulab.chunks.packing import FILLS, Packing
@@ -39,6 +40,11 @@ def drafted(
         if isinstance(compressors, str) and compressors == "auto"
         else {"compressors": compressors}
     )
+    if zarr_format == 3 and isinstance(compressors, Codec):
+        raise LaunchError(
+            f"`compressors` is numcodecs' {type(compressors).__name__}, which is for zarr_format=2. "
+            "Format 3 takes those of zarr.codecs."
+        )
     draft = _dataset if library_of(source) == "xarray" else _array
     parts = draft(source, zarr.storage.MemoryStore(files), chunks, shards, codecs, zarr_format)
     # A reader needs these to open an array or a group, so the root's come last of all.
@@ -51,7 +57,7 @@ def _array(
     source: Any, store: Any, chunks: Any, shards: Any, codecs: dict[str, Any], zarr_format: int
 ) -> list[Part]:
     axes = tuple(range(source.ndim))
-    options = ChunkLayout(chunks, shards, [axes]).of(axes, source) | codecs
+    options = ChunkLayout(chunks, shards, [axes]).of(axes, source, zarr_format) | codecs
     try:
         array = zarr.create_array(
             store, shape=source.shape, dtype=source.dtype, zarr_format=zarr_format, **options
@@ -79,7 +85,9 @@ def _dataset(
             raise LaunchError(f"Variable {name!r} has pandas' dtype {variable.dtype}. Use NumPy's.")
         _make_writable(variable)
         indexed = name in dataset.xindexes
-        variable.encoding |= codecs if indexed else codecs | layout.of(variable.dims, variable)
+        variable.encoding |= (
+            codecs if indexed else codecs | layout.of(variable.dims, variable, zarr_format)
+        )
         if variable.dtype.kind in "biufc" and not indexed:
             numbers[name] = variable.data
             variable.data = da.empty(variable.shape, dtype=variable.dtype, chunks=-1)

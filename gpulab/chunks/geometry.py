@@ -19,7 +19,8 @@ class Axis:
     """`depth` is the halo before and after a chunk. `factor` divides the output's length.
 
     `size` is the output's length, if that was given. `first` is the index of the first element, which
-    is negative once the axis has been lengthened by its other end.
+    is negative once the axis has been lengthened by its other end. If it is `bounded`, a boundary was
+    asked for, though with no halo there is none.
     """
 
     depth: tuple[int, int] = (0, 0)
@@ -28,6 +29,7 @@ class Axis:
     dropped: bool = False
     size: int | None = None
     name: Hashable = None
+    bounded: bool = False
     first: int = 0
 
     @property
@@ -142,7 +144,8 @@ def _axis(
             raise LaunchError(
                 f"`coarsen` is {factor} along axis {name}, which doesn't divide its {what}, {number}."
             )
-    return Axis((int(sides[0]), int(sides[1])), boundary if any(sides) else "none", int(factor))
+    made = boundary if any(sides) else "none"
+    return Axis((int(sides[0]), int(sides[1])), made, int(factor), bounded=boundary != "none")
 
 
 def fitted(chunks: Chunks, axes: Sequence[Axis]) -> Chunks:

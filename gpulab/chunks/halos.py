@@ -40,9 +40,9 @@ class _Noted(NamedTuple):
 
 
 def watch_for(geometry: Geometry) -> "HaloWatch | None":
-    """None if the array goes on beyond no side of any chunk."""
+    """None if neither the array nor a boundary goes on beyond a side of any chunk."""
     pairs = enumerate(zip(geometry.chunks, geometry.axes, strict=True))
-    split = [i for i, (sizes, axis) in pairs if len(sizes) > 1 or axis.boundary == "periodic"]
+    split = [i for i, (sizes, axis) in pairs if len(sizes) > 1 or axis.bounded]
     return HaloWatch(geometry, split) if split else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import zarr
 
+from gpulab.chunks import lineage
 from gpulab.chunks.geometry import axis_number
 from gpulab.errors import LaunchError
 
@@ -24,10 +25,15 @@ class ChunkLayout:
         self.automatic_shards = isinstance(shards, str) and shards == "auto"
         self.given = {"chunks": chunks, "shards": None if self.automatic_shards else shards}
 
-    def of(self, dims: Dims, array: Any) -> dict[str, Any]:
-        """Zarr's `chunks` and `shards`."""
+    def of(self, dims: Dims, array: Any, zarr_format: int) -> dict[str, Any]:
+        """Zarr's `chunks` and `shards`, for a lazy array or a variable."""
         if not dims:
             return {}
+        unasked = not self.automatic_shards and all(x is None for x in self.given.values())
+        lazy = array.data if hasattr(array, "dims") and array.chunks else array
+        if unasked and (source := lineage.source_of(lazy)) is not None:
+            sharded = source.shards and zarr_format == 3
+            return {"chunks": source.chunks} | ({"shards": source.shards} if sharded else {})
         chunks, shards = self._by_dimension("chunks", dims), self._by_dimension("shards", dims)
         dtype = array.dtype if array.dtype.kind in "biufc" else "f8"
         guesses = zarr.create_array({}, shape=array.shape, dtype=dtype).chunks

@@ -72,10 +72,7 @@ def common_sizes(arrays: Sequence[xr.DataArray]) -> dict[Hashable, int]:
         for name, size in array.sizes.items():
             index = array.indexes.get(name)
             if index is not None and not indexes.setdefault(name, index).equals(index):
-                raise LaunchError(
-                    f"The inputs have different coordinates along {name!r} ({sizes[name]} and "
-                    f"{size} of them). Use xarray.align."
-                )
+                raise _unaligned(name, indexes[name], index)
             if sizes.setdefault(name, size) != size and size == size:  # NaN is refused later
                 raise LaunchError(
                     f"The inputs have different lengths along {name!r}: {sizes[name]} and {size}. "
@@ -171,3 +168,14 @@ def _dataset(first: xr.Dataset, datasets: Sequence[Any], mapper: Mapper) -> xr.D
         raise LaunchError(f"The results don't line up. Give axes by name: {error}") from None
     merged.attrs, merged.encoding = dict(first.attrs), dict(first.encoding)
     return merged
+
+
+def _unaligned(name: Hashable, one: Any, other: Any) -> LaunchError:
+    head = f"The inputs have different coordinates along {name!r}"
+    if len(one) != len(other):
+        return LaunchError(f"{head} ({len(one)} and {len(other)} of them). Use xarray.align.")
+    first, second = next(((a, b) for a, b in zip(one, other, strict=True) if a != b), ("?", "?"))
+    return LaunchError(
+        f"{head}, such as {first} and {second}. If they are one grid, use "
+        'xarray.align(..., join="override"); if only their order differs, `reindex_like`.'
+    )

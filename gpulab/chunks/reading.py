@@ -9,7 +9,9 @@ from gpulab.errors import LaunchError
 from gpulab.results import table
 
 
-def from_zarr(source: Any, *, chunks: Any = None, decoder: str = "auto") -> Any:
+def from_zarr(
+    source: Any, *, chunks: Any = None, decoder: str = "auto", decode_times: bool = True
+) -> Any:
     """Opens a Zarr store lazily: a group as an xarray Dataset, and an array as a Dask array.
 
     The values are those that `xarray.open_zarr` gives, unpacked and with NaN for fill values. Their
@@ -19,13 +21,14 @@ def from_zarr(source: Any, *, chunks: Any = None, decoder: str = "auto") -> Any:
     chunks: what one task reads: a number, a tuple, or a dict by dimension; -1 is a whole axis.
         Along the other axes it takes whole shards or chunks, up to Dask's `array.chunk-size`.
     decoder: "host" keeps the encoded bytes from the GPU, as for a store that you don't trust.
+    decode_times: False leaves a Dataset's times as numbers, as it does in xarray.
 
         ds = gl.from_zarr("era5.zarr", chunks={"time": -1})
         mean = gl.to_numpy(ds["t2m"].mean("time"))
     """
     if decoder not in ("auto", "host"):
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
-    return _sources().lazy(source, chunks, decoder == "host")
+    return _sources().lazy(source, chunks, decoder == "host", decode_times)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class RegionReader:
     With `on_device`, values go to each worker's own device, if the caller has a GPU to receive them.
     """
 
+    tasks: tuple[tuple[int, ...], ...]  # only for `lineage`
+
     def __init__(
         self, array: zarr.Array, unpacking: Unpacking | None, on_device: bool, host_decodes: bool
     ) -> None:

@@ -12,7 +12,8 @@ import xarray as xr
 import zarr
 from dask.utils import parse_bytes
 
-from gpulab.chunks.claim import is_unfinished
+from gpulab.chunks import lineage
+from gpulab.chunks.claim import is_unfinished, listed
 from gpulab.chunks.codecs import coder_for
 from gpulab.chunks.codecs.chains import chain_of, codec_names
 from gpulab.chunks.layout import ChunkLayout
@@ -26,7 +27,7 @@ from gpulab.runtime import devices
 _SOURCE = "`source` is a {}. Give a path, a URL, a store, or a Zarr group or array."
 
 
-def lazy(source: Any, chunks: Any, host_decodes: bool) -> Any:
+def lazy(source: Any, chunks: Any, host_decodes: bool, decode_times: bool) -> Any:
     node = _opened(source)
     if isinstance(node, zarr.Array):
         names = dimension_names(node)
@@ -34,7 +35,7 @@ def lazy(source: Any, chunks: Any, host_decodes: bool) -> Any:
         dims = names if names and named else tuple(range(node.ndim))
         reader = RegionReader(node, _unpacking_of(node), True, host_decodes)
         return _in_tasks(reader, ChunkLayout(chunks, None, [dims]).chunk_sizes(dims))
-    dataset = _dataset(node)
+    dataset = _dataset(node, decode_times)
     layout = ChunkLayout(chunks, None, [dataset[name].dims for name in (*dataset, *dataset.coords)])
     for name, variable in dataset.variables.items():
         if name in dataset.xindexes:
@@ -58,7 +59,10 @@ def reasons(source: Any) -> dict[str, tuple[list[str], str | None, str | None]]:
     if isinstance(node, zarr.Array):
         arrays: dict[str, tuple[zarr.Array, str | None]] = {"": (node, None)}
     else:
-        dataset = _dataset(node)
+        try:
+            dataset = _dataset(node, decode_times=True)
+        except LaunchError:
+            dataset = _dataset(node, decode_times=False)
         members = {str(name): node[str(name)] for name in (*dataset, *dataset.coords)}
         arrays = {name: (x, _why_on_host(dataset, name, x)) for name, x in members.items()}
     found = {}
@@ -81,29 +85,49 @@ def _opened(source: Any) -> zarr.Array | zarr.Group:
         cure = " A write to it hasn't finished, or was killed." * is_unfinished(place)
         raise LaunchError(f"There is no Zarr group or array at {place}.{cure}") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
-        raise LaunchError(f"Zarr can't open {place}: {error}") from error
+        raise LaunchError(f"Zarr can't read the metadata of {place}: {error}") from error
 
 
-def _dataset(group: zarr.Group) -> xr.Dataset:
-    consolidated = group.metadata.consolidated_metadata is not None
-    options = {"consolidated": consolidated, "zarr_format": group.metadata.zarr_format}
+def _dataset(group: zarr.Group, decode_times: bool) -> xr.Dataset:
+    options = {
+        "consolidated": group.metadata.consolidated_metadata is not None,
+        "zarr_format": group.metadata.zarr_format,
+        "decode_times": decode_times,
+    }
     try:
         dataset = xr.open_zarr(group.store, group.path or None, chunks=None, **options)
     except Exception as error:
-        for name, array in group.arrays():
-            if len(dimension_names(array)) != array.ndim:
-                raise LaunchError(
-                    f"The array {name!r} has no dimension names, which a Dataset needs. Open it "
-                    f"by its own path, {array.store_path}."
-                ) from None
-            if array.ndim == 1:  # xarray reads the indexes now, and doesn't name a damaged chunk
-                RegionReader(array, None, False, True)[:]
+        _require_sound_members(group)
         raise LaunchError(f"xarray can't open {group.store_path}: {error}") from error
-    if not dataset.variables and (inner := sorted(group.group_keys())):
+    if dataset.variables:
+        return dataset
+    if inner := sorted(group.group_keys()):
         raise LaunchError(
             f"{group.store_path} holds only the groups {', '.join(inner)}. Add one to the path."
         )
-    return dataset
+    raise LaunchError(
+        f"No array is listed in {group.store_path}. If its server lists no files, add an array's "
+        "name to the path, or have its owner call zarr.consolidate_metadata."
+    )
+
+
+def _require_sound_members(group: zarr.Group) -> None:
+    """xarray's errors don't say which array is at fault."""
+    try:
+        arrays = list(group.arrays())
+    except (ValueError, TypeError, KeyError):
+        for name in listed(group.store_path):
+            if not name.startswith(".") and name != "zarr.json":
+                _opened(group.store_path / name)
+        return
+    for name, array in arrays:
+        if len(dimension_names(array)) != array.ndim:
+            raise LaunchError(
+                f"The array {name!r} has no dimension names, which a Dataset needs. Open it by its "
+                f"own path, {array.store_path}."
+            ) from None
+        if array.ndim == 1:  # it may be an index, which xarray reads at once
+            RegionReader(array, None, False, True)[:]
 
 
 def _is_numeric(variable: xr.Variable, array: zarr.Array) -> bool:
@@ -133,7 +157,10 @@ def _in_tasks(reader: RegionReader, sizes: Sequence[Any]) -> da.Array:
     """Dask hands a slice of the result on to the reader, which then reads no more than that."""
     shape, name = _task_shape(reader.array, reader.dtype, sizes), f"from_zarr-{uuid.uuid4().hex}"
     meta = reader.device().xp.empty((0,) * reader.ndim, reader.dtype)
-    return da.from_array(reader, shape, name, asarray=False, meta=meta, inline_array=True)
+    array = da.from_array(reader, shape, name, asarray=False, meta=meta, inline_array=True)
+    if not any(sizes):
+        reader.tasks, lineage.readers[name] = array.chunks, reader
+    return array
 
 
 def _task_shape(array: zarr.Array, dtype: np.dtype, sizes: Sequence[Any]) -> tuple[int, ...]:

@@ -1,5 +1,5 @@
 """Tuned kernels to read and copy. This is not a stable API.
 
 Each module has a kernel, and `bind(...)`, which gives its Call with settings tuned on an H100.
-The exception is `median`, a function for `gl.map_chunks` that calls CUB.
+The exception is `median`, which calls CUB on each chunk of a lazy array.
 """

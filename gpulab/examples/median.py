@@ -1,6 +1,6 @@
 """Each pixel's median over time, with CUB's segmented sort. NaNs are left out, as in xarray.
 
-    gl.map_chunks(median, tas, drop_axis="time")
+    median(tas, "time")
 
 On a GPU it needs cuda-cccl, from the `gpu-chunks` extra. With no GPU, NumPy sorts.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import gpulab as gl
+from gpulab.chunks.geometry import axis_number
 
 # Threads share cuda.compute's build of the sort, in which a call may leave its segments' addresses.
 _sorting = threading.Lock()
@@ -47,10 +48,15 @@ def sorted_rows(keys: Any) -> Any:
     return result
 
 
-def median(x: Any, out: Any, axis: int = 0) -> None:
-    """`out` lacks that axis of `x`. For integers, give `gl.map_chunks` a float `dtype`."""
-    if out.dtype.kind in "biu":
-        raise gl.LaunchError(f'A median may not fit {out.dtype}. Give dtype="float64".')
+def median(array: Any, axis: Any) -> Any:
+    """Of a lazy array or a DataArray, along an axis or a named dimension. Integers give float64."""
+    number = axis_number(axis, getattr(array, "dims", ()), array.ndim)
+    dtype = "float64" if array.dtype.kind in "biu" else array.dtype
+    return gl.map_chunks(fill, array, drop_axis=number, dtype=dtype, constants={"axis": number})
+
+
+def fill(x: Any, out: Any, axis: int) -> None:
+    """For one chunk. `out` lacks that axis of `x`."""
     if not x.shape[axis]:
         out[...] = np.nan
         return

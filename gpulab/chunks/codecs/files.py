@@ -38,11 +38,21 @@ def read(place: StorePath, requests: Sequence[Request], allocate: Allocate) -> P
     if type(place.store) is LocalStore:
         return _from_disk(os.fspath(place.store.root / place.path), requests, allocate)
     found = _together(lambda key, part: (place / key).get(byte_range=_range(part)), requests)
-    pieces = _laid_out([-1 if each is None else len(each) for each in found], allocate)
-    for number, each in enumerate(found):
+    parts = [
+        None if each is None else _cut(each.as_numpy_array().view("u1"), part)
+        for each, (_, part) in zip(found, requests, strict=True)
+    ]
+    pieces = _laid_out([-1 if each is None else len(each) for each in parts], allocate)
+    for number, each in enumerate(parts):
         if each is not None:
-            pieces.piece(number)[:] = each.as_numpy_array().view("u1")
+            pieces.piece(number)[:] = each
     return pieces
+
+
+def _cut(data: np.ndarray, part: slice) -> np.ndarray:
+    """A plain HTTP server ignores a range, and sends the whole file."""
+    whole = part.stop is None or len(data) > part.stop - part.start
+    return data[part] if whole else data
 
 
 def write(place: StorePath, files: Mapping[str, np.ndarray | None]) -> None:

@@ -49,6 +49,8 @@ class _NewGrid:
 
     def array(self, x: Any) -> xr.DataArray:
         labelled = isinstance(x, xr.DataArray)
+        if labelled:
+            self._require_order(x.dims[-2:])
         data = self.remap(on_xarray.laid_out(x, x.dims) if labelled else x)
         if not labelled:
             leading = [f"layer_{i}" for i in range(len(x.shape) - 2)]
@@ -66,6 +68,14 @@ class _NewGrid:
         result = on_xarray.labelled_like(x, data, coords, leading + dims)
         cf_links.unlink({**result.coords.variables, None: result.variable}, {*x.coords} - {*coords})
         return self._with_projection(result)
+
+    def _require_order(self, old: Sequence[Hashable]) -> None:
+        """Indices along dimensions that have the old names show which is which."""
+        if [index.dims for index in self.indices] == [(name,) for name in old[::-1]]:
+            raise LaunchError(
+                f"`rows` runs along {old[1]!r} and `columns` along {old[0]!r}, but `x` ends in "
+                f"{tuple(old)}. Transpose `x`, or rename the indices' dimensions if this is meant."
+            )
 
     def _dims(self, old: Sequence[Hashable], rank: int) -> list[Hashable]:
         if self.dims is None and rank > 2:

@@ -1,6 +1,7 @@
 """`gl.remap`."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -69,7 +70,14 @@ def _remapper(rows: Any, columns: Any, nearest: bool) -> Callable[[Any], da.Arra
     @cache
     def planned(source: Chunks, chunks: Chunks) -> tuple[da.Array, da.Array, list[Needs]]:
         pair = _index(rows, "`rows`", chunks), _index(columns, "`columns`", chunks)
-        return *pair, needs_of(*pair, source, nearest)
+        if not any(needs := needs_of(*pair, source, nearest)) and math.prod(shape):
+            warnings.warn(
+                f"gl.remap: every point lies outside the {sum(source[0])} × {sum(source[1])} of `x`, "
+                "so all is NaN. `rows` and `columns` are indices, not coordinates.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return *pair, needs
 
     def remapped(x: Any) -> da.Array:
         _require_usable(x, "`x`")
