@@ -1,6 +1,5 @@
 """A search in rounds, each of which the guide chooses from the results of those before."""
 
-import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -20,6 +19,7 @@ from gpulab.measure.trials import Candidate
 from gpulab.runtime.tile_call import TileCall
 
 _GAIN = 0.99  # a round that beats the best by less has found nothing
+_TIE = 0.98  # an estimated gain that is smaller is no reason to leave the given tile sizes
 _IDLE_ROUNDS = 3  # such rounds in a row end the search
 _LAST_ROUND = 0.72  # of the budget: no round starts later, but for the first two
 BUDGET_S = 25.0  # by default, no trial starts later, but for that of the call as it is
@@ -145,9 +145,9 @@ class GuidedSearch(Search):
         if self.timed or trial.status != "ok" or not isinstance(call, TileCall):
             return trial
         found = clocks(work_of(call), self._needs(call), self.arch, self.sms)
-        # Of two that look alike, the one with fewer hints wins, and the one nearer the given sizes.
-        doublings = (abs(math.log2(call.args[k] / self.call.args[k])) for k in self.sizes.probes)
-        found *= 1.002 ** (
-            len(call.kernel.hints) - len(self.call.kernel.hints) + 3 * sum(doublings)
-        )
-        return replace(trial, estimate=float(found / self.own_clocks))
+        share = float(found / self.own_clocks)
+        if share > _TIE and any(call.args[k] != self.call.args[k] for k in self.sizes.probes):
+            share = max(share, 1.001)
+        # Of two that look alike, the one with fewer hints wins.
+        share *= 1.002 ** (len(call.kernel.hints) - len(self.call.kernel.hints))
+        return replace(trial, estimate=share)
