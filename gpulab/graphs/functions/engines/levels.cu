@@ -71,9 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
 #pragma unroll
                 for (int n = USUAL; n < ARGUMENTS; ++n) in[n] = values[record.argument(n)];
             }
+            int op = record.op();
+            // Left as 16 bits, it is copied into a register that the fetch still reads. A lone thread
+            // has no other work to hide that wait, which is an eighth of a light task's time.
+            if (LANES == 1) asm volatile("" : "+r"(op));
             records.fetch();
             const Record next = records.oldest();
-            leaving = !perform(job, record.op(), word(round) * LANES + lane, in, out, step);
+            leaving = !perform(job, op, word(round) * LANES + lane, in, out, step);
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)
                 if (record.result(n)) values[record.result(n)] = out[n];
