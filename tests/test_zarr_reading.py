@@ -290,6 +290,7 @@ def test_bad_input(tmp_path):
         (VALUES, {}, "`source` is a ndarray"),
         (tmp_path / "bare/t", {"chunks": 0}, "`chunks` is 0 along axis 0"),
         (tmp_path / "bare/t", {"chunks": {"time": 3}}, "no axis 'time'"),
+        (tmp_path / "bare/t", {"device": "host"}, "`device` is 'host'"),
         (tmp_path / "bare/t", {"decoder": "cpu"}, 'Give "auto" or "host"'),
     ]:
         with pytest.raises(gl.LaunchError, match=message):
@@ -333,3 +334,16 @@ def test_a_result_is_stored_like_its_source_unless_it_was_rechunked(tmp_path):
         written = gl.to_zarr(lazy, {}, **options)["t"]
         assert (written.chunks, written.shards) == expected
     assert gl.to_zarr(gl.from_zarr(tmp_path / "t") * 2, {}).shards == (32, 100)
+
+
+def test_chunks_that_come_to_the_host_take_all_of_xarray(xp, tmp_path, host_reads):
+    packed = {"dtype": "i2", "scale_factor": 0.02, "_FillValue": -1}
+    xr.Dataset({"t": (("y", "x"), abs(VALUES))}).to_zarr(tmp_path, encoding={"t": packed})
+    weights = xr.DataArray(np.arange(96.0), dims="y")
+    got, expected = (
+        ds["t"].where(weights > 3).rolling(x=3).mean().weighted(weights).mean("y").compute()
+        for ds in (gl.from_zarr(tmp_path, device="cpu"), xr.open_zarr(tmp_path))
+    )
+    xr.testing.assert_allclose(got, expected)
+    assert bool(host_reads) == (xp is np)
+    assert type(gl.from_zarr(tmp_path / "t", device="cpu", decoder="host").compute()) is np.ndarray

@@ -10,7 +10,12 @@ from gpulab.results import table
 
 
 def from_zarr(
-    source: Any, *, chunks: Any = None, decoder: str = "auto", decode_times: bool = True
+    source: Any,
+    *,
+    chunks: Any = None,
+    device: str | None = None,
+    decoder: str = "auto",
+    decode_times: bool = True,
 ) -> Any:
     """Opens a Zarr store lazily: a group as an xarray Dataset, and an array as a Dask array.
 
@@ -20,6 +25,7 @@ def from_zarr(
     source: a path, a URL, a Zarr store, or an open Zarr group or array.
     chunks: what one task reads: a number, a tuple, or a dict by dimension; -1 is a whole axis.
         Along the other axes it takes whole shards or chunks, up to Dask's `array.chunk-size`.
+    device: "cpu" gives NumPy's chunks, which a GPU may still decode. All of xarray works on those.
     decoder: "host" keeps the encoded bytes from the GPU, as for a store that you don't trust.
     decode_times: False leaves a Dataset's times as numbers, as it does in xarray.
 
@@ -28,7 +34,9 @@ def from_zarr(
     """
     if decoder not in ("auto", "host"):
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
-    return _sources().lazy(source, chunks, decoder == "host", decode_times)
+    if device not in (None, "cpu"):
+        raise LaunchError(f'`device` is {device!r}. Give "cpu", or None for that of gl.xp.')
+    return _sources().lazy(source, chunks, decoder == "host", device == "cpu", decode_times)
 
 
 @dataclass(frozen=True)

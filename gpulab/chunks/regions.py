@@ -1,7 +1,7 @@
 """What a task of `gl.from_zarr` indexes."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
@@ -12,26 +12,36 @@ from gpulab.chunks.stores import present
 from gpulab.chunks.unpacking import Unpacking
 from gpulab.runtime import devices
 from gpulab.runtime.backend import Device
+from gpulab.runtime.describing import device_of
+from gpulab.runtime.transfer import to_numpy
+
+
+class Placement(NamedTuple):
+    """Whether a worker's own device may decode, and whether it gets the values."""
+
+    decodes: bool
+    keeps: bool
+
+
+ON_HOST = Placement(decodes=False, keeps=False)
 
 
 class RegionReader:
-    """Like a read-only array, for the indices that Dask gives.
-
-    With `on_device`, values go to each worker's own device, if the caller has a GPU to receive them.
-    """
+    """Like a read-only array, for the indices that Dask gives. Only numbers have an `unpacking`."""
 
     tasks: tuple[tuple[int, ...], ...]  # only for `lineage`
 
     def __init__(
-        self, array: zarr.Array, unpacking: Unpacking | None, on_device: bool, host_decodes: bool
+        self, array: zarr.Array, unpacking: Unpacking | None, placement: Placement
     ) -> None:
-        self.array, self.unpacking, self.host_decodes = array, unpacking, host_decodes
+        self.array, self.unpacking = array, unpacking
+        self.placement = placement if unpacking else ON_HOST
         self.chain, self.shape, self.ndim = chain_of(array), array.shape, array.ndim
         self.dtype = unpacking.dtype if unpacking else np.dtype(array.dtype)
-        self.on_device = bool(on_device and unpacking and not devices.why_cpu())
 
-    def device(self) -> Device:
-        return devices.default_device() if self.on_device else devices.host()
+    def home(self) -> Device:
+        """Of the values."""
+        return devices.default_device() if self.placement.keeps else devices.host()
 
     def __getitem__(self, key: Any) -> Any:
         key = key if isinstance(key, tuple) else (key,)
@@ -40,13 +50,18 @@ class RegionReader:
         return self._values([span for span, _ in pairs])[(*(rest for _, rest in pairs), ...)]
 
     def _values(self, region: list[slice]) -> Any:
-        device = self.device()
+        decodes, keeps = self.placement
+        device = devices.default_device() if decodes or keeps else devices.host()
         with device.current():
             if 0 in (shape := [part.stop - part.start for part in region]):
-                return device.xp.empty(shape, self.dtype)
-            coder = on_cpu if self.host_decodes else coder_for(device)
+                return self.home().xp.empty(shape, self.dtype)
+            coder = coder_for(device) if decodes else on_cpu
             values = coder.read(present(self.array), self.chain, region, device)
-            return self.unpacking(device.asarray(values), device.xp) if self.unpacking else values
+            if not self.unpacking:
+                return values
+            unpacker = device if keeps else device_of(values)
+            values = self.unpacking(unpacker.asarray(values), unpacker.xp)
+            return values if keeps else to_numpy(values)
 
 
 def _span(part: Any, length: int) -> tuple[slice, Any]:

@@ -18,7 +18,7 @@ from gpulab.chunks.codecs import coder_for
 from gpulab.chunks.codecs.chains import chain_of, codec_names
 from gpulab.chunks.layout import ChunkLayout
 from gpulab.chunks.packing import FILLS, cf_attributes
-from gpulab.chunks.regions import RegionReader
+from gpulab.chunks.regions import ON_HOST, Placement, RegionReader
 from gpulab.chunks.stores import anchored, dimension_names, located
 from gpulab.chunks.unpacking import Unpacking
 from gpulab.errors import LaunchError
@@ -27,13 +27,15 @@ from gpulab.runtime import devices
 _SOURCE = "`source` is a {}. Give a path, a URL, a store, or a Zarr group or array."
 
 
-def lazy(source: Any, chunks: Any, host_decodes: bool, decode_times: bool) -> Any:
+def lazy(source: Any, chunks: Any, host_decodes: bool, to_host: bool, decode_times: bool) -> Any:
+    # Without a GPU of its own, the caller couldn't receive a worker's CuPy arrays.
+    placement = Placement(not host_decodes, not (to_host or devices.why_cpu()))
     node = _opened(source)
     if isinstance(node, zarr.Array):
         names = dimension_names(node)
         named = isinstance(chunks, dict) and any(isinstance(key, str) for key in chunks)
         dims = names if names and named else tuple(range(node.ndim))
-        reader = RegionReader(node, _unpacking_of(node), True, host_decodes)
+        reader = RegionReader(node, _unpacking_of(node), placement)
         return _in_tasks(reader, ChunkLayout(chunks, None, [dims]).chunk_sizes(dims))
     dataset = _dataset(node, decode_times)
     layout = ChunkLayout(chunks, None, [dataset[name].dims for name in (*dataset, *dataset.coords)])
@@ -43,10 +45,8 @@ def lazy(source: Any, chunks: Any, host_decodes: bool, decode_times: bool) -> An
         sizes, array = layout.chunk_sizes(variable.dims), node[str(name)]
         if _is_numeric(variable, array):
             unpacking = Unpacking(array.dtype, variable.dtype, variable.encoding)
-            on_device = not _why_on_host(dataset, name, array)
-            variable.data = _in_tasks(
-                RegionReader(array, unpacking, on_device, host_decodes), sizes
-            )
+            own = ON_HOST if _why_on_host(dataset, name, array) else placement
+            variable.data = _in_tasks(RegionReader(array, unpacking, own), sizes)
         elif variable.ndim:
             lengths = _task_shape(array, variable.dtype, sizes)
             variable.data = variable.chunk(dict(zip(variable.dims, lengths, strict=True))).data
@@ -127,7 +127,7 @@ def _require_sound_members(group: zarr.Group) -> None:
                 f"own path, {array.store_path}."
             ) from None
         if array.ndim == 1:  # it may be an index, which xarray reads at once
-            RegionReader(array, None, False, True)[:]
+            RegionReader(array, None, ON_HOST)[:]
 
 
 def _is_numeric(variable: xr.Variable, array: zarr.Array) -> bool:
@@ -156,7 +156,7 @@ def _unpacking_of(array: zarr.Array) -> Unpacking | None:
 def _in_tasks(reader: RegionReader, sizes: Sequence[Any]) -> da.Array:
     """Dask hands a slice of the result on to the reader, which then reads no more than that."""
     shape, name = _task_shape(reader.array, reader.dtype, sizes), f"from_zarr-{uuid.uuid4().hex}"
-    meta = reader.device().xp.empty((0,) * reader.ndim, reader.dtype)
+    meta = reader.home().xp.empty((0,) * reader.ndim, reader.dtype)
     array = da.from_array(reader, shape, name, asarray=False, meta=meta, inline_array=True)
     if not any(sizes):
         reader.tasks, lineage.readers[name] = array.chunks, reader
