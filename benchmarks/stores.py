@@ -105,10 +105,8 @@ def codecs():
 
     from gpulab.chunks.codecs import on_cuda
 
-    values, on_cuda.MAX_STREAM_BYTES = (
-        field((512, 1024, 1024)),
-        2**30,
-    )  # to see both sides of that limit
+    on_cuda.MAX_STREAM_BYTES = 2**30  # to see both sides of that limit
+    values = field((512, 1024, 1024))
     cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 8, 16)]
     cases += [("LZ4", numcodecs.LZ4(), mib) for mib in (1, 8)]
     cases += [(f"Blosc {name}", numcodecs.Blosc(name), 16) for name in ("lz4", "zstd")]

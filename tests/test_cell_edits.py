@@ -57,8 +57,8 @@ CELL = """
 @ct.kernel
 def fill(out, T: ct.Constant[int]):
     ct.store(out, (ct.bid(0),), ct.ones((T,), out.dtype))
-out = gl.xp.zeros(2**16, "f4")
-fill[2**11](out, T=32)
+out = gl.xp.zeros(2**19, "f4")
+fill[2**14](out, T=32)
 assert out.all()"""
 
 

@@ -8,6 +8,8 @@ from gpulab.chunks.writing import require_zarr
 from gpulab.errors import LaunchError
 from gpulab.results import table
 
+_TO_HOST = {None: False, "cpu": True}  # by the option `device`
+
 
 def from_zarr(
     source: Any,
@@ -34,9 +36,9 @@ def from_zarr(
     """
     if decoder not in ("auto", "host"):
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
-    if device not in (None, "cpu"):
+    if device not in list(_TO_HOST):
         raise LaunchError(f'`device` is {device!r}. Give "cpu", or None for that of gl.xp.')
-    return _sources().lazy(source, chunks, decoder == "host", device == "cpu", decode_times)
+    return _sources().lazy(source, chunks, decoder == "host", _TO_HOST[device], decode_times)
 
 
 @dataclass(frozen=True)

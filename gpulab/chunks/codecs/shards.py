@@ -42,7 +42,8 @@ def key_of(array: Any, file: Index) -> str:
 
 def damaged(array: Any, chunk: Index, cause: Any) -> LaunchError:
     sizes, files = array.chunks, array.shards or array.chunks
-    spans = (f"{i * n}:{min((i + 1) * n, end)}" for i, n, end in zip(chunk, sizes, array.shape))  # noqa: B905
+    axes = zip(chunk, sizes, array.shape, strict=True)
+    spans = (f"{i * n}:{min((i + 1) * n, end)}" for i, n, end in axes)
     key = key_of(array, tuple(i * n // m for i, n, m in zip(chunk, sizes, files, strict=True)))
     return LaunchError(
         f"Chunk {chunk} of {array.store_path}, which is [{', '.join(spans)}] and lies in the file "

@@ -18,6 +18,7 @@ from gpulab.tileir.dataflow import carried, initial
 from gpulab.tileir.ir import Op, Program, Value
 from gpulab.tileir.kinds import MAX, MIN, SUM, Kind
 from gpulab.tileir.rewriting import Rewriter, rewrite
+from gpulab.tileir.table import OPS
 
 _LN2 = Fraction(math.log(2))
 
@@ -48,7 +49,7 @@ Drift = _Drift | None  # None for a value that stays as it is
 def with_constant_peaks(activity: Activity) -> Program:
     """The ops that are `settled` pass no gradient on."""
     ops = activity.facts.ops
-    if not any(op.name in ("exp", "exp2") for op in ops):
+    if not any(op.name in _EXPONENTIALS for op in ops):
         return activity.program
     settled: set[Op] = set()
     for op in reversed(ops):  # a running maximum may go on in a later loop
@@ -63,7 +64,7 @@ def with_constant_peaks(activity: Activity) -> Program:
 
 
 def _is_extreme(op: Op) -> bool:
-    return plain_fold(op) in (MAX, MIN) if op.kind is Kind.REDUCE else op.name in ("maxf", "minf")
+    return (plain_fold(op) if op.kind is Kind.REDUCE else OPS[op.name].fold) in (MAX, MIN)
 
 
 def _require(condition: Any) -> None:
@@ -93,6 +94,35 @@ def _folded(x: _Drift, axis: int) -> _Drift:
     first = np.take(x.which, [0], axis)
     _require((x.which == first).all())
     return replace(x, which=first)
+
+
+def _summed(op: Op, x: _Drift) -> _Drift:
+    _require(plain_fold(op) is SUM)
+    return replace(x, which=_folded(x, op.attrs["axis"]).which.reshape(op.type.shape))
+
+
+_Rules = dict[str, Callable[[Op, _Drift], _Drift]]
+_MOVES: _Rules = {
+    "ftof": lambda op, x: x,
+    "reshape": lambda op, x: replace(x, which=x.which.reshape(op.type.shape)),
+    "broadcast": lambda op, x: replace(x, which=np.broadcast_to(x.which, op.type.shape)),
+    "permute": lambda op, x: replace(x, which=x.which.transpose(op.attrs["permutation"])),
+}
+_EXPONENTIALS: _Rules = {
+    "exp": lambda op, x: replace(x, scales=True),
+    "exp2": lambda op, x: replace(x, scales=True).times(_LN2),
+}
+# For an op of one operand, by whether that scales.
+_OF_ONE: dict[bool, _Rules] = {
+    False: {**_MOVES, **_EXPONENTIALS, "negf": lambda op, x: x.times(-1)},
+    True: {
+        **_MOVES,
+        "negf": lambda op, x: x,
+        "log": lambda op, x: replace(x, scales=False),
+        "log2": lambda op, x: replace(x, scales=False).times(1 / _LN2),
+        "reduce": _summed,
+    },
+}
 
 
 class _Cancellation:
@@ -152,59 +182,41 @@ class _Cancellation:
         self.drifts.update(zip(loop.results, none, strict=True))
 
     def _drift(self, op: Op) -> Drift:
-        values, drifts = op.inputs, list(map(self.drifts.get, op.inputs))
-        match op.name, drifts:
-            case "addf" | "subf", [x, y]:
-                return self._sum(x, y, values, -1 if op.name == "subf" else 1)
-            case "mulf", _:
-                return self._product(*values)
-            case "fma", [_, _, z]:
-                return self._sum(self._product(*values[:2]), z, (None, values[2]), 1)
-            case "divf", [_Drift(scales=False) as x, None]:
-                return x.times(1 / self._factor(values[1]))
-            case "divf", [x, y]:
-                return _joined(True, x, y, -1)
-            case "select", [None, x, y]:
-                return self._either(x, y, values[1:])
-            case "mmaf", [x, y, acc]:
-                return self._either(self._matrices(op, x, y), acc, (None, values[2]))
-            case _, [_Drift() as x]:
-                return self._of_one(op, x)
-        raise _Remains
+        drifts = list(map(self.drifts.get, op.inputs))
+        if op.name in _OF_SEVERAL:
+            return _OF_SEVERAL[op.name](self, op, *drifts)
+        x = drifts[0]
+        if len(drifts) > 1 or x is None or op.name not in (rules := _OF_ONE[x.scales]):
+            raise _Remains
+        return rules[op.name](op, x)
 
-    def _of_one(self, op: Op, x: _Drift) -> Drift:
-        moved: Callable[[np.ndarray], _Drift] = lambda which: replace(x, which=which)
-        match op.name, x.scales:
-            case ("ftof", _) | ("negf", True):
-                return x
-            case "negf", False:
-                return x.times(-1)
-            case "exp" | "exp2", False:
-                return replace(x, scales=True).times(1 if op.name == "exp" else _LN2)
-            case "log" | "log2", True:
-                return replace(x, scales=False).times(1 if op.name == "log" else 1 / _LN2)
-            case "reshape", _:
-                return moved(x.which.reshape(op.type.shape))
-            case "broadcast", _:
-                return moved(np.broadcast_to(x.which, op.type.shape))
-            case "permute", _:
-                return moved(x.which.transpose(op.attrs["permutation"]))
-            case "reduce", True if plain_fold(op) is SUM:
-                return moved(_folded(x, op.attrs["axis"]).which.reshape(op.type.shape))
-        raise _Remains
+    def quotient(self, op: Op, x: Drift, y: Drift) -> Drift:
+        if x and not x.scales and y is None:
+            return x.times(1 / self._factor(op.inputs[1]))
+        return _joined(True, x, y, -1)
+
+    def selected(self, op: Op, condition: Drift, x: Drift, y: Drift) -> Drift:
+        _require(condition is None)
+        return self._either(x, y, op.inputs[1:])
+
+    def fused(self, op: Op, _x: Drift, _y: Drift, z: Drift) -> Drift:
+        return self.sum(self.product(*op.inputs[:2]), z, (None, op.inputs[2]), 1)
+
+    def accumulated(self, op: Op, x: Drift, y: Drift, total: Drift) -> Drift:
+        return self._either(self._matrices(op, x, y), total, (None, op.inputs[2]))
 
     def _factor(self, value: Value) -> Fraction:
         if not (number := self.number(value)) or not math.isfinite(number):
             raise _Remains
         return Fraction(float(number))
 
-    def _product(self, left: Value, right: Value) -> Drift:
+    def product(self, left: Value, right: Value) -> Drift:
         x, y = self.drifts.get(left), self.drifts.get(right)
         if x and not x.scales:
             return x.times(self._factor(right))
         return y.times(self._factor(left)) if y and not y.scales else _joined(True, x, y)
 
-    def _sum(self, x: Drift, y: Drift, values: Sequence[Value | None], sign: int) -> Drift:
+    def sum(self, x: Drift, y: Drift, values: Sequence[Value | None], sign: int) -> Drift:
         if any(each.scales for each in (x, y) if each):
             return self._either(x, y, values)
         return _joined(False, x, y, sign)
@@ -225,3 +237,14 @@ class _Cancellation:
             return replace(factor, which=which)
 
         return _joined(True, x and outer(x, -1), y and outer(y, -2))
+
+
+_OF_SEVERAL: dict[str, Callable[..., Drift]] = {
+    "addf": lambda proof, op, x, y: proof.sum(x, y, op.inputs, 1),
+    "subf": lambda proof, op, x, y: proof.sum(x, y, op.inputs, -1),
+    "mulf": lambda proof, op, *_: proof.product(*op.inputs),
+    "divf": _Cancellation.quotient,
+    "select": _Cancellation.selected,
+    "fma": _Cancellation.fused,
+    "mmaf": _Cancellation.accumulated,
+}

@@ -34,4 +34,6 @@ def print_kernel(
     head = header.write(writer, spec, complaint)
     views.note_list_items(writer)
     body = tidy.nested(tidy.without_dead_code(writer.block(program.body)), writer.variables)
-    return text.module(head, body, naming.Names(writer.variables, head, body), helpers or {})
+    return text.module(
+        head, body, naming.Names(writer.variables, head, body), helpers or {}, complaint
+    )

@@ -20,13 +20,16 @@ _WIDTH, _INDENT = 100, "    "
 _MODULES = {"math": "math", "typing": "typing", "ct": "cuda.tile"}
 
 
-def module(header: Header, body: Block, names: Names, helpers: Mapping[str, str]) -> str:
+def module(
+    header: Header, body: Block, names: Names, helpers: Mapping[str, str], last: str | None
+) -> str:
+    """The helper `last` comes after the kernel, and the others before it."""
     imports = {name: _import(name, names.of[name]) for name in names.globals if name not in helpers}
     called = (name for name in names.globals if name in helpers)
-    functions = (
-        helpers[name].replace(name, names.of[name], 1).replace("ct.", f"{names.of['ct']}.")
+    functions = {
+        name: helpers[name].replace(name, names.of[name], 1).replace("ct.", f"{names.of['ct']}.")
         for name in called
-    )
+    }
     own = imports.pop("ct")
     layout = _Typesetter(names, body)
     parameters = [
@@ -38,7 +41,7 @@ def module(header: Header, body: Block, names: Names, helpers: Mapping[str, str]
     paragraphs = [
         list(filter(None, imports.values())),
         [own, ""],
-        *([function] for function in functions),
+        *([function] for name, function in functions.items() if name != last),
         [
             f"@{layout.text(header.decorator)}",
             *_bracketed("", f"def {header.name}", parameters, ":"),
@@ -47,6 +50,7 @@ def module(header: Header, body: Block, names: Names, helpers: Mapping[str, str]
             *([""] if guards and code else []),
             *(code or ([] if guards else [f"{_INDENT}pass"])),
         ],
+        [f"\n{functions[last].rstrip()}"] if last in functions else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
