@@ -105,7 +105,7 @@ def codecs():
 
     from gpulab.chunks.codecs import on_cuda
 
-    on_cuda.MAX_STREAM_BYTES = 2**30  # to see both sides of that limit
+    on_cuda.MAX_STREAM_BYTES.clear()  # to see both sides of those limits
     values = field((512, 1024, 1024))
     cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 8, 16)]
     cases += [("LZ4", numcodecs.LZ4(), mib) for mib in (1, 8)]

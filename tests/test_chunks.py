@@ -117,6 +117,7 @@ def cluster(workers):
 
 
 SCHEDULERS = "threads", "distributed", "cubed"
+THREADS = 4  # on any machine, so that some of a test's tasks have yet to start
 
 
 @pytest.fixture(
@@ -132,9 +133,10 @@ def lazy(request, tmp_path):
         scheduler = request.getfixturevalue("cluster")
     if request.param == "cubed":
         cubed = pytest.importorskip("cubed")
-        spec = cubed.Spec(str(tmp_path / "cubed"), allowed_mem="200MB")
+        threads = {"executor_name": "threads", "executor_options": {"max_workers": THREADS}}
+        spec = cubed.Spec(str(tmp_path / "cubed"), allowed_mem="200MB", **threads)
         make = lambda array, chunks: cubed.from_array(array, chunks, spec=spec)
-    with dask.config.set(scheduler=scheduler):
+    with dask.config.set(scheduler=scheduler, num_workers=THREADS):
         yield make
 
 
@@ -760,7 +762,7 @@ def test_peak_memory_stays_flat_at_ten_times_the_data(zarr, tmp_path):
 
 
 def test_zarr_to_zarr_takes_no_more_memory_at_ten_times_the_data(xp, zarr, tmp_path):
-    """On a GPU that is its own memory: the pool holds the most that was ever in use."""
+    """The data grows by 72 MiB. Dask's graph grows a little, and a GPU's pool holds its peak."""
     values = normal(2**18).round(1)
 
     def peak(count):
@@ -779,7 +781,7 @@ def test_zarr_to_zarr_takes_no_more_memory_at_ten_times_the_data(xp, zarr, tmp_p
 
     peak(2)
     small, large = peak(8), peak(80)
-    assert large[0] < 2 * small[0]
+    assert large[0] - small[0] < 4 * values.nbytes
     assert large[1] - small[1] < 8 * values.nbytes
 
 

@@ -212,7 +212,7 @@ def test_the_user_sees_who_decodes_and_why(xp, tmp_path, host_reads):
         "plain": cpu,
         "blosc": cpu,
         "gzip": "the GPU has no codec for gzip",
-        "large": cpu or "its chunks have 16.0 MiB, and the GPU takes up to 8",
+        "large": cpu or "its chunks have 16.0 MiB, and the GPU takes up to 4",
         "summed": cpu or "nvCOMP doesn't verify Zstd's checksums",
     }
     assert found["blosc"].why_encoder == (cpu or "the GPU encodes only Zstd")

@@ -16,8 +16,8 @@ from gpulab.chunks.codecs.shards import Index, Region
 from gpulab.errors import DeviceError, LaunchError
 from gpulab.runtime.backend import Device, fatal_error
 
-# One stream is decoded by few threads, however long it is. Blosc's streams are always short.
-MAX_STREAM_BYTES = 2**23
+# One stream is decoded by few threads, so the host is quicker at long ones. Blosc's are always short.
+MAX_STREAM_BYTES = {"zstd": 2**22, "lz4": 2**20}
 MAX_CHUNK_BYTES = 2**30  # the kernels count a chunk's bytes in 32 bits
 MAX_ZSTD_LEVEL = 3  # Zstd's default. nvCOMP has one level, a quick one.
 _NVCOMP_NAMES = {frames.ZSTD: "Zstd", frames.LZ4: "LZ4"}
@@ -35,7 +35,7 @@ def why_not_decoded(chain: Chain) -> str | None:
         return f"the GPU has no codec for Blosc's {inner}"
     if chain.options.get("checksum"):
         return "nvCOMP doesn't verify Zstd's checksums"
-    limit = MAX_STREAM_BYTES if chain.compressor in ("zstd", "lz4") else MAX_CHUNK_BYTES
+    limit = MAX_STREAM_BYTES.get(chain.compressor, MAX_CHUNK_BYTES)
     return _too_large(chain, limit) or (nvcomp.why_unusable() if chain.compressor else None)
 
 
