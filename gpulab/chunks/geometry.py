@@ -207,13 +207,6 @@ class Geometry:
             tuple(map(axis.out_length, sizes)) for sizes, axis in pairs if not axis.dropped
         )
 
-    @property
-    def largest(self) -> tuple[int, ...]:
-        """The shape of the largest chunk, halo included."""
-        return tuple(
-            max(sizes) + sum(axis.depth) for sizes, axis in zip(self.chunks, self.axes, strict=True)
-        )
-
     def out_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of the output for a chunk of this shape."""
         return tuple(

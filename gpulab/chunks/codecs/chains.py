@@ -95,7 +95,7 @@ def _parsed(array: Any, dtype: np.dtype) -> Chain:
         index_dtype = _stored(np.dtype("u8"), index)
         checksum = _taken(index, "crc32c") is not None
         _require_end(index)
-        first = _text(options.get("index_location")) == "start"
+        first = options.get("index_location") == "start"
         codecs, sharding = (
             _listed(options["codecs"]),
             Sharding(counts, index_dtype, first, checksum),
@@ -121,11 +121,12 @@ def _codecs(array: Any) -> list[_Codec]:
 
 
 def _listed(codecs: Sequence[Mapping[str, Any]]) -> list[_Codec]:
-    return [(c["name"].removeprefix("numcodecs."), c.get("configuration", {})) for c in codecs]
+    return [(codec["name"].removeprefix("numcodecs."), _options(codec)) for codec in codecs]
 
 
-def _text(option: Any) -> Any:
-    return getattr(option, "value", option)  # some versions of Zarr keep an enum
+def _options(codec: Mapping[str, Any]) -> dict[str, Any]:
+    """Some versions of Zarr keep an enum in place of a text."""
+    return {key: getattr(x, "value", x) for key, x in codec.get("configuration", {}).items()}
 
 
 def _taken(codecs: list[_Codec], name: str, **allowed: tuple) -> Mapping[str, Any] | None:
@@ -140,7 +141,7 @@ def _taken(codecs: list[_Codec], name: str, **allowed: tuple) -> Mapping[str, An
 def _stored(dtype: np.dtype, codecs: list[_Codec]) -> np.dtype:
     if (options := _taken(codecs, "bytes")) is None:
         raise _UnknownCodec(codecs[0][0])
-    return dtype.newbyteorder(">" if _text(options.get("endian")) == "big" else "<")
+    return dtype.newbyteorder(">" if options.get("endian") == "big" else "<")
 
 
 def _require_end(codecs: Sequence[_Codec]) -> None:

@@ -31,7 +31,7 @@ _SLOT = 16  # the alignment of each chunk that is encoded
 
 def why_not_decoded(chain: Chain) -> str | None:
     inner = chain.options.get("cname", "lz4")
-    if getattr(inner, "value", inner) not in ("lz4", "lz4hc", "zstd"):
+    if inner not in ("lz4", "lz4hc", "zstd"):
         return f"the GPU has no codec for Blosc's {inner}"
     if chain.options.get("checksum"):
         return "nvCOMP doesn't verify Zstd's checksums"
