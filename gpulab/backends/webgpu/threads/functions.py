@@ -1,0 +1,227 @@
+"""Mathematical functions, where a shading language has none or promises too few digits.
+
+WGSL's sine may be off by 2**-11, and nothing but arithmetic exists for f64. These reduce the
+argument and sum a Taylor series. A compiler may assume that there is no NaN, so tests read the bits.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+from gpulab.backends.webgpu.threads.code import subroutine
+from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, WIDTHS, Node, apply, select
+
+_HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510") / 2
+_LN2 = Fraction("0.69314718055994530941723212145817656807550013436025")
+_FRACTION_BITS = {"f32": 23, "f64": 52}
+_BIAS = {"f32": 127, "f64": 1023}
+_MOST_SQUARINGS = 64
+
+
+def _bits(x: Node) -> Node:
+    return x.bitcast(INTEGER_OF[x.type])
+
+
+def _magnitude(x: Node) -> Node:
+    return _bits(x) & 2 ** (WIDTHS[x.type] - 1) - 1
+
+
+@subroutine
+def is_nan(x: Node) -> Node:
+    return _magnitude(x) > _bits(x.like(math.inf))
+
+
+def _is_finite(x: Node) -> Node:
+    return _magnitude(x) < _bits(x.like(math.inf))
+
+
+def _with_sign_of(x: Node, size: Node) -> Node:
+    return ((_bits(x) ^ _magnitude(x)) | _magnitude(size)).bitcast(x.type)
+
+
+def _series(x: Node, term: Callable[[int], float], counts: tuple[int, int]) -> Node:
+    """The sum of `term(n) * x**n`, with as many terms as f32 and f64 need."""
+    *rest, last = map(term, range(counts[x.type == "f64"]))
+    total = x.like(last)
+    for coefficient in reversed(rest):
+        total = apply("fma", total, x, x.like(coefficient))
+    return total
+
+
+def _less_multiples(x: Node, count: Node, unit: Fraction) -> Node:
+    """`x - count * unit`. The unit is cut into short pieces, whose products are exact."""
+    digits = 10 if x.type == "f32" else 27
+    for place in range(1, 4):
+        piece = Fraction(round(unit * 2 ** (digits * place - 1)), 2 ** (digits * place - 1))
+        x, unit = apply("fma", count, x.like(-float(piece)), x), unit - piece
+    return apply("fma", count, x.like(-float(unit)), x)
+
+
+def _clamped(x: Node, limit: float) -> Node:
+    return select(x > limit, limit, select(x < -limit, -limit, x))
+
+
+@subroutine
+def larger(a: Node, b: Node) -> Node:
+    return select((a < b) | is_nan(a), b, a)
+
+
+@subroutine
+def smaller(a: Node, b: Node) -> Node:
+    return select((b < a) | is_nan(a), b, a)
+
+
+@subroutine
+def divide(x: Node, y: Node) -> Node:
+    """A GPU multiplies by a reciprocal. One step of Newton's makes 21 / 7 exactly 3 again."""
+    rough = x / y
+    better = apply("fma", apply("fma", -rough, y, x), 1 / y, rough)
+    return select(_is_finite(better) & (better * y).eq(x) & ~(rough * y).eq(x), better, rough)
+
+
+@subroutine
+def root(x: Node) -> Node:
+    """Likewise, the root of a square is exact."""
+    rough = apply("sqrt", x)
+    better = apply("fma", apply("fma", -rough, rough, x), 0.5 / rough, rough)
+    exact = _is_finite(better) & (better * better).eq(x) & ~(rough * rough).eq(x)
+    return select(exact, better, rough)
+
+
+@subroutine
+def remainder(x: Node, y: Node) -> Node:
+    rest = apply("fma", -apply("trunc", divide(abs(x), abs(y))), abs(y), abs(x))
+    rest = select(rest < 0, rest + abs(y), select(rest >= abs(y), rest - abs(y), rest))
+    return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
+
+
+def _scaled(reduced: Node, power: Node) -> Node:
+    """`e**reduced * 2**power`, in two steps so that the result may be subnormal or infinite."""
+    result, whole = _series(reduced, lambda n: 1 / math.factorial(n), (8, 14)), power.to("i32")
+    for each in (whole >> 1, whole - (whole >> 1)):
+        result *= ((each + 1023).to("i64") << 52).bitcast("f64")
+    return result
+
+
+@subroutine
+def _exp(x: Node) -> Node:
+    power = apply("round", (within := _clamped(x, 800)) * float(1 / _LN2))
+    return select(is_nan(x), x, _scaled(_less_multiples(within, power, _LN2), power))
+
+
+@subroutine
+def _exp2(x: Node) -> Node:
+    power = apply("round", within := _clamped(x, 1200))
+    return select(is_nan(x), x, _scaled((within - power) * float(_LN2), power))
+
+
+def exp(x: Node) -> Node:
+    return apply("exp", x) if x.type == "f32" else _exp(x)
+
+
+def exp2(x: Node) -> Node:
+    return apply("exp2", x) if x.type == "f32" else _exp2(x)
+
+
+def _logarithm(x: Node, of_two: float, of_e: float) -> Node:
+    fraction, tiny = _FRACTION_BITS[x.type], x < 2.0 ** (1 - _BIAS[x.type])
+    bits = _bits(select(tiny, x * 2.0**fraction, x))
+    power = (bits - _bits(x.like(math.sqrt(0.5)))) >> fraction
+    near_one = (bits - (power << fraction)).bitcast(x.type)
+    ratio = (near_one - 1) / (near_one + 1)
+    rest = ratio * _series(ratio * ratio, lambda n: 2 * of_e / (2 * n + 1), (5, 11))
+    whole = (power.to("i32") - select(tiny, fraction, 0)).to(x.type)
+    result = select(x < 0, math.nan, apply("fma", whole, x.like(of_two), rest))
+    return select(x.eq(0), -math.inf, select(_is_finite(x) | (x < 0), result, x))
+
+
+@subroutine
+def log(x: Node) -> Node:
+    return _logarithm(x, float(_LN2), 1)
+
+
+@subroutine
+def log2(x: Node) -> Node:
+    return _logarithm(x, 1, float(1 / _LN2))
+
+
+def _turned(x: Node, quarters: int) -> Node:
+    """The sine of `x` and that many right angles."""
+    count = apply("round", x * float(1 / _HALF_PI))
+    angle = _clamped(select(count.eq(0), x, _less_multiples(x, count, _HALF_PI)), 1)
+    square, quarter = angle * angle, (count - 4 * apply("floor", count * 0.25)).to("i32") + quarters
+    sine = angle * _series(square, lambda n: (-1) ** n / math.factorial(2 * n + 1), (5, 9))
+    cosine = _series(square, lambda n: (-1) ** n / math.factorial(2 * n), (6, 10))
+    result = select((quarter & 1).eq(0), sine, cosine)
+    return select(_is_finite(x), select((quarter & 2).eq(0), result, -result), math.nan)
+
+
+@subroutine
+def sin(x: Node) -> Node:
+    return _turned(x, 0)
+
+
+@subroutine
+def cos(x: Node) -> Node:
+    return _turned(x, 1)
+
+
+def _small_sinh(x: Node) -> Node:
+    return x * _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), (6, 10))
+
+
+def _halves(x: Node) -> tuple[Node, Node]:
+    """Half of `e**|x|` and of `e**-|x|`. The first is finite for as long as it can be."""
+    half = exp(abs(x) * 0.5)
+    return 0.5 * half * half, 0.5 * exp(-abs(x))
+
+
+@subroutine
+def sinh(x: Node) -> Node:
+    large, small = _halves(x)
+    return select(abs(x) < 1, _small_sinh(x), _with_sign_of(x, large - small))
+
+
+@subroutine
+def cosh(x: Node) -> Node:
+    large, small = _halves(x)
+    return large + small
+
+
+@subroutine
+def tanh(x: Node) -> Node:
+    sine, decay = _small_sinh(x), exp(-2 * abs(x))
+    near_zero = sine / apply("sqrt", apply("fma", sine, sine, x.like(1)))
+    return select(abs(x) < 0.5, near_zero, _with_sign_of(x, (1 - decay) / (1 + decay)))
+
+
+@subroutine
+def atan2(y: Node, x: Node) -> Node:
+    steep = abs(x) < abs(y)
+    slope = select(steep, abs(x), abs(y)) / select(steep, abs(y), abs(x))
+    slope = select(y.eq(0), 0, select(abs(x).eq(abs(y)), 1, slope))
+    for _ in range(2):  # each halves the angle
+        slope /= 1 + apply("sqrt", 1 + slope * slope)
+    angle = slope * _series(slope * slope, lambda n: 4 * (-1) ** n / (2 * n + 1), (6, 12))
+    angle = select(steep, math.pi / 2 - angle, angle)
+    angle = _with_sign_of(y, select(_bits(x) < 0, math.pi - angle, angle))
+    return select(is_nan(x) | is_nan(y), math.nan, angle)
+
+
+@subroutine
+def _power(x: Node, y: Node) -> Node:
+    size = select(abs(x).eq(1), 1, exp2(y * log2(abs(x))))
+    whole, odd = apply("floor", y).eq(y), apply("floor", y * 0.5) < y * 0.5
+    result = select(whole & odd, _with_sign_of(x, size), size)
+    result = select(((x < 0) & _is_finite(x) & ~whole) | is_nan(x) | is_nan(y), math.nan, result)
+    return select(y.eq(0) | x.eq(1), 1, result)
+
+
+def power(x: Node, y: Node) -> Node:
+    count = y.known
+    if count is None or not abs(count) <= _MOST_SQUARINGS or count % 1:
+        return _power(x, y)
+    result = x.like(1)
+    for digit in f"{abs(int(count)):b}":
+        result = result * result * x if digit == "1" else result * result
+    return divide(x.like(1), result) if count < 0 else result

@@ -1,0 +1,251 @@
+"""The numbers that one thread computes. Equal expressions are one node, and simple ones are folded.
+
+The types are bool, i32, i64, f32 and f64. Integers wrap, and an op whose name starts with `u` takes
+them as unsigned. A shift's count is an i32 that is less than the width.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+WIDTHS = {"bool": 1, "i32": 32, "f32": 32, "i64": 64, "f64": 64}
+INTEGER_OF = {"f32": "i32", "f64": "i64"}
+_DTYPES = {"i32": "i4", "i64": "i8", "f32": "f4", "f64": "f8"}
+
+
+def _binary(op: str, swapped: bool = False) -> Callable[[Node, Node | float], Node]:
+    def method(self: Node, other: Node | float) -> Node:
+        return apply(op, *((self.like(other), self) if swapped else (self, self.like(other))))
+
+    return method
+
+
+class Node:
+    """`value` is a constant's number, an input's name, or what the op reads or calls.
+
+    A node with a `width` is a vector, which is only moved to or from memory, or taken apart.
+    """
+
+    __slots__ = ("args", "made", "op", "type", "value", "width")
+
+    def __init__(self, op: str, type: str, *args: Node, value: Any = None, width: int = 1) -> None:
+        self.op, self.type, self.args, self.value, self.width = op, type, args, value, width
+        self.made: dict[tuple, Node] = {}  # the nodes whose first varying operand is this one
+
+    @property
+    def known(self) -> Any:
+        """A constant's number, and else None."""
+        return self.value if self.op == "constant" else None
+
+    def like(self, other: Node | float) -> Node:
+        return other if isinstance(other, Node) else constant(other, self.type)
+
+    __add__, __radd__ = _binary("add"), _binary("add")
+    __mul__, __rmul__ = _binary("mul"), _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swapped=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swapped=True)
+    eq, below = _binary("eq"), _binary("ult")
+
+    def __lshift__(self, count: Node | int) -> Node:
+        return apply("shl", self, ZERO.like(count))
+
+    def __rshift__(self, count: Node | int) -> Node:
+        return apply("shr", self, ZERO.like(count))
+
+    def __invert__(self) -> Node:
+        return apply("not", self)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __abs__(self) -> Node:
+        return apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A node has no truth until the shader runs.")
+
+    def to(self, type: str, op: str = "convert") -> Node:
+        """By value. With "uconvert" the integer on either side is unsigned."""
+        return self if type == self.type else apply(op, self, type=type)
+
+    def bitcast(self, type: str) -> Node:
+        return self.to(type, "bitcast")
+
+
+@lru_cache(maxsize=2**14)
+def _constant(data: bytes, type: str) -> Node:
+    number = data != b"\0" if type == "bool" else np.frombuffer(data, _DTYPES[type]).item()
+    return Node("constant", type, value=number)
+
+
+def constant(number: float, type: str = "i32") -> Node:
+    if type in INTEGER_OF:
+        with np.errstate(over="ignore"):
+            return _constant(np.array(number, _DTYPES[type]).tobytes(), type)
+    width = WIDTHS[type]
+    return _constant((int(number) % 2**width).to_bytes(-(-width // 8), "little"), type)
+
+
+ZERO, TRUE, FALSE = constant(0), constant(True, "bool"), constant(False, "bool")
+_COMPARISONS = {"eq", "lt", "le", "ult", "ule"}
+
+
+def apply(op: str, *args: Node, type: str | None = None, value: Any = None, width: int = 1) -> Node:
+    """A pure op. Its type is that of its last operand, unless it compares or shifts."""
+    home = next((arg for arg in args if arg.op != "constant"), None)
+    type = type or ("bool" if op in _COMPARISONS else args[0 if "sh" in op else -1].type)
+    key = op, type, value, args
+    if home is not None and key in home.made:
+        return home.made[key]
+    found = _folded(op, type, args) if home is None else None
+    if found is None and op in _SIMPLER:
+        found = _SIMPLER[op](type, *args)
+    if found is None:
+        found = Node(op, type, *args, value=value, width=width)
+    if home is not None:
+        home.made[key] = found
+    return found
+
+
+def select(condition: Node, yes: Node | float, no: Node | float) -> Node:
+    typed = next((x for x in (yes, no) if isinstance(x, Node)), ZERO)
+    return apply("choose", condition, typed.like(yes), typed.like(no))
+
+
+def vector(parts: list[Node]) -> Node:
+    return parts[0] if len(parts) == 1 else apply("vector", *parts, width=len(parts))
+
+
+def part(whole: Node, number: int) -> Node:
+    return whole if whole.width == 1 else apply("part", whole, value=number)
+
+
+def join(low: Node, high: Node) -> Node:
+    return apply("join", low, high, type="i64")
+
+
+def low(x: Node) -> Node:
+    """An integer's low word. cuTile's addresses have 64 bits, and this sheds nearly all of them."""
+    return x.to("i32")
+
+
+def high(x: Node) -> Node:
+    return apply("high", x, type="i32")
+
+
+def _unsigned(x: Node) -> int:
+    return x.value % 2 ** WIDTHS[x.type]
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": lambda x: -1 - x,
+    "shl": operator.lshift, "shr": operator.rshift, "abs": abs, "min": min, "max": max,
+    "eq": operator.eq, "lt": operator.lt, "le": operator.le, "convert": lambda x: x,
+    "high": lambda x: x >> 32,
+}  # fmt: skip
+_UNSIGNED_FOLDS: dict[str, Callable[..., Any]] = {
+    "ult": operator.lt, "ule": operator.le, "ushr": operator.rshift, "uconvert": lambda x: x,
+    "join": lambda low, high: high << 32 | low,
+}  # fmt: skip
+
+
+def _folded(op: str, type: str, args: tuple[Node, ...]) -> Node | None:
+    first = args[0]
+    if op == "bitcast":
+        return _constant(np.array(first.value, _DTYPES[first.type]).tobytes(), type)
+    if first.type in INTEGER_OF:
+        exact = op in ("neg", "abs") or (op == "convert" and type in INTEGER_OF)
+        return constant(_FOLDS[op](first.value), type) if exact else None
+    if op in _UNSIGNED_FOLDS:
+        return constant(_UNSIGNED_FOLDS[op](*map(_unsigned, args)), type)
+    return constant(_FOLDS[op](*(arg.value for arg in args)), type) if op in _FOLDS else None
+
+
+def _commutative(op: str, neutral: int, absorbing: int | None) -> Callable[..., Node | None]:
+    def rule(type: str, x: Node, y: Node) -> Node | None:
+        if type in INTEGER_OF:
+            return None
+        if x.known is not None:
+            return apply(op, y, x)
+        if y.known == constant(neutral, type).value:
+            return x
+        if absorbing is not None and y.known == constant(absorbing, type).value:
+            return y
+        if y.known is not None and x.op == op and x.args[1].known is not None:
+            return apply(op, x.args[0], apply(op, x.args[1], y))
+        return None
+
+    return rule
+
+
+def _chosen(type: str, condition: Node, yes: Node, no: Node) -> Node | None:
+    if condition.known is not None or yes is no:
+        return yes if condition.known else no
+    return select(condition.args[0], no, yes) if condition.op == "not" else None
+
+
+def _converted(type: str, x: Node) -> Node | None:
+    if (x.type, type) == ("i32", "i64"):
+        return join(x, x >> 31)
+    if (x.type, type) != ("i64", "i32"):
+        return None
+    if x.op == "join":
+        return x.args[0]
+    if x.op in ("add", "sub", "mul", "neg", "and", "or", "xor", "not"):
+        return apply(x.op, *map(low, x.args))
+    return select(x.args[0], *map(low, x.args[1:])) if x.op == "choose" else None
+
+
+def _high(type: str, x: Node) -> Node | None:
+    if x.op == "choose":
+        return select(x.args[0], *map(high, x.args[1:]))
+    return x.args[1] if x.op == "join" else None
+
+
+def _in_words(x: Node) -> bool:
+    """Whether a 64-bit integer's words are at hand, with no 64-bit arithmetic."""
+    return x.op in ("join", "constant") or (x.op == "choose" and all(map(_in_words, x.args[1:])))
+
+
+def _compared(op: str) -> Callable[..., Node | None]:
+    def rule(type: str, x: Node, y: Node) -> Node | None:
+        if x.type == "bool" and y.known is not None:
+            return x if y.known else ~x
+        if x.type != "i64" or not (_in_words(x) and _in_words(y)):
+            return None
+        if all(high(each) is low(each) >> 31 for each in (x, y)):
+            return apply(op, low(x), low(y))
+        ties = high(x).eq(high(y)) & apply(op if op == "eq" else "u" + op[-2:], low(x), low(y))
+        return ties if op == "eq" else apply(op[:-2] + "lt", high(x), high(y)) | ties
+
+    return rule
+
+
+def _bitcast(type: str, x: Node) -> Node | None:
+    return x.args[0] if x.op == "bitcast" and x.args[0].type == type else None
+
+
+_SIMPLER: dict[str, Callable[..., Node | None]] = {
+    "add": _commutative("add", 0, None),
+    "mul": _commutative("mul", 1, 0),
+    "and": _commutative("and", -1, 0),
+    "or": _commutative("or", 0, -1),
+    "xor": lambda type, x, y: x if y.known == 0 else None,
+    "not": lambda type, x: x.args[0] if x.op == "not" else None,
+    "choose": _chosen,
+    "convert": _converted,
+    "uconvert": lambda type, x: join(x, ZERO) if (x.type, type) == ("i32", "i64") else None,
+    "high": _high,
+    "bitcast": _bitcast,
+    **dict.fromkeys(("shl", "shr", "ushr"), lambda type, x, n: x if n.known == 0 else None),
+    **{op: _compared(op) for op in _COMPARISONS},
+}

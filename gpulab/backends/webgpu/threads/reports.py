@@ -1,0 +1,65 @@
+"""How a shader tells of a failure: the first leaves its number and its block in the status."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from gpulab.backends.webgpu.threads.code import (
+    Assign,
+    Body,
+    Jump,
+    Let,
+    Memory,
+    Repeat,
+    When,
+    Write,
+    declare,
+    guarded,
+    read,
+)
+from gpulab.backends.webgpu.threads.interface import Failure
+from gpulab.backends.webgpu.threads.nodes import ZERO, Node, constant
+from gpulab.tileir import Op
+
+_CUT = (
+    ": this software adapter ends a thread's loops after 65,535 turns in all, so the answer is "
+    "wrong. Use more blocks with less work in each, or a real GPU."
+)
+
+
+class Reports:
+    """`loop` is the first one, if the driver may cut loops short."""
+
+    def __init__(self, block: Sequence[Node], blocks: Sequence[Node], loop: Op | None) -> None:
+        self.block, self.blocks = block, blocks
+        self.status = Memory("status", "i32", atomic=True)
+        self.failures = [Failure("A loop was cut short", _CUT, loop.location)] if loop else []
+        self._watches_loops = bool(loop)
+
+    def assertion(self, op: Op, conditions: Sequence[Node]) -> Body:
+        reason = f": {op.attrs['text']}" if op.attrs["text"] else "."
+        self.failures.append(Failure("An assertion failed", reason, op.location))
+        return guarded(~reduce(Node.__and__, conditions), self._report(len(self.failures)))
+
+    def before_return(self) -> Body:
+        """Once the turns are spent, every loop ends after one. This one should take two."""
+        if not self._watches_loops:
+            return []
+        body: Body = []
+        turn: Body = []
+        count = declare(body, "turns", ZERO)
+        taken = read(turn, count) + 1
+        # The bound is 2, in a way that the compiler can't see.
+        turn += [Assign(count, taken), When(taken >= (self.blocks[2] >> 16) + 2, [Jump("break")])]
+        body.append(Repeat(turn))
+        return [
+            *body,
+            Let(left := Node("read", "i32", value=count)),
+            When(left < 2, self._report(1)),
+        ]
+
+    def _report(self, number: int) -> Body:
+        # The top bit of the first word claims the status, so that only one failure is written.
+        earlier = Node("atomic_or", "i32", ZERO, constant(2**31), value=self.status)
+        words = enumerate([constant(2**31 + number), *self.block])
+        writes: Body = [Write(self.status, constant(place), word) for place, word in words]
+        return [Let(earlier, acts=True), When(earlier.eq(0), writes)]

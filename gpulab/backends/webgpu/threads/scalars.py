@@ -1,0 +1,178 @@
+"""The elementwise ops, on one element. They give the CPU backend's answers, as docs/webgpu.md says."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gpulab.backends.webgpu.threads import functions, narrow
+from gpulab.backends.webgpu.threads.functions import is_nan
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Node, apply, low, select
+from gpulab.tileir import Op
+from gpulab.tileir.ir import BITS, FLOAT_BITS
+
+Rule = Callable[..., Node]  # it takes the op, and then a node for each operand
+
+
+def _float(function: Rule) -> Rule:
+    def rule(op: Op, *xs: Node) -> Node:
+        result = function(*xs)
+        return narrow.rounded(result, op.type.element) if op.info.rounds else result
+
+    return rule
+
+
+def _unless_approximate(exact: Rule, primitive: str) -> Rule:
+    def rule(op: Op, *xs: Node) -> Node:
+        plain = op.attrs["rounding"] == "approx" or op.type.element == "f64"
+        return _float(partial(apply, primitive) if plain else exact)(op, *xs)
+
+    return rule
+
+
+def _extreme(function: Rule) -> Rule:
+    def rule(op: Op, x: Node, y: Node) -> Node:
+        if not op.attrs["propagate_nan"]:
+            return function(x, y)
+        return select(is_nan(x), x, select(is_nan(y), y, function(x, y)))
+
+    return rule
+
+
+def _compare(predicate: str, sign: str, x: Node, y: Node) -> Node:
+    if predicate in ("eq", "ne"):
+        return x.eq(y) if predicate == "eq" else ~x.eq(y)
+    return apply(f"{sign}l{predicate[1]}", *((x, y) if predicate[0] == "l" else (y, x)))
+
+
+def _compare_floats(op: Op, x: Node, y: Node) -> Node:
+    predicate, ordered = op.attrs["predicate"], op.attrs["ordered"]
+    if x is y:
+        holds = predicate in ("eq", "le", "ge")
+        return select(is_nan(x), is_nan(x).like(not ordered), is_nan(x).like(holds))
+    result = _compare(predicate, "", x, y)
+    if ordered == (predicate != "ne"):
+        return result
+    return select(is_nan(x) | is_nan(y), not ordered, result)
+
+
+def _integers(op: Op, *xs: Node) -> list[Node]:
+    return [narrow.integer(x, op.inputs[0].type.element, op.attrs.get("signed", True)) for x in xs]
+
+
+def _sign(op: Op) -> str:
+    return "" if op.attrs.get("signed", True) else "u"
+
+
+def _integer(function: Rule) -> Rule:
+    return lambda op, *xs: narrow.wrapped(function(op, *_integers(op, *xs)), op.type.element)
+
+
+def _plain_integer(primitive: str) -> Rule:
+    return _integer(lambda op, *xs: apply(_sign(op) + primitive, *xs))
+
+
+def _truncated(op: Op, x: Node, y: Node) -> tuple[Node, Node]:
+    """The quotient and the remainder. Drivers disagree about `%` of a negative number."""
+    quotient = apply(_sign(op) + "div", x, select(y.eq(0), 1, y))
+    return quotient, x - quotient * y
+
+
+def _quotient(op: Op, x: Node, y: Node) -> Node:
+    mode, count = op.attrs["rounding"], y.known or 0
+    if mode == "down" and not _sign(op) and count > 0 and count.bit_count() == 1:
+        return x >> count.bit_length() - 1
+    quotient, rest = _truncated(op, x, y)
+    negative = ZERO.eq(1) if _sign(op) else (x ^ y) < 0
+    if mode == "up":
+        return select(rest.eq(0) | negative, quotient, quotient + 1)
+    return select(~rest.eq(0) & negative, quotient - 1, quotient) if mode == "down" else quotient
+
+
+def _shift(op: Op, x: Node, count: Node, primitive: str) -> Node:
+    """As on an NVIDIA GPU, a count past the width shifts everything out."""
+    width = WIDTHS[x.type]
+    beyond = x >> width - 1 if primitive == "shr" else 0
+    return select(low(count).below(width), apply(primitive, x, low(count) & width - 1), beyond)
+
+
+def _extended(op: Op, x: Node) -> Node:
+    return _integers(op, x)[0].to(narrow.TYPES[op.type.element], _sign(op) + "convert")
+
+
+def _integer_to_float(op: Op, x: Node) -> Node:
+    element = op.type.element
+    return narrow.rounded(
+        _integers(op, x)[0].to(narrow.TYPES[element], _sign(op) + "convert"), element
+    )
+
+
+def _float_to_float(op: Op, x: Node) -> Node:
+    source, target = op.inputs[0].type.element, op.type.element
+    if source.startswith("f8") and FLOAT_BITS[target] > 8:
+        return x.to(narrow.TYPES[target])
+    return narrow.rounded(x, target)
+
+
+def _float_to_integer(op: Op, x: Node) -> Node:
+    """It saturates, at 16 bits or more, and a NaN gives what an NVIDIA GPU makes of it."""
+    element = op.type.element
+    if element == "i1":
+        return ~x.eq(0)
+    width = max(BITS[element], 16)
+    least = 0 if _sign(op) else -(2 ** (width - 1))
+    result = x.to(narrow.TYPES[element], _sign(op) + "convert")
+    result = select(x >= least + 2**width, least + 2**width - 1, select(x <= least, least, result))
+    of_nan = 2 ** (width - 1) if 64 in (width, WIDTHS[x.type]) else 0
+    return narrow.wrapped(select(is_nan(x), of_nan, result), element)
+
+
+def _bitcast(op: Op, x: Node) -> Node:
+    return narrow.decoded(narrow.encoded(x, op.inputs[0].type.element), op.type.element)
+
+
+def _pure(primitive: str) -> Rule:
+    return lambda op, *xs: apply(primitive, *xs)
+
+
+_FLOATS: dict[str, Rule] = {
+    "addf": partial(apply, "add"), "subf": partial(apply, "sub"), "mulf": partial(apply, "mul"),
+    "negf": partial(apply, "neg"), "absf": partial(apply, "abs"), "fma": partial(apply, "fma"),
+    "ceil": partial(apply, "ceil"), "floor": partial(apply, "floor"), "remf": functions.remainder,
+    "exp": functions.exp, "exp2": functions.exp2, "log": functions.log, "log2": functions.log2,
+    "sin": functions.sin, "cos": functions.cos, "tan": lambda x: functions.sin(x) / functions.cos(x),
+    "sinh": functions.sinh, "cosh": functions.cosh, "tanh": functions.tanh,
+    "rsqrt": lambda x: 1 / apply("sqrt", x), "atan2": functions.atan2,
+    "fpowf": functions.power, "fpowi": lambda x, n: functions.power(x, n.to(x.type)),
+}  # fmt: skip
+
+ELEMENTWISE: dict[str, Rule] = {
+    **{name: _float(function) for name, function in _FLOATS.items()},
+    "divf": _unless_approximate(functions.divide, "div"),
+    "sqrt": _unless_approximate(functions.root, "sqrt"),
+    "maxf": _extreme(functions.larger),
+    "minf": _extreme(functions.smaller),
+    "addi": _plain_integer("add"),
+    "subi": _plain_integer("sub"),
+    "muli": _plain_integer("mul"),
+    "negi": _plain_integer("neg"),
+    "absi": _plain_integer("abs"),
+    "maxi": _plain_integer("max"),
+    "mini": _plain_integer("min"),
+    "andi": _pure("and"),
+    "ori": _pure("or"),
+    "xori": lambda op, x, y: ~x.eq(y) if x.type == "bool" else x ^ y,
+    "divi": _integer(_quotient),
+    "remi": _integer(lambda op, x, y: _truncated(op, x, y)[1]),
+    "shli": _integer(partial(_shift, primitive="shl")),
+    "shri": _integer(lambda op, x, count: _shift(op, x, count, _sign(op) + "shr")),
+    "offset": lambda op, pointer, count: pointer + low(count),
+    "cmpf": _compare_floats,
+    "cmpi": lambda op, *xs: _compare(op.attrs["predicate"], _sign(op), *_integers(op, *xs)),
+    "select": _pure("choose"),
+    "ftof": _float_to_float,
+    "itof": _integer_to_float,
+    "ftoi": _float_to_integer,
+    "exti": _extended,
+    "trunci": lambda op, x: narrow.wrapped(x, op.type.element),
+    "bitcast": _bitcast,
+    "int_to_ptr": lambda op, x: low(x),
+}

@@ -1,0 +1,83 @@
+"""The tiles of the program that is being lowered, and when their elements are computed.
+
+An element is computed when a later op asks for it, in whatever layout that op has. So an index, a
+mask or a load needs no exchange between threads. A tile that would be costly to compute twice is
+held in one layout instead.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from gpulab.backends.webgpu.threads.code import Body, pinned
+from gpulab.backends.webgpu.threads.exchange import Held, Workgroup
+from gpulab.backends.webgpu.threads.layouts import Elements, Index, Spread
+from gpulab.backends.webgpu.threads.nodes import Node
+from gpulab.backends.webgpu.threads.preferences import Preferences, is_broadcast
+from gpulab.tileir import Kind, Op, Program, Value
+from gpulab.tileir.printer.facts import Facts
+from gpulab.tileir.printer.user_names import UserNames
+
+# A tile's cost is the longest chain of ops behind it. These many may be computed again.
+_CHEAP, _LOAD_COST = 40, 30
+
+
+class TileValues:
+    """`body` is where code goes now."""
+
+    def __init__(self, program: Program, group: Workgroup, preferences: Preferences) -> None:
+        self.group, self.thread, self.preferences = group, group.thread, preferences
+        self.body: Body = []
+        self.names = UserNames(Facts(program))
+        self._elements: dict[Value, Elements] = {}
+        self._costs: dict[Value, int] = {}
+
+    def __getitem__(self, value: Value) -> Elements:
+        return self._elements[value]
+
+    def scalar(self, value: Value) -> Node:
+        return self[value](())
+
+    def nodes(self, value: Value, layout: Spread) -> list[Node]:
+        return list(map(self[value], layout.indices(self.thread)))
+
+    @contextmanager
+    def inside(self, body: Body) -> Iterator[Body]:
+        outer, self.body = self.body, body
+        yield body
+        self.body = outer
+
+    def held(self, layout: Spread, nodes: Sequence[Node], name: str | None = None) -> Held:
+        return Held(self.group, self.body, layout, nodes, name)
+
+    def give(self, value: Value, elements: Elements, cost: int = _CHEAP) -> None:
+        self._elements[value], self._costs[value] = elements, cost * (value.type.size > 1)
+
+    def give_scalar(self, value: Value, node: Node) -> None:
+        self.give(value, lambda index: node)
+
+    def define(self, op: Op, compute: Elements) -> None:
+        """The op's one result. Its code goes to the op's own place, whenever it is asked for."""
+        [value], body = op.results, self.body
+        name = self.names.of_result(value)
+        if value.type.size == 1:
+            node = compute(())
+            self.give_scalar(value, pinned(body, node, name) if name else node)
+            return
+        cost = max((self._costs[each] for each in op.inputs), default=0) + 1
+        if op.kind is Kind.LOAD:
+            cost = max(cost, _LOAD_COST)
+        elif is_broadcast(op):  # the smaller tile is the one to exchange
+            cost = min(cost, _LOAD_COST)
+        # A move computes nothing, and 64-bit indices are better made anew from 32-bit ones.
+        patient = op.kind in Kind.MOVE or value.type.element == "i64"
+        if cost > _CHEAP * (1 + patient):
+            layout = self.preferences.layout(value)
+            nodes = list(map(compute, layout.indices(self.thread)))
+            self.give(value, self.held(layout, nodes, name))
+            return
+
+        def named(index: Index) -> Node:
+            return pinned(body, compute(index), name)
+
+        self.give(value, cache(named if name else compute), cost)
