@@ -40,7 +40,7 @@ _SPELLINGS = {
     "umin": "{T}(min({U}({0}), {U}({1})))", "umax": "{T}(max({U}({0}), {U}({1})))",
     "choose": "select({2}, {1}, {0})", "convert": "{T}({0})", "uconvert": "{T}({U}({0}))",
     "bitcast": "bitcast<{T}>({0})", "high": "i32({0} >> 32u)",
-    "join": "(i64(u32({0})) | (i64({1}) << 32u))",
+    "join": "(i64(u64(u32({0}))) | (i64({1}) << 32u))",  # wgpu's i64 of a u32 would extend its sign
     "found": "{0}.old_value", "swapped": "{0}.exchanged", "thread": "thread",
 }  # fmt: skip
 _ATOMICS = {
