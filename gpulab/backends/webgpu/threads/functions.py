@@ -48,17 +48,28 @@ def _series(x: Node, term: Callable[[int], float], counts: tuple[int, int]) -> N
     return total
 
 
+def _less(x: Node, count: Node, piece: Node | float) -> Node:
+    """`x - count * piece`. The choice keeps a compiler from adding up the pieces of several."""
+    return select(count.eq(0), x, apply("fma", count, -x.like(piece), x))
+
+
 def _less_multiples(x: Node, count: Node, unit: Fraction) -> Node:
     """`x - count * unit`. The unit is cut into short pieces, whose products are exact."""
     digits = 10 if x.type == "f32" else 27
     for place in range(1, 4):
         piece = Fraction(round(unit * 2 ** (digits * place - 1)), 2 ** (digits * place - 1))
-        x, unit = apply("fma", count, x.like(-float(piece)), x), unit - piece
-    return apply("fma", count, x.like(-float(unit)), x)
+        x, unit = _less(x, count, float(piece)), unit - piece
+    return _less(x, count, float(unit))
 
 
 def _clamped(x: Node, limit: float) -> Node:
     return select(x > limit, limit, select(x < -limit, -limit, x))
+
+
+@subroutine
+def flushed(x: Node) -> Node:
+    subnormal = _magnitude(x) < 2 ** _FRACTION_BITS[x.type]
+    return select(subnormal, _with_sign_of(x, x.like(0)), x)
 
 
 @subroutine
@@ -90,7 +101,9 @@ def root(x: Node) -> Node:
 
 @subroutine
 def remainder(x: Node, y: Node) -> Node:
-    rest = apply("fma", -apply("trunc", divide(abs(x), abs(y))), abs(y), abs(x))
+    count = apply("trunc", divide(abs(x), abs(y)))
+    head = (_magnitude(y) & -(2 ** (_FRACTION_BITS[y.type] // 2 + 1))).bitcast(y.type)
+    rest = _less(_less(abs(x), count, head), count, abs(y) - head)
     rest = select(rest < 0, rest + abs(y), select(rest >= abs(y), rest - abs(y), rest))
     return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
 
@@ -148,7 +161,7 @@ def log2(x: Node) -> Node:
 def _turned(x: Node, quarters: int) -> Node:
     """The sine of `x` and that many right angles."""
     count = apply("round", x * float(1 / _HALF_PI))
-    angle = _clamped(select(count.eq(0), x, _less_multiples(x, count, _HALF_PI)), 1)
+    angle = _clamped(_less_multiples(x, count, _HALF_PI), 1)
     square, quarter = angle * angle, (count - 4 * apply("floor", count * 0.25)).to("i32") + quarters
     sine = angle * _series(square, lambda n: (-1) ** n / math.factorial(2 * n + 1), (5, 9))
     cosine = _series(square, lambda n: (-1) ** n / math.factorial(2 * n), (6, 10))

@@ -14,7 +14,8 @@ Rule = Callable[..., Node]  # it takes the op, and then a node for each operand
 
 def _float(function: Rule) -> Rule:
     def rule(op: Op, *xs: Node) -> Node:
-        result = function(*xs)
+        flushed = functions.flushed if op.attrs.get("ftz") else lambda x: x
+        result = flushed(function(*map(flushed, xs)))
         return narrow.rounded(result, op.type.element) if op.info.rounds else result
 
     return rule
@@ -30,9 +31,10 @@ def _unless_approximate(exact: Rule, primitive: str) -> Rule:
 
 def _extreme(function: Rule) -> Rule:
     def rule(op: Op, x: Node, y: Node) -> Node:
+        result = _float(function)(op, x, y)
         if not op.attrs["propagate_nan"]:
-            return function(x, y)
-        return select(is_nan(x), x, select(is_nan(y), y, function(x, y)))
+            return result
+        return select(is_nan(x), x, select(is_nan(y), y, result))
 
     return rule
 
