@@ -38,29 +38,29 @@ node-modules: extension/node_modules/has-all
 beside-pytorch: $(UV)
 	newest=$$(echo torch | $(UV) pip compile --quiet --no-deps --no-header --no-annotate -) && \
 	for torch in $$newest torch==2.11.0; do \
-		printf '%s\n' ".[gpu,chunks,gpu-chunks]" $$torch | $(UV) pip compile --quiet - | grep -x $$torch || exit; \
+		printf '%s\n' ".[gpu,chunks,gpu-chunks,webgpu]" $$torch | $(UV) pip compile --quiet - | grep -x $$torch || exit; \
 	done
 
 # Each requirement at its lower bound. For CUDA's libraries, that is what PyTorch 2.10 pins.
 lowest: $(UV)
 	$(UV) venv --quiet --clear --python 3.11 $(VENV)/lowest
 	$(UV) pip install --quiet --python $(VENV)/lowest --resolution lowest-direct \
-		--editable ".[test,chunks]" nvidia-nvjitlink==13.0.88
+		--editable ".[test,chunks,webgpu]" nvidia-nvjitlink==13.0.88
 	$(VENV)/lowest/bin/pytest -m "smoke and not gpu" $$(grep -l mark.smoke tests/test_*.py)
 
 $(VENV)/has-lab$(GPU): $(INSTALLED) | $(VENV)/bin/pip
-	$(INSTALL) --quiet --editable ".[chunks$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]"
+	$(INSTALL) --quiet --editable ".[chunks,webgpu$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]"
 	touch $@
 
 $(VENV)/has-test$(GPU): $(INSTALLED) | $(VENV)/bin/pip
-	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]"
+	$(INSTALL) --quiet --editable ".[test,chunks,webgpu$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]"
 	touch $@
 
 # pip chooses the file, so that its settings can offer a CPU build. PyPI's runs on a CPU too, but pins
 # CUDA's libraries, so it is resolved together with gpulab.
 $(VENV)/has-pytorch-$(PYTORCH): | $(VENV)/has-test$(GPU)
 	$(VENV)/bin/pip download --quiet --no-deps --dest $(VENV)/wheels torch==$(PYTORCH)
-	$(INSTALL) --quiet --editable ".[test,chunks$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]" $(VENV)/wheels/torch-*.whl
+	$(INSTALL) --quiet --editable ".[test,chunks,webgpu$(if $(GPU),$(comma)gpu$(comma)gpu-chunks)]" $(VENV)/wheels/torch-*.whl
 	rm -r $(VENV)/wheels
 	touch $@
 

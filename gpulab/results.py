@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+SOFTWARE = "software adapter"  # starts the name of a WebGPU device that runs on the CPU
+
 
 class Result:
     """Prints as text, and shows as a widget."""
@@ -30,9 +32,12 @@ class Clock(NamedTuple):
 
 
 def clock_of(device: str) -> Clock:
-    """A result names its device "cpu", or by the GPU's name."""
+    """A result names its device "cpu", or by the name of the GPU or the adapter."""
     if device == "cpu":
         return Clock("CPU", "CPU", "of CPU time", "CPU time", 0.15, 0)
+    if device.startswith(SOFTWARE):
+        where, title = f"of CPU time on the {device}", f"CPU time on the {device}"
+        return Clock(SOFTWARE, device, where, title, 0.15, 0)
     return Clock("GPU", device, f"on the {device}", f"Time on the {device}", 0.02, 0.5)
 
 

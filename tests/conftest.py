@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import gpulab as gl
 from gpulab.runtime import devices
+from gpulab.runtime.backend import backend_named
 
 settings.register_profile(
     "quick",
@@ -66,6 +67,18 @@ def no_garbage_is_left():
 def xp(default_device):
     """NumPy, and on a GPU, CuPy too."""
     return gl.xp
+
+
+@pytest.fixture(params=["any", pytest.param("gpu", marks=pytest.mark.gpu)])
+def webgpu(request):
+    """The device of `device="webgpu"`. In the GPU suite its adapter must be a real one."""
+    backend = backend_named("webgpu")
+    if reason := backend.why_unusable():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    device = backend.device()
+    if request.param == "gpu" and device.adapter.software:
+        pytest.fail(f"Vulkan doesn't reach the GPU: the best there is, is the {device.name}.")
+    return device
 
 
 @pytest.fixture

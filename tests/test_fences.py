@@ -18,6 +18,7 @@ FENCES = {
     "cpython.py": [],
     "frontend/cutile.py": ["cuda-tile"],
     "frontend/pytorch.py": [],  # no requirement of ours
+    "backends/webgpu/wgpu_internals.py": ["wgpu"],
     "callbacks/numba_internals.py": ["numba", "llvmlite"],
     "callbacks/device_code.py": ["numba-cuda"],
     "graphs/dask_internals.py": ["dask", "distributed"],
@@ -35,6 +36,7 @@ MODULES = {
     "zarr": ("chunks/zarr_internals.py", "abc abc.store buffer config storage"),
     "xarray": ("chunks/xarray_internals.py", ""),
     "cubed": ("chunks/cubed_internals.py", ""),
+    "wgpu": ("backends/webgpu/wgpu_internals.py", "backends.wgpu_native.extras"),
     "IPython": (None, "display"),
     "ipywidgets": (None, ""),
 }
@@ -169,7 +171,8 @@ def test_no_class_overrides_a_private_method_of_a_widgets():
 
 def test_each_fenced_library_has_a_ceiling_above_the_version_in_use():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = [*project["dependencies"], *project["optional-dependencies"]["chunks"]]
+    extras = project["optional-dependencies"]
+    listed = [*project["dependencies"], *extras["chunks"], *extras["webgpu"]]
     bounds = {each.name: each.specifier for each in map(Requirement, listed)}
     assert any(each.operator == "<" for each in SpecifierSet(project["requires-python"]))
     for name in (name for names in FENCES.values() for name in names):

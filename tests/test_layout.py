@@ -7,9 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "gpulab"
 LAYERS = [
-    "errors", "cpython", "cores", "forking", "events", "results", "cache", "tileir", "frontend", "runtime",
-    "backends", "measure", "derive", "callbacks", "stats", "graphs", "linalg", "chunks", "examples",
-    "pytorch", "notebook", "cli",
+    "errors", "cpython", "dlpack", "cores", "forking", "events", "results", "cache", "tileir", "frontend",
+    "runtime", "backends", "measure", "derive", "callbacks", "stats", "graphs", "linalg", "chunks",
+    "examples", "pytorch", "notebook", "cli",
 ]  # fmt: skip
 LEVELS = {name: level for level, name in enumerate(LAYERS)}
 NOTEBOOK_PACKAGES = {"IPython", "ipywidgets", "anywidget", "bokeh", "traitlets"}

@@ -78,6 +78,16 @@ class Array:
         return self.device.view(self._bytes(), self, f"i{self.dtype.itemsize}")
 
 
+class OwnArray:
+    """A user's array on a device that no array library serves. Its strides count bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+    device: Device
+
+
 # A kernel's run-time arguments, with tuples and dataclasses taken apart.
 Argument = Array | Sequence[Array] | int | float
 

@@ -46,6 +46,10 @@ class Backend(ABC):
         """Frees what its allocator keeps for reuse."""
         return
 
+    def device_used_by(self, job: Job) -> "Device | None":
+        """The one that a plain function gives work to, if `gl.xp`'s clock would miss that work."""
+        return None
+
     @cache  # noqa: B019 (a backend is never dropped)
     def part_of(self, package: str) -> Any:
         """For a package that keeps one module for each backend."""
@@ -70,12 +74,23 @@ class Device(ABC):
     place: str
     arch: Any
     queues = True  # whether a launch returns before its work is done
+    has_xp = True  # without one, its arrays serve tile kernels and copies alone
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return device_named, (self.backend.name, self.index)
 
     def __repr__(self) -> str:
         return f"<Device: {self.place}>"
+
+    def refusal(self, what: str) -> DeviceError:
+        return DeviceError(
+            f"{what} doesn't work on arrays that are on {self.place}, where only tile kernels run. "
+            "Move them with gl.asarray(x)."
+        )
+
+    def require_xp(self, what: str) -> None:
+        if not self.has_xp:
+            raise self.refusal(what)
 
     # Compiling, launching and timing.
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gpulab import dlpack
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
-from gpulab.runtime import dlpack, masks
-from gpulab.runtime.arrays import Array, named_dtype
+from gpulab.runtime import masks
+from gpulab.runtime.arrays import Array, OwnArray, named_dtype
 from gpulab.runtime.backend import Device, backend_named, device_named
 from gpulab.runtime.devices import host
 from gpulab.runtime.tensors import is_tensor
@@ -53,6 +54,9 @@ def describe(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray):
         layout = value.ctypes.data, value.shape, value.strides, value.dtype
         return _checked(name, *layout, host(), not value.flags.writeable, value)
+    if isinstance(value, OwnArray):
+        layout = value.address, value.shape, value.strides, value.dtype
+        return _checked(name, *layout, value.device, False, value)
     try:
         if is_tensor(value):
             return _from_tensor(name, value)
@@ -128,7 +132,7 @@ def device_of(x: Any) -> Device:
     if isinstance(x, np.ndarray) or not is_array(x):
         return host()
     if hasattr(x, "__dlpack_device__"):
-        return _by_dlpack(x)
+        return x.device if isinstance(x, OwnArray) else _by_dlpack(x)
     return backend_named("cuda").device_at(x.__cuda_array_interface__["data"][0])
 
 

@@ -1,4 +1,4 @@
-"""Moves data to `gl.xp`'s device and back."""
+"""Moves data to a device and back."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ from gpulab.runtime import masks
 from gpulab.runtime.arrays import named_dtype
 from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import device_of, is_array, library_of
-from gpulab.runtime.devices import default_device
+from gpulab.runtime.devices import device_called
 
 # Casts to these follow the GPU, which rounds once and saturates fp8.
 NARROW = {"bfloat16": "bf16", "float8_e4m3fn": "f8e4m3fn", "float8_e5m2": "f8e5m2"}
@@ -32,12 +32,16 @@ def to_numpy(x: Any) -> np.ndarray:
     return device_of(x).to_numpy(x)
 
 
-def asarray(x: Any, dtype: Any = None) -> Any:
-    """`x` on `gl.xp`'s device. `dtype` may also name bfloat16, float8_e4m3fn or float8_e5m2.
+def asarray(x: Any, dtype: Any = None, *, device: str | None = None) -> Any:
+    """`x` on a device. `dtype` may also name bfloat16, float8_e4m3fn or float8_e5m2.
 
-    Another library's GPU array is copied, and cast, on the GPU. Masked values are refused.
+    `device` is "cpu", "gpu" for an NVIDIA GPU through CUDA, or "webgpu" for any GPU. By default it
+    is that of `gl.xp`. Another library's CUDA array is copied, and cast, on the GPU. Masked values
+    are refused.
+
+        x = gl.asarray([1, 2, 3], "float32", device="webgpu")
     """
-    return default_device().asarray(x, None if dtype is None else dtype_from(dtype))
+    return device_called(device).asarray(x, None if dtype is None else dtype_from(dtype))
 
 
 @cache

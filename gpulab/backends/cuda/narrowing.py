@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpulab import dlpack
 from gpulab.backends.cpu.dtypes import dtype_of
 from gpulab.backends.cpu.rounding import FORMATS
 from gpulab.backends.cuda import driver
-from gpulab.runtime import dlpack
 
 # CuPy compiles with -ftz, under which a plain conversion would turn a subnormal float into 0.
 _WIDEN = """

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
+from gpulab import dlpack
 from gpulab.backends.cuda import contexts, driver, lifetimes
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
-from gpulab.runtime import dlpack
 from gpulab.runtime.describing import library_of
 
 Stream = Callable[[], int]

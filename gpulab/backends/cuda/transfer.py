@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from gpulab import dlpack
 from gpulab.backends.cpu.backend import HOST, cast
 from gpulab.backends.cuda import driver, results
 from gpulab.backends.cuda.narrowing import NarrowArray, narrowed_bits, typed
 from gpulab.errors import LaunchError
-from gpulab.runtime import dlpack, masks
+from gpulab.runtime import masks
 from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import DTYPES, describe, device_of, library_of
 from gpulab.runtime.transfer import NARROW, numbers

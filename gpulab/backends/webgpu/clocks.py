@@ -1,0 +1,89 @@
+"""Takes samples of a job's time, in microseconds, by the adapter's timestamps."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.webgpu import yardsticks
+from gpulab.backends.webgpu.connection import TIMESTAMPS, Connection
+from gpulab.backends.webgpu.wgpu_internals import timestamp_period_ns
+from gpulab.runtime.backend import Job, nothing
+
+_MAX_SAMPLES = 100
+_RESOLUTION_US = 0.5
+_QUERIES = 512  # in one set
+
+
+def sample(
+    connection: Connection, job: Job, reset: Job, budget_s: float, cache_bytes: int
+) -> list[float]:
+    """Before each sample, `cache_bytes` of other memory are read, which empties the GPU's cache."""
+    with connection as device:
+        settle = yardsticks.reading(connection, cache_bytes) if cache_bytes else nothing
+        clock = _by_timestamps if TIMESTAMPS in device.features else _by_the_host
+
+        def timed(work: Job) -> float:
+            if work is job:
+                reset()
+            settle()
+            connection.wait()  # or the job could start beside that work
+            return clock(connection, work)
+
+        samples: list[float] = []
+        once = lambda: samples.append(timed(job))
+        # A driver may compile at the first dispatch, so even a slow job is run twice.
+        once()
+        whole = seconds(once)
+        if whole > max(5 * budget_s, 1):
+            return samples[1:]
+        count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
+        samples = [timed(job) for _ in range(count + count // 4)][count // 4 :]
+        # The timestamps and the start of a shader take time of their own, which an empty one shows.
+        empty = yardsticks.idling(connection)
+        overhead = statistics.median(clock(connection, empty) for _ in range(5))
+    return [max(each - overhead, _RESOLUTION_US) for each in samples]
+
+
+def _by_the_host(connection: Connection, job: Job) -> float:
+    return (seconds(job) + seconds(connection.wait)) * 1e6
+
+
+def _by_timestamps(connection: Connection, job: Job) -> float:
+    """The sum over the job's submissions. The adapter's wait for the host between them is left out."""
+    device, sets = connection.device, []
+    submissions: list[int] = []  # that each pass is in
+
+    def stamps() -> Iterator[dict[str, Any]]:
+        while True:
+            sets.append(device.create_query_set(type="timestamp", count=_QUERIES))
+            for index in range(0, _QUERIES, 2):
+                submissions.append(connection.submissions)
+                yield {
+                    "query_set": sets[-1],
+                    "beginning_of_pass_write_index": index,
+                    "end_of_pass_write_index": index + 1,
+                }
+
+    outer, connection.stamps = connection.stamps, stamps()
+    try:
+        job()
+    finally:
+        connection.stamps = outer
+    if not submissions:
+        return 0.0
+    ticks = np.empty(2 * len(submissions), np.int64)
+    resolved = connection.buffer(ticks.nbytes, "QUERY_RESOLVE|COPY_SRC")
+    connection.wait()
+    with connection.commands() as encoder:
+        for first, queries in zip(range(0, len(ticks), _QUERIES), sets, strict=True):
+            count = min(len(ticks) - first, _QUERIES)
+            encoder.resolve_query_set(queries, 0, count, resolved, 8 * first)
+    connection.read(resolved, 0, ticks.view(np.uint8))
+    starts = 2 * np.unique(submissions, return_index=True)[1]
+    # A driver may leave the timestamps of a pass with no work at zero.
+    written = (each[each != 0] for each in np.split(ticks, starts[1:]))
+    total = sum(int(np.ptp(each)) for each in written if each.size)
+    return total * timestamp_period_ns(device.queue) / 1e3

@@ -1,0 +1,75 @@
+"""The quick way from a launch's words to the encoding that was made for such a launch before."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpulab.backends.webgpu.capabilities import Capabilities
+from gpulab.backends.webgpu.submissions import Submission, submission_of
+
+from gpulab.backends.webgpu.connection import Connection
+from gpulab.backends.webgpu.encoding import Encoding
+from gpulab.backends.webgpu.memory import OFFSET_BITS, allocation_of
+from gpulab.errors import CompileError
+from gpulab.runtime.arrays import Array
+from gpulab.runtime.backend import Executable
+from gpulab.runtime.tile_call import TileCall
+
+_MAX_ENCODINGS = 256  # that are kept for one variant
+_OFFSET_MASK = 2**OFFSET_BITS - 1
+
+
+def submission_for(call: TileCall, capabilities: Capabilities) -> Submission:
+    """For a call on WebGPU arrays, or on their layouts."""
+    return submission_of(call, capabilities, lambda array: array.address >> OFFSET_BITS)
+
+
+class ShaderCode(Executable):
+    """The shader also depends on which arrays share a buffer, so a variant may have several."""
+
+    def __init__(self, call: TileCall, connection: Connection, capabilities: Capabilities) -> None:
+        self._connection, self._capabilities = connection, capabilities
+        kinds = list(_kinds(call))
+        self._addresses = [place for place, kind in enumerate(kinds) if kind is Array]
+        self._floats = [place for place, kind in enumerate(kinds) if kind is float]
+        self._takes_lists = any(isinstance(word, tuple) for word in call.words)
+        self._encodings: dict[tuple, Encoding] = {}
+        self._encoding_for(call)
+
+    def launch(self, call: TileCall, stream: Any, options: Any) -> None:
+        encoding, order = self._encoding_for(call)
+        encoding.submit([*map(allocation_of, order)])
+
+    def _encoding_for(self, call: TileCall) -> tuple[Encoding, dict[int, int]]:
+        """Its key tells buffers apart only by their order, so that new arrays find it too."""
+        words = [*(_flat(call.words) if self._takes_lists else call.words)]
+        order: dict[int, int] = {}
+        for place in self._addresses:
+            number = order.setdefault(words[place] >> OFFSET_BITS, len(order))
+            words[place] = number, words[place] & _OFFSET_MASK
+        for place in self._floats:
+            words[place] = words[place].hex()  # 0.0 equals -0.0
+        if (encoding := self._encodings.get(key := (call.grid, *words))) is None:
+            submission = submission_for(call, self._capabilities)
+            try:
+                encoding = Encoding(self._connection, submission, order, call.effects().written)
+            except CompileError as error:
+                raise CompileError(error.message, call.code().origin) from None
+            if len(self._encodings) >= _MAX_ENCODINGS:
+                self._encodings.clear()
+            self._encodings[key] = encoding
+        return encoding, order
+
+
+def _flat(words: tuple) -> Iterator[Any]:
+    for word in words:
+        yield from (n for row in word for n in row) if isinstance(word, tuple) else [word]
+
+
+def _kinds(call: TileCall) -> Iterator[type]:
+    """Of each of the flat words: `Array` for an address, or the type of a number."""
+    for argument in call.binding.arguments:
+        if isinstance(argument, int | float):
+            yield float if isinstance(argument, float) else int
+        else:
+            for array in [argument] if isinstance(argument, Array) else argument:
+                yield from [Array, *[int] * 2 * len(array.shape)]
