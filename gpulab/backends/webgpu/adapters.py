@@ -8,9 +8,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from gpulab.backends.webgpu.capabilities import FEATURES, Capabilities
-
 from gpulab import forking
+from gpulab.backends.webgpu.capabilities import FEATURES, Capabilities
 from gpulab.errors import DeviceError
 from gpulab.results import SOFTWARE, listed
 

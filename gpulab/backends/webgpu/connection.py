@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpulab.backends.webgpu.capabilities import Capabilities
-
 from gpulab import forking
 from gpulab.backends.webgpu.adapters import LIMITS, Adapter, wgpu
+from gpulab.backends.webgpu.capabilities import Capabilities
 from gpulab.errors import DeviceError
 from gpulab.runtime.worker import Fault
 

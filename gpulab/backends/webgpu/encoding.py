@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, Submission
 
 from gpulab.backends.webgpu.connection import Connection
 from gpulab.backends.webgpu.memory import OFFSET_BITS, STORAGE, Allocation, whole_words
 from gpulab.backends.webgpu.pipelines import bind_group, pipeline_of
+from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, Submission
 from gpulab.runtime.arrays import Array
 
 _MAX_BIND_GROUPS = 8  # that are kept for one submission

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpulab.backends.webgpu.capabilities import Capabilities
-from gpulab.backends.webgpu.submissions import Submission, submission_of
-
 from gpulab.backends.webgpu.connection import Connection
 from gpulab.backends.webgpu.encoding import Encoding
 from gpulab.backends.webgpu.memory import OFFSET_BITS, allocation_of
+from gpulab.backends.webgpu.submissions import Submission, submission_of
 from gpulab.errors import CompileError
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable

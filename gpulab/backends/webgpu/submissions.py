@@ -20,6 +20,7 @@ from gpulab.tileir.effects import accesses
 BINDING_ALIGNMENT = 256  # of where a binding starts in its buffer
 STATUS_BYTES = 16
 _MOST_WORKGROUPS = 65535  # along each axis of a dispatch
+_MOST_BYTES = 2**31  # a shader counts elements in an i32
 _FORMATS = {"i64": "q", "f32": "f"}
 
 
@@ -101,11 +102,11 @@ def submission_of(
         storage, pointers = _storage(
             [slots[p] for p in places], buffer_of, bool(written & {*places})
         )
-        if storage.size > capabilities.binding_bytes:
+        if storage.size > (most := min(capabilities.binding_bytes, _MOST_BYTES)):
             names = " with ".join(f"`{slots[place].name}`" for place in places)
             raise LaunchError(
                 f"{names} spans {storage.size:,} B, and this adapter binds at most "
-                f"{capabilities.binding_bytes:,} B at once. Launch the kernel on smaller slices."
+                f"{most:,} B at once. Launch the kernel on smaller slices."
             )
         words.update(zip(places, pointers, strict=True))
         storages.append(storage)

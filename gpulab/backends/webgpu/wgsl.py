@@ -187,7 +187,10 @@ class _BodyWriter:
     def text(self, node: Node) -> str:
         if node in self.scope:
             return self.scope[node]
-        self.waiting.pop(node, None)
+        if node.op in ("load", "read"):
+            del self.waiting[
+                node
+            ]  # anywhere but after its own statement, it would be another value
         text = self.spell(node)
         shared = self.uses[node] > 1 and node.op not in _LEAVES
         return self.let(node, text) if shared or len(text) > _LONGEST else text

@@ -66,7 +66,7 @@ def routes_of(
         for op in ops:
             element = element_of(op)
             # Word by word, it is better that neighbouring threads take neighbouring elements.
-            runs = op in in_runs and (memory.width == RUN or narrow.bytes_of(element) < 4)
+            runs = op in in_runs and (memory.width > 1 or narrow.bytes_of(element) < 4)
             routes[op] = Route(memory, element, _order(op, known[op].tile), RUN_BITS * runs)
     return memories, routes
 

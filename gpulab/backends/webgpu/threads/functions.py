@@ -227,7 +227,7 @@ def _power(x: Node, y: Node) -> Node:
     whole, odd = apply("floor", y).eq(y), apply("floor", y * 0.5) < y * 0.5
     result = select(whole & odd, _with_sign_of(x, size), size)
     result = select(((x < 0) & _is_finite(x) & ~whole) | is_nan(x) | is_nan(y), math.nan, result)
-    return select(y.eq(0) | x.eq(1), 1, result)
+    return select(y.eq(0) | x.eq(1), 1, select(y.eq(1), x, result))
 
 
 def power(x: Node, y: Node) -> Node:

@@ -32,7 +32,7 @@ from gpulab.backends.webgpu.threads.reports import Reports
 from gpulab.backends.webgpu.threads.scalars import ELEMENTWISE
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.tileir import Kind, Op, Program, Region, Value
-from gpulab.tileir.dataflow import Dataflow, break_flag, carried, initial
+from gpulab.tileir.dataflow import Dataflow, break_flag, carried, exits_of, initial
 from gpulab.tileir.effects import accesses
 
 _FEWEST_THREADS, _USUAL_THREADS = 32, 256
@@ -124,7 +124,14 @@ class _ThreadLowering:
         self.tiles.define(op, lambda index: rule(op, *(each(index) for each in operands)))
 
     def _move(self, op: Op) -> None:
-        self.tiles.define(op, MOVES[op.name](op, *(self.tiles[value] for value in op.inputs)))
+        tiles, first = self.tiles, op.inputs[0]
+        operands = [tiles[value] for value in op.inputs]
+        position = op.inputs[op.info.moves :] if op.kind is Kind.SUBTILE else ()
+        if op.type.size < first.type.size and any(tiles.scalar(x).known is None for x in position):
+            # Where the tile was made, the position may not be known yet. So it is exchanged here.
+            layout = tiles.preferences.layout(first)
+            operands[0] = tiles.held(layout, tiles.nodes(first, layout))
+        tiles.define(op, MOVES[op.name](op, *operands))
 
     def _grid(self, op: Op) -> None:
         for value, node in zip(op.results, self.grid[_GRID[op.name]], strict=True):
@@ -213,6 +220,12 @@ class _ThreadLowering:
         self._take(end, op.results)
 
     def _while(self, op: Op) -> None:
+        *ops, last = op.regions[0].ops
+        if last.kind is Kind.BREAK and list(exits_of(op)) == [last]:  # cuTile's form of a helper
+            self.tiles.alias(carried(op), initial(op))
+            self.tiles.body += self.region(Region((), ops))
+            self.tiles.alias(op.results, last.inputs)
+            return
         again, end = self._join(carried(op), initial(op)), self._join(op.results)
         again.then, end.then = [Jump("continue")], [Jump("break")]
         self.unordered |= self._touches(op.walk())

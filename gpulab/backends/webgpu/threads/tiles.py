@@ -53,6 +53,10 @@ class TileValues:
     def give(self, value: Value, elements: Elements, cost: int = _CHEAP) -> None:
         self._elements[value], self._costs[value] = elements, cost * (value.type.size > 1)
 
+    def alias(self, values: Sequence[Value], sources: Sequence[Value]) -> None:
+        for value, source in zip(values, sources, strict=True):
+            self.give(value, self[source], self._costs[source])
+
     def give_scalar(self, value: Value, node: Node) -> None:
         self.give(value, lambda index: node)
 

@@ -1,0 +1,90 @@
+"""Single ops give an NVIDIA GPU's recorded answers, but for the differences that the docs list."""
+
+import functools
+from itertools import groupby
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numerics import CASES, SIZE, operands
+from support import define
+from test_numerics import recorded
+from webgpu_runs import answer, moved
+
+from gpulab.runtime.arrays import named_dtype
+
+DIRECTED = ("=RZ", "=RM", "=RP", "=RA")
+KEPT = sorted(
+    (c for c in CASES if not any(m in c.expression for m in DIRECTED)),
+    key=lambda c: (c.dtype, c.tame),
+)
+GROUPS = {key: list(group) for key, group in groupby(KEPT, lambda case: (case.dtype, case.tame))}
+
+
+@functools.cache
+def answers(key, device):
+    """One kernel has all the cases of a dtype, since a compile takes longer than a case."""
+    cases = GROUPS[key]
+    stores = "".join(f"; ct.store(outs[{i}], 0, {c.expression})" for i, c in enumerate(cases))
+    source = f"""
+        @gl.kernel
+        def kernel(xs, ys, zs, outs):
+            x, y, z = ct.load(xs, 0, {SIZE}), ct.load(ys, 0, {SIZE}), ct.load(zs, 0, {SIZE}){stores}
+    """
+    kernel = define(source, APPROX=define("m = ct.RoundingMode.APPROX")["m"])["kernel"]
+    outs = tuple(np.zeros(SIZE, named_dtype(case.result)) for case in cases)
+    found = answer(moved(kernel[1].bind(*operands(*key), outs), device))
+    return {case: found[f"outs[{i}]"] for i, case in enumerate(cases)}
+
+
+def subnormal(x):
+    """In float32, which a driver may flush."""
+    return (x != 0) & (abs(x) < 2.0**-126)
+
+
+def allowance(case, x, y, z, right):
+    """The error that each element may have, as docs/webgpu.md gives it."""
+    text, step = case.expression, float(ml_dtypes.finfo(named_dtype(case.result)).eps)
+    own = 2.0**-52 if case.dtype == "float64" else 2.0**-23
+    error = case.ulps * step * abs(right)
+    if "x * y + z" in text:
+        error += step * (abs(x * y) + abs(right))
+    if any(name in text for name in ("/", "div", "sqrt")):
+        error += max(3 * own, step) * abs(right)
+    if any(name in text for name in ("exp", "sinh", "cosh", "pow")):
+        error += 4 * own * abs(np.log(abs(right))) * abs(right)
+    if any(name in text for name in ("sin(", "cos(", "tan(")):
+        error = np.where(abs(x) < 1e4, error + 4 * own * abs(right), np.inf)
+    return np.nan_to_num(error, nan=0.0, posinf=np.inf)
+
+
+@pytest.mark.parametrize("key", GROUPS, ids=str)
+def test_the_recorded_answers(webgpu, key):
+    wrong = []
+    for case, got in answers(key, webgpu).items():
+        right = recorded()[str(case)].view(got.dtype)
+        with np.errstate(all="ignore"):
+            x, y, z = (each.astype("f8") for each in operands(*key))
+            excused = np.zeros(SIZE, bool)
+            if "float" in case.dtype and case.dtype != "float64":
+                flushable = subnormal(x) | (
+                    subnormal(y) & ("y" in case.expression.replace("astype", ""))
+                )
+                excused = (
+                    flushable.reshape(-1, 4).any(1).repeat(4)
+                    if "(64, 4)" in case.expression
+                    else flushable
+                )
+                excused |= subnormal(z) & ("z)" in case.expression or "+ z" in case.expression)
+            elif "float" not in case.dtype and any(
+                s in case.expression for s in ("//", "%", "cdiv")
+            ):
+                excused = y == 0
+            if got.dtype.kind not in "biu":
+                got, right = got.astype("f8"), right.astype("f8")
+                excused |= (got != got) & (right != right)
+                excused |= abs(got - right) <= allowance(case, x, y, z, right)
+                excused |= subnormal(right) & (abs(got) <= 2.0**-126) & (case.result != "float64")
+        bad = np.flatnonzero((got != right) & ~excused)
+        wrong += [f"{case}: x={x[i]} y={y[i]}: {got[i]}, not {right[i]}" for i in bad[:2]]
+    assert not wrong, "\n".join(wrong)
