@@ -1,8 +1,9 @@
 """Single ops give an NVIDIA GPU's recorded answers, but for the differences that the docs list."""
 
-import functools
+import re
 from itertools import groupby
 
+import cuda.tile as ct
 import ml_dtypes
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ KEPT = sorted(
 GROUPS = {key: list(group) for key, group in groupby(KEPT, lambda case: (case.dtype, case.tame))}
 
 
-@functools.cache
 def answers(key, device):
     """One kernel has all the cases of a dtype, since a compile takes longer than a case."""
     cases = GROUPS[key]
@@ -31,15 +31,25 @@ def answers(key, device):
         def kernel(xs, ys, zs, outs):
             x, y, z = ct.load(xs, 0, {SIZE}), ct.load(ys, 0, {SIZE}), ct.load(zs, 0, {SIZE}){stores}
     """
-    kernel = define(source, APPROX=define("m = ct.RoundingMode.APPROX")["m"])["kernel"]
+    kernel = define(source, APPROX=ct.RoundingMode.APPROX)["kernel"]
     outs = tuple(np.zeros(SIZE, named_dtype(case.result)) for case in cases)
     found = answer(moved(kernel[1].bind(*operands(*key), outs), device))
     return {case: found[f"outs[{i}]"] for i, case in enumerate(cases)}
 
 
-def subnormal(x):
-    """In float32, which a driver may flush."""
-    return (x != 0) & (abs(x) < 2.0**-126)
+def subnormal(x, dtype):
+    """Whether a driver may flush it. A narrow float is held in a float32."""
+    return (x != 0) & (abs(x) < np.finfo("f8" if dtype == "float64" else "f4").tiny)
+
+
+def undefined(case, x, y, z):
+    """The elements whose answer is left to the driver."""
+    if "float" not in case.dtype:
+        return (y == 0) & any(sign in case.expression for sign in ("//", "%", "cdiv"))
+    operands = {"x": x, "y": y, "z": z}
+    used = re.findall(r"\b[xyz]\b", case.expression)
+    flushed = np.any([subnormal(operands[name], case.dtype) for name in used], 0)
+    return flushed.reshape(-1, 4).any(1).repeat(4) if "(64, 4)" in case.expression else flushed
 
 
 def allowance(case, x, y, z, right):
@@ -65,26 +75,14 @@ def test_the_recorded_answers(webgpu, key):
         right = recorded()[str(case)].view(got.dtype)
         with np.errstate(all="ignore"):
             x, y, z = (each.astype("f8") for each in operands(*key))
-            excused = np.zeros(SIZE, bool)
-            if "float" in case.dtype and case.dtype != "float64":
-                flushable = subnormal(x) | (
-                    subnormal(y) & ("y" in case.expression.replace("astype", ""))
-                )
-                excused = (
-                    flushable.reshape(-1, 4).any(1).repeat(4)
-                    if "(64, 4)" in case.expression
-                    else flushable
-                )
-                excused |= subnormal(z) & ("z)" in case.expression or "+ z" in case.expression)
-            elif "float" not in case.dtype and any(
-                s in case.expression for s in ("//", "%", "cdiv")
-            ):
-                excused = y == 0
+            excused = undefined(case, x, y, z)
             if got.dtype.kind not in "biu":
                 got, right = got.astype("f8"), right.astype("f8")
                 excused |= (got != got) & (right != right)
                 excused |= abs(got - right) <= allowance(case, x, y, z, right)
-                excused |= subnormal(right) & (abs(got) <= 2.0**-126) & (case.result != "float64")
+                excused |= subnormal(right, case.result) & (
+                    (got == 0) | subnormal(got, case.result)
+                )
         bad = np.flatnonzero((got != right) & ~excused)
         wrong += [f"{case}: x={x[i]} y={y[i]}: {got[i]}, not {right[i]}" for i in bad[:2]]
     assert not wrong, "\n".join(wrong)

@@ -299,17 +299,20 @@ def test_a_long_loop_is_right_or_is_reported(webgpu):
 
 
 REFUSED = {
-    "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.float64) * 3).astype(x.dtype))": "float64 needs the feature shader-f64.*Use float32",
+    "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.float64) * 3).astype(x.dtype))":
+        "float64 needs the feature shader-f64.*Use float32",
     "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.int64) // 3).astype(x.dtype))": "shader-int64.*Use int32",
     "ct.atomic_add(wide, 0, 1)": "atomic on 64 bits.*Use a 32-bit array",
     "ct.store(x, 0, ct.load(x, 0, 2**17) + 1)": "131,072 elements.*holds 65,536.*smaller tiles",
-    "ct.store(x, 0, ct.sum(ct.load(x, 0, 4).reshape((1, 4)) @ ct.load(x, 0, 8192).reshape((4, 2048))))": "needs 32,784 B of workgroup memory.*fewer rows",
+    "ct.store(x, 0, ct.sum(ct.load(x, 0, 4).reshape((1, 4)) @ ct.load(x, 0, 8192).reshape((4, 2048))))":
+        "needs 32,784 B of workgroup memory.*fewer rows",
     "ct.print(ct.bid(0))": "can't print.*gl.debug",
     "ct.store(x, 0, ct.add(ct.load(x, 0, 8), 1, rounding_mode=ct.RoundingMode.RZ))": "no rounding mode `zero`",
     "ct.store(x, 0, ct.load(x, 0, 8).astype(ct.float4_e2m1fn).astype(x.dtype))": "no f4e2m1fn",
     "while ct.atomic_add(flag, 0, 0) == 0: pass": "waits for another block.*two launches",
     "while ct.atomic_xchg(flag, 0, 1) == 1: pass": "waits for another block",
-    "ct.store(x, ct.bid(0), 1.0); n = ct.atomic_add(flag, 0, 1); ct.store(x, n, ct.load(x, 0, 8))": "another block stored",
+    "ct.store(x, ct.bid(0), 1.0); n = ct.atomic_add(flag, 0, 1); ct.store(x, n, ct.load(x, 0, 8))":
+        "another block stored",
 }  # fmt: skip
 
 

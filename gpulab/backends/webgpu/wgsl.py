@@ -282,7 +282,7 @@ class _BodyWriter:
     @statement.register
     def _let(self, let: Let) -> None:
         node = let.node
-        quick = node.op == "read" or (node.op == "load" and node.value.length)
+        quick = node.op == "read" or (node.op == "load" and node.value.length and node.width == 1)
         if let.acts and self.uses[node] == 1:
             text = self.spell(node)
             self.settle()
