@@ -84,8 +84,8 @@ class Device(ABC):
 
     def refusal(self, what: str) -> DeviceError:
         return DeviceError(
-            f"{what} doesn't work on arrays that are on {self.place}, where only tile kernels run. "
-            "Move them with gl.asarray(x)."
+            f"{what} doesn't work on arrays that are on {self.place}, where only launches of tile "
+            "kernels do. Move them with gl.asarray(x)."
         )
 
     def require_xp(self, what: str) -> None:

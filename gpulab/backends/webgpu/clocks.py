@@ -20,7 +20,10 @@ _QUERIES = 512  # in one set
 def sample(
     connection: Connection, job: Job, reset: Job, budget_s: float, cache_bytes: int
 ) -> list[float]:
-    """Before each sample, `cache_bytes` of other memory are read, which empties the GPU's cache."""
+    """Before each sample, `cache_bytes` of other memory are read, which empties the GPU's cache.
+
+    With none, the adapter is a CPU, and it is timed as the CPU backend is: warm, and with no discount.
+    """
     with connection as device:
         settle = yardsticks.reading(connection, cache_bytes) if cache_bytes else nothing
         clock = _by_timestamps if TIMESTAMPS in device.features else _by_the_host
@@ -41,6 +44,8 @@ def sample(
             return samples[1:]
         count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
         samples = [timed(job) for _ in range(count + count // 4)][count // 4 :]
+        if not cache_bytes:
+            return [max(each, _RESOLUTION_US) for each in samples]
         # The timestamps and the start of a shader take time of their own, which an empty one shows.
         empty = yardsticks.idling(connection)
         overhead = statistics.median(clock(connection, empty) for _ in range(5))
