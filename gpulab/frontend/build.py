@@ -52,7 +52,7 @@ class Build:
         key, constraints = self.made.get(("last",), (None, None))
         return None if key is None else SimpleNamespace(key=key, constraints=constraints)
 
-    def identity(self, binding: Arguments, arch: str) -> Identity:
+    def identity(self, binding: Arguments, arch: str | None) -> Identity:
         key = "identity", binding.key, arch
         return self.once(key, lambda: identity_of(self.bytecode(binding, arch)))
 

@@ -128,12 +128,22 @@ def require_repeatable(call: Call) -> None:
 
 
 class Copy(Generic[C]):
-    """`call` is the original on copies: of all its arrays, or only of those that it can change."""
+    """`call` is the original on copies: of all its arrays, or only of those that it can change.
 
-    def __init__(self, original: C, *, everything: bool = False, to_host: bool = False) -> None:
+    The copies are on the original's device, unless they go to the host or `to` another.
+    """
+
+    def __init__(
+        self,
+        original: C,
+        *,
+        everything: bool = False,
+        to_host: bool = False,
+        to: Device | None = None,
+    ) -> None:
         require_repeatable(original)
         original.device.refuse_capture(_MEASURING)
-        self.device = host() if to_host else original.device
+        self.device = host() if to_host else to or original.device
         written = original.effects().written
         with original.device.current():
             original.device.wait()

@@ -9,15 +9,11 @@ from dataclasses import dataclass
 from gpulab import events
 from gpulab.backends.cpu import Hang
 from gpulab.backends.cpu.checker import Finding
-from gpulab.backends.cuda.architectures import architecture
-from gpulab.backends.cuda.cubin import figures
-from gpulab.backends.cuda.gpus import arch_for
-from gpulab.backends.cuda.tiles import binary_of
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
 from gpulab.measure import trials
+from gpulab.measure.compilers import compiler_for
 from gpulab.measure.judging import Judge, Judging
-from gpulab.measure.occupancy import accumulator_problem
 from gpulab.measure.shipping import shipped
 from gpulab.measure.spaces import Config
 from gpulab.measure.straying import first_stray
@@ -28,7 +24,6 @@ from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.worker import Timeout, lease
 
-_HEAVY_SPILL_BYTES = 512
 _COMPILE_TIMEOUT_S = 120.0
 # Those within this factor of the fastest, at most this many, are timed again with care.
 _CONTENDER_FACTOR, _MAX_CONTENDERS = 1.08, 6
@@ -105,7 +100,7 @@ class Search:
     ) -> None:
         self.call, self.configs, self.calls = call, configs, calls
         self.judging = judging
-        self.arch = architecture(arch_for(call.device))
+        self.compiler = compiler_for(call.device)
         self.timed = is_timed(call)
         self.trials = [
             known.get(index) or Trial.untried(config) for index, config in enumerate(configs)
@@ -157,22 +152,20 @@ class Search:
         events.emit(TrialDone(index, self.trials[index], job=self.job))
 
     def _untuned(self) -> Candidate:
-        return Candidate.of(self.call, binary_of(self.call, self.arch.name) if self.timed else None)
+        return Candidate.of(self.call, self.compiler.compile(self.call) if self.timed else None)
 
     def _compile(self, index: int, choosy: bool) -> Candidate | str:
         """The candidate, or if `choosy`, perhaps the reason why it can't be the fastest."""
         call = self.calls[index]
         if isinstance(call, Error):
             raise call
-        if choosy and (reason := accumulator_problem(call, self.arch)):
+        if choosy and (reason := self.compiler.too_large(call)):
             return reason  # these are also the slowest to compile
         self._require_inside(call)
-        build = call.kernel.build()
         limit = self.patience_s if choosy else _COMPILE_TIMEOUT_S
-        binary = binary_of(call, self.arch.name, timeout_s=limit)
-        spilled = figures(binary.cubin, build.symbol, self.arch).spill_bytes
-        if choosy and spilled > _HEAVY_SPILL_BYTES:
-            return f"It spills {spilled:,} B for each thread."
+        binary = self.compiler.compile(call, timeout_s=limit)
+        if choosy and (reason := self.compiler.wasteful(call)):
+            return reason
         if not self.timed:
             call.prepare()
         return Candidate.of(call, binary if self.timed else None)

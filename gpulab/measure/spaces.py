@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from gpulab.errors import LaunchError
 from gpulab.frontend.hinting import HINTS
+from gpulab.measure.compilers import compiler_for
 from gpulab.runtime.binding import plain_scalar
 from gpulab.runtime.describing import is_array
 from gpulab.runtime.tile_call import TileCall
@@ -72,10 +73,6 @@ def _require_size(count: int) -> None:
 def _hints_alone(call: TileCall) -> list[Config]:
     """The call's own hints come first."""
     multiplies = bool(call.program().body.find(Kind.MATMUL))
-    space = {
-        "occupancy": (None, 2) if multiplies else (None, 2, 4, 8),
-        "num_worker_warps": (None, 8) if multiplies else (None, 4, 8),
-        "num_ctas": (None, 2) if multiplies else (None,),
-    }
+    space = compiler_for(call.device).hints(multiplies)
     own = {name: call.kernel.hints.get(name) for name in space}
     return [own, *(config for config in configs_of(call, space) if config != own)]

@@ -13,7 +13,7 @@ from gpulab.measure.roofline import FindRoof, unit_of
 from gpulab.measure.traffic import traffic_of
 from gpulab.results import Result, clock_of, duration, percent, significant
 from gpulab.runtime import devices
-from gpulab.runtime.backend import Device, nothing
+from gpulab.runtime.backend import Device, loaded, nothing
 from gpulab.runtime.call import Call, intercepted
 
 _BUDGET_S = 0.2
@@ -21,7 +21,7 @@ _BUDGET_S = 0.2
 
 @dataclass(frozen=True, repr=False)
 class Timing(Result):
-    """`device` is "cpu" or the GPU's name. What can't be known is None.
+    """`device` is "cpu", or the GPU's or adapter's name. What can't be known is None.
 
     `on_data` says that `bytes_moved` and `flops` hold for this data alone, and `coverage` is the
     share of the blocks that they were counted in. Below 1 they are estimates.
@@ -80,7 +80,10 @@ class Timing(Result):
 def bench(
     call: Call | Callable[[], Any], *, baseline: Call | Callable[[], Any] | None = None
 ) -> Timing:
-    """Times a Call on copies, or any callable as it is."""
+    """Times a Call on copies, or any callable as it is.
+
+    A callable that gives work to WebGPU is timed there, and only the adapter's work counts.
+    """
     for job in (call, baseline or call):
         if not callable(job):
             raise LaunchError(
@@ -92,9 +95,8 @@ def bench(
         if baseline is None:
             return timing
         # A plain function is timed by the same clock as the call that it is compared with.
-        other = _time(
-            baseline, (lambda: call.device) if isinstance(call, Call) else devices.default_device
-        )
+        beside = call.device if isinstance(call, Call) and call.device.has_xp else None
+        other = _time(baseline, lambda: beside or devices.default_device())
     return replace(timing, speedup=other.median_us / timing.median_us)
 
 
@@ -105,7 +107,8 @@ def updates_in_place(call: Call) -> bool:
 
 def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:
     if not isinstance(job, Call):
-        device = plain_device()
+        used = (backend.device_used_by(job) for backend in loaded)
+        device = next(filter(None, used), None) or plain_device()
         return Timing(device.name, tuple(device.sample(job, nothing, _BUDGET_S)))
     job.prepare()
     copy = Copy(job)

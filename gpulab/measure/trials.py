@@ -21,8 +21,9 @@ from gpulab.measure.shipping import Shipment
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device, nothing
 from gpulab.runtime.describing import describe
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
-from gpulab.runtime.transfer import numbers
+from gpulab.runtime.transfer import numbers, to_numpy
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ def _poison(array: Array) -> int:
 class _Bench:
     def __init__(self, shipment: Shipment, precision: Precision) -> None:
         self.device, self.precision = shipment.device, precision
+        self.comparing = self.device if self.device.has_xp else host()  # where answers are judged
         self.original, self.working = shipment.unpack(), shipment.unpack()
         self.arrays = arrays_on(self.working)
         self.answers: dict[str, tuple[Any, Tolerance]] = {}
@@ -93,7 +95,7 @@ class _Bench:
     def undefined(self, names: frozenset[str]) -> int:
         """How many of the elements that the last run left are infinite or NaN."""
         floats = (x for x in map(self.values, names) if x.dtype.kind == "f")
-        return sum(int((~self.device.xp.isfinite(x)).sum()) for x in floats)
+        return sum(int((~self.comparing.xp.isfinite(x)).sum()) for x in floats)
 
     def prepared(self, candidate: Candidate) -> TileCall:
         call = candidate.hollow.on(self.arrays)
@@ -116,17 +118,23 @@ class _Bench:
         self.device.wait()
         self.skipped = {}
         for array in (each for each in poisons if each.name in candidate.steered):
-            bits, before = array.bits(), describe("", arrays_on(self.original)[array.name]).bits()
+            own, first = array.bits(), describe("", arrays_on(self.original)[array.name]).bits()
+            bits, before = self._comparable(own), self._comparable(first)
             left = bits == poisons[array]
             bits[left], self.skipped[array.name] = before[left], left
+            if bits is not own:
+                own[...] = bits
         return call
+
+    def _comparable(self, bits: Any) -> Any:
+        return bits if self.device.has_xp else to_numpy(bits)
 
     def values(self, name: str) -> Any:
         array = describe(name, self.arrays[name])
-        return numbers(array.bits(), array.dtype)
+        return numbers(self._comparable(array.bits()), array.dtype)
 
     def expect(self, name: str, expected: Expected) -> None:
-        values = self.device.xp.asarray(expected.values)
+        values = self.comparing.xp.asarray(expected.values)
         dtype = self.arrays[name].dtype
         self.answers[name] = (
             values,

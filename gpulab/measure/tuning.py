@@ -14,11 +14,11 @@ import cuda.tile as ct
 import numpy as np
 
 from gpulab import __version__, cache, events
-from gpulab.backends.cuda import gpus, toolchain
 from gpulab.errors import Error, LaunchError
 from gpulab.measure.auto.searching import BUDGET_S, GuidedSearch, most_trials
 from gpulab.measure.auto.sizes import TileSizes, tile_sizes
 from gpulab.measure.closeness import Precision
+from gpulab.measure.compilers import compiler_for
 from gpulab.measure.expecting import Expect, Expected, expectations
 from gpulab.measure.judging import Judging
 from gpulab.measure.pasting import code_for, keywords
@@ -34,7 +34,7 @@ _LASTING = ("ok", "wrong", "skipped")
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
-    """`trials` are in the order of the space. `device` is "cpu" or the GPU's name.
+    """`trials` are in the order of the space. `device` is "cpu", or the GPU's or adapter's name.
 
     `code` launches the winner, in the names that the caller of `gl.tune` has for its arrays.
     `notes` say what an automatic search has left alone and why, and whether it stopped early.
@@ -213,16 +213,16 @@ def _identity(
         name: hashlib.sha256(np.ascontiguousarray(right.values).data).hexdigest()
         for name, right in expected.items()
     }
-    build, arch = call.kernel.build(), gpus.arch_for(call.device)
+    build, compiler = call.kernel.build(), compiler_for(call.device)
     calls = [each for each in (call, *candidates) if not isinstance(each, Error)]
     # The code itself, for each set of constants, covers whatever the kernel reads and how.
     codes = []
     for binding in {each.binding.key: each.binding for each in calls}.values():
         with suppress(Error):
-            codes.append(build.identity(binding, arch).digest)
+            codes.append(build.identity(binding, compiler.arch).digest)
     return (
         (codes, build.frozen.fingerprint(), call.binding.scalars),
         [(array.shape, array.strides) for array in call.arrays],
         [each.grid for each in calls],
-        (answers, arch, toolchain.compiler_version(), ct.__version__, __version__),
+        (answers, compiler.arch, compiler.version(), ct.__version__, __version__),
     )

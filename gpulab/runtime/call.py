@@ -121,6 +121,10 @@ class Call(ABC):
         """Notes its arrays as they are now, since it may be made later."""
         self._places = tensors.places_of(self.arrays)
 
+    def require_unmoved(self) -> None:
+        if self._places:
+            tensors.require_unmoved(self._places)
+
     def submit(self, stream: Any = None, options: Any = None, past: bool = False) -> None:
         """The point that every launch passes. With `past`, no interceptor sees it."""
         if (handler := interceptor.get()) is not None and not past:

@@ -12,7 +12,7 @@ from gpulab.backends.cuda.architectures import Architecture
 from gpulab.frontend.grids import sizes_of
 from gpulab.measure.auto.estimates import clocks, guessed_needs
 from gpulab.measure.auto.sizes import UNFIT, TileSizes
-from gpulab.measure.auto.work import work_of
+from gpulab.measure.auto.work import Work, work_of
 from gpulab.measure.spaces import Config
 from gpulab.tileir import Kind
 
@@ -36,18 +36,13 @@ def pool_of(sizes: TileSizes, arch: Architecture, sms: int, tma: bool) -> Pool:
     """`tma` says whether the compiler uses it for the call as it is."""
     call, work = sizes.call, work_of(sizes.call)
     multiplies = bool(work.of_kind(Kind.MATMUL))
-    shapes, blocks = _shapes(sizes, _LEAST_IN_A_PRODUCT if multiplies else 1)
+    shapes, blocks = shapes_of(sizes, _LEAST_IN_A_PRODUCT if multiplies else 1)
     own = {name: call.kernel.hints_for(arch.name).get(name) for name in SEARCHED_HINTS}
     hints = [own] + [each for each in _hints(multiplies, arch) if each != own]
     hints = [h for h in hints if all(h[name] == own[name] for name in h.keys() & call.args.keys())]
 
-    doublings = np.log2(np.array(shapes, float) / shapes[0]).repeat(len(hints), 0)
+    doublings, many = scaled_work(sizes, shapes, blocks, len(hints))
     given = {name: np.tile([each[name] or 0 for each in hints], len(shapes)) for name in own}
-    slopes = [
-        work.slope(work_of(probe), probe.args[name] / call.args[name])
-        for name, probe in sizes.probes.items()
-    ]
-    many = work.scaled(doublings, slopes, np.repeat(blocks, len(hints)))
     guesses = clocks(many, guessed_needs(many, arch, tma, given), arch, sms)
     usual = {"occupancy": 1, "num_worker_warps": 4, "num_ctas": 0.5}
     places = np.column_stack(
@@ -70,7 +65,20 @@ def pool_of(sizes: TileSizes, arch: Architecture, sms: int, tma: bool) -> Pool:
     return Pool(configs, places[wanted], guesses[wanted])
 
 
-def _shapes(sizes: TileSizes, least: int) -> tuple[list[tuple[int, ...]], list[int]]:
+def scaled_work(
+    sizes: TileSizes, shapes: list[tuple[int, ...]], blocks: list[int], repeats: int
+) -> tuple[np.ndarray, Work]:
+    """The doublings from the call's own sizes to each set, and its work. Each comes `repeats` times."""
+    call, work = sizes.call, work_of(sizes.call)
+    doublings = np.log2(np.array(shapes, float) / shapes[0]).repeat(repeats, 0)
+    slopes = [
+        work.slope(work_of(probe), probe.args[name] / call.args[name])
+        for name, probe in sizes.probes.items()
+    ]
+    return doublings, work.scaled(doublings, slopes, np.repeat(blocks, repeats))
+
+
+def shapes_of(sizes: TileSizes, least: int) -> tuple[list[tuple[int, ...]], list[int]]:
     """Sets of tile sizes, the call's own first, and the count of blocks with each."""
     call = sizes.call
     own = tuple(call.args[name] for name in sizes.probes)

@@ -4,15 +4,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
+from functools import cached_property
 
-from gpulab.backends.cuda.gpus import gpu_for
-from gpulab.backends.cuda.tiles import binary_of
-from gpulab.measure.auto.estimates import Needs, clocks, needs_of
 from gpulab.measure.auto.guide import Guide
-from gpulab.measure.auto.pool import Pool, pool_of
+from gpulab.measure.auto.pool import Pool
 from gpulab.measure.auto.reach import reach_of
 from gpulab.measure.auto.sizes import TileSizes
-from gpulab.measure.auto.work import work_of
 from gpulab.measure.judging import Judging
 from gpulab.measure.search import Search, Trial, is_timed, replaced
 from gpulab.measure.trials import Candidate
@@ -43,14 +40,10 @@ class GuidedSearch(Search):
     def __init__(self, sizes: TileSizes, judging: Judging, budget_s: float = BUDGET_S) -> None:
         super().__init__(sizes.call, [], [], judging, {})
         self.sizes, self.reach = sizes, reach_of(sizes.call)
-        gpu = gpu_for(self.call.device)
-        self.sms = gpu.sms if gpu else self.arch.sms
         self.start, self.budget_s, self.stopped = time.monotonic(), budget_s, False
 
     def _explore(self) -> None:
-        needs = self._needs(self.call)
-        self.own_clocks = clocks(work_of(self.call), needs, self.arch, self.sms)
-        pool = pool_of(self.sizes, self.arch, self.sms, needs.tma)
+        pool = self.compiler.pool(self.sizes)
         guide, (rounds, count) = Guide(pool.places, pool.guesses), _rounds(self.timed)
         # One constant at a time: if that changes the answer, the IR didn't show its whole part.
         probes = {
@@ -135,17 +128,15 @@ class GuidedSearch(Search):
         """One that reaches exactly as far as the untuned call strays only if that does."""
         super()._require_inside(self.call if reach_of(call).exact else call)
 
-    def _needs(self, call: TileCall) -> Needs:
-        ctas = call.kernel.hints_for(self.arch.name).get("num_ctas") or 1
-        binary = binary_of(call, self.arch.name)
-        return needs_of(binary, call.kernel.build().symbol, self.arch, ctas)
+    @cached_property
+    def _own_estimate(self) -> float:
+        return self.compiler.estimate(self.call)
 
     def _completed(self, index: int, trial: Trial) -> Trial:
         call = self.calls[index]
         if self.timed or trial.status != "ok" or not isinstance(call, TileCall):
             return trial
-        found = clocks(work_of(call), self._needs(call), self.arch, self.sms)
-        share = float(found / self.own_clocks)
+        share = float(self.compiler.estimate(call) / self._own_estimate)
         if share > _TIE and any(call.args[k] != self.call.args[k] for k in self.sizes.probes):
             share = max(share, 1.001)
         # Of two that look alike, the one with fewer hints wins.

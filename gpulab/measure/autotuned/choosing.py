@@ -9,7 +9,6 @@ from typing import Any
 import cuda.tile as ct
 
 from gpulab import cache
-from gpulab.backends.cuda import toolchain
 from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend.hinting import HINTS
 from gpulab.measure.auto.grids import DerivedGrid
@@ -18,6 +17,7 @@ from gpulab.measure.auto.reach import reach_of
 from gpulab.measure.auto.sizes import UNFIT, grid_for, reasons_to_hold
 from gpulab.measure.autotuned.keys import key_of, stored
 from gpulab.measure.autotuned.tables import FIELDS, ChoiceTable, Entry
+from gpulab.measure.compilers import compiler_for
 from gpulab.measure.pasting import keywords
 from gpulab.measure.search import is_timed
 from gpulab.measure.spaces import Config, configs_of, is_automatic
@@ -26,8 +26,8 @@ from gpulab.runtime.kernel import Kernel
 from gpulab.runtime.tile_call import TileCall
 
 
-def compiler() -> str:
-    return f"tileiras {toolchain.compiler_version()}, cuda-tile {ct.__version__}"
+def compiler(call: TileCall) -> str:
+    return f"{compiler_for(call.device).version()}, cuda-tile {ct.__version__}"
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Chooser:
         """With no GPU, any GPU's entry serves."""
         wanted = self.known | {"key": key}
         if is_timed(call):
-            wanted |= {"gpu": call.device.name, "compiler": compiler()}
+            wanted |= {"gpu": call.device.name, "compiler": compiler(call)}
         return next((e for e in self.table.entries() if wanted.items() <= e.items()), None)
 
     def _searched(self, call: TileCall, key: str) -> Entry | None:
@@ -141,7 +141,7 @@ class Chooser:
             name: {**call.kernel.hints, **call.args, **config}.get(name) for name in self.tuned
         }
         given = {name: stored(x) for name, x in whole.items() if x is not None or name in call.args}
-        found = self.known | {"key": key, "gpu": gpu, "compiler": compiler()}
+        found = self.known | {"key": key, "gpu": gpu, "compiler": compiler(call)}
         return {name: found[name] for name in FIELDS} | {"config": given}
 
     def _choice(self, call: TileCall, given: Mapping[str, Any]) -> Tuned:
