@@ -77,6 +77,19 @@ def _extras() -> Iterator[tuple[str, str, str]]:
         yield ("absent", f"[{extra}]", cure) if lacking else ("ok", f"[{extra}]", ", ".join(found))
 
 
+def _adapters() -> Iterator[tuple[str, str, str]]:
+    from gpulab.backends.webgpu import adapters
+
+    try:
+        found, chosen = adapters.adapters(), adapters.chosen()
+    except Error as error:
+        yield "absent", "WebGPU", error.message
+        return
+    for place, each in enumerate(found):
+        in_use = ', which device="webgpu" takes' * (place == chosen and len(found) > 1)
+        yield "ok", "WebGPU", f"{each.name} ({each.kind}, through {each.api}){in_use}"
+
+
 def _examine() -> Iterator[tuple[str, str, str]]:
     """Rows of (status, name, detail). The status "missing" means that gpulab can't work."""
     yield "ok", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
@@ -110,6 +123,7 @@ def _examine() -> Iterator[tuple[str, str, str]]:
         yield "absent", "GPU", f"{reason}{cure if driver.why_no_driver() else ''}"
     else:
         yield "ok", "GPU", f"{gpus.gpu(0).name} ({gpus.gpu(0).arch})"
+    yield from _adapters()
     try:
         yield "ok", "gl.xp", devices.default_device().xp.__name__
     except Error as error:

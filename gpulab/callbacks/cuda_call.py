@@ -120,6 +120,7 @@ class CudaCall(NativeCall):
         self._arrays = []
         self._checked = list(map(self._check, kernel.declared, self.values))
         self.device = devices.common_device(self._arrays)
+        self.device.require_xp("A kernel in CUDA C++")
         self.owners = [array.owner for array in self._arrays]
         self.keep()
 

@@ -203,6 +203,7 @@ def _host_argument(parameter: Parameter, ctype: Any, value: Any) -> Any:
     if not is_array(value):
         return value
     array = parameter.array(value)
+    array.device.require_xp("A gl.cfunc")
     if array.device is not devices.host():
         raise parameter.refusal("an array on the GPU", "A call from Python runs on the CPU.")
     return ctypes.cast(array.address, ctype)

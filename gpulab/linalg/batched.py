@@ -10,7 +10,7 @@ from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.launches.recording import is_recording
 from gpulab.linalg.calls import Factoring, Solving, batch_stride
 from gpulab.runtime import masks, tensors
-from gpulab.runtime.arrays import Array
+from gpulab.runtime.arrays import Array, OwnArray
 from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, device_of, is_array, library_of
 from gpulab.runtime.transfer import asarray, to_numpy
@@ -104,6 +104,8 @@ def _operand(name: str, value: Any, beside: Any = None) -> Any:
     if not is_array(value):
         return _from_numbers(name, value, beside)
     refuse_gradient(name, value)
+    if isinstance(value, OwnArray):
+        value.device.require_xp("gpulab.linalg")
     if (resolved := masks.resolved(value)) is not value:
         _refuse_recorded_copy(name)
     return resolved

@@ -63,6 +63,7 @@ def cholesky_graph(a: Any, *, block: int = 128) -> "Graph":
         raise LaunchError(f"`a` is factored in place, so it can't be a {type(a).__name__}.")
     refuse_gradient("a", a)
     array = describe("a", a)
+    array.device.require_xp("gpulab.linalg")
     require_matrices("a", array.shape, array.dtype)
     if len(array.shape) != 2:
         raise LaunchError(f"`a` has shape {array.shape}. For a batch, use linalg.cholesky.")

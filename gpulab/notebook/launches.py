@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from gpulab.errors import DeviceError, Error
 from gpulab.measure.copies import Copy, hollow, regions
+from gpulab.measure.elsewhere import moved_to
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
@@ -34,11 +35,11 @@ class Launch:
 
     _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
 
-    def __init__(self, call: Call, no_data: str = "") -> None:
+    def __init__(self, call: Call, no_data: str = "", kernel: Any = None) -> None:
         self.count = 0
         self.host_seconds: float | None = None
         self.call: Any = call
-        self.kernel = call.kernel  # a snapshot's is pinned, and no variable holds that
+        self.kernel = kernel or call.kernel  # a copy's is pinned, and no variable holds that
         self.no_data = no_data
         if no_data:
             return
@@ -69,21 +70,33 @@ class Launch:
 
 
 class Launches:
-    """An interceptor."""
+    """An interceptor. With a `device`, tile kernels run there, and `unmoved` names those that can't."""
 
-    def __init__(self, safe: bool, keep: bool) -> None:
-        self.safe, self.keep = safe, keep
+    def __init__(self, safe: bool, keep: bool, device: Device | None = None) -> None:
+        self.safe, self.keep, self.device = safe, keep, device
+        self.unmoved: set[str] = set()
         self.first: dict[Any, Launch] = {}
         self.originals: dict[Launch, Call] = {}  # on the user's arrays, so no panel keeps them
 
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
+        if self.device is None or call.device is self.device:
+            self._make(call, call, proceed)
+        elif call.tiled and call.arrays:
+            with moved_to(self.device, call.tiled) as moved:
+                self._make(moved, call, moved.start)
+        else:
+            self.unmoved.add(call.kernel.__name__)
+            self._make(call, call, proceed)
+
+    def _make(self, call: Call, original: Call, proceed: Callable[[], None]) -> None:
+        """`call` is the user's `original`, or that on another device."""
         call.prepare()
         launch = None
         if self.keep and 0 not in call.grid and not call.device.captures(call):
-            key = call.code().kernel
+            key = original.code().kernel
             if key not in self.first and len(self.first) < MAX_PANELS:
-                self.first[key] = Launch(call)
-                self.originals[self.first[key]] = call
+                self.first[key] = Launch(call, kernel=original.kernel)
+                self.originals[self.first[key]] = original
             launch = self.first.get(key)
         start = time.perf_counter()
         launch_safely(call) if self.safe else proceed()

@@ -23,8 +23,10 @@ from gpulab.notebook.panel import Panel
 from gpulab.notebook.records import Problem, Record, place_of
 from gpulab.notebook.tune_flag import refuse_early, space_of
 from gpulab.notebook.views.tuning import follow_tuning
+from gpulab.results import listed
 from gpulab.runtime.backend import lost_context
 from gpulab.runtime.call import intercepted
+from gpulab.runtime.devices import device_called
 
 _TILE = Flags("%%tile")
 for _flag in ("--check", "--quiet", "--safe"):
@@ -33,6 +35,7 @@ _SEARCH = _TILE.add_mutually_exclusive_group()
 _SEARCH.add_argument("--tune", nargs="?", const="", metavar="SPACE")
 _SEARCH.add_argument("--auto", action="store_true")
 _TILE.add_argument("--arch", metavar="sm_XX")
+_TILE.add_argument("--device", choices=["webgpu"])
 _CUDA = Flags("%%cuda")
 _CUDA.add_argument("name", metavar="NAME")
 _CUDA.add_argument("--link", nargs="+", action="extend", default=[], metavar="F")
@@ -89,6 +92,7 @@ class Magics:
         --tune [SPACE]  search the hints, or the space that this variable holds
         --auto          find the tile sizes among the constants, and search them and the hints
         --arch sm_XX    show the compiler's figures for that architecture
+        --device webgpu run each tile kernel through WebGPU, on copies of its arrays
         --safe          launch in the worker process, so that a fault loses nothing
         --quiet         no panels
         """
@@ -111,7 +115,8 @@ class Magics:
         if flags.tune:
             refuse_early(flags.tune, self.shell.user_ns, cell)
         tunes = flags.tune is not None or flags.auto
-        launches = Launches(safe=flags.safe, keep=not flags.quiet or flags.check or tunes)
+        device = device_called(flags.device) if flags.device else None
+        launches = Launches(flags.safe, not flags.quiet or flags.check or tunes, device)
         try:
             with intercepted(launches):
                 value = await run_cell(self.shell, self.header("tile", line), cell)
@@ -121,6 +126,11 @@ class Magics:
                 self.show_panels(launches, flags)
             raise
         panels = self.show_panels(launches, flags)
+        if launches.unmoved:
+            _remark(
+                f"--device {flags.device} moves only tile kernels that have arrays, so "
+                f"{listed(sorted(launches.unmoved))} ran as without it."
+            )
         if not panels:
             asked = [("check", "check")] * flags.check
             for flag, verb in asked + [("auto" if flags.auto else "tune", "tune")] * tunes:

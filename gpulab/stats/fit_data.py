@@ -52,7 +52,9 @@ def device_among(arrays: dict[str, Any]) -> Device:
 def _device(name: str, value: Any) -> Device:
     if isinstance(value, np.ndarray) or library_of(value) == "cupy":
         return device_of(value)
-    return describe(name, masks.resolved(value)).device
+    device = describe(name, masks.resolved(value)).device
+    device.require_xp("A fit")
+    return device
 
 
 def rows_of(arrays: dict[str, Any], device: Device, *, copy: bool = False) -> Any:

@@ -51,6 +51,7 @@ class Watched:
 def require_gpu(call: Call) -> Gpu:
     if (gpu := gpu_for(call.device)) is call.device:
         return gpu
+    call.device.require_xp("gl.profile")
     if reason := devices.why_cpu():
         raise DeviceError(f"A profile needs an NVIDIA GPU, but {reason}.")
     where = f"`{call.arrays[0].name}` is" if call.arrays else "the launch is"

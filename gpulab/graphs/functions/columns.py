@@ -52,6 +52,7 @@ def checked(given: Any, kind: str) -> Column:
         raise GraphError(f"it is of type {kind} in the graph, and can't take a complex tensor")
     else:
         dtype, device = (described := describe("array", given)).dtype, described.device
+        device.require_xp("A graph of functions")
     values.require_kind(values.kind_of(np.empty(0, dtype)), kind, f"an array of {dtype}")
     if kind == values.INT and dtype == "u8":
         device.refuse_capture("Checking a uint64 array", "Give an int64 array.")

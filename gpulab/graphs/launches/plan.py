@@ -108,6 +108,7 @@ def _device(calls: Sequence[Call], engine: str) -> Device:
     device = (
         places.pop() if places else devices.host() if engine == "cpu" else devices.default_device()
     )
+    device.require_xp("A recorded graph")
     if engine == "persistent":
         raise DeviceError(
             'The persistent engine runs small functions, not recorded launches. Use engine="auto".'
