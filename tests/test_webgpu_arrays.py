@@ -48,7 +48,8 @@ def test_data_is_cast_as_on_the_host(webgpu):
 def test_it_moves_between_devices(webgpu):
     x = sent(np.arange(6, dtype="f4"))
     assert sent(x) is x and sent(x, "float32") is x
-    assert isinstance(moved := gl.asarray(x), gl.xp.ndarray)
+    moved = gl.asarray(x)
+    assert isinstance(moved, gl.xp.ndarray)
     assert_same(sent(moved), np.arange(6, dtype="f4"))
     assert isinstance(gl.asarray(x, device="cpu"), np.ndarray)
     assert np.asarray(x, "i8").tolist() == [0, 1, 2, 3, 4, 5]

@@ -12,12 +12,13 @@ from dataclasses import replace
 import cuda.tile as ct
 import numpy as np
 import pytest
-from gpulab.backends.webgpu.capabilities import Capabilities
+from numba import types
 
 import gpulab as gl
 from gpulab import cli, linalg
 from gpulab.backends.webgpu import launching
 from gpulab.backends.webgpu.backend import BACKEND, WebGpuDevice
+from gpulab.backends.webgpu.capabilities import Capabilities
 from gpulab.backends.webgpu.wgpu_internals import timestamp_period_ns
 
 
@@ -256,6 +257,21 @@ def nll(p, row):
     return (p[0] - row) ** 2
 
 
+def first(pointer):
+    return pointer[0]
+
+
+def double(value):
+    return 2 * value
+
+
+def mapped(x):
+    return gl.Graph({"x": 1.0, "y": (double, "x")}).compile("y", inputs=["x"]).map({"x": x})
+
+
+CUDA = 'extern "C" __global__ void one(float* x) { *x = 1; }'
+
+
 @pytest.mark.parametrize(
     ("use", "name"),
     [
@@ -267,8 +283,11 @@ def nll(p, row):
         (lambda x: linalg.cholesky_graph(x.reshape(4, 4)), "gpulab.linalg"),
         (lambda x: gl.minimize(nll, [0.0], data=x), "A fit"),
         (lambda x: gl.objective(nll, data=x), "A fit"),
+        (mapped, "A graph of functions"),
+        (lambda x: gl.CudaModule(CUDA)["one"][1, 1](x), r"A kernel in CUDA C\+\+"),
+        (lambda x: gl.cfunc(types.float32(types.CPointer(types.float32)))(first)(x), "A gl.cfunc"),
     ],
 )
 def test_what_needs_more_than_launches_is_refused_by_name(webgpu, use, name):
-    with pytest.raises(gl.DeviceError, match=f"{name} doesn't work on arrays that are on .*WebGPU"):
+    with pytest.raises(gl.Error, match=f"{name} doesn't work on arrays that are on .*WebGPU"):
         use(sent(np.ones(16, "f4")))

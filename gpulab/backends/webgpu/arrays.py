@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -76,6 +77,11 @@ class WebGpuArray(OwnArray):
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    @property
+    def data(self) -> SimpleNamespace:
+        """`data.ptr` is its made-up address, by which an exported launch tests for overlaps."""
+        return SimpleNamespace(ptr=self.address)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -67,7 +67,8 @@ class Encoding:
     def submit(self, allocations: Sequence[Allocation]) -> None:
         """It waits only if the shader can fail."""
         with (connection := self._connection) as device:
-            key, copies = tuple(each.serial for each in allocations), []
+            key = tuple(each.serial for each in allocations)
+            copies: list[tuple[Any, Any, _Transfer]] = []
             if (groups := self._groups.get(key)) is None:
                 groups, copies = self._bound(device, allocations)
                 if len(self._groups) >= _MAX_BIND_GROUPS:
