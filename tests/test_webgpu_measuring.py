@@ -1,6 +1,7 @@
 """`bench`, `check`, `tune` and the rest, on WebGPU arrays."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import cuda.tile as ct
 import numpy as np
@@ -66,7 +67,9 @@ def test_bench_names_the_adapter_and_leaves_the_arrays(webgpu):
 def test_a_function_is_timed_where_it_works(webgpu):
     call = call_for()
     assert gl.bench(lambda: call()).device == webgpu.name
-    assert gl.bench(lambda: None).device != webgpu.name
+    with ThreadPoolExecutor(1) as pool:
+        assert gl.bench(lambda: pool.submit(call).result()).device == webgpu.name
+    assert gl.bench(lambda: gl.to_numpy(call.args["x"])).device != webgpu.name
     assert gl.bench(call, baseline=lambda: sum(range(100))).speedup > 0
     comparison = gl.compare({"square": call_for}, over=[64, 128])
     assert comparison.clock == clock_of(webgpu.name).title

@@ -82,7 +82,7 @@ def bench(
 ) -> Timing:
     """Times a Call on copies, or any callable as it is.
 
-    A callable that gives work to WebGPU is timed there, and only the adapter's work counts.
+    A callable that launches kernels on WebGPU is timed there, and only the adapter's work counts.
     """
     for job in (call, baseline or call):
         if not callable(job):

@@ -50,10 +50,10 @@ class WebGpu(Backend):
         return None
 
     def device_used_by(self, job: Job) -> Device | None:
-        before = {each: each.connection.submissions for each in [*self._devices.values()]}
+        before = {each: each.connection.passes for each in [*self._devices.values()]}
         if before:
             job()
-        return next((each for each, n in before.items() if each.connection.submissions > n), None)
+        return next((each for each, n in before.items() if each.connection.passes > n), None)
 
 
 BACKEND = WebGpu()

@@ -1,11 +1,13 @@
 """Takes samples of a job's time, in microseconds, by the adapter's timestamps."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gpulab import forking
 from gpulab.backends.cpu.backend import seconds
 from gpulab.backends.webgpu import yardsticks
 from gpulab.backends.webgpu.connection import TIMESTAMPS, Connection
@@ -15,6 +17,8 @@ from gpulab.runtime.backend import Job, nothing
 _MAX_SAMPLES = 100
 _RESOLUTION_US = 0.5
 _QUERIES = 512  # in one set
+# Not the connection's own lock, since a job may make its launches from other threads.
+_timing = forking.Lock()
 
 
 def sample(
@@ -24,31 +28,27 @@ def sample(
 
     With none, the adapter is a CPU, and it is timed as the CPU backend is: warm, and with no discount.
     """
-    with connection as device:
-        settle = yardsticks.reading(connection, cache_bytes) if cache_bytes else nothing
-        clock = _by_timestamps if TIMESTAMPS in device.features else _by_the_host
+    settle = yardsticks.reading(connection, cache_bytes) if cache_bytes else nothing
+    clock = _by_timestamps if TIMESTAMPS in connection.device.features else _by_the_host
 
-        def timed(work: Job) -> float:
-            if work is job:
-                reset()
-            settle()
-            connection.wait()  # or the job could start beside that work
-            return clock(connection, work)
+    def timed() -> float:
+        reset()
+        settle()
+        connection.wait()  # or the job could start beside that work
+        return clock(connection, job)
 
-        samples: list[float] = []
-        once = lambda: samples.append(timed(job))
-        # A driver may compile at the first dispatch, so even a slow job is run twice.
-        once()
-        whole = seconds(once)
-        if whole > max(5 * budget_s, 1):
-            return samples[1:]
+    with _timing:
+        timed()  # a driver may compile at the first dispatch, so even a slow job is run twice
+        start, first = time.perf_counter(), timed()
+        if (whole := time.perf_counter() - start) > max(5 * budget_s, 1):
+            return [max(first, _RESOLUTION_US)]
         count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
-        samples = [timed(job) for _ in range(count + count // 4)][count // 4 :]
-        if not cache_bytes:
-            return [max(each, _RESOLUTION_US) for each in samples]
-        # The timestamps and the start of a shader take time of their own, which an empty one shows.
-        empty = yardsticks.idling(connection)
-        overhead = statistics.median(clock(connection, empty) for _ in range(5))
+        warm_up, overhead = count // 4, 0.0
+        samples = [timed() for _ in range(warm_up + count)][warm_up:]
+        if cache_bytes:
+            # The timestamps and the start of a shader take time, which an empty shader shows.
+            empty = yardsticks.idling(connection)
+            overhead = statistics.median(clock(connection, empty) for _ in range(5))
     return [max(each - overhead, _RESOLUTION_US) for each in samples]
 
 
@@ -72,11 +72,13 @@ def _by_timestamps(connection: Connection, job: Job) -> float:
                     "end_of_pass_write_index": index + 1,
                 }
 
-    outer, connection.stamps = connection.stamps, stamps()
+    with connection:
+        outer, connection.stamps = connection.stamps, stamps()
     try:
         job()
     finally:
-        connection.stamps = outer
+        with connection:
+            connection.stamps = outer
     if not submissions:
         return 0.0
     ticks = np.empty(2 * len(submissions), np.int64)

@@ -26,7 +26,8 @@ class Connection:
     """
 
     def __init__(self, adapter: Adapter, capabilities: Capabilities, name: str) -> None:
-        self.name, self.submissions = name, 0
+        self.name = name
+        self.submissions = self.passes = 0  # so far
         # While a job is timed, this gives the timestamp writes for each of its passes.
         self.stamps: Iterator[dict[str, Any]] | None = None
         self._lock, self._pid, self._errors = forking.Lock(), os.getpid(), wgpu().GPUError
@@ -94,6 +95,7 @@ class Connection:
             self.submissions += 1
 
     def begin_pass(self, encoder: Any) -> Any:
+        self.passes += 1
         return encoder.begin_compute_pass(timestamp_writes=self.stamps and next(self.stamps))
 
     def mark(self, encoder: Any) -> None:
@@ -124,7 +126,7 @@ class Connection:
             with self.commands():  # if a loss is the cause, this says so
                 pass
             raise self.explained(error) from None
-        except KeyboardInterrupt:
+        except BaseException:  # as for an interrupt
             self._abandoned.append(promise)  # it holds a callback that the driver has yet to call
             raise
 
