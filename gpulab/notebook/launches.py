@@ -70,19 +70,19 @@ class Launch:
 
 
 class Launches:
-    """An interceptor. With a `device`, tile kernels run there, and `unmoved` names those that can't."""
+    """An interceptor. Tile kernels run on any `destination`, and `unmoved` names those that don't."""
 
-    def __init__(self, safe: bool, keep: bool, device: Device | None = None) -> None:
-        self.safe, self.keep, self.device = safe, keep, device
+    def __init__(self, safe: bool, keep: bool, destination: Device | None = None) -> None:
+        self.safe, self.keep, self.destination = safe, keep, destination
         self.unmoved: set[str] = set()
         self.first: dict[Any, Launch] = {}
         self.originals: dict[Launch, Call] = {}  # on the user's arrays, so no panel keeps them
 
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None:
-        if self.device is None or call.device is self.device:
+        if not self.destination or call.device is self.destination:
             self._make(call, call, proceed)
         elif call.tiled and call.arrays:
-            with moved_to(self.device, call.tiled) as moved:
+            with moved_to(self.destination, call.tiled) as moved:
                 self._make(moved, call, moved.start)
         else:
             self.unmoved.add(call.kernel.__name__)

@@ -20,9 +20,11 @@ from gpulab.tileir import Kind
 _WARPS = "num_worker_warps"  # the only hint that changes a shader
 _USUAL_WARPS = 8
 _MAX_WORDS = 256  # of one tile, for each thread
-# The search starts near these words for each thread, without and with a product.
+_LEAST_IN_A_PRODUCT = 8  # with a shorter side, little of what is loaded is used twice
+# The search starts near the call's own sizes, and near these words for each thread, without and
+# with a product.
 _LIKELY_WORDS = (8, 32)
-_DOUBT = 1.04  # the factor in a guess, for each doubling from there
+_DOUBT = 1.05  # the factor in a guess, for each doubling from there
 
 
 class WgslCompiler(TunedCompiler):
@@ -45,13 +47,14 @@ class WgslCompiler(TunedCompiler):
         own = own if isinstance(own, int) else None
         others = () if _WARPS in call.args else self.hints(multiplies)[_WARPS]
         choices = list(dict.fromkeys([own, *others]))
-        shapes, blocks = shapes_of(sizes, 1)
+        shapes, blocks = shapes_of(sizes, _LEAST_IN_A_PRODUCT if multiplies else 1)
         doublings, many = scaled_work(sizes, shapes, blocks, len(choices))
         warps = np.tile([each or _USUAL_WARPS for each in choices], len(shapes))
         tiles = [size / 4 for size, _, _ in many.of_kind(Kind.MEMORY)]
         tiles += [held for _, _, held in many.of_kind(Kind.MATMUL)]
         words = np.max([np.ones(len(warps)), *tiles], axis=0) / (WARP * warps)
-        guesses = _DOUBT ** abs(np.log2(words / _LIKELY_WORDS[multiplies]))
+        distance = abs(np.log2(words / _LIKELY_WORDS[multiplies])) + abs(doublings).sum(1) / 2
+        guesses = _DOUBT**distance
         wanted = words <= _MAX_WORDS
         wanted[: len(choices)] = True
         configs = [
