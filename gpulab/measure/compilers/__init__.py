@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 
 
 class TunedCompiler(ABC):
-    """`arch` is what cuTile writes bytecode for."""
-
-    arch: str | None
+    @property
+    def arch(self) -> str | None:
+        """What cuTile writes bytecode for, if that is one of NVIDIA's architectures."""
+        return None
 
     @abstractmethod
     def version(self) -> str:

@@ -1,7 +1,9 @@
 """tileiras, whose figures rule out some candidates and rank the rest."""
 
+from functools import cached_property
+
 from gpulab.backends.cuda import toolchain
-from gpulab.backends.cuda.architectures import architecture
+from gpulab.backends.cuda.architectures import Architecture, architecture
 from gpulab.backends.cuda.cubin import figures
 from gpulab.backends.cuda.gpus import arch_for, gpu_for
 from gpulab.backends.cuda.tiles import binary_of
@@ -18,12 +20,22 @@ _HEAVY_SPILL_BYTES = 512
 
 
 class Tileiras(TunedCompiler):
-    arch: str
+    """The GPU is looked for only when it matters, since that loads CuPy."""
 
     def __init__(self, device: Device) -> None:
-        self.arch, gpu = arch_for(device), gpu_for(device)
-        self._target = architecture(self.arch)
-        self._sms = gpu.sms if gpu else self._target.sms
+        self._device = device
+
+    @cached_property
+    def arch(self) -> str:
+        return arch_for(self._device)
+
+    @property
+    def _target(self) -> Architecture:
+        return architecture(self.arch)
+
+    @cached_property
+    def _sms(self) -> int:
+        return (gpu_for(self._device) or self._target).sms
 
     def version(self) -> str:
         return f"tileiras {toolchain.compiler_version()}"

@@ -28,8 +28,6 @@ _DOUBT = 1.05  # the factor in a guess, for each doubling from there
 
 
 class WgslCompiler(TunedCompiler):
-    arch = None
-
     def __init__(self, device: WebGpuDevice) -> None:
         self._capabilities = device.capabilities
 
