@@ -101,9 +101,8 @@ class Search:
         self.call, self.configs, self.calls = call, configs, calls
         self.judging = judging
         self.compiler = compiler_for(call.device)
-        self.arch = (
-            self.compiler.arch
-        )  # settled now: the pool's threads may have another current GPU
+        # It is settled now, since the pool's threads may have another current GPU.
+        self.arch = self.compiler.arch
         self.timed = is_timed(call)
         self.trials = [
             known.get(index) or Trial.untried(config) for index, config in enumerate(configs)

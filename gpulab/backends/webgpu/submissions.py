@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpulab.backends.webgpu.capabilities import Capabilities
 from gpulab.backends.webgpu.shaders import Shader, shader_of
-from gpulab.backends.webgpu.threads.interface import RUN, Parameter, Signature
+from gpulab.backends.webgpu.threads.interface import RUN, ParameterFacts, Signature
 from gpulab.errors import LaunchError
 from gpulab.frontend.grids import padded
 from gpulab.runtime.arrays import Array, overlapping_groups
@@ -25,7 +25,7 @@ _FORMATS = {"i64": "q", "f32": "f"}
 
 
 @dataclass(frozen=True)
-class Piece:
+class Portion:
     """The `size` bytes from `address`, which hold `arrays`. They lie at `offset` in their binding.
 
     The offset and the address are equal modulo `BINDING_ALIGNMENT`. So a binding with one piece and
@@ -44,7 +44,7 @@ class Storage:
 
     size: int
     writable: bool
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[Portion, ...] = ()
     prefix: bytes = b""
 
 
@@ -62,7 +62,7 @@ class Submission:
     dispatches: tuple[Dispatch, ...]
 
 
-class _Slot(NamedTuple):
+class _Passed(NamedTuple):
     """One parameter of the program. A pointer's `value` is its array, or its list of arrays.
 
     The shader may depend on whether a slot that `aligns` an array is a multiple of `RUN`.
@@ -113,7 +113,7 @@ def submission_of(
     numbers = [words.get(place, 0) for place in range(len(slots))]
     binding_of = {place: number for number, places in enumerate(sharing) for place in places}
     parameters = tuple(
-        Parameter(slot.name, binding_of.get(place), slot.aligns and number % RUN == 0)
+        ParameterFacts(slot.name, binding_of.get(place), slot.aligns and number % RUN == 0)
         for place, (slot, number) in enumerate(zip(slots, numbers, strict=True))
     )
     shader = shader_of(program, Signature(call.kernel.__name__, parameters), capabilities)
@@ -122,16 +122,16 @@ def submission_of(
     return Submission(shader, tuple(storages), tuple(_dispatches(program, call.grid, numbers)))
 
 
-def _slots(call: TileCall) -> Iterator[_Slot]:
+def _slots(call: TileCall) -> Iterator[_Passed]:
     names = _names(call.kernel.forms.parts(call.values))
     for name, argument in zip(names, call.binding.arguments, strict=True):
-        yield _Slot(name, argument, isinstance(argument, Array))
+        yield _Passed(name, argument, isinstance(argument, Array))
         if isinstance(argument, Array):
             axes = list(enumerate(zip(argument.shape, argument.strides, strict=True)))
-            yield from (_Slot(f"{name}_shape{i}", n, stride == 1) for i, (n, stride) in axes)
-            yield from (_Slot(f"{name}_stride{i}", stride, True) for i, (_, stride) in axes)
+            yield from (_Passed(f"{name}_shape{i}", n, stride == 1) for i, (n, stride) in axes)
+            yield from (_Passed(f"{name}_stride{i}", stride, True) for i, (_, stride) in axes)
         elif not isinstance(argument, int | float):
-            yield _Slot(f"{name}_length", len(argument))
+            yield _Passed(f"{name}_length", len(argument))
 
 
 def _names(parts: Iterable[Part]) -> Iterator[str]:
@@ -148,7 +148,7 @@ def _names(parts: Iterable[Part]) -> Iterator[str]:
 
 
 def _sharing(
-    program: Program, slots: Sequence[_Slot], buffer_of: Callable[[Array], Hashable], most: int
+    program: Program, slots: Sequence[_Passed], buffer_of: Callable[[Array], Hashable], most: int
 ) -> list[list[int]]:
     """The pointers of each binding. One op reaches one binding, and one buffer lies in one."""
     groups: list[set[int]] = []
@@ -172,7 +172,7 @@ def _sharing(
 
 
 def _storage(
-    slots: Sequence[_Slot], buffer_of: Callable[[Array], Hashable], writable: bool
+    slots: Sequence[_Passed], buffer_of: Callable[[Array], Hashable], writable: bool
 ) -> tuple[Storage, list[int]]:
     """With each slot's pointer, which counts elements from the start. Lists' tables come first."""
     lists = [slot.arrays for slot in slots if not isinstance(slot.value, Array)]
@@ -185,7 +185,7 @@ def _storage(
     for arrays in together.values():
         address = min(array.address for array in arrays)
         offset = _rounded_up(end, BINDING_ALIGNMENT) + address % BINDING_ALIGNMENT
-        pieces.append(Piece((*arrays,), address, max(a.end for a in arrays) - address, offset))
+        pieces.append(Portion((*arrays,), address, max(a.end for a in arrays) - address, offset))
         start_of |= {a: (offset + a.address - address) // a.dtype.itemsize for a in arrays}
         end = offset + pieces[-1].size
     table: list[int] = []

@@ -12,19 +12,19 @@ from gpulab.backends.webgpu.threads.code import (
     Assign,
     Barrier,
     Body,
+    Command,
     Jump,
     Let,
+    Local,
     Memory,
     Repeat,
     Section,
-    Statement,
     Subroutine,
     ThreadCode,
-    Variable,
     When,
     Write,
 )
-from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, Node
+from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, Expr
 from gpulab.backends.webgpu.threads.pruning import uses_in
 from gpulab.errors import Location
 
@@ -56,7 +56,7 @@ _LEAVES = ("constant", "uniform", "workgroup", "thread", "parameter", "part")
 
 
 def render(code: ThreadCode) -> str:
-    return _Module(code).text()
+    return _ShaderText(code).text()
 
 
 def _comment(text: str) -> str:
@@ -74,12 +74,12 @@ def _item(memory: Memory) -> str:
     return memory.type if memory.width == 1 else f"vec{memory.width}<{memory.type}>"
 
 
-class _Module:
+class _ShaderText:
     """No keyword or built-in ends as its names do, and only a local's ends in _ and a number."""
 
     def __init__(self, code: ThreadCode) -> None:
         self.code = code
-        self.names: dict[Node | Memory | Subroutine, str] = {}
+        self.names: dict[Expr | Memory | Subroutine, str] = {}
         self.taken: set[str] = set()
         self.functions: dict[str, str] = {}
         for node in code.uniforms:
@@ -89,7 +89,7 @@ class _Module:
         for memory in code.shared:
             self.declare(memory, memory.name, "_shared")
 
-    def declare(self, thing: Node | Memory | Subroutine, name: str, ending: str) -> str:
+    def declare(self, thing: Expr | Memory | Subroutine, name: str, ending: str) -> str:
         name = _stem(name) + ending
         while name in self.taken:
             name += "x"
@@ -156,12 +156,12 @@ class _Module:
 class _BodyWriter:
     """A node that is used once is written where it is used. Any other gets a name."""
 
-    def __init__(self, module: _Module, body: Body, results: Sequence[Node] = ()) -> None:
+    def __init__(self, module: _ShaderText, body: Body, results: Sequence[Expr] = ()) -> None:
         self.module, self.uses = module, uses_in(body, results)
         self.lines: list[str] = []
-        self.scope: ChainMap[Node | Variable, str] = ChainMap()
+        self.scope: ChainMap[Expr | Local, str] = ChainMap()
         self.waiting: dict[
-            Node, str | None
+            Expr, str | None
         ] = {}  # reads that may yet be written where they are used
         self.counts: Counter[str] = Counter()
         self.shown: Location | None = None
@@ -174,17 +174,17 @@ class _BodyWriter:
             self.shown = self.place
         self.lines.append(indent + text)
 
-    def name(self, thing: Node | Variable, wanted: str | None) -> str:
+    def name(self, thing: Expr | Local, wanted: str | None) -> str:
         stem = _stem(wanted or "t")
         self.scope[thing] = name = f"{stem}_{self.counts[stem]}"
         self.counts[stem] += 1
         return name
 
-    def let(self, node: Node, text: str, wanted: str | None = None) -> str:
+    def let(self, node: Expr, text: str, wanted: str | None = None) -> str:
         self.line(f"let {self.name(node, wanted)} = {text};")
         return self.scope[node]
 
-    def text(self, node: Node) -> str:
+    def text(self, node: Expr) -> str:
         if node in self.scope:
             return self.scope[node]
         if node.op in ("load", "read"):
@@ -195,7 +195,7 @@ class _BodyWriter:
         shared = self.uses[node] > 1 and node.op not in _LEAVES
         return self.let(node, text) if shared or len(text) > _LONGEST else text
 
-    def operand(self, node: Node, of: Node, place: int) -> str:
+    def operand(self, node: Expr, of: Expr, place: int) -> str:
         text = self.text(node)
         if of.op in ("shl", "shr", "ushr") and place == 1:
             return f"u32({text})" if node.known is None else f"{text}u"
@@ -208,14 +208,14 @@ class _BodyWriter:
         sums = of.op in ("add", "sub") and (node.op == "mul" or (node.op == "add" and not place))
         return f"({text})" if tight and loose and not sums and node not in self.scope else text
 
-    def spell(self, node: Node) -> str:
+    def spell(self, node: Expr) -> str:
         op, names = node.op, self.module.names
         if op == "constant":
             return self.literal(node)
         args = [self.operand(arg, node, place) for place, arg in enumerate(node.args)]
         if args and node.value is None and all(arg.known is not None for arg in node.args):
             # The compiler would fold it, and refuse a result that overflows.
-            self.line(f"var {self.name(variable := Variable('', ''), None)} = {args[0]};")
+            self.line(f"var {self.name(variable := Local('', ''), None)} = {args[0]};")
             args[0] = self.scope[variable]
         if op in _INFIX:
             return f"{args[0]} {_INFIX[op]} {args[1]}"
@@ -245,7 +245,7 @@ class _BodyWriter:
                 op = self.module.function(node.value)
         return f"{op}({', '.join(args)})"
 
-    def literal(self, node: Node) -> str:
+    def literal(self, node: Expr) -> str:
         number, suffix = node.value, _SUFFIXES.get(node.type, "")
         if node.type == "bool":
             return str(number).lower()
@@ -271,7 +271,7 @@ class _BodyWriter:
         self.scope, self.place = self.scope.parents, place
 
     @singledispatchmethod
-    def statement(self, statement: Statement) -> None:
+    def statement(self, statement: Command) -> None:
         raise NotImplementedError(statement)
 
     @statement.register
@@ -292,7 +292,7 @@ class _BodyWriter:
         elif node not in self.scope and node.op not in _LEAVES:
             self.let(node, self.spell(node), let.name)
 
-    def settle(self, changing: Callable[[Variable | Memory], bool] = lambda source: True) -> None:
+    def settle(self, changing: Callable[[Local | Memory], bool] = lambda source: True) -> None:
         """Names the waiting reads of what is about to change."""
         for node in [node for node in self.waiting if changing(node.value)]:
             if node in self.waiting:  # and not in another's index
@@ -329,7 +329,7 @@ class _BodyWriter:
             self.block("} else {", when.otherwise)
         self.line("}")
 
-    def name_shared(self, nodes: Sequence[Node]) -> None:
+    def name_shared(self, nodes: Sequence[Expr]) -> None:
         for node in (node for node in nodes if node not in self.scope):
             if self.uses[node] > 1:
                 self.text(node)

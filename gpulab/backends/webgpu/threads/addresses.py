@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpulab.backends.webgpu.threads import narrow
 from gpulab.backends.webgpu.threads.bindings import Route
 from gpulab.backends.webgpu.threads.layouts import Index, axis_bits, picked, split_number
-from gpulab.backends.webgpu.threads.nodes import TRUE, Node, high, low
+from gpulab.backends.webgpu.threads.nodes import TRUE, Expr, high, low
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.tileir import Op
 
@@ -14,8 +14,8 @@ from gpulab.tileir import Op
 class Address(NamedTuple):
     """`run` counts the route's runs from the start of the binding. Most are of one element."""
 
-    run: Node
-    active: Node
+    run: Expr
+    active: Expr
 
 
 def addresses(tiles: TileValues, op: Op, route: Route) -> Callable[[Index], Address]:

@@ -22,12 +22,12 @@ from gpulab.backends.webgpu.threads.code import (
     read,
 )
 from gpulab.backends.webgpu.threads.exchange import Held
-from gpulab.backends.webgpu.threads.nodes import Node, apply, constant, select
+from gpulab.backends.webgpu.threads.nodes import Expr, apply, constant, select
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.tileir import Op
 
 # Each takes the old bits and the operands' bits, and gives the new ones.
-_CHANGES: dict[str, Callable[..., Node]] = {
+_CHANGES: dict[str, Callable[..., Expr]] = {
     "xchg": lambda old, new: new,
     "cas": lambda old, expected, new: select(old.eq(expected), new, old),
     "umax": lambda old, x: apply("umax", old, x),
@@ -36,15 +36,15 @@ _CHANGES: dict[str, Callable[..., Node]] = {
 _NATIVE = {"and", "or", "xor", "add", "max", "min", "xchg"}
 
 
-def part_of_word(address: Node, size: int) -> tuple[Node, Node]:
+def part_of_word(address: Expr, size: int) -> tuple[Expr, Expr]:
     """The word that holds an element of that many bytes, and the element's first bit in it."""
     count = max(4 // size, 1)
     return address >> count.bit_length() - 1, (address & count - 1) * (8 * size)
 
 
-def store_part(memory: Memory, size: int, address: Node, bits: Node) -> Let:
+def store_part(memory: Memory, size: int, address: Expr, bits: Expr) -> Let:
     swap = _swapping(memory, "xchg", f"i{8 * size}")
-    return Let(Node("call", memory.type, address, bits, value=swap), acts=True)
+    return Let(Expr("call", memory.type, address, bits, value=swap), acts=True)
 
 
 @lru_cache(maxsize=256)
@@ -52,8 +52,8 @@ def _swapping(memory: Memory, mode: str, element: str) -> Subroutine:
     """It takes an element's address and the operands' bits, and returns the bits that it found."""
     size = narrow.bytes_of(element)
     names = ("expected", "value")[mode != "cas" :]
-    address = Node("parameter", "i32", value="address")
-    operands = [Node("parameter", memory.type, value=name) for name in names]
+    address = Expr("parameter", "i32", value="address")
+    operands = [Expr("parameter", memory.type, value=name) for name in names]
     word, shift = part_of_word(address, size)
     mask = constant(2 ** (8 * size) - 1, memory.type)
     body: Body = []
@@ -68,7 +68,7 @@ def _swapping(memory: Memory, mode: str, element: str) -> Subroutine:
         changed = _CHANGES[mode](bits, *operands)
     new = (old & ~(mask << shift)) | (changed << shift)
     turn.append(When(new.eq(old), [Jump("break")]))
-    tried = pinned(turn, Node("try_swap", memory.type, word, old, new, value=memory), "tried")
+    tried = pinned(turn, Expr("try_swap", memory.type, word, old, new, value=memory), "tried")
     turn.append(Assign(seen, apply("found", tried)))
     turn.append(When(apply("swapped", tried, type="bool"), [Jump("break")]))
     body.append(Repeat(turn))
@@ -86,13 +86,13 @@ def lower_update(tiles: TileValues, op: Op, route: Route, result_used: bool) -> 
         address, active = address_of(index)
         values = [tiles[each](index) for each in operands]
         if memory.type == "f32":
-            old = step = Node("atomic_add", "f32", address, *values, value=memory)
+            old = step = Expr("atomic_add", "f32", address, *values, value=memory)
         else:
             bits = [narrow.encoded(value, element) for value in values]
             if mode in _NATIVE and narrow.bytes_of(element) >= 4:
-                step = Node(f"atomic_{mode}", memory.type, address, *bits, value=memory)
+                step = Expr(f"atomic_{mode}", memory.type, address, *bits, value=memory)
             else:
-                step = Node(
+                step = Expr(
                     "call", memory.type, address, *bits, value=_swapping(memory, mode, element)
                 )
             old = narrow.decoded(step, element)

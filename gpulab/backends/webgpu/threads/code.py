@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, Node, apply
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, Expr, apply
 from gpulab.errors import Location
 
 
@@ -32,73 +32,73 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Variable:
+class Local:
     name: str
     type: str
 
 
-class Statement:
+class Command:
     @property
-    def nodes(self) -> tuple[Node, ...]:
-        return tuple(x for x in vars(self).values() if isinstance(x, Node))
+    def nodes(self) -> tuple[Expr, ...]:
+        return tuple(x for x in vars(self).values() if isinstance(x, Expr))
 
     @property
     def bodies(self) -> tuple[Body, ...]:
         return tuple(x for x in vars(self).values() if isinstance(x, list))
 
 
-Body = list[Statement]
+Body = list[Command]
 
 
 @dataclass
-class Let(Statement):
+class Let(Command):
     """It is dropped if nothing needs the node, unless that `acts`."""
 
-    node: Node
+    node: Expr
     name: str | None = None
     acts: bool = False
 
 
 @dataclass
-class Assign(Statement):
-    variable: Variable
-    node: Node
+class Assign(Command):
+    variable: Local
+    node: Expr
     declares: bool = False
 
 
 @dataclass
-class Write(Statement):
+class Write(Command):
     memory: Memory
-    index: Node
-    node: Node
+    index: Expr
+    node: Expr
 
 
 @dataclass
-class When(Statement):
-    condition: Node
+class When(Command):
+    condition: Expr
     then: Body
     otherwise: Body = field(default_factory=list)
 
 
 @dataclass
-class Repeat(Statement):
+class Repeat(Command):
     body: Body
 
 
 @dataclass
-class Jump(Statement):
+class Jump(Command):
     to: Literal["break", "continue", "return"]
 
 
 @dataclass
-class Barrier(Statement):
+class Barrier(Command):
     """Every thread waits for the others, and then sees what they wrote to that memory."""
 
     space: Literal["workgroup", "storage"] = "workgroup"
 
 
 @dataclass
-class Section(Statement):
+class Section(Command):
     """The code of one op. It opens no scope, and grows as later ops ask for more elements."""
 
     location: Location | None = None
@@ -108,9 +108,9 @@ class Section(Statement):
 @dataclass(eq=False)
 class Subroutine:
     name: str
-    parameters: Sequence[Node]
+    parameters: Sequence[Expr]
     body: Body
-    result: Node
+    result: Expr
 
 
 @dataclass
@@ -119,7 +119,7 @@ class ThreadCode:
 
     name: str
     threads: int
-    uniforms: list[Node]
+    uniforms: list[Expr]
     storage: list[Memory]
     shared: list[Memory]
     body: Body
@@ -129,47 +129,47 @@ class ThreadCode:
         return sum(-(-each.length * each.item_bytes // 16) * 16 for each in self.shared)
 
 
-def statements(body: Body) -> Iterator[Statement]:
+def statements(body: Body) -> Iterator[Command]:
     for statement in body:
         yield statement
         for inner in statement.bodies:
             yield from statements(inner)
 
 
-def pinned(body: Body, node: Node, name: str | None = None, acts: bool = False) -> Node:
+def pinned(body: Body, node: Expr, name: str | None = None, acts: bool = False) -> Expr:
     body.append(Let(node, name, acts))
     return node
 
 
-def load(body: Body, memory: Memory, index: Node, name: str | None = None) -> Node:
-    return pinned(body, Node("load", memory.type, index, value=memory, width=memory.width), name)
+def load(body: Body, memory: Memory, index: Expr, name: str | None = None) -> Expr:
+    return pinned(body, Expr("load", memory.type, index, value=memory, width=memory.width), name)
 
 
-def declare(body: Body, name: str, first: Node) -> Variable:
-    body.append(Assign(variable := Variable(name, first.type), first, declares=True))
+def declare(body: Body, name: str, first: Expr) -> Local:
+    body.append(Assign(variable := Local(name, first.type), first, declares=True))
     return variable
 
 
-def read(body: Body, variable: Variable) -> Node:
-    return pinned(body, Node("read", variable.type, value=variable), variable.name)
+def read(body: Body, variable: Local) -> Expr:
+    return pinned(body, Expr("read", variable.type, value=variable), variable.name)
 
 
-def guarded(condition: Node, then: Body) -> Body:
+def guarded(condition: Expr, then: Body) -> Body:
     return [When(condition, then)] if condition.known is None else then * condition.known
 
 
-def subroutine(build: Callable[..., Node], name: str | None = None) -> Callable[..., Node]:
+def subroutine(build: Callable[..., Expr], name: str | None = None) -> Callable[..., Expr]:
     """Makes a pure function of nodes one of the shader's own, written once for each type."""
 
     @cache
     def typed(*types: str) -> Subroutine:
         names = build.__code__.co_varnames
-        parameters = [Node("parameter", t, value=n) for t, n in zip(types, names, strict=False)]
+        parameters = [Expr("parameter", t, value=n) for t, n in zip(types, names, strict=False)]
         return Subroutine(
             f"{name or build.__name__}_{types[0]}", parameters, [], build(*parameters)
         )
 
-    def call(*args: Node) -> Node:
+    def call(*args: Expr) -> Expr:
         made = typed(*(arg.type for arg in args))
         return apply("call", *args, type=made.result.type, value=made)
 

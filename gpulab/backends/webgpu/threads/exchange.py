@@ -24,7 +24,7 @@ from gpulab.backends.webgpu.threads.layouts import (
     number_of,
     picked,
 )
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Node
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr
 
 _BANK_BITS = 5
 
@@ -36,7 +36,7 @@ class Workgroup:
     """
 
     def __init__(self, threads: int, room_bytes: int, product_types: int) -> None:
-        self.thread, self.thread_bits = Node("thread", "i32"), log2(threads)
+        self.thread, self.thread_bits = Expr("thread", "i32"), log2(threads)
         spare = room_bytes - 16
         # One word for each thread must fit, with its padding.
         exchange_bytes = max(spare // 4, threads * 5) if product_types else spare
@@ -49,12 +49,12 @@ class Workgroup:
         memory.length = max(memory.length, length)
         return memory
 
-    def agreed(self, body: Body, x: Node) -> Node:
+    def agreed(self, body: Body, x: Expr) -> Expr:
         """The first thread's number, in a way that a compiler can see is the same for all."""
         cell, words = self.memory("agreed", "i32", 1), []
         for word in narrow.words_of(x):
             body += guarded(self.thread.eq(0), [Write(cell, ZERO, word)])
-            words.append(pinned(body, Node("uniform_load", "i32", ZERO, value=cell), acts=True))
+            words.append(pinned(body, Expr("uniform_load", "i32", ZERO, value=cell), acts=True))
         return narrow.from_words(words, x.type)
 
 
@@ -65,7 +65,7 @@ class _Round:
     writes: Body = field(default_factory=list)
     reads: Body = field(default_factory=list)
     written: set[Index] = field(default_factory=set)
-    found: dict[Index, Node] = field(default_factory=dict)
+    found: dict[Index, Expr] = field(default_factory=dict)
 
 
 class Held:
@@ -79,7 +79,7 @@ class Held:
         group: Workgroup,
         body: Body,
         layout: Spread,
-        nodes: Sequence[Node],
+        nodes: Sequence[Expr],
         name: str | None = None,
         first_only: bool = False,
     ) -> None:
@@ -99,14 +99,14 @@ class Held:
         ]
         self.rounds: dict[tuple, _Round] = {}
 
-    def __call__(self, index: Index) -> Node:
+    def __call__(self, index: Index) -> Expr:
         if self.layout.holds(index, self.group.thread) and not self.shares:
             return branching(index, self.layout.registers, self.own.__getitem__)
         planes = range(-(-WIDTHS[self.type] // 32))
         words = [branching(index, self.outer, partial(self._word, plane)) for plane in planes]
         return narrow.from_words(words, self.type)
 
-    def _word(self, plane: int, index: Index) -> Node:
+    def _word(self, plane: int, index: Index) -> Expr:
         if (key := (plane, picked(index, self.outer))) not in self.rounds:
             self.rounds[key] = new = _Round()
             # A section holds the list itself, to which writes are added later.
@@ -131,5 +131,5 @@ class Held:
         ]
         return itertools.product(*choices)
 
-    def _address(self, index: Index) -> Node:
+    def _address(self, index: Index) -> Expr:
         return number_of(picked(index, self.inner), self.weights)

@@ -6,13 +6,13 @@ from functools import cache
 
 from gpulab.backends.webgpu.threads.constants import constant_elements
 from gpulab.backends.webgpu.threads.layouts import Index, Spread, axis_bits, changed, is_set
-from gpulab.backends.webgpu.threads.nodes import Node, select
+from gpulab.backends.webgpu.threads.nodes import Expr, select
 from gpulab.backends.webgpu.threads.scalars import ELEMENTWISE
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.errors import CompileError
 from gpulab.tileir import Kind, Op
 
-Row = Sequence[Node]  # one element of each of the tiles that are folded together
+Row = Sequence[Expr]  # one element of each of the tiles that are folded together
 _MOST_THREAD_BITS = 4  # in one step, a thread reads the results of up to 16
 
 
@@ -25,7 +25,7 @@ def _combiner(tiles: TileValues, op: Op) -> Callable[[Row, Row], Row]:
             zip(region.parameters, itertools.chain(*zip(left, right, strict=True)), strict=True)
         )
 
-        def operands(step: Op) -> list[Node]:
+        def operands(step: Op) -> list[Expr]:
             return [known[x] if x in known else tiles.scalar(x) for x in step.inputs]
 
         for step in steps:

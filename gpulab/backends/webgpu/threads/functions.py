@@ -9,7 +9,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from gpulab.backends.webgpu.threads.code import subroutine
-from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, WIDTHS, Node, apply, select
+from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, WIDTHS, Expr, apply, select
 
 _HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510") / 2
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025")
@@ -18,28 +18,28 @@ _BIAS = {"f32": 127, "f64": 1023}
 _MOST_SQUARINGS = 64
 
 
-def _bits(x: Node) -> Node:
+def _bits(x: Expr) -> Expr:
     return x.bitcast(INTEGER_OF[x.type])
 
 
-def _magnitude(x: Node) -> Node:
+def _magnitude(x: Expr) -> Expr:
     return _bits(x) & 2 ** (WIDTHS[x.type] - 1) - 1
 
 
 @subroutine
-def is_nan(x: Node) -> Node:
+def is_nan(x: Expr) -> Expr:
     return _magnitude(x) > _bits(x.like(math.inf))
 
 
-def _is_finite(x: Node) -> Node:
+def _is_finite(x: Expr) -> Expr:
     return _magnitude(x) < _bits(x.like(math.inf))
 
 
-def _with_sign_of(x: Node, size: Node) -> Node:
+def _with_sign_of(x: Expr, size: Expr) -> Expr:
     return ((_bits(x) ^ _magnitude(x)) | _magnitude(size)).bitcast(x.type)
 
 
-def _series(x: Node, term: Callable[[int], float], counts: tuple[int, int]) -> Node:
+def _series(x: Expr, term: Callable[[int], float], counts: tuple[int, int]) -> Expr:
     """The sum of `term(n) * x**n`, with as many terms as f32 and f64 need."""
     *rest, last = map(term, range(counts[x.type == "f64"]))
     total = x.like(last)
@@ -48,12 +48,12 @@ def _series(x: Node, term: Callable[[int], float], counts: tuple[int, int]) -> N
     return total
 
 
-def _less(x: Node, count: Node, piece: Node | float) -> Node:
+def _less(x: Expr, count: Expr, piece: Expr | float) -> Expr:
     """`x - count * piece`. The choice keeps a compiler from adding up the pieces of several."""
     return select(count.eq(0), x, apply("fma", count, -x.like(piece), x))
 
 
-def _less_multiples(x: Node, count: Node, unit: Fraction) -> Node:
+def _less_multiples(x: Expr, count: Expr, unit: Fraction) -> Expr:
     """`x - count * unit`. The unit is cut into short pieces, whose products are exact."""
     digits = 10 if x.type == "f32" else 27
     for place in range(1, 4):
@@ -62,28 +62,28 @@ def _less_multiples(x: Node, count: Node, unit: Fraction) -> Node:
     return _less(x, count, float(unit))
 
 
-def _clamped(x: Node, limit: float) -> Node:
+def _clamped(x: Expr, limit: float) -> Expr:
     return select(x > limit, limit, select(x < -limit, -limit, x))
 
 
 @subroutine
-def flushed(x: Node) -> Node:
+def flushed(x: Expr) -> Expr:
     subnormal = _magnitude(x) < 2 ** _FRACTION_BITS[x.type]
     return select(subnormal, _with_sign_of(x, x.like(0)), x)
 
 
 @subroutine
-def larger(a: Node, b: Node) -> Node:
+def larger(a: Expr, b: Expr) -> Expr:
     return select((a < b) | is_nan(a), b, a)
 
 
 @subroutine
-def smaller(a: Node, b: Node) -> Node:
+def smaller(a: Expr, b: Expr) -> Expr:
     return select((b < a) | is_nan(a), b, a)
 
 
 @subroutine
-def divide(x: Node, y: Node) -> Node:
+def divide(x: Expr, y: Expr) -> Expr:
     """A GPU multiplies by a reciprocal. One step of Newton's makes 21 / 7 exactly 3 again."""
     rough = x / y
     better = apply("fma", apply("fma", -rough, y, x), 1 / y, rough)
@@ -91,7 +91,7 @@ def divide(x: Node, y: Node) -> Node:
 
 
 @subroutine
-def root(x: Node) -> Node:
+def root(x: Expr) -> Expr:
     """Likewise, the root of a square is exact."""
     rough = apply("sqrt", x)
     better = apply("fma", apply("fma", -rough, rough, x), 0.5 / rough, rough)
@@ -100,7 +100,7 @@ def root(x: Node) -> Node:
 
 
 @subroutine
-def remainder(x: Node, y: Node) -> Node:
+def remainder(x: Expr, y: Expr) -> Expr:
     count = apply("trunc", divide(abs(x), abs(y)))
     head = (_magnitude(y) & -(2 ** (_FRACTION_BITS[y.type] // 2 + 1))).bitcast(y.type)
     rest = _less(_less(abs(x), count, head), count, abs(y) - head)
@@ -108,7 +108,7 @@ def remainder(x: Node, y: Node) -> Node:
     return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
 
 
-def _scaled(reduced: Node, power: Node) -> Node:
+def _scaled(reduced: Expr, power: Expr) -> Expr:
     """`e**reduced * 2**power`, in two steps so that the result may be subnormal or infinite."""
     result, whole = _series(reduced, lambda n: 1 / math.factorial(n), (8, 14)), power.to("i32")
     for each in (whole >> 1, whole - (whole >> 1)):
@@ -117,26 +117,26 @@ def _scaled(reduced: Node, power: Node) -> Node:
 
 
 @subroutine
-def _exp(x: Node) -> Node:
+def _exp(x: Expr) -> Expr:
     power = apply("round", (within := _clamped(x, 800)) * float(1 / _LN2))
     return select(is_nan(x), x, _scaled(_less_multiples(within, power, _LN2), power))
 
 
 @subroutine
-def _exp2(x: Node) -> Node:
+def _exp2(x: Expr) -> Expr:
     power = apply("round", within := _clamped(x, 1200))
     return select(is_nan(x), x, _scaled((within - power) * float(_LN2), power))
 
 
-def exp(x: Node) -> Node:
+def exp(x: Expr) -> Expr:
     return apply("exp", x) if x.type == "f32" else _exp(x)
 
 
-def exp2(x: Node) -> Node:
+def exp2(x: Expr) -> Expr:
     return apply("exp2", x) if x.type == "f32" else _exp2(x)
 
 
-def _logarithm(x: Node, of_two: float, of_e: float) -> Node:
+def _logarithm(x: Expr, of_two: float, of_e: float) -> Expr:
     fraction, tiny = _FRACTION_BITS[x.type], x < 2.0 ** (1 - _BIAS[x.type])
     bits = _bits(select(tiny, x * 2.0**fraction, x))
     power = (bits - _bits(x.like(math.sqrt(0.5)))) >> fraction
@@ -149,16 +149,16 @@ def _logarithm(x: Node, of_two: float, of_e: float) -> Node:
 
 
 @subroutine
-def log(x: Node) -> Node:
+def log(x: Expr) -> Expr:
     return _logarithm(x, float(_LN2), 1)
 
 
 @subroutine
-def log2(x: Node) -> Node:
+def log2(x: Expr) -> Expr:
     return _logarithm(x, 1, float(1 / _LN2))
 
 
-def _turned(x: Node, quarters: int) -> Node:
+def _turned(x: Expr, quarters: int) -> Expr:
     """The sine of `x` and that many right angles."""
     count = apply("round", x * float(1 / _HALF_PI))
     angle = _clamped(_less_multiples(x, count, _HALF_PI), 1)
@@ -170,46 +170,46 @@ def _turned(x: Node, quarters: int) -> Node:
 
 
 @subroutine
-def sin(x: Node) -> Node:
+def sin(x: Expr) -> Expr:
     return _turned(x, 0)
 
 
 @subroutine
-def cos(x: Node) -> Node:
+def cos(x: Expr) -> Expr:
     return _turned(x, 1)
 
 
-def _small_sinh(x: Node) -> Node:
+def _small_sinh(x: Expr) -> Expr:
     return x * _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), (6, 10))
 
 
-def _halves(x: Node) -> tuple[Node, Node]:
+def _halves(x: Expr) -> tuple[Expr, Expr]:
     """Half of `e**|x|` and of `e**-|x|`. The first is finite for as long as it can be."""
     half = exp(abs(x) * 0.5)
     return 0.5 * half * half, 0.5 * exp(-abs(x))
 
 
 @subroutine
-def sinh(x: Node) -> Node:
+def sinh(x: Expr) -> Expr:
     large, small = _halves(x)
     return select(abs(x) < 1, _small_sinh(x), _with_sign_of(x, large - small))
 
 
 @subroutine
-def cosh(x: Node) -> Node:
+def cosh(x: Expr) -> Expr:
     large, small = _halves(x)
     return large + small
 
 
 @subroutine
-def tanh(x: Node) -> Node:
+def tanh(x: Expr) -> Expr:
     sine, decay = _small_sinh(x), exp(-2 * abs(x))
     near_zero = sine / apply("sqrt", apply("fma", sine, sine, x.like(1)))
     return select(abs(x) < 0.5, near_zero, _with_sign_of(x, (1 - decay) / (1 + decay)))
 
 
 @subroutine
-def atan2(y: Node, x: Node) -> Node:
+def atan2(y: Expr, x: Expr) -> Expr:
     steep = abs(x) < abs(y)
     slope = select(steep, abs(x), abs(y)) / select(steep, abs(y), abs(x))
     slope = select(y.eq(0), 0, select(abs(x).eq(abs(y)), 1, slope))
@@ -222,7 +222,7 @@ def atan2(y: Node, x: Node) -> Node:
 
 
 @subroutine
-def _power(x: Node, y: Node) -> Node:
+def _power(x: Expr, y: Expr) -> Expr:
     size = select(abs(x).eq(1), 1, exp2(y * log2(abs(x))))
     whole, odd = apply("floor", y).eq(y), apply("floor", y * 0.5) < y * 0.5
     result = select(whole & odd, _with_sign_of(x, size), size)
@@ -230,7 +230,7 @@ def _power(x: Node, y: Node) -> Node:
     return select(y.eq(0) | x.eq(1), 1, select(y.eq(1), x, result))
 
 
-def power(x: Node, y: Node) -> Node:
+def power(x: Expr, y: Expr) -> Expr:
     count = y.known
     if count is None or not abs(count) <= _MOST_SQUARINGS or count % 1:
         return _power(x, y)

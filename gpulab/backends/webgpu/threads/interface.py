@@ -7,7 +7,7 @@ from gpulab.errors import Location
 RUN = 4  # neighbouring elements that a thread loads or stores at once, where they are aligned
 
 
-class Parameter(NamedTuple):
+class ParameterFacts(NamedTuple):
     """One of the program's. A pointer that is used has a `binding`, and counts its elements."""
 
     name: str
@@ -17,7 +17,7 @@ class Parameter(NamedTuple):
 
 class Signature(NamedTuple):
     name: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[ParameterFacts, ...]
 
 
 class Failure(NamedTuple):

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpulab.backends.webgpu.threads.interface import RUN
-from gpulab.backends.webgpu.threads.nodes import TRUE, ZERO, Node, select
+from gpulab.backends.webgpu.threads.nodes import TRUE, ZERO, Expr, select
 
 # 0, 1, or one bit of an integer that the shader computes, such as the thread's number.
-Bit = int | tuple[Node, int]
+Bit = int | tuple[Expr, int]
 Index = tuple[Bit, ...]  # the lowest bit first
-Elements = Callable[[Index], Node]  # a tile, as one thread sees it
+Elements = Callable[[Index], Expr]  # a tile, as one thread sees it
 
 
 def log2(count: int) -> int:
@@ -31,8 +31,8 @@ def axis_bits(shape: Sequence[int]) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(ends)][::-1]
 
 
-def bits_of(x: Node | int, count: int) -> Index:
-    if isinstance(x, Node) and x.known is None:
+def bits_of(x: Expr | int, count: int) -> Index:
+    if isinstance(x, Expr) and x.known is None:
         return tuple((x, place) for place in range(count))
     whole = x if isinstance(x, int) else x.known
     return tuple(whole >> place & 1 for place in range(count))
@@ -46,11 +46,11 @@ def changed(index: Index, changes: Mapping[int, Bit]) -> Index:
     return tuple(changes.get(place, bit) for place, bit in enumerate(index))
 
 
-def split_number(bits: Index, weights: Sequence[int] | None = None) -> tuple[Node, int]:
+def split_number(bits: Index, weights: Sequence[int] | None = None) -> tuple[Expr, int]:
     """The bits' weighted sum, as the part that varies and the part that is known."""
     weights = weights or [1 << place for place in range(len(bits))]
     known = 0
-    fields: list[tuple[Node, int, int, int]] = []  # source, first bit, count and weight
+    fields: list[tuple[Expr, int, int, int]] = []  # source, first bit, count and weight
     for bit, weight in zip(bits, weights, strict=True):
         if isinstance(bit, int):
             known += bit * weight
@@ -64,16 +64,16 @@ def split_number(bits: Index, weights: Sequence[int] | None = None) -> tuple[Nod
     return sum(terms, ZERO), known
 
 
-def number_of(bits: Index, weights: Sequence[int] | None = None) -> Node:
+def number_of(bits: Index, weights: Sequence[int] | None = None) -> Expr:
     varying, known = split_number(bits, weights)
     return varying + known
 
 
-def is_set(bit: Bit) -> Node:
+def is_set(bit: Bit) -> Expr:
     return ~number_of((bit,)).eq(0)
 
 
-def branching(index: Index, places: Sequence[int], get: Elements) -> Node:
+def branching(index: Index, places: Sequence[int], get: Elements) -> Expr:
     """For a `get` that needs the bits in those places to be known: it is asked for both ways."""
     for place in places:
         if not isinstance(index[place], int):
@@ -107,7 +107,7 @@ class Spread:
     def registers(self) -> list[int]:
         return [place for place in range(self.bits) if place not in self.threads]
 
-    def indices(self, thread: Node) -> list[Index]:
+    def indices(self, thread: Expr) -> list[Index]:
         """Of the elements that a thread holds."""
         own: list[list[Bit]] = [
             [(thread, self.threads.index(place))] if place in self.threads else [0, 1]
@@ -115,10 +115,10 @@ class Spread:
         ]
         return [index[::-1] for index in itertools.product(*own)]
 
-    def holds(self, index: Index, thread: Node) -> bool:
+    def holds(self, index: Index, thread: Expr) -> bool:
         return all(p is None or index[p] == (thread, bit) for bit, p in enumerate(self.threads))
 
-    def is_first(self, thread: Node) -> Node:
+    def is_first(self, thread: Expr) -> Expr:
         """Whether the thread is the first of those that hold its elements."""
         spare = sum(1 << bit for bit, place in enumerate(self.threads) if place is None)
         return (thread & spare).eq(0) if spare else TRUE

@@ -11,11 +11,11 @@ from gpulab.backends.webgpu.threads.code import (
     Barrier,
     Body,
     Jump,
+    Local,
     Memory,
     Repeat,
     Section,
     ThreadCode,
-    Variable,
     When,
     declare,
     read,
@@ -25,7 +25,7 @@ from gpulab.backends.webgpu.threads.exchange import Workgroup
 from gpulab.backends.webgpu.threads.interface import Failure, Signature
 from gpulab.backends.webgpu.threads.layouts import log2
 from gpulab.backends.webgpu.threads.moves import MOVES
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, Node, apply, constant, low, select
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, Expr, apply, constant, low, select
 from gpulab.backends.webgpu.threads.preferences import Preferences
 from gpulab.backends.webgpu.threads.pruning import prune
 from gpulab.backends.webgpu.threads.reports import Reports
@@ -72,7 +72,7 @@ class _Join:
     """The variables that hold some values where paths meet, and the code that a path then runs."""
 
     values: Sequence[Value]
-    variables: list[list[Variable]]
+    variables: list[list[Local]]
     then: Body = field(default_factory=list)
 
 
@@ -91,9 +91,9 @@ class _ThreadLowering:
         group = Workgroup(threads, capabilities.workgroup_bytes, len(kinds))
         self.tiles = TileValues(program, group, Preferences(flow, self.routes, log2(threads)))
         names = "first_block", "blocks_x", "blocks_y", "blocks_z"
-        self.uniforms = [Node("uniform", "i32", value=name) for name in names]
+        self.uniforms = [Expr("uniform", "i32", value=name) for name in names]
         first, *blocks = self.uniforms
-        x, y, z = (Node("workgroup", "i32", value=axis) for axis in range(3))
+        x, y, z = (Expr("workgroup", "i32", value=axis) for axis in range(3))
         self.grid = [x + first, y, z], blocks
         for value, parameter in zip(program.body.parameters, signature.parameters, strict=True):
             self.tiles.give_scalar(value, self._uniform(parameter.name, value))
@@ -102,13 +102,13 @@ class _ThreadLowering:
         self.exits: dict[Kind, _Join] = {}
         self.unordered: set[tuple[Memory, bool]] = set()  # since the last barrier, and if written
 
-    def _uniform(self, name: str, value: Value) -> Node:
+    def _uniform(self, name: str, value: Value) -> Expr:
         type = narrow.TYPES[value.type.element]
         if type == "f32":
-            self.uniforms.append(Node("uniform", type, value=name))
+            self.uniforms.append(Expr("uniform", type, value=name))
             return self.uniforms[-1]
         names = [name, f"{name}_high"][: -(-WIDTHS[type] // 32)]
-        self.uniforms += (words := [Node("uniform", "i32", value=each) for each in names])
+        self.uniforms += (words := [Expr("uniform", "i32", value=each) for each in names])
         return narrow.from_words(words, type)
 
     def region(self, region: Region) -> Body:
@@ -166,7 +166,7 @@ class _ThreadLowering:
         layout = self.tiles.preferences.layout(*op.inputs)
         self.tiles.body += self.reports.assertion(op, self.tiles.nodes(op.inputs[0], layout))
 
-    def _for_all(self, value: Value) -> Node:
+    def _for_all(self, value: Value) -> Expr:
         """A scalar that decides a jump. Barriers may only stand where a compiler sees it uniform."""
 
         def varies(value: Value) -> bool:

@@ -14,7 +14,7 @@ from gpulab.backends.webgpu.threads.layouts import (
     number_of,
     picked,
 )
-from gpulab.backends.webgpu.threads.nodes import TRUE, Node, constant, low, select
+from gpulab.backends.webgpu.threads.nodes import TRUE, Expr, constant, low, select
 from gpulab.tileir import Op, TileType
 
 
@@ -58,7 +58,7 @@ def _rename(op: Op, x: Elements) -> Elements:
 def _cat(op: Op, *halves: Elements) -> Elements:
     places, side = _sources(op), axis_bits(op.type.shape)[op.attrs["axis"]][-1]
 
-    def half(index: Index) -> Node:
+    def half(index: Index) -> Expr:
         return halves[index[side] == 1](picked(index, places))
 
     return lambda index: branching(index, [side], half)
@@ -82,7 +82,7 @@ def _extract(op: Op, x: Elements, *numbers: Elements) -> Elements:
 def _insert(op: Op, part: Elements, whole: Elements, *numbers: Elements) -> Elements:
     places, position = _sources(op), _position(op.type, op.inputs[0].type, numbers)
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Expr:
         inside = TRUE
         for place, bit in position.items():
             inside &= number_of((index[place],)).eq(number_of((bit,)))
@@ -97,7 +97,7 @@ def _pack(op: Op, x: Elements) -> Elements:
     source = op.inputs[0].type.element
     count = log2(narrow.bytes_of(source))
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Expr:
         words = narrow.words_of(narrow.encoded(x(index[count:]), source))
         word = branching(index[2:count], range(count - 2), lambda bits: words[bits == (1,)])
         return narrow.wrapped(word >> number_of(index[: min(count, 2)]) * 8, "i8")
@@ -108,7 +108,7 @@ def _pack(op: Op, x: Elements) -> Elements:
 def _unpack(op: Op, x: Elements) -> Elements:
     size = narrow.bytes_of(op.type.element)
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Expr:
         words = [constant(0)] * -(-size // 4)
         for n in range(size):
             words[n // 4] |= (x(bits_of(n, log2(size)) + index) & 255) << n % 4 * 8

@@ -10,7 +10,7 @@ from gpulab.backends.cpu.rounding import FORMATS
 from gpulab.backends.webgpu.threads.code import subroutine
 from gpulab.backends.webgpu.threads.nodes import (
     WIDTHS,
-    Node,
+    Expr,
     apply,
     constant,
     high,
@@ -32,19 +32,19 @@ def bytes_of(element: str) -> int:
     return {"i1": 1, "tf32": 4, "ptr": 8}.get(element) or BITS[element] // 8
 
 
-def words_of(x: Node) -> list[Node]:
+def words_of(x: Expr) -> list[Expr]:
     if WIDTHS[x.type] == 64:
         return [low(x.bitcast("i64")), high(x.bitcast("i64"))]
     return [select(x, 1, 0) if x.type == "bool" else x.bitcast("i32")]
 
 
-def from_words(words: Sequence[Node], type: str) -> Node:
+def from_words(words: Sequence[Expr], type: str) -> Expr:
     if type == "bool":
         return ~words[0].eq(0)
     return (join(*words) if len(words) == 2 else words[0]).bitcast(type)
 
 
-def wrapped(x: Node, element: str) -> Node:
+def wrapped(x: Expr, element: str) -> Expr:
     """An integer's low bits, as that type."""
     if element == "i1":
         return ~(low(x) & 1).eq(0)
@@ -52,21 +52,21 @@ def wrapped(x: Node, element: str) -> Node:
     return x.to(TYPES[element]) << spare >> spare
 
 
-def integer(x: Node, element: str, signed: bool) -> Node:
+def integer(x: Expr, element: str, signed: bool) -> Expr:
     """With the bits above its own set as that sign asks."""
     if element == "i1":
         return select(x, -1 if signed else 1, 0)
     return x if signed or BITS[element] >= 32 else x & 2 ** BITS[element] - 1
 
 
-def rounded(x: Node, element: str) -> Node:
+def rounded(x: Expr, element: str) -> Expr:
     """Any float, rounded once to the nearest of that type."""
     if element not in NARROW_FLOATS:
         return x.to(element)
     return _rounding(element)(x if x.type == "f32" else _rounded_to_odd(x))
 
 
-def encoded(x: Node, element: str) -> Node:
+def encoded(x: Expr, element: str) -> Expr:
     """Its bits in memory, as an integer with no others set."""
     if element in NARROW_FLOATS and element != "tf32":
         return _encoding(element)(x)
@@ -75,7 +75,7 @@ def encoded(x: Node, element: str) -> Node:
     return integer(x, element, signed=False)
 
 
-def decoded(bits: Node, element: str) -> Node:
+def decoded(bits: Expr, element: str) -> Expr:
     """From an integer's low bits."""
     if element in NARROW_FLOATS and element != "tf32":
         return _decoding(element)(bits)
@@ -84,12 +84,12 @@ def decoded(bits: Node, element: str) -> Node:
     return ~(bits & 255).eq(0) if element == "i1" else wrapped(bits, element)
 
 
-def _bits(number: float) -> Node:
+def _bits(number: float) -> Expr:
     return constant(number, "f32").bitcast("i32")
 
 
 @subroutine
-def _rounded_to_odd(x: Node) -> Node:
+def _rounded_to_odd(x: Expr) -> Expr:
     """An odd last bit stands for all that was lost, so that a second rounding is still right."""
     nearest = x.to("f32")
     bits, back = nearest.bitcast("i32"), abs(nearest.to("f64"))
@@ -98,11 +98,11 @@ def _rounded_to_odd(x: Node) -> Node:
 
 
 @cache
-def _rounding(element: str) -> Callable[[Node], Node]:
+def _rounding(element: str) -> Callable[[Expr], Expr]:
     format = FORMATS[element]
     lost = 23 - format.fraction_bits
 
-    def round(x: Node) -> Node:
+    def round(x: Expr) -> Expr:
         size = x.bitcast("i32") & _MAGNITUDE
         result = (size + ((size >> lost) & 1) + (2 ** (lost - 1) - 1)) & -(2**lost)
         if format.min_exponent > -126:
@@ -125,11 +125,11 @@ def _fields(element: str) -> tuple[int, int, int, float]:
 
 
 @cache
-def _encoding(element: str) -> Callable[[Node], Node]:
+def _encoding(element: str) -> Callable[[Expr], Expr]:
     fraction, width, offset, least = _fields(element)
     ones = 2**width - 1
 
-    def encode(x: Node) -> Node:
+    def encode(x: Expr) -> Expr:
         if not offset:
             return (x.bitcast("i32") >> 16) & 0xFFFF
         size = x.bitcast("i32") & _MAGNITUDE
@@ -142,11 +142,11 @@ def _encoding(element: str) -> Callable[[Node], Node]:
 
 
 @cache
-def _decoding(element: str) -> Callable[[Node], Node]:
+def _decoding(element: str) -> Callable[[Expr], Expr]:
     fraction, width, offset, least = _fields(element)
     ones = 2**width - 1
 
-    def decode(bits: Node) -> Node:
+    def decode(bits: Expr) -> Expr:
         if not offset:
             return (bits << 16).bitcast("f32")
         code = bits & ones

@@ -18,14 +18,14 @@ INTEGER_OF = {"f32": "i32", "f64": "i64"}
 _DTYPES = {"i32": "i4", "i64": "i8", "f32": "f4", "f64": "f8"}
 
 
-def _binary(op: str, swapped: bool = False) -> Callable[[Node, Node | float], Node]:
-    def method(self: Node, other: Node | float) -> Node:
+def _binary(op: str, swapped: bool = False) -> Callable[[Expr, Expr | float], Expr]:
+    def method(self: Expr, other: Expr | float) -> Expr:
         return apply(op, *((self.like(other), self) if swapped else (self, self.like(other))))
 
     return method
 
 
-class Node:
+class Expr:
     """`value` is a constant's number, an input's name, or what the op reads or calls.
 
     A node with a `width` is a vector, which is only moved to or from memory, or taken apart.
@@ -33,17 +33,17 @@ class Node:
 
     __slots__ = ("args", "made", "op", "type", "value", "width")
 
-    def __init__(self, op: str, type: str, *args: Node, value: Any = None, width: int = 1) -> None:
+    def __init__(self, op: str, type: str, *args: Expr, value: Any = None, width: int = 1) -> None:
         self.op, self.type, self.args, self.value, self.width = op, type, args, value, width
-        self.made: dict[tuple, Node] = {}  # the nodes whose first varying operand is this one
+        self.made: dict[tuple, Expr] = {}  # the nodes whose first varying operand is this one
 
     @property
     def known(self) -> Any:
         """A constant's number, and else None."""
         return self.value if self.op == "constant" else None
 
-    def like(self, other: Node | float) -> Node:
-        return other if isinstance(other, Node) else constant(other, self.type)
+    def like(self, other: Expr | float) -> Expr:
+        return other if isinstance(other, Expr) else constant(other, self.type)
 
     __add__, __radd__ = _binary("add"), _binary("add")
     __mul__, __rmul__ = _binary("mul"), _binary("mul")
@@ -54,39 +54,39 @@ class Node:
     __le__, __ge__ = _binary("le"), _binary("le", swapped=True)
     eq, below = _binary("eq"), _binary("ult")
 
-    def __lshift__(self, count: Node | int) -> Node:
+    def __lshift__(self, count: Expr | int) -> Expr:
         return apply("shl", self, ZERO.like(count))
 
-    def __rshift__(self, count: Node | int) -> Node:
+    def __rshift__(self, count: Expr | int) -> Expr:
         return apply("shr", self, ZERO.like(count))
 
-    def __invert__(self) -> Node:
+    def __invert__(self) -> Expr:
         return apply("not", self)
 
-    def __neg__(self) -> Node:
+    def __neg__(self) -> Expr:
         return apply("neg", self)
 
-    def __abs__(self) -> Node:
+    def __abs__(self) -> Expr:
         return apply("abs", self)
 
     def __bool__(self) -> bool:
         raise TypeError("A node has no truth until the shader runs.")
 
-    def to(self, type: str, op: str = "convert") -> Node:
+    def to(self, type: str, op: str = "convert") -> Expr:
         """By value. With "uconvert" the integer on either side is unsigned."""
         return self if type == self.type else apply(op, self, type=type)
 
-    def bitcast(self, type: str) -> Node:
+    def bitcast(self, type: str) -> Expr:
         return self.to(type, "bitcast")
 
 
 @lru_cache(maxsize=2**14)
-def _constant(data: bytes, type: str) -> Node:
+def _constant(data: bytes, type: str) -> Expr:
     number = data != b"\0" if type == "bool" else np.frombuffer(data, _DTYPES[type]).item()
-    return Node("constant", type, value=number)
+    return Expr("constant", type, value=number)
 
 
-def constant(number: float, type: str = "i32") -> Node:
+def constant(number: float, type: str = "i32") -> Expr:
     if type in INTEGER_OF:
         with np.errstate(over="ignore"):
             return _constant(np.array(number, _DTYPES[type]).tobytes(), type)
@@ -98,7 +98,7 @@ ZERO, TRUE, FALSE = constant(0), constant(True, "bool"), constant(False, "bool")
 _COMPARISONS = {"eq", "lt", "le", "ult", "ule"}
 
 
-def apply(op: str, *args: Node, type: str | None = None, value: Any = None, width: int = 1) -> Node:
+def apply(op: str, *args: Expr, type: str | None = None, value: Any = None, width: int = 1) -> Expr:
     """A pure op. Its type is that of its last operand, unless it compares or shifts."""
     home = next((arg for arg in args if arg.op != "constant"), None)
     type = type or ("bool" if op in _COMPARISONS else args[0 if "sh" in op else -1].type)
@@ -109,39 +109,39 @@ def apply(op: str, *args: Node, type: str | None = None, value: Any = None, widt
     if found is None and op in _SIMPLER:
         found = _SIMPLER[op](type, *args)
     if found is None:
-        found = Node(op, type, *args, value=value, width=width)
+        found = Expr(op, type, *args, value=value, width=width)
     if home is not None:
         home.made[key] = found
     return found
 
 
-def select(condition: Node, yes: Node | float, no: Node | float) -> Node:
-    typed = next((x for x in (yes, no) if isinstance(x, Node)), ZERO)
+def select(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
+    typed = next((x for x in (yes, no) if isinstance(x, Expr)), ZERO)
     return apply("choose", condition, typed.like(yes), typed.like(no))
 
 
-def vector(parts: list[Node]) -> Node:
+def vector(parts: list[Expr]) -> Expr:
     return parts[0] if len(parts) == 1 else apply("vector", *parts, width=len(parts))
 
 
-def part(whole: Node, number: int) -> Node:
+def part(whole: Expr, number: int) -> Expr:
     return whole if whole.width == 1 else apply("part", whole, value=number)
 
 
-def join(low: Node, high: Node) -> Node:
+def join(low: Expr, high: Expr) -> Expr:
     return apply("join", low, high, type="i64")
 
 
-def low(x: Node) -> Node:
+def low(x: Expr) -> Expr:
     """An integer's low word. cuTile's addresses have 64 bits, and this sheds nearly all of them."""
     return x.to("i32")
 
 
-def high(x: Node) -> Node:
+def high(x: Expr) -> Expr:
     return apply("high", x, type="i32")
 
 
-def _unsigned(x: Node) -> int:
+def _unsigned(x: Expr) -> int:
     return x.value % 2 ** WIDTHS[x.type]
 
 
@@ -158,7 +158,7 @@ _UNSIGNED_FOLDS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def _folded(op: str, type: str, args: tuple[Node, ...]) -> Node | None:
+def _folded(op: str, type: str, args: tuple[Expr, ...]) -> Expr | None:
     first = args[0]
     if op == "bitcast":
         return _constant(np.array(first.value, _DTYPES[first.type]).tobytes(), type)
@@ -170,8 +170,8 @@ def _folded(op: str, type: str, args: tuple[Node, ...]) -> Node | None:
     return constant(_FOLDS[op](*(arg.value for arg in args)), type) if op in _FOLDS else None
 
 
-def _commutative(op: str, neutral: int, absorbing: int | None) -> Callable[..., Node | None]:
-    def rule(type: str, x: Node, y: Node) -> Node | None:
+def _commutative(op: str, neutral: int, absorbing: int | None) -> Callable[..., Expr | None]:
+    def rule(type: str, x: Expr, y: Expr) -> Expr | None:
         if type in INTEGER_OF:
             return None
         if x.known is not None:
@@ -187,13 +187,13 @@ def _commutative(op: str, neutral: int, absorbing: int | None) -> Callable[..., 
     return rule
 
 
-def _chosen(type: str, condition: Node, yes: Node, no: Node) -> Node | None:
+def _chosen(type: str, condition: Expr, yes: Expr, no: Expr) -> Expr | None:
     if condition.known is not None or yes is no:
         return yes if condition.known else no
     return select(condition.args[0], no, yes) if condition.op == "not" else None
 
 
-def _converted(type: str, x: Node) -> Node | None:
+def _converted(type: str, x: Expr) -> Expr | None:
     if (x.type, type) == ("i32", "i64"):
         return join(x, x >> 31)
     if (x.type, type) != ("i64", "i32"):
@@ -205,19 +205,19 @@ def _converted(type: str, x: Node) -> Node | None:
     return select(x.args[0], *map(low, x.args[1:])) if x.op == "choose" else None
 
 
-def _high(type: str, x: Node) -> Node | None:
+def _high(type: str, x: Expr) -> Expr | None:
     if x.op == "choose":
         return select(x.args[0], *map(high, x.args[1:]))
     return x.args[1] if x.op == "join" else None
 
 
-def _in_words(x: Node) -> bool:
+def _in_words(x: Expr) -> bool:
     """Whether a 64-bit integer's words are at hand, with no 64-bit arithmetic."""
     return x.op in ("join", "constant") or (x.op == "choose" and all(map(_in_words, x.args[1:])))
 
 
-def _compared(op: str) -> Callable[..., Node | None]:
-    def rule(type: str, x: Node, y: Node) -> Node | None:
+def _compared(op: str) -> Callable[..., Expr | None]:
+    def rule(type: str, x: Expr, y: Expr) -> Expr | None:
         if x.type == "bool" and y.known is not None:
             return x if y.known else ~x
         if x.type != "i64" or not (_in_words(x) and _in_words(y)):
@@ -230,11 +230,11 @@ def _compared(op: str) -> Callable[..., Node | None]:
     return rule
 
 
-def _bitcast(type: str, x: Node) -> Node | None:
+def _bitcast(type: str, x: Expr) -> Expr | None:
     return x.args[0] if x.op == "bitcast" and x.args[0].type == type else None
 
 
-_SIMPLER: dict[str, Callable[..., Node | None]] = {
+_SIMPLER: dict[str, Callable[..., Expr | None]] = {
     "add": _commutative("add", 0, None),
     "mul": _commutative("mul", 1, 0),
     "and": _commutative("and", -1, 0),

@@ -10,7 +10,7 @@ from gpulab.tileir import Kind, Op, TileType, Value
 from gpulab.tileir.dataflow import Dataflow, carried
 
 
-class _Claim(IntEnum):
+class _Strength(IntEnum):
     FOLD = 1
     LOAD = 2
     RUNS = 3
@@ -40,7 +40,7 @@ class Preferences:
 
     def __init__(self, flow: Dataflow, routes: Mapping[Op, Route], thread_bits: int) -> None:
         self._flow, self._routes, self._thread_bits = flow, routes, thread_bits
-        self._best: dict[Value, tuple[_Claim, Spread]] = {}
+        self._best: dict[Value, tuple[_Strength, Spread]] = {}
         while sum(map(self._improve, flow.ops)):
             pass
 
@@ -52,7 +52,7 @@ class Preferences:
     def layout(self, *values: Value) -> Spread:
         return self.of(*values) or Spread.plain(values[0].type.size, self._thread_bits)
 
-    def _strongest(self, values: Iterable[Value]) -> tuple[_Claim, Spread] | None:
+    def _strongest(self, values: Iterable[Value]) -> tuple[_Strength, Spread] | None:
         known = (self._best[value] for value in values if value in self._best)
         return max(known, key=lambda each: each[0], default=None)
 
@@ -64,17 +64,17 @@ class Preferences:
                 self._best[value], improved = found, True
         return improved
 
-    def _find(self, op: Op, value: Value) -> tuple[_Claim, Spread] | None:
+    def _find(self, op: Op, value: Value) -> tuple[_Strength, Spread] | None:
         if op.kind is Kind.MATMUL:
-            return _Claim.PRODUCT, product_layout(value.type, self._thread_bits)
+            return _Strength.PRODUCT, product_layout(value.type, self._thread_bits)
         if op.kind in Kind.CONTROL:
             return self._strongest(self._flow.sources[value])
         if route := self._routes.get(op):
             given = None if "view" in op.attrs else self._strongest(op.inputs)
-            claim = _Claim.RUNS if route.run_bits else _Claim.LOAD
+            claim = _Strength.RUNS if route.run_bits else _Strength.LOAD
             return given or (claim, route.layout(self._thread_bits))
         if op.kind in Kind.FOLD:
-            claim, layout = self._strongest(op.inputs) or (_Claim.FOLD, self.layout(*op.inputs))
+            claim, layout = self._strongest(op.inputs) or (_Strength.FOLD, self.layout(*op.inputs))
             folded = axis_bits(op.inputs[0].type.shape)[op.attrs["axis"]]
             return claim, layout.without(folded if op.kind is Kind.REDUCE else ())
         if op.name not in PLACES:

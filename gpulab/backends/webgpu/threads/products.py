@@ -35,7 +35,7 @@ from gpulab.backends.webgpu.threads.layouts import (
     number_of,
     picked,
 )
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Node, apply, part, select, vector
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr, apply, part, select, vector
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.errors import CompileError
 from gpulab.tileir import Op
@@ -44,7 +44,7 @@ _MOST_WRITTEN_OUT = 256  # multiplications in one turn of the loop, unless one s
 _BANK_VECTORS = 8
 
 
-class _Factor:
+class _Staged:
     """One operand, and where it lies in the memory: in a row of vectors for each step."""
 
     def __init__(self, tiles: TileValues, op: Op, name: str, result: Spread) -> None:
@@ -69,11 +69,11 @@ class _Factor:
         """The padding puts the steps that neighbours write in different banks."""
         return 2 ** len(self.row) + (steps > 1) * max(_BANK_VECTORS // steps, 1)
 
-    def write(self, memory: Memory, start: int, steps: int, turn: Node) -> Body:
+    def write(self, memory: Memory, start: int, steps: int, turn: Expr) -> Body:
         tiles, inner = self.tiles, self.steps[: log2(steps)]
         weights = [1 << n for n in range(len(self.row))]
         weights += [self.pitch(steps) << n for n in range(len(inner))]
-        writes: dict[Node, Body] = defaultdict(list)
+        writes: dict[Expr, Body] = defaultdict(list)
         for own in self.layout.indices(tiles.thread):
             at = dict(zip(self.bits, own, strict=True))
             if 1 in map(at.get, self.together):
@@ -88,17 +88,17 @@ class _Factor:
         first = self.layout.is_first(tiles.thread)
         return [each for now, body in writes.items() for each in guarded(first & now, body)]
 
-    def _element(self, index: Index, type: str) -> Node:
+    def _element(self, index: Index, type: str) -> Expr:
         x = self.tiles[self.value](index)
         if self.signed is not None:
             x = narrow.integer(x, self.value.type.element, self.signed)
         return x.to(type)
 
-    def reader(self, memory: Memory, start: Node) -> Callable[[Index], Node]:
+    def reader(self, memory: Memory, start: Expr) -> Callable[[Index], Expr]:
         body = self.tiles.body
 
         @cache
-        def item(row: Index) -> Node:
+        def item(row: Index) -> Expr:
             return load(body, memory, number_of(row) + start, "ab"[self.bits[:1] == [0]])
 
         return lambda at: part(
@@ -107,8 +107,8 @@ class _Factor:
 
 
 def _repeated(
-    tiles: TileValues, count: int, sums: list[Node], turn: Callable[[Node, list[Node]], list[Node]]
-) -> list[Node]:
+    tiles: TileValues, count: int, sums: list[Expr], turn: Callable[[Expr, list[Expr]], list[Expr]]
+) -> list[Expr]:
     if count == 1:
         return turn(ZERO, sums)
     counter = declare(tiles.body, "turn", ZERO)
@@ -124,14 +124,14 @@ def _repeated(
 def lower_product(tiles: TileValues, op: Op) -> None:
     [value], layout = op.results, tiles.preferences.layout(*op.results)
     type, indices = narrow.TYPES[value.type.element], layout.indices(tiles.thread)
-    x, y = (_Factor(tiles, op, name, layout) for name in "xy")
+    x, y = (_Staged(tiles, op, name, layout) for name in "xy")
     depth = op.operand("x").type.shape[-1]
     steps = _steps_that_fit(tiles, op, x, y, RUN * WIDTHS[type] // 8)
     y_start = steps * x.pitch(steps)
     memory = tiles.group.memory(f"factors_{type}", type, y_start + steps * y.pitch(steps), RUN)
     together = min(steps, max(_MOST_WRITTEN_OUT // (RUN * len(indices)), 1))
 
-    def add_steps(turn: Node, sums: list[Node]) -> list[Node]:
+    def add_steps(turn: Expr, sums: list[Expr]) -> list[Expr]:
         for step in range(together):
             left, right = (
                 each.reader(memory, turn * (together * pitch) + (start + step * pitch))
@@ -143,7 +143,7 @@ def lower_product(tiles: TileValues, op: Op) -> None:
             sums = [pinned(tiles.body, each, "sum") for each in sums] if together > 1 else sums
         return sums
 
-    def add_part(turn: Node, sums: list[Node]) -> list[Node]:
+    def add_part(turn: Expr, sums: list[Expr]) -> list[Expr]:
         writes = x.write(memory, 0, steps, turn) + y.write(memory, y_start, steps, turn)
         tiles.body += [Barrier(), *writes, Barrier()]
         return _repeated(tiles, steps // together, sums, add_steps)
@@ -158,7 +158,7 @@ def lower_product(tiles: TileValues, op: Op) -> None:
     tiles.give(value, tiles.held(layout, sums, tiles.names.of_result(value)))
 
 
-def _steps_that_fit(tiles: TileValues, op: Op, x: _Factor, y: _Factor, vector_bytes: int) -> int:
+def _steps_that_fit(tiles: TileValues, op: Op, x: _Staged, y: _Staged, vector_bytes: int) -> int:
     steps, room = 2 ** len(x.steps), tiles.group.stage_bytes
     while (needed := steps * (x.pitch(steps) + y.pitch(steps)) * vector_bytes) > room:
         if steps == 1:
@@ -171,11 +171,11 @@ def _steps_that_fit(tiles: TileValues, op: Op, x: _Factor, y: _Factor, vector_by
     return steps
 
 
-def _multiply_add(x: Node, y: Node, total: Node) -> Node:
+def _multiply_add(x: Expr, y: Expr, total: Expr) -> Expr:
     return total + x * y if total.type == "i32" else apply("fma", x, y, total)
 
 
-def _saturated(x: Node, y: Node) -> Node:
+def _saturated(x: Expr, y: Expr) -> Expr:
     """As the tensor cores add integers."""
     total = x + y
     return select(((x ^ total) & (y ^ total)) < 0, (x >> 31) ^ 2**31 - 1, total)

@@ -3,20 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from gpulab.backends.webgpu.threads.code import Assign, Body, Let, Statement, Variable, statements
-from gpulab.backends.webgpu.threads.nodes import Node
+from gpulab.backends.webgpu.threads.code import Assign, Body, Command, Let, Local, statements
+from gpulab.backends.webgpu.threads.nodes import Expr
 
 
-def uses_in(body: Body, results: Iterable[Node] = ()) -> Counter[Node]:
+def uses_in(body: Body, results: Iterable[Expr] = ()) -> Counter[Expr]:
     """How often each node that is needed is an operand."""
     pending = list(results)
-    assigned: dict[Variable, list[Node]] = defaultdict(list)
+    assigned: dict[Local, list[Expr]] = defaultdict(list)
     for statement in statements(body):
         if isinstance(statement, Assign):
             assigned[statement.variable].append(statement.node)
         elif not isinstance(statement, Let) or statement.acts:
             pending += statement.nodes
-    uses: Counter[Node] = Counter()
+    uses: Counter[Expr] = Counter()
     while pending:
         uses[node := pending.pop()] += 1
         if uses[node] == 1:
@@ -28,7 +28,7 @@ def prune(body: Body) -> None:
     uses = uses_in(body)
     variables = {node.value for node in uses if node.op == "read"}
 
-    def needed(statement: Statement) -> bool:
+    def needed(statement: Command) -> bool:
         if isinstance(statement, Let):
             return statement.node in uses
         if isinstance(statement, Assign):

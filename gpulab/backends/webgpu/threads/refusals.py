@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpulab.backends.webgpu.capabilities import FLOAT64, INT64, Capabilities
 from gpulab.backends.webgpu.threads import narrow
 from gpulab.backends.webgpu.threads.code import Body, Section, Subroutine, statements
-from gpulab.backends.webgpu.threads.nodes import Node
+from gpulab.backends.webgpu.threads.nodes import Expr
 from gpulab.errors import CompileError, Location
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.dataflow import Dataflow, carried
@@ -103,9 +103,9 @@ def _makes_progress(flow: Dataflow, loop: Op, op: Op) -> bool:
 def refuse_wide_types(body: Body, capabilities: Capabilities) -> None:
     """Most of cuTile's 64-bit integers are addresses, so this looks at the code that is left."""
     lacking = {t: need for t, need in _NEEDS.items() if not capabilities.features >= {*need[0]}}
-    seen: set[Node | Subroutine] = set()
+    seen: set[Expr | Subroutine] = set()
 
-    def look(nodes: Iterable[Node], location: Location | None) -> None:
+    def look(nodes: Iterable[Expr], location: Location | None) -> None:
         pending, types = list(nodes), set()
         while pending:
             if (node := pending.pop()) not in seen:

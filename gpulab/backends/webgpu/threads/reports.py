@@ -17,7 +17,7 @@ from gpulab.backends.webgpu.threads.code import (
     read,
 )
 from gpulab.backends.webgpu.threads.interface import Failure
-from gpulab.backends.webgpu.threads.nodes import ZERO, Node, constant
+from gpulab.backends.webgpu.threads.nodes import ZERO, Expr, constant
 from gpulab.tileir import Op
 
 _CUT = (
@@ -29,16 +29,16 @@ _CUT = (
 class Reports:
     """`loop` is the first one, if the driver may cut loops short."""
 
-    def __init__(self, block: Sequence[Node], blocks: Sequence[Node], loop: Op | None) -> None:
+    def __init__(self, block: Sequence[Expr], blocks: Sequence[Expr], loop: Op | None) -> None:
         self.block, self.blocks = block, blocks
         self.status = Memory("status", "i32", atomic=True)
         self.failures = [Failure("A loop was cut short", _CUT, loop.location)] if loop else []
         self._watches_loops = bool(loop)
 
-    def assertion(self, op: Op, conditions: Sequence[Node]) -> Body:
+    def assertion(self, op: Op, conditions: Sequence[Expr]) -> Body:
         reason = f": {op.attrs['text']}" if op.attrs["text"] else "."
         self.failures.append(Failure("An assertion failed", reason, op.location))
-        return guarded(~reduce(Node.__and__, conditions), self._report(len(self.failures)))
+        return guarded(~reduce(Expr.__and__, conditions), self._report(len(self.failures)))
 
     def before_return(self) -> Body:
         """Once the turns are spent, every loop ends after one. This one should take two."""
@@ -53,13 +53,13 @@ class Reports:
         body.append(Repeat(turn))
         return [
             *body,
-            Let(left := Node("read", "i32", value=count)),
+            Let(left := Expr("read", "i32", value=count)),
             When(left < 2, self._report(1)),
         ]
 
     def _report(self, number: int) -> Body:
         # The top bit of the first word claims the status, so that only one failure is written.
-        earlier = Node("atomic_or", "i32", ZERO, constant(2**31), value=self.status)
+        earlier = Expr("atomic_or", "i32", ZERO, constant(2**31), value=self.status)
         words = enumerate([constant(2**31 + number), *self.block])
         writes: Body = [Write(self.status, constant(place), word) for place, word in words]
         return [Let(earlier, acts=True), When(earlier.eq(0), writes)]

@@ -5,15 +5,15 @@ from functools import partial
 
 from gpulab.backends.webgpu.threads import functions, narrow
 from gpulab.backends.webgpu.threads.functions import is_nan
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Node, apply, low, select
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr, apply, low, select
 from gpulab.tileir import Op
 from gpulab.tileir.ir import BITS, FLOAT_BITS
 
-Rule = Callable[..., Node]  # it takes the op, and then a node for each operand
+Rule = Callable[..., Expr]  # it takes the op, and then a node for each operand
 
 
 def _float(function: Rule) -> Rule:
-    def rule(op: Op, *xs: Node) -> Node:
+    def rule(op: Op, *xs: Expr) -> Expr:
         flushed = functions.flushed if op.attrs.get("ftz") else lambda x: x
         result = flushed(function(*map(flushed, xs)))
         return narrow.rounded(result, op.type.element) if op.info.rounds else result
@@ -22,7 +22,7 @@ def _float(function: Rule) -> Rule:
 
 
 def _unless_approximate(exact: Rule, primitive: str) -> Rule:
-    def rule(op: Op, *xs: Node) -> Node:
+    def rule(op: Op, *xs: Expr) -> Expr:
         plain = op.attrs["rounding"] == "approx" or op.type.element == "f64"
         return _float(partial(apply, primitive) if plain else exact)(op, *xs)
 
@@ -30,7 +30,7 @@ def _unless_approximate(exact: Rule, primitive: str) -> Rule:
 
 
 def _extreme(function: Rule) -> Rule:
-    def rule(op: Op, x: Node, y: Node) -> Node:
+    def rule(op: Op, x: Expr, y: Expr) -> Expr:
         result = _float(function)(op, x, y)
         if not op.attrs["propagate_nan"]:
             return result
@@ -39,13 +39,13 @@ def _extreme(function: Rule) -> Rule:
     return rule
 
 
-def _compare(predicate: str, sign: str, x: Node, y: Node) -> Node:
+def _compare(predicate: str, sign: str, x: Expr, y: Expr) -> Expr:
     if predicate in ("eq", "ne"):
         return x.eq(y) if predicate == "eq" else ~x.eq(y)
     return apply(f"{sign}l{predicate[1]}", *((x, y) if predicate[0] == "l" else (y, x)))
 
 
-def _compare_floats(op: Op, x: Node, y: Node) -> Node:
+def _compare_floats(op: Op, x: Expr, y: Expr) -> Expr:
     predicate, ordered = op.attrs["predicate"], op.attrs["ordered"]
     if x is y:
         holds = predicate in ("eq", "le", "ge")
@@ -56,7 +56,7 @@ def _compare_floats(op: Op, x: Node, y: Node) -> Node:
     return select(is_nan(x) | is_nan(y), not ordered, result)
 
 
-def _integers(op: Op, *xs: Node) -> list[Node]:
+def _integers(op: Op, *xs: Expr) -> list[Expr]:
     return [narrow.integer(x, op.inputs[0].type.element, op.attrs.get("signed", True)) for x in xs]
 
 
@@ -72,13 +72,13 @@ def _plain_integer(primitive: str) -> Rule:
     return _integer(lambda op, *xs: apply(_sign(op) + primitive, *xs))
 
 
-def _truncated(op: Op, x: Node, y: Node) -> tuple[Node, Node]:
+def _truncated(op: Op, x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """The quotient and the remainder. Drivers disagree about `%` of a negative number."""
     quotient = apply(_sign(op) + "div", x, select(y.eq(0), 1, y))
     return quotient, x - quotient * y
 
 
-def _quotient(op: Op, x: Node, y: Node) -> Node:
+def _quotient(op: Op, x: Expr, y: Expr) -> Expr:
     mode, count = op.attrs["rounding"], y.known or 0
     if mode == "down" and not _sign(op) and count > 0 and count.bit_count() == 1:
         return x >> count.bit_length() - 1
@@ -89,32 +89,32 @@ def _quotient(op: Op, x: Node, y: Node) -> Node:
     return select(~rest.eq(0) & negative, quotient - 1, quotient) if mode == "down" else quotient
 
 
-def _shift(op: Op, x: Node, count: Node, primitive: str) -> Node:
+def _shift(op: Op, x: Expr, count: Expr, primitive: str) -> Expr:
     """As on an NVIDIA GPU, a count past the width shifts everything out."""
     width = WIDTHS[x.type]
     beyond = x >> width - 1 if primitive == "shr" else 0
     return select(low(count).below(width), apply(primitive, x, low(count) & width - 1), beyond)
 
 
-def _extended(op: Op, x: Node) -> Node:
+def _extended(op: Op, x: Expr) -> Expr:
     return _integers(op, x)[0].to(narrow.TYPES[op.type.element], _sign(op) + "convert")
 
 
-def _integer_to_float(op: Op, x: Node) -> Node:
+def _integer_to_float(op: Op, x: Expr) -> Expr:
     element = op.type.element
     return narrow.rounded(
         _integers(op, x)[0].to(narrow.TYPES[element], _sign(op) + "convert"), element
     )
 
 
-def _float_to_float(op: Op, x: Node) -> Node:
+def _float_to_float(op: Op, x: Expr) -> Expr:
     source, target = op.inputs[0].type.element, op.type.element
     if source.startswith("f8") and FLOAT_BITS[target] > 8:
         return x.to(narrow.TYPES[target])
     return narrow.rounded(x, target)
 
 
-def _float_to_integer(op: Op, x: Node) -> Node:
+def _float_to_integer(op: Op, x: Expr) -> Expr:
     """It saturates, at 16 bits or more, and a NaN gives what an NVIDIA GPU makes of it."""
     element = op.type.element
     if element == "i1":
@@ -127,7 +127,7 @@ def _float_to_integer(op: Op, x: Node) -> Node:
     return narrow.wrapped(select(is_nan(x), of_nan, result), element)
 
 
-def _bitcast(op: Op, x: Node) -> Node:
+def _bitcast(op: Op, x: Expr) -> Expr:
     return narrow.decoded(narrow.encoded(x, op.inputs[0].type.element), op.type.element)
 
 

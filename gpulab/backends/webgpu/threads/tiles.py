@@ -12,7 +12,7 @@ from functools import cache
 from gpulab.backends.webgpu.threads.code import Body, pinned
 from gpulab.backends.webgpu.threads.exchange import Held, Workgroup
 from gpulab.backends.webgpu.threads.layouts import Elements, Index, Spread
-from gpulab.backends.webgpu.threads.nodes import Node
+from gpulab.backends.webgpu.threads.nodes import Expr
 from gpulab.backends.webgpu.threads.preferences import Preferences, is_broadcast
 from gpulab.tileir import Kind, Op, Program, Value
 from gpulab.tileir.printer.facts import Facts
@@ -35,10 +35,10 @@ class TileValues:
     def __getitem__(self, value: Value) -> Elements:
         return self._elements[value]
 
-    def scalar(self, value: Value) -> Node:
+    def scalar(self, value: Value) -> Expr:
         return self[value](())
 
-    def nodes(self, value: Value, layout: Spread) -> list[Node]:
+    def nodes(self, value: Value, layout: Spread) -> list[Expr]:
         return list(map(self[value], layout.indices(self.thread)))
 
     @contextmanager
@@ -47,7 +47,7 @@ class TileValues:
         yield body
         self.body = outer
 
-    def held(self, layout: Spread, nodes: Sequence[Node], name: str | None = None) -> Held:
+    def held(self, layout: Spread, nodes: Sequence[Expr], name: str | None = None) -> Held:
         return Held(self.group, self.body, layout, nodes, name)
 
     def give(self, value: Value, elements: Elements, cost: int = _CHEAP) -> None:
@@ -57,7 +57,7 @@ class TileValues:
         for value, source in zip(values, sources, strict=True):
             self.give(value, self[source], self._costs[source])
 
-    def give_scalar(self, value: Value, node: Node) -> None:
+    def give_scalar(self, value: Value, node: Expr) -> None:
         self.give(value, lambda index: node)
 
     def define(self, op: Op, compute: Elements) -> None:
@@ -81,7 +81,7 @@ class TileValues:
             self.give(value, self.held(layout, nodes, name))
             return
 
-        def named(index: Index) -> Node:
+        def named(index: Index) -> Expr:
             return pinned(body, compute(index), name)
 
         self.give(value, cache(named if name else compute), cost)

@@ -19,7 +19,7 @@ from gpulab.backends.webgpu.threads.layouts import (
     number_of,
     picked,
 )
-from gpulab.backends.webgpu.threads.nodes import ZERO, Node, constant, part, select, vector
+from gpulab.backends.webgpu.threads.nodes import ZERO, Expr, constant, part, select, vector
 from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.tileir import Op
 
@@ -37,7 +37,7 @@ def lower_load(tiles: TileValues, op: Op, route: Route) -> None:
     def held() -> Held:
         return Held(group, later.body, layout, list(map(direct, layout.indices(tiles.thread))))
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Expr:
         nearest = [index.index(bit) for bit in bits_of(tiles.thread, 2) if bit in index]
         return direct(index) if "view" not in op.attrs or route.suits(nearest) else held()(index)
 
@@ -53,17 +53,17 @@ def _loader(tiles: TileValues, op: Op, route: Route, body: Body) -> Elements:
     padding = tiles[op.operand("padding")] if "padding" in op.operands else lambda index: fill
 
     @cache
-    def item(number: Node, active: Node) -> Node:
+    def item(number: Expr, active: Expr) -> Expr:
         return load(body, memory, select(active, number, 0))
 
-    def word(first: Node, which: Index, active: Node) -> Node:
+    def word(first: Expr, which: Index, active: Expr) -> Expr:
         """One of the words of a run, whose number is `first`."""
         number = first * 2 ** len(which[item_bits:]) + number_of(which[item_bits:])
         whole = item(number, active)
         words = [w for n in range(memory.width) for w in narrow.words_of(part(whole, n))]
         return branching(which[:item_bits], range(item_bits), lambda b: words[number_of(b).value])
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Expr:
         first, active = address_of(changed(index, dict.fromkeys(run, 0)))
         within, in_word = picked(index, run), log2(max(4 // size, 1))
         if size == 8:
@@ -88,7 +88,7 @@ def lower_store(tiles: TileValues, op: Op, route: Route) -> None:
     if layout is None or scattered or set(run) & set(layout.threads):
         layout = route.layout(tiles.group.thread_bits)
     address_of = addresses(tiles, op, route)
-    writes: dict[Node, Body] = defaultdict(list)
+    writes: dict[Expr, Body] = defaultdict(list)
     for index in layout.indices(tiles.thread):
         if 1 not in picked(index, run):
             places = (
@@ -101,7 +101,7 @@ def lower_store(tiles: TileValues, op: Op, route: Route) -> None:
         tiles.body += guarded(layout.is_first(tiles.thread) & active, body)
 
 
-def _writes(route: Route, address: Address, elements: list[Node]) -> Body:
+def _writes(route: Route, address: Address, elements: list[Expr]) -> Body:
     memory, size = route.memory, narrow.bytes_of(route.element)
     codes = [narrow.encoded(x, route.element) for x in elements]
     if size * len(codes) < 4:
