@@ -241,7 +241,7 @@ try:
     gl.asarray([1], device="webgpu")
 except gl.DeviceError as error:
     print(error)
-sys.exit(gpulab.cli.doctor())
+gpulab.cli.doctor()
 """
     said, *rows = python(code).stdout.splitlines()
     assert words in said and f"absent   WebGPU        {said}" in rows

@@ -12,6 +12,9 @@ from webgpu_runs import answer, assert_agrees, moved, standard
 
 import gpulab as gl
 
+# The last two hold a tile that has just been exchanged.
+SEEDS = sorted({*range(int(os.environ.get("GPULAB_SEEDS", 20))), 147, 163})
+
 
 @pytest.mark.parametrize("name", sorted(set(kernels.CASES) - {"locked_sum"}))
 def test_a_recorded_case_gives_the_answer_of_an_nvidia_gpu(webgpu, name):
@@ -30,6 +33,6 @@ def test_the_answer_is_the_cpus(webgpu, name):
     assert any("answer was compared with the CPU's" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GPULAB_SEEDS", 20))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_tiles_move_between_threads_in_any_layout(webgpu, seed):
     assert_agrees(chain_call(seed), standard(webgpu))

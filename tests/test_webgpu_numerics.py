@@ -49,6 +49,8 @@ def undefined(case, x, y, z):
     operands = {"x": x, "y": y, "z": z}
     used = re.findall(r"\b[xyz]\b", case.expression)
     flushed = np.any([subnormal(operands[name], case.dtype) for name in used], 0)
+    if "/" in case.expression or "div" in case.expression:
+        flushed |= subnormal(1 / y, case.dtype)
     return flushed.reshape(-1, 4).any(1).repeat(4) if "(64, 4)" in case.expression else flushed
 
 

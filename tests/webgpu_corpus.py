@@ -1,4 +1,4 @@
-"""The kernels that WebGPU is held to. Each list maps a name to a function that makes a call on NumPy's arrays."""
+"""The kernels that WebGPU is held to. Each table maps a name to a function that makes a call."""
 
 import json
 from functools import cache, partial
@@ -50,7 +50,7 @@ def _solution(number):
     calls = []
 
     def grade(launcher, *inputs, expected):
-        calls.append(launcher.bind(*inputs, np.zeros(expected.shape, "f4")))
+        calls.append(launcher.bind(*inputs, gl.xp.zeros(expected.shape, "f4")))
 
     define(_solutions()[number], **define(_solutions()[0]) | {"grade": grade})
     return calls[0]

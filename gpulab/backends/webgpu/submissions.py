@@ -203,11 +203,11 @@ def _storage(
 def _dispatches(
     program: Program, grid: tuple[int, ...], numbers: Sequence[float]
 ) -> Iterator[Dispatch]:
-    """The uniforms are the first block along x, the number of blocks, and the parameters."""
+    """The uniforms are a zero, the first block along x, the number of blocks, and the parameters."""
     formats = "".join(_FORMATS.get(value.type.element, "i") for value in program.body.parameters)
     x, y, z = padded(grid)
     for first in range(0, x if y * z else 0, _MOST_WORKGROUPS):
-        uniforms = struct.pack(f"<4i{formats}", first, x, y, z, *numbers)
+        uniforms = struct.pack(f"<5i{formats}", 0, first, x, y, z, *numbers)
         uniforms = uniforms.ljust(_rounded_up(len(uniforms), 16), b"\0")
         yield Dispatch(uniforms, (min(x - first, _MOST_WORKGROUPS), y, z))
 

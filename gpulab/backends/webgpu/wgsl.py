@@ -41,6 +41,7 @@ _SPELLINGS = {
     "choose": "select({2}, {1}, {0})", "convert": "{T}({0})", "uconvert": "{T}({U}({0}))",
     "bitcast": "bitcast<{T}>({0})", "high": "i32({0} >> 32u)",
     "join": "(i64(u64(u32({0}))) | (i64({1}) << 32u))",  # wgpu's i64 of a u32 would extend its sign
+    "opaque": "({0} ^ launch.zero_)", "from_half": "unpack2x16float(u32({0})).x",
     "found": "{0}.old_value", "swapped": "{0}.exchanged", "thread": "thread",
 }  # fmt: skip
 _ATOMICS = {
@@ -281,7 +282,8 @@ class _BodyWriter:
 
     @statement.register
     def _let(self, let: Let) -> None:
-        node = let.node
+        if (node := let.node) in self.scope or node.op in _LEAVES:
+            return
         quick = node.op == "read" or (node.op == "load" and node.value.length and node.width == 1)
         if let.acts and self.uses[node] == 1:
             text = self.spell(node)
@@ -289,7 +291,7 @@ class _BodyWriter:
             self.line(f"_ = {text};")
         elif quick and self.uses[node] == 1:
             self.waiting[node] = let.name
-        elif node not in self.scope and node.op not in _LEAVES:
+        else:
             self.let(node, self.spell(node), let.name)
 
     def settle(self, changing: Callable[[Local | Memory], bool] = lambda source: True) -> None:

@@ -115,7 +115,10 @@ class Subroutine:
 
 @dataclass
 class ThreadCode:
-    """`uniforms` are the launch's numbers, in order. `storage` is in the order of its bindings."""
+    """`uniforms` are the launch's numbers, in order. `storage` is in the order of its bindings.
+
+    The first uniform is a zero, with which a renderer hides an `opaque` value.
+    """
 
     name: str
     threads: int

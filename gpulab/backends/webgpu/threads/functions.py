@@ -9,7 +9,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from gpulab.backends.webgpu.threads.code import subroutine
-from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, WIDTHS, Expr, apply, select
+from gpulab.backends.webgpu.threads.nodes import INTEGER_OF, WIDTHS, Expr, apply, opaque, select
 
 _HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510") / 2
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025")
@@ -28,11 +28,12 @@ def _magnitude(x: Expr) -> Expr:
 
 @subroutine
 def is_nan(x: Expr) -> Expr:
-    return _magnitude(x) > _bits(x.like(math.inf))
+    return (_bits(x.like(math.inf)) << 1).below(_bits(x) << 1)
 
 
 def _is_finite(x: Expr) -> Expr:
-    return _magnitude(x) < _bits(x.like(math.inf))
+    """The sign is shifted out. NVIDIA's driver can lose a mask that follows an `abs`."""
+    return (_bits(x) << 1).below(_bits(x.like(math.inf)) << 1)
 
 
 def _with_sign_of(x: Expr, size: Expr) -> Expr:
@@ -49,8 +50,7 @@ def _series(x: Expr, term: Callable[[int], float], counts: tuple[int, int]) -> E
 
 
 def _less(x: Expr, count: Expr, piece: Expr | float) -> Expr:
-    """`x - count * piece`. The choice keeps a compiler from adding up the pieces of several."""
-    return select(count.eq(0), x, apply("fma", count, -x.like(piece), x))
+    return opaque(apply("fma", count, -x.like(piece), x))
 
 
 def _less_multiples(x: Expr, count: Expr, unit: Fraction) -> Expr:
@@ -85,16 +85,16 @@ def smaller(a: Expr, b: Expr) -> Expr:
 @subroutine
 def divide(x: Expr, y: Expr) -> Expr:
     """A GPU multiplies by a reciprocal. One step of Newton's makes 21 / 7 exactly 3 again."""
-    rough = x / y
-    better = apply("fma", apply("fma", -rough, y, x), 1 / y, rough)
+    rough = opaque(x / y)
+    better = opaque(apply("fma", _less(x, rough, y), 1 / y, rough))
     return select(_is_finite(better) & (better * y).eq(x) & ~(rough * y).eq(x), better, rough)
 
 
 @subroutine
 def root(x: Expr) -> Expr:
     """Likewise, the root of a square is exact."""
-    rough = apply("sqrt", x)
-    better = apply("fma", apply("fma", -rough, rough, x), 0.5 / rough, rough)
+    rough = opaque(apply("sqrt", x))
+    better = opaque(apply("fma", _less(x, rough, rough), 0.5 / rough, rough))
     exact = _is_finite(better) & (better * better).eq(x) & ~(rough * rough).eq(x)
     return select(exact, better, rough)
 
@@ -161,7 +161,7 @@ def log2(x: Expr) -> Expr:
 def _turned(x: Expr, quarters: int) -> Expr:
     """The sine of `x` and that many right angles."""
     count = apply("round", x * float(1 / _HALF_PI))
-    angle = _clamped(_less_multiples(x, count, _HALF_PI), 1)
+    angle = _clamped(select(count.eq(0), x, _less_multiples(x, count, _HALF_PI)), 1)
     square, quarter = angle * angle, (count - 4 * apply("floor", count * 0.25)).to("i32") + quarters
     sine = angle * _series(square, lambda n: (-1) ** n / math.factorial(2 * n + 1), (5, 9))
     cosine = _series(square, lambda n: (-1) ** n / math.factorial(2 * n), (6, 10))

@@ -90,15 +90,15 @@ class _ThreadLowering:
         kinds = {narrow.TYPES[op.type.element] for op in program.body.find(Kind.MATMUL)}
         group = Workgroup(threads, capabilities.workgroup_bytes, len(kinds))
         self.tiles = TileValues(program, group, Preferences(flow, self.routes, log2(threads)))
-        names = "first_block", "blocks_x", "blocks_y", "blocks_z"
+        names = "zero", "first_block", "blocks_x", "blocks_y", "blocks_z"
         self.uniforms = [Expr("uniform", "i32", value=name) for name in names]
-        first, *blocks = self.uniforms
+        _, first, *blocks = self.uniforms
         x, y, z = (Expr("workgroup", "i32", value=axis) for axis in range(3))
         self.grid = [x + first, y, z], blocks
         for value, parameter in zip(program.body.parameters, signature.parameters, strict=True):
             self.tiles.give_scalar(value, self._uniform(parameter.name, value))
         loops = capabilities.cuts_loops and program.body.find(Kind.LOOP | Kind.MATMUL)
-        self.reports = Reports(*self.grid, loops[0] if loops else None)
+        self.reports = Reports(self.grid[0], loops[0] if loops else None)
         self.exits: dict[Kind, _Join] = {}
         self.unordered: set[tuple[Memory, bool]] = set()  # since the last barrier, and if written
 

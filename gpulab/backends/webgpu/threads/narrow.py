@@ -77,6 +77,8 @@ def encoded(x: Expr, element: str) -> Expr:
 
 def decoded(bits: Expr, element: str) -> Expr:
     """From an integer's low bits."""
+    if element == "f16":
+        return apply("from_half", bits, type="f32")
     if element in NARROW_FLOATS and element != "tf32":
         return _decoding(element)(bits)
     if element in FORMATS or element == "f64":

@@ -120,6 +120,13 @@ def select(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
     return apply("choose", condition, typed.like(yes), typed.like(no))
 
 
+def opaque(x: Expr) -> Expr:
+    """The same number, hidden from a driver, whose algebra takes floats for real numbers."""
+    if WIDTHS[x.type] == 32:
+        return apply("opaque", x.bitcast("i32")).bitcast(x.type)
+    return join(opaque(low(x.bitcast("i64"))), high(x.bitcast("i64"))).bitcast(x.type)
+
+
 def vector(parts: list[Expr]) -> Expr:
     return parts[0] if len(parts) == 1 else apply("vector", *parts, width=len(parts))
 

@@ -17,7 +17,7 @@ from gpulab.backends.webgpu.threads.code import (
     read,
 )
 from gpulab.backends.webgpu.threads.interface import Failure
-from gpulab.backends.webgpu.threads.nodes import ZERO, Expr, constant
+from gpulab.backends.webgpu.threads.nodes import ZERO, Expr, constant, opaque
 from gpulab.tileir import Op
 
 _CUT = (
@@ -29,8 +29,8 @@ _CUT = (
 class Reports:
     """`loop` is the first one, if the driver may cut loops short."""
 
-    def __init__(self, block: Sequence[Expr], blocks: Sequence[Expr], loop: Op | None) -> None:
-        self.block, self.blocks = block, blocks
+    def __init__(self, block: Sequence[Expr], loop: Op | None) -> None:
+        self.block = block
         self.status = Memory("status", "i32", atomic=True)
         self.failures = [Failure("A loop was cut short", _CUT, loop.location)] if loop else []
         self._watches_loops = bool(loop)
@@ -48,8 +48,7 @@ class Reports:
         turn: Body = []
         count = declare(body, "turns", ZERO)
         taken = read(turn, count) + 1
-        # The bound is 2, in a way that the compiler can't see.
-        turn += [Assign(count, taken), When(taken >= (self.blocks[2] >> 16) + 2, [Jump("break")])]
+        turn += [Assign(count, taken), When(taken >= opaque(constant(2)), [Jump("break")])]
         body.append(Repeat(turn))
         return [
             *body,

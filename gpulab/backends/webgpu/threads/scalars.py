@@ -5,7 +5,7 @@ from functools import partial
 
 from gpulab.backends.webgpu.threads import functions, narrow
 from gpulab.backends.webgpu.threads.functions import is_nan
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr, apply, low, select
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr, apply, join, low, select
 from gpulab.tileir import Op
 from gpulab.tileir.ir import BITS, FLOAT_BITS
 
@@ -122,6 +122,9 @@ def _float_to_integer(op: Op, x: Expr) -> Expr:
     width = max(BITS[element], 16)
     least = 0 if _sign(op) else -(2 ** (width - 1))
     result = x.to(narrow.TYPES[element], _sign(op) + "convert")
+    if width == 64 and _sign(op):  # NVIDIA's driver saturates the low word of such a conversion
+        upper = apply("floor", x * 2.0**-32)
+        result = join(*(each.to("i32", "uconvert") for each in (x - upper * 2.0**32, upper)))
     result = select(x >= least + 2**width, least + 2**width - 1, select(x <= least, least, result))
     of_nan = 2 ** (width - 1) if 64 in (width, WIDTHS[x.type]) else 0
     return narrow.wrapped(select(is_nan(x), of_nan, result), element)
