@@ -87,7 +87,7 @@ export default {
       const selected = model.get("selected");
       sourceRows.forEach((node, row) => node.classList.toggle("gpulab-marked", row === selected));
       const marked = lines.filter((node, i) => node.classList.toggle("gpulab-marked", rows[i][1].includes(selected)));
-      if (rows.length) count.textContent =
+      if (rows.length > 1) count.textContent =
         selected < 0
           ? "Click a line on either side to see its counterpart."
           : `${marked.length} of ${rows.length} lines come from line ${model.get("source")[selected][0]}.`;
@@ -106,6 +106,7 @@ export default {
     follow(model, ["language", "listed", "listing"], async () => {
       const [language, own] = [model.get("language"), ++turn];
       buttons.forEach((button) => button.setAttribute("aria-pressed", String(button.textContent === language)));
+      split.dataset.language = language;
       [rows, lines] = [[], []];
       listing.replaceChildren();
       count.textContent = "Working…";
@@ -113,6 +114,9 @@ export default {
       const inflated = await inflate(model.get("listing"));
       if (own !== turn) return;
       rows = inflated;
+      // A single row says why there is no listing.
+      listing.classList.toggle("gpulab-unlisted", rows.length === 1);
+      count.textContent = "";
       lines = rows.map(([text, origins]) =>
         html("div", { onclick: ({ currentTarget }) => select(origins[0] ?? -1, currentTarget) }, text),
       );

@@ -1,4 +1,4 @@
-"""The source beside Tile IR, PTX and SASS, linked by line, with its heat or its counts."""
+"""The source beside Tile IR, PTX, SASS and WGSL, linked by line, with its heat or its counts."""
 
 import json
 import zlib
@@ -11,10 +11,11 @@ import traitlets
 
 from gpulab.backends.cuda.watching import require_gpu
 from gpulab.errors import Error, Location
-from gpulab.measure.listings import Listings
+from gpulab.measure.listings import Listing, Listings
 from gpulab.measure.profiling import Profile, profile
 from gpulab.measure.resources import Resources
 from gpulab.measure.sass import instructions_of
+from gpulab.measure.wgsl_listing import wgsl_listing
 from gpulab.notebook.attempts import Attempt, answer, attempt
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.views.base import View, asset
@@ -31,24 +32,30 @@ class CodeView(View):
 
     The page sets `language`, and shows `listing` only once `listed` says that it is in that one.
     Counting instructions takes the disassembler, so that waits until the page sets `shown`.
+    WGSL is among the languages if there is a `launch` of a tile kernel to make it from.
     """
 
     _esm = asset("code.js")
     _css = asset("code.css")
     source = traitlets.List[Any]().tag(sync=True)
     languages = traitlets.List[str]().tag(sync=True)
-    language = traitlets.Enum(list(Listings.languages), "Tile IR").tag(sync=True)
+    language = traitlets.Enum([*Listings.languages, "WGSL"], "Tile IR").tag(sync=True)
     listing = traitlets.Bytes().tag(sync=True)
     listed = traitlets.Unicode().tag(sync=True)
     selected = traitlets.Int(-1).tag(sync=True)
     figures = traitlets.Dict().tag(sync=True)
     shown = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, found: Resources | Profile, why_no_profile: str = _NOT_ASKED) -> None:
-        self._listings = found.listings
+    def __init__(
+        self,
+        found: Resources | Profile,
+        why_no_profile: str = _NOT_ASKED,
+        launch: Launch | None = None,
+    ) -> None:
+        self._listings, self._launch = found.listings, launch
         lines = self._listings.source
         self._rows = {location: row for row, location in enumerate(lines)}
-        languages = list(self._listings.languages)
+        languages = [*self._listings.languages, *["WGSL"] * bool(launch and launch.call.tiled)]
         source = [[location.line, text] for location, text in lines.items()]
         self._counts: Callable[[Counter[Location] | None], Figures] | None = None
         if isinstance(found, Profile):
@@ -75,14 +82,20 @@ class CodeView(View):
     def _list(self, _: Any) -> None:
         answer(f"Listing {self.language}", self._lines, self._give)
 
+    def _chosen(self) -> Listing:
+        if self.language == "WGSL" and self._launch:
+            return wgsl_listing(self._launch.call, self._listings.source)
+        return getattr(self._listings, Listings.languages[self.language])
+
     def _lines(self) -> Rows:
-        listing = getattr(self._listings, Listings.languages[self.language])
+        listing = self._chosen()
         pairs = zip(listing.lines[:_MAX_LINES], listing.origins, strict=False)
         rows = [
             (text, [self._rows[o] for o in origins if o in self._rows]) for text, origins in pairs
         ]
         if (more := len(listing.lines) - _MAX_LINES) > 0:
-            rows.append((f"… and {more:,} more lines, which gl.inspect gives as text.", []))
+            rest = ", which gl.inspect gives as text" * (self.language in Listings.languages)
+            rows.append((f"… and {more:,} more lines{rest}.", []))
         return rows
 
     def _give(self, lines: Attempt[Rows]) -> None:
@@ -103,6 +116,6 @@ def code_view(launch: Launch, resources: Resources) -> CodeView:
             raise Error("A kernel that prints isn't profiled.")
         if launch.no_data:
             raise Error(f"There is no profile. {launch.no_data}")
-        return CodeView(profile(launch.call))
+        return CodeView(profile(launch.call), launch=launch)
     except Error as error:
-        return CodeView(resources, str(error))
+        return CodeView(resources, str(error), launch)
