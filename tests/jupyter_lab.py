@@ -44,7 +44,8 @@ class Server:
 def server(tmp_path_factory, request):
     """Started as a user would start it, with `gpulab lab`.
 
-    A test file that sets EXTENSION = False gets a JupyterLab without gpulab's extension.
+    A test file that sets EXTENSION = False gets a JupyterLab without gpulab's extension, and one
+    that sets CHROMIUM_FLAGS gets a browser with those too.
     """
     if not chromium():
         missing("Chromium on PATH, or GPULAB_CHROMIUM")
@@ -86,7 +87,7 @@ def server(tmp_path_factory, request):
                     break
                 except OSError:
                     time.sleep(0.1)
-            with open_browser() as browser:
+            with open_browser(*getattr(request.module, "CHROMIUM_FLAGS", ())) as browser:
                 profile = browser.new_context(viewport=WINDOW, reduced_motion="reduce")
                 profile.new_page().goto(f"{url}/api")  # keeps the pages' one process alive
                 yield Server(url, token, home / "work", profile)
@@ -232,7 +233,7 @@ def plot(cell, title):
 
 
 @contextmanager
-def open_browser():
+def open_browser(*flags):
     if not chromium():
         missing("Chromium on PATH, or GPULAB_CHROMIUM")
     try:
@@ -241,7 +242,7 @@ def open_browser():
         missing("Playwright")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium(), args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium(), args=[*FLAGS, *flags])
         yield browser
         browser.close()
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 
 import numpy as np
@@ -38,32 +38,40 @@ class Edit:
 _edits: dict[tuple, list[Edit]] = defaultdict(list)
 
 
-def note_edit(call: Call, timing: Timing) -> list[Edit]:
-    """The edits of a kernel of this name on such arrays, oldest first and ending with this one."""
-    kernel, values = call.kernel, dict(call.args)
-    edits = _edits[kernel.__name__, timing.device, tuple((a.shape, a.dtype) for a in call.arrays)]
-    code = call.code()
-    identity, origin, words = code.identity(), code.origin, _words(code.functions)
+def note_edit(call: Call, timing: Timing, noted: Edit | None = None) -> list[Edit]:
+    """The edits of a kernel of this name on such arrays, oldest first and ending with this one.
+
+    Each device has its own. `noted` is this edit as it was timed on another, when its globals were
+    still those of the launch.
+    """
+    arrays = tuple((array.shape, array.dtype) for array in call.arrays)
+    edits = _edits[call.kernel.__name__, timing.device, arrays]
+    edit = noted or _edit_of(call, timing)
+    if edits and (edits[-1].identity, edits[-1].settings) == (edit.identity, edit.settings):
+        edits.pop()
+    change = _change(edits[-1], edit.settings, edit.words) if edits else ""
+    edits.append(replace(edit, change=change, timing=timing))
+    del edits[:-_MAX_EDITS]
+    return list(edits)
+
+
+def _edit_of(call: Call, timing: Timing) -> Edit:
+    code, values = call.code(), dict(call.args)
     for function in code.functions:
         names = (name for name in function.__code__.co_names if name in function.__globals__)
         values = {name: function.__globals__[name] for name in names} | values
     values |= code.settings
     values["grid"] = "×".join(map(str, call.grid))
     settings = {name: text.strip("'") for name, x in values.items() if (text := literal(x, "ct"))}
-    if edits and (edits[-1].identity, edits[-1].settings) == (identity, settings):
-        edits.pop()
-    change = _change(edits[-1], settings, words) if edits else ""
-    edits.append(Edit(origin.source, change, timing, identity, settings, words))
-    del edits[:-_MAX_EDITS]
-    return list(edits)
+    return Edit(code.origin.source, "", timing, code.identity(), settings, _words(code.functions))
 
 
-def comparison(before: Edit, after: Edit) -> tuple[str, str]:
-    """A figure for the summary, and what it is."""
+def comparison(before: Edit, after: Edit, kind: str = "") -> tuple[str, str]:
+    """A figure for the summary, and what it is. The `kind` "CPU" allows for a CPU's noise."""
     old, new = before.timing, after.timing
     low, high = sorted((old.median_us, new.median_us))
     spread = sum(np.ptp(np.quantile(each.samples_us, (0.25, 0.75))) for each in (old, new))
-    clock = clock_of(new.device)
+    clock = clock_of("cpu" if kind == "CPU" else new.device)
     if high - low <= max(spread, clock.noise * high, clock.noise_us):
         return "within noise", f"of the last edit ({after.change})"
     way = "faster" if new.median_us < old.median_us else "slower"

@@ -15,7 +15,6 @@ from gpulab.notebook.launches import Launch
 from gpulab.notebook.panel import Panel
 from gpulab.notebook.views.base import Box, close_all, note
 from gpulab.notebook.views.tabs import Tabs
-from gpulab.notebook.views.timing import timing_view
 
 _ON_COPIES = "The tabs work on copies of its arrays, as they were at the click."
 
@@ -36,8 +35,8 @@ class LaunchPanel(Panel):
     def __init__(self, launch: Launch, merger: Merger | None, save: Any) -> None:
         super().__init__(launch, None, quiet=False)
         self._merger, self._head = merger, ipywidgets.HTML()
-        pages = self.pages() | {"Timing": self._timing}
-        tabs = Tabs({"Source": self._source} | pages)
+        self._save = save
+        tabs = Tabs({"Source": self._source} | self.pages())
         tabs.open_page()
         tabs.observe(lambda _: tabs.open_page() and save(), "selected_index")
         self.box = PanelBox([self._head, tabs])
@@ -67,7 +66,7 @@ class LaunchPanel(Panel):
     def _timing(self) -> ipywidgets.Widget:
         self.timing: Attempt[Timing] = attempt("Timing", self._time)
         self.show_summary()
-        return timing_view(self.timing.require(), [])
+        return super()._timing()
 
     def _source(self) -> ipywidgets.Widget:
         code = self.launch.call.code()

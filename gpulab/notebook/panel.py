@@ -22,6 +22,7 @@ from gpulab.notebook.views.code import code_view
 from gpulab.notebook.views.leads import ValuesTab, show_with_values
 from gpulab.notebook.views.memory import MemoryView
 from gpulab.notebook.views.occupancy import occupancy_view
+from gpulab.notebook.views.page_button import PageBox
 from gpulab.notebook.views.tabs import Pages, show_tabs
 from gpulab.notebook.views.timing import timing_view
 from gpulab.notebook.views.tune_button import TuneButton
@@ -44,6 +45,7 @@ class Panel:
         self.report: Attempt[Report] = Attempt()
         self._output, self._with_checks = Static(), False
         self._values = ValuesTab()
+        self._save: Callable[[], None] = lambda: None
 
     def show(self, with_checks: bool) -> None:
         self._with_checks = with_checks
@@ -61,13 +63,14 @@ class Panel:
         self.show_summary()
         buttons = [TuneButton(self._tune_snapshot)] if self.launch.call.tiled else []
         frame = show_tabs(self.pages(), *buttons)
+        self._save = frame.save
         for button in buttons:
             button.when_done = frame.save
         self._values.join(frame)
 
     def pages(self) -> Pages:
         return {
-            "Timing": lambda: timing_view(self.timing.require(), self.edits.value or []),
+            "Timing": self._timing,
             "Occupancy": lambda: occupancy_view(self.resources.require()),
             "Memory": self._memory,
             "Code": lambda: code_view(self.launch, self.resources.require()),
@@ -104,6 +107,14 @@ class Panel:
 
     def close(self) -> None:
         self.launch.drop("The cell has run again.")
+
+    def _timing(self) -> ipywidgets.Widget:
+        timing, edits = self.timing.require(), self.edits.value or []
+        view = timing_view(timing, edits)
+        if self.launch.call.tiled:
+            edit = edits[-1] if edits else None
+            view.children += (PageBox(self.launch, timing, edit, lambda: self._save()),)
+        return view
 
     def _memory(self) -> ipywidgets.Widget:
         if (call := self.launch.call).tiled:

@@ -34,12 +34,12 @@ class Box(ipywidgets.VBox):
     layout = None
 
 
-class _Note(ipywidgets.HTML):
+class PlainHTML(ipywidgets.HTML):
     layout = style = None
 
 
 def note(text: str) -> ipywidgets.HTML:
-    return _Note(markup.aside(text))
+    return PlainHTML(markup.aside(text))
 
 
 class View(anywidget.AnyWidget):

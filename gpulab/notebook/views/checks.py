@@ -25,7 +25,9 @@ def findings_html(report: Report, brief: bool = False, token: str = "") -> str:
     traced = report.traced_notes
     cards = [*report.findings]
     cards += [Finding("note", each.location, None, text) for text, each in traced.items()]
-    html += "".join(_card(each, token, lead) for lead, each in enumerate(cards[:_MAX_FINDINGS]))
+    html += "".join(
+        finding_html(each, token, lead) for lead, each in enumerate(cards[:_MAX_FINDINGS])
+    )
     notes = [text for text in report.notes if text not in traced]
     if report.ok and not brief:
         notes.append(
@@ -36,7 +38,7 @@ def findings_html(report: Report, brief: bool = False, token: str = "") -> str:
     return html + "".join(map(markup.aside, notes))
 
 
-def _card(finding: Finding, token: str, lead: int) -> str:
+def finding_html(finding: Finding, token: str = "", lead: int = 0) -> str:
     where, color = finding.location, markup.WARN if finding.kind == "note" else markup.BAD
     opens = token and f' data-gpulab-opener="{token}" data-gpulab-lead="{lead}"'
     return (

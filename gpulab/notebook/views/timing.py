@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import ipywidgets
 import numpy as np
 
 from gpulab.measure.timing import Timing
@@ -11,13 +10,13 @@ from gpulab.notebook.views.base import Box, Charts, note
 from gpulab.results import clock_of, duration, percent, significant
 
 
-def time_axis(device: str, typical_us: float) -> tuple[str, float]:
-    """An axis label, and the microseconds in its unit."""
+def time_axis(device: str, typical_us: float, kind: str = "") -> tuple[str, float]:
+    """An axis label, and the microseconds in its unit. `kind` replaces that of the device's clock."""
     unit, scale = ("ms", 1e3) if typical_us >= 1e3 else ("µs", 1)
-    return f"{clock_of(device).kind} time, {unit}", scale
+    return f"{kind or clock_of(device).kind} time, {unit}", scale
 
 
-def timing_view(timing: Timing, edits: Sequence[Edit]) -> ipywidgets.Widget:
+def timing_view(timing: Timing, edits: Sequence[Edit]) -> Box:
     charts = [_distribution(timing)]
     remark = "Bytes and FLOPs can't both be known here, so there is no roofline."
     if timing.bytes_moved == 0:
@@ -26,7 +25,7 @@ def timing_view(timing: Timing, edits: Sequence[Edit]) -> ipywidgets.Widget:
         chart, remark = _roofline(timing)
         charts += [chart] if timing.flops else []
     if edits:
-        charts.append(_edits(edits))
+        charts.append(edits_chart(edits, "Edits of this kernel"))
     return Box([Charts(charts), note(f"{remark} {timing.counting}".strip())])
 
 
@@ -84,9 +83,9 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
     }, remark
 
 
-def _edits(edits: Sequence[Edit]) -> dict:
+def edits_chart(edits: Sequence[Edit], title: str, kind: str = "") -> dict:
     longest = max(edit.timing.median_us for edit in edits)
-    label, scale = time_axis(edits[-1].timing.device, longest)
+    label, scale = time_axis(edits[-1].timing.device, longest, kind)
 
     def bars(first: int, chosen: Sequence[Edit], color: int) -> dict:
         places = range(first, first + len(chosen))
@@ -100,7 +99,7 @@ def _edits(edits: Sequence[Edit]) -> dict:
         return {"kind": "quad", "data": data, "color": color}
 
     return {
-        "title": "Edits of this kernel",
+        "title": title,
         "x": {"label": label, "range": [0, 1.05 * longest / scale]},
         "y": {
             "range": [max(len(edits), 4) - 0.5, -0.5],

@@ -1,0 +1,68 @@
+"""What a run in the page has found: whether its answer is right, and its time among the edits'."""
+
+from collections.abc import Collection, Sequence
+
+import ipywidgets
+
+from gpulab.measure.checking import Report
+from gpulab.notebook import markup
+from gpulab.notebook.history import Edit, comparison
+from gpulab.notebook.page_jobs import PageJob
+from gpulab.notebook.page_reports import PageTimes
+from gpulab.notebook.views.base import Box, Charts, PlainHTML
+from gpulab.notebook.views.checks import finding_html
+from gpulab.notebook.views.timing import edits_chart
+from gpulab.results import duration, listed, percent
+
+
+def result_view(
+    job: PageJob, compared: Collection[str], report: Report, times: PageTimes, edits: Sequence[Edit]
+) -> ipywidgets.Widget:
+    """`edits` ends with this run, or is empty if its time wasn't kept."""
+    software = job.adapter.software
+    kind = "CPU" if software else "GPU"
+    where = "a software adapter in this browser, not a GPU" if software else "in this browser"
+    html = markup.title(job.adapter.name, where)
+    notes = list(report.notes)
+    if edits:
+        timing = edits[-1].timing
+        figures = [(duration(timing.median_us), f"{kind} time, WebGPU")]
+        figures += [comparison(*edits[-2:], kind)] if edits[1:] else []
+        rates = (rate.partition(" ") for rate in timing.rates)
+        html += markup.figures(figures + [(value, unit) for value, _, unit in rates])
+        notes.append(_method(times, job.updated))
+    elif report.ok:
+        notes.append("The launch is too short for this browser to time. Give it more work.")
+    html += _verdict(report, compared) + "".join(map(finding_html, report.findings))
+    summary = PlainHTML(html + "".join(map(markup.aside, notes)))
+    if not edits:
+        return summary
+    chart = edits_chart(edits, "Edits on this adapter", kind)
+    return Box([summary, Charts([chart | {"height": 70 + 20 * max(len(edits), 4)}])])
+
+
+def _verdict(report: Report, compared: Collection[str]) -> str:
+    if not report.ok:
+        mark, color, text = "✗", markup.BAD, "Its answer is wrong, so its time wasn't kept."
+    elif not compared:
+        mark, color, text = "?", markup.WARN, "Its answer wasn't checked. See the Checks tab."
+    else:
+        share = f", for {percent(report.coverage)} of the blocks" * (report.coverage < 1)
+        mark, color = "✓", markup.GOOD
+        text = f"Its answer agrees with the CPU's in {_names(compared)}{share}."
+    return f'<div><b style="color:{color}">{mark}</b> <b>{markup.prose(text)}</b></div>'
+
+
+def _method(times: PageTimes, updated: Collection[str]) -> str:
+    clock = "timestamp queries"
+    if not times.timestamps:
+        clock = "the page's clock, since the adapter has no timestamp queries"
+    count = len(times.samples_us)
+    runs = f"the median of {count} runs" if count > 1 else "one run"
+    runs += f" of {times.repeats:,} launches in a row" * (times.repeats > 1)
+    restored = f" Restoring {_names(updated)} before each launch isn't counted." if updated else ""
+    return f"Timed by {clock}: {runs}, with the caches warm.{restored}"
+
+
+def _names(names: Collection[str]) -> str:
+    return listed([f"`{name}`" for name in sorted(names)])
