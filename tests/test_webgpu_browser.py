@@ -1,11 +1,21 @@
 """Runs in the page, with Chromium's WebGPU on its software adapter."""
 
+import base64
+import json
 import os
 import re
 
+import cuda.tile as ct
+import numpy as np
 import pytest
 from jupyter_lab import DEAD_WIDGET, FLAGS, chromium, lab, open_tab, plot, server  # noqa: F401
+from webgpu_corpus import CORPUS
 
+import gpulab as gl
+from gpulab.backends.webgpu.capabilities import Capabilities
+from gpulab.measure.references import Reference
+from gpulab.notebook.page_jobs import PageJob
+from gpulab.notebook.page_reports import PageAdapter
 from gpulab.notebook.views.base import asset
 
 pytestmark = pytest.mark.browser
@@ -83,7 +93,7 @@ def test_the_button_runs_a_kernel_and_then_its_edit(lab):  # noqa: F811
     tabs = cell.locator(".gpulab-tabs")
     expect(tabs).to_contain_text(f"{AGREES} in out.")
     assert lab.page.evaluate("asked") == [{"powerPreference": "high-performance"}]
-    expect(tabs).to_contain_text(re.compile("swiftshader.*a software adapter"))
+    expect(tabs).to_contain_text(re.compile("swiftshader.*software adapter time"))
     expect(tabs).to_contain_text("Timed by timestamp queries")
     expect(tabs).not_to_contain_text("GPU time")
 
@@ -112,6 +122,7 @@ def test_each_failure_is_a_line_and_the_next_press_works(lab):  # noqa: F811
     lab.open("%load_ext gpulab\nfrom gpulab.notebook import page_jobs", IN_PLACE, "")
     lab.run(0)
     cell, page = lab.run(1), lab.page
+    wrap(page, "GPUDevice.prototype.pushErrorScope", "(window.device = this, real(...args))")
     edited = "real({ code: args[0].code.replace(%s) })"
     for method, body, line in (
         (
@@ -135,7 +146,6 @@ def test_each_failure_is_a_line_and_the_next_press_works(lab):  # noqa: F811
             "WebGPU refused the launch:",
         ),
     ):
-        wrap(page, "GPUDevice.prototype.pushErrorScope", "(window.device = this, real(...args))")
         wrap(page, method, body)
         press(cell)
         expect(status_of(cell)).to_contain_text(line)
@@ -165,8 +175,22 @@ def test_each_failure_is_a_line_and_the_next_press_works(lab):  # noqa: F811
     press(cell)
     expect(status_of(cell)).to_contain_text("gave no answer in 0.1 s")
 
+    # A run that is under way ends when its cell runs again.
+    lab.run(2, "page_jobs.PATIENCE_MS = page_jobs.SOFTWARE_LIMIT_MS = 10**6")
+    button_of(cell).click()
+    expect(status_of(cell)).to_have_text("Running…")
+    page.evaluate("window.destroyed = false; void device.lost.then(() => (destroyed = true))")
+    lab.run(1, IN_PLACE.replace('"float32"', '"float64"'))
+    page.wait_for_function("destroyed")
+    expect(press(cell)).to_contain_text("float64 needs the feature")
+    lab.screenshot("page-refused", cell.locator(".jp-Cell-outputWrapper"))
+    open_tab(cell, "Code")
+    cell.get_by_role("button", name="WGSL").click()
+    expect(cell.locator(".gpulab-listing")).to_contain_text("float64 needs the feature")
+    lab.screenshot("page-no-wgsl", cell.locator(".jp-Cell-outputWrapper"))
+    open_tab(cell, "Timing")
+
     # A second view of the output shows the same run.
-    lab.run(1, wait=True)
     lab.command("notebook:create-output-view")
     page.evaluate("delete Navigator.prototype.gpu")
     button_of(cell).click()
@@ -194,3 +218,80 @@ def test_an_insecure_page_and_a_browser_with_no_adapter_say_so(server):  # noqa:
     launch = server.profile.browser.browser_type.launch
     with launch(executable_path=chromium(), args=[*FLAGS, "--disable-gpu"]) as browser:
         assert "offers no adapter" in plain_page(browser, server.url).evaluate(opening)
+
+
+# SwiftShader takes seconds to make machine code of a long shader, so those are only compiled.
+LONGEST_RUN = int(os.environ.get("GPULAB_LONGEST_WGSL", 5000))
+STANDARD = PageAdapter("standard", True, Capabilities())
+OPEN = """async () => {
+    window.runner = await import("./webgpu_runner.js");
+    window.session = await (await import("./webgpu.js")).openSession();
+}"""
+COMPILE = "code => runner.compile(session, code).then(() => '', error => error.message)"
+RUN = """async text => {
+    const [job, uploads] = JSON.parse(text);
+    const bytes = text => Uint8Array.from(atob(text), letter => letter.charCodeAt(0));
+    const launch = await runner.load(session, job, uploads.map(([at, text]) => [at, bytes(text)]));
+    const letters = part => Array.from(new Uint8Array(part), byte => String.fromCharCode(byte));
+    return (await launch.answer()).map(part => btoa(letters(part).join("")));
+}"""
+
+
+@pytest.fixture
+def runner(server):  # noqa: F811
+    with plain_page(server.profile, server.url) as page:
+        page.evaluate(OPEN)
+        yield page
+
+
+def answer_of(page, job, names):
+    """As the widget's own code gets it."""
+    uploads = [(stretch, base64.b64encode(part).decode()) for stretch, part in job.uploads()]
+    plan = job.plan(names) | {"patience_ms": 300_000}
+    parts = page.evaluate(RUN, json.dumps([plan, uploads]))
+    return job.answer(list(map(base64.b64decode, parts)))
+
+
+def report_of(page, job):
+    reference = Reference(job.call)
+    return reference.judge(answer_of(page, job, reference.compared))
+
+
+def test_the_corpus_compiles_and_its_short_shaders_agree_with_the_cpu(runner):
+    compiled, reports = {}, {}
+    for name, make in CORPUS.items():
+        call = make()
+        try:
+            job = PageJob(call, STANDARD)
+        except gl.CompileError:
+            continue
+        wgsl = job.plan(())["wgsl"]
+        compiled[name] = runner.evaluate(COMPILE, wgsl)
+        if len(wgsl) <= LONGEST_RUN and not compiled[name]:
+            reports[name] = report_of(runner, job)
+    assert not {name: error for name, error in compiled.items() if error}
+    assert not {name: str(report) for name, report in reports.items() if not report.ok}
+    print(f"Of {len(CORPUS)} kernels, {len(compiled)} were compiled and {len(reports)} run.")
+    assert len(compiled) >= 0.9 * len(CORPUS) and len(reports) >= 0.25 * len(CORPUS)
+
+
+@gl.kernel
+def shifted(parts, out):
+    value = ct.load(parts[ct.bid(0) % 2], (ct.bid(0),), (1,))
+    ct.assert_(value != 101, "no")
+    ct.store(out, (ct.bid(0),), value + 1)
+
+
+def test_a_list_odd_bytes_a_wide_grid_and_an_assertion_go_through_the_page(runner):
+    count = 2**16 + 5
+    memory = (np.arange(3 * count + 9) % 100).astype("i1")
+    first, second, out = memory[1 : 3 * count + 1].reshape(3, count)
+    call = shifted[count].bind([first, second], out)
+    job = PageJob(call, STANDARD)
+    assert len(job.plan(())["dispatches"]) == 2
+    report = report_of(runner, job)
+    assert report.ok and not report.notes, report
+
+    first[-1] = 101
+    with pytest.raises(gl.LaunchError, match=rf"block \({count - 1}, 0, 0\)"):
+        answer_of(runner, job, ())

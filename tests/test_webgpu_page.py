@@ -179,7 +179,7 @@ def test_a_software_adapter_is_labelled(shell, changes):
     page = Page(shell.ok(SCALE))
     job = page.ask(**changes)
     shown = page.run(TRIPLED, *[np.zeros(4, "i4")] * (len(job["wanted"]) - 1), **changes)
-    assert "software adapter" in shown and "CPU time" in shown and "GPU time" not in shown
+    assert "software adapter time" in shown and "on the CPU" in shown and "GPU time" not in shown
 
 
 def test_the_pages_clock_is_named_and_a_time_lost_in_noise_isnt_kept(shell):

@@ -66,12 +66,12 @@ def _edit_of(call: Call, timing: Timing) -> Edit:
     return Edit(code.origin.source, "", timing, code.identity(), settings, _words(code.functions))
 
 
-def comparison(before: Edit, after: Edit, kind: str = "") -> tuple[str, str]:
-    """A figure for the summary, and what it is. The `kind` "CPU" allows for a CPU's noise."""
+def comparison(before: Edit, after: Edit) -> tuple[str, str]:
+    """A figure for the summary, and what it is."""
     old, new = before.timing, after.timing
     low, high = sorted((old.median_us, new.median_us))
     spread = sum(np.ptp(np.quantile(each.samples_us, (0.25, 0.75))) for each in (old, new))
-    clock = clock_of("cpu" if kind == "CPU" else new.device)
+    clock = clock_of(new.device)
     if high - low <= max(spread, clock.noise * high, clock.noise_us):
         return "within noise", f"of the last edit ({after.change})"
     way = "faster" if new.median_us < old.median_us else "slower"

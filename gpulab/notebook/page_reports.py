@@ -1,14 +1,16 @@
 """What a page says of its adapter and of its times. None of it is taken on trust."""
 
 import re
-import statistics
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpulab.backends.webgpu.capabilities import Capabilities
 from gpulab.errors import DeviceError
+from gpulab.results import SOFTWARE
 
-_SOFTWARE = re.compile(r"swiftshader|llvmpipe|lavapipe|software|\bwarp\b|basic render", re.I)
+_ON_THE_CPU = re.compile(r"swiftshader|llvmpipe|lavapipe|software|\bwarp\b|basic render", re.I)
 _MAX_NAME, _MAX_SAMPLES = 80, 1000
 # The least of each limit is that of WebGPU's compatibility mode. More than the most is left unused.
 _LIMITS = {
@@ -48,7 +50,7 @@ class PageAdapter:
             raise _unreadable("names", names)
         words = ("".join(filter(str.isprintable, word)) for word in " ".join(names).split())
         name = " ".join(filter(None, words))[:_MAX_NAME] or "unnamed adapter"
-        software = _field(facts, "fallback", bool) or bool(_SOFTWARE.search(name))
+        software = _field(facts, "fallback", bool) or bool(_ON_THE_CPU.search(name))
         limits = []
         for limit, (least, most) in _LIMITS.items():
             if (value := _field(_field(facts, "limits", dict), limit, int)) < least:
@@ -70,7 +72,7 @@ class PageAdapter:
     @property
     def device(self) -> str:
         """What a `Timing` calls it. No device of the lab's has such a name, so their times never mix."""
-        return f"{self.name}{' (software)' * self.software} in the browser"
+        return f"{SOFTWARE} " * self.software + f"{self.name} in the browser"
 
 
 @dataclass(frozen=True)
@@ -95,4 +97,4 @@ class PageTimes:
     @property
     def resolved(self) -> bool:
         """A sample is a difference of two times, so one that is lost in their noise may be negative."""
-        return statistics.quantiles([*self.samples_us] * 2, n=4, method="inclusive")[0] > 0
+        return bool(np.quantile(self.samples_us, 0.25) > 0)

@@ -1,11 +1,11 @@
 /** The part of webgpu.ts that carries out a job. It comes with the job, so that no notebook saves it. */
 
-import { type Job, load, type Upload } from "./webgpu/launch";
+import { compile, type Job, load, type Upload } from "./webgpu/launch";
 import type { Session } from "./webgpu/session";
 import { requireBrief, time, type Times } from "./webgpu/timing";
 
-// The tests run kernels without timing them.
-export { load };
+// The tests compile and run kernels without timing them.
+export { compile, load };
 
 export async function run(session: Session, job: Job, uploads: Upload[]): Promise<{ answer: ArrayBuffer[]; times: Times }> {
   // Two runs at once, even in different tabs, would spoil each other's times.

@@ -12,22 +12,20 @@ from gpulab.notebook.page_reports import PageTimes
 from gpulab.notebook.views.base import Box, Charts, PlainHTML
 from gpulab.notebook.views.checks import finding_html
 from gpulab.notebook.views.timing import edits_chart
-from gpulab.results import duration, listed, percent
+from gpulab.results import clock_of, duration, listed, percent
 
 
 def result_view(
     job: PageJob, compared: Collection[str], report: Report, times: PageTimes, edits: Sequence[Edit]
 ) -> ipywidgets.Widget:
     """`edits` ends with this run, or is empty if its time wasn't kept."""
-    software = job.adapter.software
-    kind = "CPU" if software else "GPU"
-    where = "a software adapter in this browser, not a GPU" if software else "in this browser"
+    where = "in this browser" + ": a software adapter, which runs on the CPU" * job.adapter.software
     html = markup.title(job.adapter.name, where)
     notes = list(report.notes)
     if edits:
         timing = edits[-1].timing
-        figures = [(duration(timing.median_us), f"{kind} time, WebGPU")]
-        figures += [comparison(*edits[-2:], kind)] if edits[1:] else []
+        figures = [(duration(timing.median_us), f"{clock_of(timing.device).kind} time")]
+        figures += [comparison(*edits[-2:])] if edits[1:] else []
         rates = (rate.partition(" ") for rate in timing.rates)
         html += markup.figures(figures + [(value, unit) for value, _, unit in rates])
         notes.append(_method(times, job.updated))
@@ -37,7 +35,7 @@ def result_view(
     summary = PlainHTML(html + "".join(map(markup.aside, notes)))
     if not edits:
         return summary
-    chart = edits_chart(edits, "Edits on this adapter", kind)
+    chart = edits_chart(edits, "Edits on this adapter")
     return Box([summary, Charts([chart | {"height": 70 + 20 * max(len(edits), 4)}])])
 
 

@@ -10,10 +10,10 @@ from gpulab.notebook.views.base import Box, Charts, note
 from gpulab.results import clock_of, duration, percent, significant
 
 
-def time_axis(device: str, typical_us: float, kind: str = "") -> tuple[str, float]:
-    """An axis label, and the microseconds in its unit. `kind` replaces that of the device's clock."""
+def time_axis(device: str, typical_us: float) -> tuple[str, float]:
+    """An axis label, and the microseconds in its unit."""
     unit, scale = ("ms", 1e3) if typical_us >= 1e3 else ("µs", 1)
-    return f"{kind or clock_of(device).kind} time, {unit}", scale
+    return f"{clock_of(device).kind} time, {unit}", scale
 
 
 def timing_view(timing: Timing, edits: Sequence[Edit]) -> Box:
@@ -83,9 +83,9 @@ def _roofline(timing: Timing) -> tuple[dict, str]:
     }, remark
 
 
-def edits_chart(edits: Sequence[Edit], title: str, kind: str = "") -> dict:
+def edits_chart(edits: Sequence[Edit], title: str) -> dict:
     longest = max(edit.timing.median_us for edit in edits)
-    label, scale = time_axis(edits[-1].timing.device, longest, kind)
+    label, scale = time_axis(edits[-1].timing.device, longest)
 
     def bars(first: int, chosen: Sequence[Edit], color: int) -> dict:
         places = range(first, first + len(chosen))
