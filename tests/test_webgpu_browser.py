@@ -35,6 +35,7 @@ x = gl.xp.arange(3 * 2**20, dtype="float32")
 out = gl.xp.empty_like(x)
 scale[lambda args: x.size // args["T"]](x, out, T=1024)"""
 IN_PLACE = SCALE.replace("3 * 2**20", "2**16").replace("(x, out, T=", "(x, x, T=")
+WITHOUT_WGPU = "import sys\nsys.modules['wgpu'] = None\n%load_ext gpulab"
 BUSY = "import os, time\nwhile not os.path.exists('done'):\n    time.sleep(0.05)"
 AGREES = "Its answer agrees with the CPU's"
 
@@ -72,7 +73,7 @@ def wrap(page, method, body):
 
 
 def test_the_button_runs_a_kernel_and_then_its_edit(lab):  # noqa: F811
-    lab.open("%load_ext gpulab", SCALE, BUSY)
+    lab.open(WITHOUT_WGPU, SCALE, BUSY)
     empty = lab.save()
     wrap(lab.page, "GPU.prototype.requestAdapter", "(asked.push(args[0]), real(...args))")
     lab.page.evaluate("window.asked = []")

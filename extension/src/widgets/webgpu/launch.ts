@@ -19,7 +19,7 @@ export interface Job {
   wanted: Stretch[];
   /** A launch that would take longer isn't made. */
   limit_ms: number;
-  /** How long to wait for any one thing. */
+  /** How long to wait for work that was submitted. */
   patience_ms: number;
 }
 
@@ -64,7 +64,7 @@ export async function load(session: Session, job: Job, uploads: Upload[]): Promi
   const { STORAGE, UNIFORM, COPY_SRC, COPY_DST, MAP_READ } = GPUBufferUsage;
   const pipelineOf = async (code: string, layout: GPUPipelineLayout | "auto") => {
     const compute = { module: await compile(session, code), entryPoint: "main" };
-    return waitFor(device.createComputePipelineAsync({ layout, compute }), job.patience_ms);
+    return waitFor(device.createComputePipelineAsync({ layout, compute }));
   };
   const bound = (pipeline: GPUComputePipeline, buffers: GPUBuffer[]) =>
     device.createBindGroup({

@@ -80,7 +80,7 @@ export async function requireBrief(session: Session, job: Job, { launch, restore
     const fits = (ms: number) => (ms * next) / countOf(now) <= job.limit_ms;
     let ms = await clock(step);
     // A first run may include the driver's compile, and any may meet a busy machine.
-    if (!fits(ms)) ms = Math.min(ms, await clock(step));
+    if (!fits(ms) && ms <= job.limit_ms) ms = Math.min(ms, await clock(step));
     if (!fits(ms)) {
       throw new Trouble(
         `${counted(countOf(now))} of the ${counted(total)} blocks took ${timeText(1e6 * ms)}, and a launch may hold ` +
