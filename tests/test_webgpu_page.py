@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ from ipython_shell import open_tab
 from ipywidgets.widgets.widget import _instances
 
 import gpulab as gl
+from gpulab.backends.webgpu.submissions import submission_of
 from gpulab.measure import references, wgsl_listing
-from gpulab.notebook import history, page_jobs
+from gpulab.measure.timing import Timing
+from gpulab.notebook import history, page_jobs, panel
+from gpulab.notebook.launch_panel import LaunchPanel
+from gpulab.notebook.launches import Launch
 from gpulab.notebook.page_reports import PageAdapter
 from gpulab.notebook.views.base import saved_form
 from gpulab.notebook.views.page_button import PageBox
@@ -133,6 +138,29 @@ def test_a_right_answer_adds_its_time_and_only_the_inputs_travel(xp, shell):
         assert part in shown
     assert "software" not in shown and "agrees with" in page.outcome.html
     assert gl.to_numpy(shell.ns["out"]).tolist() == TRIPLED.tolist()
+
+
+def test_arrays_on_the_labs_own_adapter_go_to_the_page_too(webgpu, shell, monkeypatch):
+    # The button needs only some time of the lab's.
+    monkeypatch.setattr(panel, "bench", lambda call: Timing(webgpu.name, (1.0,)))
+    moved = 'x, out = (gl.asarray(each, device="webgpu") for each in (x, out))\nscale['
+    page = Page(shell.ok(SCALE.replace("scale[", moved)))
+    assert "agrees" in page.run(TRIPLED)
+    shader = submission_of(page.box._launch.call, webgpu.capabilities).shader
+    assert [text for text, _ in wgsl_rows(page.outcome)] == shader.wgsl.splitlines()
+
+
+def test_a_graphs_launch_has_the_button(shell):
+    shell.ok(SCALE.replace("%%tile", "%%tile --quiet"))
+    saves = []
+    opened = LaunchPanel(
+        Launch(shell.ns["scale"][4].bind(shell.ns["x"], shell.ns["out"], 256)),
+        None,
+        lambda: saves.append(1),
+    )
+    page = Page(SimpleNamespace(panels=[opened.box.view]))
+    saves.clear()
+    assert "agrees" in page.run(TRIPLED) and saves
 
 
 def test_a_wrong_answer_is_said_plainly_and_its_time_isnt_kept(xp, shell):
