@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpulab.backends.webgpu.submissions import STATUS_BYTES, Piece, Storage, submission_of
+from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, submission_of
 from gpulab.errors import DeviceError, LaunchError
 from gpulab.measure.copies import Copy, regions
 from gpulab.notebook.page_reports import PageAdapter
@@ -57,7 +57,7 @@ class PageJob:
         read, written = call.effects()
         changing = [r for r in regions(call, written) if not read.isdisjoint(r.arrays)]
         self.updated = {a.name for region in changing for a in region.arrays if a in written}
-        self._returned: list[tuple[int, Piece, Array]] = []
+        self._returned: list[tuple[int, int, Array]] = []  # each with its storage and its offset
         self._wanted: list[Stretch] = []
 
     def uploads(self) -> Iterator[tuple[Stretch, np.ndarray]]:
@@ -77,7 +77,7 @@ class PageJob:
                     shift = piece.offset - piece.address
                     start, end = min(a.address for a in arrays), max(a.end for a in arrays)
                     self._wanted += _stretches(index, start + shift, end + shift)
-                    self._returned += [(index, piece, array) for array in arrays]
+                    self._returned += [(index, a.address + shift, a) for a in arrays]
         if self._submission.shader.failures:
             self._wanted.append(Stretch(len(self._storages) - 1, 0, STATUS_BYTES))
         return {
@@ -117,8 +117,8 @@ class PageJob:
         for (index, offset, size), part in zip(self._wanted, parts, strict=True):
             images[index][offset : offset + size] = np.frombuffer(part, "u1")
         found = {array.name: array for array in self.call.arrays}
-        for index, piece, array in self._returned:
-            memory = images[index][piece.offset + array.address - piece.address :]
+        for index, offset, array in self._returned:
+            memory = images[index][offset:]
             found[array.name] = replace(array, address=describe("", memory).address, owner=memory)
         return found
 
