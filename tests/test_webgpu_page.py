@@ -12,8 +12,7 @@ from ipywidgets.widgets.widget import _instances
 import gpulab as gl
 from gpulab.backends.webgpu.submissions import submission_of
 from gpulab.measure import references, wgsl_listing
-from gpulab.measure.timing import Timing
-from gpulab.notebook import history, page_jobs, panel
+from gpulab.notebook import history, page_jobs
 from gpulab.notebook.launch_panel import LaunchPanel
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.page_reports import PageAdapter
@@ -140,11 +139,8 @@ def test_a_right_answer_adds_its_time_and_only_the_inputs_travel(xp, shell):
     assert gl.to_numpy(shell.ns["out"]).tolist() == TRIPLED.tolist()
 
 
-def test_arrays_on_the_labs_own_adapter_go_to_the_page_too(webgpu, shell, monkeypatch):
-    # The button needs only some time of the lab's.
-    monkeypatch.setattr(panel, "bench", lambda call: Timing(webgpu.name, (1.0,)))
-    moved = 'x, out = (gl.asarray(each, device="webgpu") for each in (x, out))\nscale['
-    page = Page(shell.ok(SCALE.replace("scale[", moved)))
+def test_arrays_on_the_labs_own_adapter_go_to_the_page_too(webgpu, shell):
+    page = Page(shell.ok(SCALE.replace("%%tile", "%%tile --device webgpu")))
     assert "agrees" in page.run(TRIPLED)
     shader = submission_of(page.box._launch.call, webgpu.capabilities).shader
     assert [text for text, _ in wgsl_rows(page.outcome)] == shader.wgsl.splitlines()
