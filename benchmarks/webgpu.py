@@ -4,7 +4,7 @@ Needs an NVIDIA GPU with its Vulkan driver, wgpu and PyTorch. It takes half a mi
 """
 
 import os
-import time
+from functools import partial
 
 import cuda.tile as ct
 import numpy as np
@@ -12,6 +12,8 @@ import report
 import torch
 
 import gpulab as gl
+from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.webgpu.launching import submission_for
 from gpulab.examples import attention, gemm, layer_norm, softmax, stencil
 
 os.environ["__GL_SHADER_DISK_CACHE"] = "0"  # or the driver might remember an earlier run
@@ -85,7 +87,7 @@ def matmul():
 
 
 def compiling():
-    """Seconds for a kernel's first launch: cuTile, the lowering, wgpu and the driver"""
+    """Seconds for a kernel's first launch"""
     add[1](*(normal(32) for _ in range(3)), 32)  # the process's first
     x, heads = normal(64, 2048), [normal(2, 512, 64, dtype="float16") for _ in range(4)]
     calls = {
@@ -95,10 +97,10 @@ def compiling():
         "attention, 64 x 64": attention.bind(*heads).replace(TQ=64, TK=64),
     }
     for name, call in calls.items():
-        start = time.perf_counter()
-        call()
-        call.device.wait()
-        report.figure(name, time.perf_counter() - start, at_most=1)
+        lower = partial(submission_for, call, call.device.capabilities)
+        front, ours, *rest = map(seconds, (call.program, lower, call, call.device.wait))
+        detail = f"cuTile {front:.2f}, lowering {ours:.2f}, wgpu and the driver {sum(rest):.2f}"
+        report.figure(name, front + ours + sum(rest), detail, at_most=1)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ gc.set_threshold(2000, 10, 100)  # full collections would take a twentieth of th
 LONGEST = {
     "browser", "chunks", "extension", "generated", "graph_browser", "linalg_gradients",
     "notebooks", "package", "stale_views", "tolerance", "torch_op", "tune",
+    "webgpu_browser", "webgpu_kernels",
 }  # fmt: skip
 
 

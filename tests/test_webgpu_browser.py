@@ -13,6 +13,7 @@ from webgpu_corpus import CORPUS
 
 import gpulab as gl
 from gpulab.backends.webgpu.capabilities import Capabilities
+from gpulab.measure.checking import judged
 from gpulab.measure.references import Reference
 from gpulab.notebook.page_jobs import PageJob
 from gpulab.notebook.page_reports import PageAdapter
@@ -255,7 +256,7 @@ def answer_of(page, job, names):
 
 def report_of(page, job):
     reference = Reference(job.call)
-    return reference.judge(answer_of(page, job, reference.compared))
+    return judged(reference, answer_of(page, job, reference.compared))
 
 
 def test_the_corpus_compiles_and_its_short_shaders_agree_with_the_cpu(runner):

@@ -82,9 +82,8 @@ def test_the_recorded_answers(webgpu, key):
                 got, right = got.astype("f8"), right.astype("f8")
                 excused |= (got != got) & (right != right)
                 excused |= abs(got - right) <= allowance(case, x, y, z, right)
-                excused |= subnormal(right, case.result) & (
-                    (got == 0) | subnormal(got, case.result)
-                )
+                held = "float32" if "tfloat32" in case.expression else case.result
+                excused |= subnormal(right, held) & ((got == 0) | subnormal(got, held))
         bad = np.flatnonzero((got != right) & ~excused)
         wrong += [f"{case}: x={x[i]} y={y[i]}: {got[i]}, not {right[i]}" for i in bad[:2]]
     assert not wrong, "\n".join(wrong)

@@ -1,23 +1,21 @@
 """`gl.check`: whether a call is right."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from gpulab.backends.cpu.checker import KINDS, Checked, Finding, check_launch
+from gpulab.backends.cpu.checker import KINDS, Finding
 from gpulab.errors import LaunchError
-from gpulab.frontend.grids import padded
 from gpulab.measure.closeness import Precision
-from gpulab.measure.copies import Copy
 from gpulab.measure.debugger import Debugger, Origin
-from gpulab.measure.expecting import Expect, Expected, expectations
-from gpulab.measure.mismatch import Comparer
+from gpulab.measure.expecting import Expect, expectations
 from gpulab.measure.origins import answer_of
-from gpulab.results import Result, listed, percent
+from gpulab.measure.references import HARMFUL, Reference, named
+from gpulab.results import Result, percent
 from gpulab.runtime import devices
-from gpulab.runtime.arrays import Argument, Array
+from gpulab.runtime.arrays import Array
 from gpulab.runtime.call import Call
-from gpulab.runtime.tile_call import TileCall, require_tiled
+from gpulab.runtime.tile_call import require_tiled
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,31 +81,17 @@ def check(
         )
     call.prepare()
     expected, precision = expectations(call, expect), Precision.of(call.program(), rtol, atol)
-    shadowed = _ShadowRun(call, limit_turns="hang" not in ignored)
-    checked = shadowed.checked
-    comparer, notes = Comparer(call, precision, checked), list(checked.notes)
-    kinds = {finding.kind for finding in checked.findings}
-    written = {array.name for array in call.effects().written}
-    answer = shadowed.arrays() if checked.ended and checked.coverage == 1 else None
-    elsewhere = call.device is not devices.host()  # the shadow run is the reference for any other
-    if elsewhere and kinds & {"hang", "bounds"}:
+    reference = Reference(call, precision, limit_turns="hang" not in ignored)
+    checked, comparer = reference.checked, reference.comparer
+    notes, written = list(checked.notes), {array.name for array in call.effects().written}
+    answer = reference.arrays() if checked.ended and checked.coverage == 1 else None
+    elsewhere = call.device is not devices.host()
+    if elsewhere and reference.kinds & HARMFUL:
         notes.append("The GPU didn't run it, because it might hang or crash.")
     elif elsewhere:
-        answer, on_host = answer_of(call), shadowed.arrays()
-        unordered = comparer.unordered
-        if kinds & {"race", "undefined"}:
-            unordered = set(on_host)
-            notes.append("The GPU's answer may vary, so it wasn't compared with the CPU's.")
-        elif unordered:
-            notes.append(
-                f"The order of atomics may decide {_listed(unordered)}, so there the GPU wasn't "
-                "compared with the CPU."
-            )
-        if compared := written - unordered:
-            notes.append(f"The GPU's answer was compared with the CPU's in {_listed(compared)}.")
-        for ours in map(on_host.__getitem__, sorted(compared)):
-            right = Expected.of(ours.bits().view(ours.dtype))
-            comparer.compare(answer[ours.name], right, from_cpu=True, only=checked.final(ours))
+        notes += reference.compare(answer := answer_of(call))
+        if compared := reference.compared:
+            notes.append(f"The GPU's answer was compared with the CPU's in {named(compared)}.")
     elif expected and checked.ended and answer is None:
         answer = answer_of(call)
     if answer:
@@ -122,7 +106,7 @@ def check(
             "The answer was not compared with `expect`, since the launch didn't run whole."
         )
     elif left := written - set(expected):
-        notes.append(f"`expect` leaves out {_listed(left)}, which the kernel also writes.")
+        notes.append(f"`expect` leaves out {named(left)}, which the kernel also writes.")
     findings = tuple(f for f in checked.findings + comparer.findings if f.kind not in ignored)
     tracing = comparer.origins
     origins = dict(tracing.of_unjudged(written - set(expected if answer else ()), answer))
@@ -133,23 +117,7 @@ def check(
     return report
 
 
-def _listed(names: Iterable[str]) -> str:
-    return listed([f"`{name}`" for name in sorted(names)])
-
-
-class _ShadowRun:
-    def __init__(self, call: TileCall, limit_turns: bool) -> None:
-        self._copy = Copy(call, to_host=True)
-        self._runs = 0
-        self.checked: Checked = check_launch(
-            call.program(), padded(call.grid), self._fresh, limit_turns
-        )
-
-    def _fresh(self) -> Sequence[Argument]:
-        if self._runs:
-            self._copy.reset()
-        self._runs += 1
-        return self._copy.call.binding.arguments
-
-    def arrays(self) -> dict[str, Array]:
-        return {array.name: array for array in self._copy.call.arrays}
+def judged(reference: Reference, answer: Mapping[str, Array]) -> Report:
+    """For an answer from outside this process. The findings are its mismatches alone."""
+    notes, comparer = reference.compare(answer), reference.comparer
+    return Report(tuple(comparer.findings), reference.checked.coverage, (*notes, *comparer.notes))

@@ -1,11 +1,11 @@
-"""The CPU's answer to a launch, for judging one that was computed outside this process."""
+"""The CPU's answer to a launch, for judging a GPU's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from gpulab.backends.cpu.checker import check_launch
 from gpulab.errors import LaunchError
 from gpulab.frontend.grids import padded
-from gpulab.measure.checking import Report
 from gpulab.measure.closeness import Precision
 from gpulab.measure.copies import Copy
 from gpulab.measure.expecting import Expected
@@ -16,51 +16,61 @@ from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
 from gpulab.tileir.counts import DataDependence
 
-_VARYING = {"race", "undefined"}
+HARMFUL, _VARYING = {"hang", "bounds"}, {"race", "undefined"}
 
 
 class Reference:
-    """It runs the checker on copies of the call's arrays, as `gl.check` does for a GPU.
+    """It runs the checker on copies of the call's arrays. `kinds` are those of its findings."""
 
-    `compared` names the written arrays that can be judged, and `notes` say why any other can't.
-    """
-
-    def __init__(self, call: TileCall) -> None:
-        self._call, self._copy = call, Copy(call, to_host=True)
-        self._checked = check_launch(call.program(), padded(call.grid), self._fresh, True)
-        self._comparer = Comparer(call, Precision.of(call.program(), None, None), self._checked)
-        self.compared = {array.name for array in call.effects().written}
-        self.notes: list[str] = []
-        if any(finding.kind in _VARYING for finding in self._checked.findings):
-            self.compared = set()
-            self.notes.append("The GPU's answer may vary, so it wasn't compared with the CPU's.")
-        elif unordered := self._comparer.unordered:
-            self.compared -= unordered
-            self.notes.append(
-                f"The order of atomics may decide {listed([f'`{n}`' for n in sorted(unordered)])}, "
-                "so there the GPU wasn't compared with the CPU."
-            )
+    def __init__(
+        self, call: TileCall, precision: Precision | None = None, limit_turns: bool = True
+    ) -> None:
+        self._call, self._copy, self._runs = call, Copy(call, to_host=True), 0
+        self.checked = check_launch(call.program(), padded(call.grid), self._fresh, limit_turns)
+        precision = precision or Precision.of(call.program(), None, None)
+        self.comparer = Comparer(call, precision, self.checked)
+        self.kinds = {finding.kind for finding in self.checked.findings}
 
     def _fresh(self) -> Sequence[Argument]:
-        self._copy.reset()
+        if self._runs:
+            self._copy.reset()
+        self._runs += 1
         return self._copy.call.binding.arguments
+
+    def arrays(self) -> dict[str, Array]:
+        return {array.name: array for array in self._copy.call.arrays}
+
+    @cached_property
+    def compared(self) -> set[str]:
+        """The written arrays in which a GPU must give the same answer."""
+        written = {array.name for array in self._call.effects().written}
+        return set() if self.kinds & _VARYING else written - self.comparer.unordered
+
+    def compare(self, answer: Mapping[str, Array]) -> list[str]:
+        """Mismatches go to `comparer`. It returns notes on what couldn't be compared."""
+        for ours in map(self.arrays().__getitem__, sorted(self.compared)):
+            right, final = Expected.of(ours.bits().view(ours.dtype)), self.checked.final(ours)
+            self.comparer.compare(answer[ours.name], right, from_cpu=True, only=final)
+        if self.kinds & _VARYING:
+            return ["The GPU's answer may vary, so it wasn't compared with the CPU's."]
+        if unordered := self.comparer.unordered:
+            return [
+                f"The order of atomics may decide {named(unordered)}, so there the GPU wasn't "
+                "compared with the CPU."
+            ]
+        return []
 
     def require_harmless(self) -> None:
         """Refuses a launch that a GPU might never finish."""
         steered = DataDependence(self._call.program(), lambda _: False).ops
         # A value that varies may be the one that ends such a loop.
         varying = _VARYING if any(op.kind in Kind.LOOP for op in steered) else set()
-        for finding in self._checked.findings:
-            if finding.kind in {"hang", "bounds"} | varying:
+        for finding in self.checked.findings:
+            if finding.kind in HARMFUL | varying:
                 raise LaunchError(
                     f"It wasn't run, because it might hang or crash the GPU. The checker found: {finding}"
                 )
 
-    def judge(self, answer: Mapping[str, Array]) -> Report:
-        """`answer` has the `compared` arrays, by name. The findings are its mismatches alone."""
-        for ours in self._copy.call.arrays:
-            if ours.name in self.compared:
-                right, final = Expected.of(ours.bits().view(ours.dtype)), self._checked.final(ours)
-                self._comparer.compare(answer[ours.name], right, from_cpu=True, only=final)
-        notes = *self.notes, *self._comparer.notes
-        return Report(tuple(self._comparer.findings), self._checked.coverage, notes)
+
+def named(arrays: Iterable[str]) -> str:
+    return listed([f"`{name}`" for name in sorted(arrays)])

@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets
 
 from gpulab.errors import Error
+from gpulab.measure.checking import judged
 from gpulab.measure.references import Reference
 from gpulab.measure.timing import Timing
 from gpulab.notebook.attempts import Attempt, answer
@@ -110,7 +111,7 @@ class PageBox(Box):
 
     def _finish(self, run: _PageRun, given: Any) -> ipywidgets.Widget:
         job, times = run.job, PageTimes.of(given)
-        report = run.reference.judge(job.answer(run.parts))
+        report = judged(run.reference, job.answer(run.parts))
         edits: list[Edit] = []
         if report.ok and times.resolved:
             timing = replace(
