@@ -7,6 +7,7 @@ import pytest
 from cases import kernels
 from shape_chains import chain_call
 from test_cases import RECORDED, inputs
+from test_package import code_blocks
 from webgpu_corpus import EXAMPLES, GENERATED, SOLUTIONS
 from webgpu_runs import answer, assert_agrees, moved, standard
 
@@ -36,3 +37,8 @@ def test_the_answer_is_the_cpus(webgpu, name):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tiles_move_between_threads_in_any_layout(webgpu, seed):
     assert_agrees(chain_call(seed), standard(webgpu))
+
+
+def test_the_example_in_the_docs_runs(webgpu, shell):
+    [block] = code_blocks("docs/webgpu.md")
+    shell.ok(block)
