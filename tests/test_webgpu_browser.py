@@ -157,7 +157,7 @@ def test_each_failure_is_a_line_and_the_next_press_works(lab):  # noqa: F811
 
     # An adapter that leaves out the last block gives a wrong answer.
     wrap(page, "GPUComputePassEncoder.prototype.dispatchWorkgroups", "real(Math.min(args[0], 63))")
-    expect(press(cell)).to_contain_text("Its answer is wrong")
+    expect(press(cell)).to_contain_text("Its answer differs")
     expect(cell).to_contain_text("1,024 of the 65,536 elements")
     pictures(lab, "page-wrong", cell)
     page.evaluate("undo()")

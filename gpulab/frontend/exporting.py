@@ -102,7 +102,8 @@ def _reworded(message: str, function: FunctionType) -> str:
         )
     if not message:
         return (
-            "cuTile can't compile this. If it calls a lambda from outside, write that with `def`."
+            "cuTile can't compile this, and doesn't say why. If it calls a lambda from outside, write "
+            "that with `def`. If it has a `while` whose test never changes, mend that."
         )
     if found := _ON_ARRAYS.fullmatch(message):
         return (

@@ -24,7 +24,9 @@ from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.padding import cure_for, spoiled_by
 
 _HEAT_CELLS = 64
-_AMPLIFIED = "If the kernel amplifies rounding, as an iteration may, give `rtol` and `atol`."
+_AMPLIFIED = (
+    "If the kernel amplifies rounding, as an iteration may, give gl.check `rtol` and `atol`."
+)
 _UNDEFINED = (
     "Look for undefined behaviour, such as an integer overflow or a false assumption. With none, "
     "the compiler may be at fault: see whether other hints or tiles change the GPU's answer."

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 
 from gpulab.backends.webgpu.capabilities import Capabilities
+from gpulab.backends.webgpu.shaders import Shader
 from gpulab.backends.webgpu.submissions import submission_of
 from gpulab.errors import Location
 from gpulab.measure.listings import Listing, Origins
+from gpulab.runtime.call import Call
 from gpulab.runtime.tile_call import TileCall
 
 _COMMENT = re.compile(r"\s*// line (\d+): ?(.*)")
@@ -14,10 +16,15 @@ _COMMENT = re.compile(r"\s*// line (\d+): ?(.*)")
 _STANDARD = Capabilities(binding_bytes=2**62)
 
 
+def own_shader(call: Call) -> Shader | None:
+    """If the call's device runs one."""
+    capabilities = getattr(call.device, "capabilities", None)
+    return submission_of(call.tiled, capabilities).shader if capabilities and call.tiled else None
+
+
 def wgsl_listing(call: TileCall, source: Mapping[Location, str]) -> Listing:
     """For the call's device if that runs WGSL, and else for what every adapter can do."""
-    capabilities = getattr(call.device, "capabilities", _STANDARD)
-    lines = submission_of(call, capabilities).shader.wgsl.splitlines()
+    lines = (own_shader(call) or submission_of(call, _STANDARD).shader).wgsl.splitlines()
     origins: list[Origins] = []
     current: Origins = ()
     for line in lines:

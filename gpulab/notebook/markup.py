@@ -9,6 +9,7 @@ from html import escape
 from PIL import Image
 
 from gpulab import results
+from gpulab.backends.webgpu.shaders import Shader
 from gpulab.measure.resources import Resources
 from gpulab.measure.timing import Timing
 from gpulab.results import clock_of, duration
@@ -55,14 +56,21 @@ def resource_figures(found: Resources) -> list[tuple[str, str]]:
     pairs = [
         (f"{found.occupancy:.0%}", f"occupancy, {found.arch}"),
         (str(found.registers), "registers"),
-        (
-            f"{found.shared_bytes / 1024:.3g} KiB"
-            if found.shared_bytes >= 1024
-            else f"{found.shared_bytes} B",
-            "shared",
-        ),
+        (_size(found.shared_bytes), "shared"),
     ]
     return pairs + ([(f"{found.spill_bytes:,} B", "spilled")] if found.spill_bytes else [])
+
+
+def shader_figures(shader: Shader) -> list[tuple[str, str]]:
+    return [
+        (str(shader.threads), "threads in a block"),
+        (str(shader.elements), "elements in a thread"),
+        (_size(shader.workgroup_bytes), "workgroup memory"),
+    ]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1024:.3g} KiB" if count >= 1024 else f"{count} B"
 
 
 def bullets(lines: Sequence[str]) -> str:

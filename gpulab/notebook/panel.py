@@ -11,6 +11,7 @@ from gpulab.measure.checking import Report, check
 from gpulab.measure.resources import Resources, inspect
 from gpulab.measure.timing import Timing, bench, timing_of
 from gpulab.measure.tuning import Tuning, tune_as
+from gpulab.measure.wgsl_listing import own_shader
 from gpulab.notebook import markup
 from gpulab.notebook.attempts import Attempt, attempt
 from gpulab.notebook.history import Edit, comparison, note_edit
@@ -45,6 +46,8 @@ class Panel:
         self.report: Attempt[Report] = Attempt()
         self._output, self._with_checks = Static(), False
         self._values = ValuesTab()
+        # Where a shader is what runs, the summary has its figures, and not those of NVIDIA's code.
+        self._shader = attempt("Compiling", lambda: own_shader(launch.call)).value
         self._save: Callable[[], None] = lambda: None
 
     def show(self, with_checks: bool) -> None:
@@ -88,7 +91,7 @@ class Panel:
 
     def add_cures(self) -> None:
         """They take compiles, so the summary is first shown with only the causes."""
-        if found := self.resources.value:
+        if not self._shader and (found := self.resources.value):
             self.advice = attempt("Trying cures", lambda: found.advice)
             if self.advice.value != found.causes:
                 self.show_summary()
@@ -164,7 +167,8 @@ class Panel:
         """As text, as HTML and for the extension. A part that fails becomes a remark."""
         call, count = self.launch.call, self.launch.count
         checked = self.report if self._with_checks else Attempt[Report]()
-        timing, resources, report = self.timing.value, self.resources.value, checked.value
+        timing, report = self.timing.value, checked.value
+        resources = None if self._shader else self.resources.value
         tried = self.timing, self.edits, self.resources, self.advice, checked
         remarks = [each.problem for each in tried]
 
@@ -177,6 +181,7 @@ class Panel:
         times = part("Showing the time", markup.timing_figures, timing) or []
         times[1:1] = change = [comparison(*edits[-2:])] if edits[1:] else []
         needs = part("Showing the resources", markup.resource_figures, resources) or []
+        needs += markup.shader_figures(self._shader) if self._shader else []
         lines = self.advice.value or (resources.causes if resources else ())
         advice = part("Advising", markup.bullets, lines) or ""
         findings = part(
@@ -185,7 +190,12 @@ class Panel:
         results = timing, resources and resources.text_with(lines), report
         texts = [part("Describing a result", str, each) for each in results]
         remarks.insert(
-            0, part("Naming the architecture", lambda r: call.device.caveat(r.arch), resources)
+            0,
+            part(
+                "Naming the architecture",
+                lambda r: call.device.caveat(r.arch),
+                self.resources.value,
+            ),
         )
         origin = part("Finding the kernel's source", lambda c: c.code().origin, call)
 

@@ -84,8 +84,8 @@ class Device(ABC):
 
     def refusal(self, what: str) -> DeviceError:
         return DeviceError(
-            f"{what} doesn't work on arrays that are on {self.place}, where only launches of tile "
-            "kernels do. Move them with gl.asarray(x)."
+            f"{what} doesn't work on arrays that are on {self.place}. It needs the CPU or CUDA, "
+            "where gl.asarray(x) puts an array."
         )
 
     def require_xp(self, what: str) -> None:

@@ -106,6 +106,7 @@ export default {
     follow(model, ["language", "listed", "listing"], async () => {
       const [language, own] = [model.get("language"), ++turn];
       buttons.forEach((button) => button.setAttribute("aria-pressed", String(button.textContent === language)));
+      split.dataset.language = language;
       [rows, lines] = [[], []];
       listing.replaceChildren();
       count.textContent = "Working…";

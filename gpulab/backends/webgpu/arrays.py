@@ -192,7 +192,15 @@ class WebGpuArray(OwnArray):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     # What it doesn't do.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"A WebGPU array has no `{name}`. Launch a kernel on it, or use gl.to_numpy(x)."
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_WEBGPU, self.device.index

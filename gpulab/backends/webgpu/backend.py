@@ -93,8 +93,8 @@ class WebGpuDevice(Device):
             * self.adapter.software,
             "This adapter has no timestamps, so its times are by the host's clock."
             * (TIMESTAMPS not in self.connection.device.features),
-            f"Registers, occupancy and advice are those of NVIDIA's compiler for {arch}, and say "
-            "nothing of the WebGPU shader.",
+            f"Occupancy, PTX and SASS are those of NVIDIA's compiler for {arch}, and say nothing "
+            "of the WebGPU shader.",
         ]
         return " ".join(filter(None, remarks))
 

@@ -1,5 +1,6 @@
 """Carries out a submission, on any buffers in which arrays lie as they did in the first."""
 
+import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class Encoding:
             self._holding(each.uniforms, len(each.uniforms), "UNIFORM|COPY_DST")
             for each in submission.dispatches
         ]
+        self._images = [bytearray(each.uniforms) for each in submission.dispatches]
+        self._scalars = submission.scalars
         self._workgroups = [each.workgroups for each in submission.dispatches]
         self._groups: dict[tuple[int, ...], list[Any]] = {}
 
@@ -64,9 +67,21 @@ class Encoding:
                 device.queue.write_buffer(buffer, 0, prefix)
         return buffer
 
-    def submit(self, allocations: Sequence[Allocation]) -> None:
+    def _pass(self, device: Any, scalars: Sequence[float]) -> None:
+        """The queue makes this write after the earlier launches, which keep their numbers."""
+        for image, buffer in zip(self._images, self._uniforms, strict=True):
+            changed = bytearray(image)
+            for (offset, format), number in zip(self._scalars, scalars, strict=True):
+                struct.pack_into(format, changed, offset, number)
+            if changed != image:
+                device.queue.write_buffer(buffer, 0, changed)
+                image[:] = changed
+
+    def submit(self, allocations: Sequence[Allocation], scalars: Sequence[float]) -> None:
         """It waits only if the shader can fail."""
         with (connection := self._connection) as device:
+            if scalars:
+                self._pass(device, scalars)
             key = tuple(each.serial for each in allocations)
             copies: list[tuple[Any, Any, _Transfer]] = []
             if (groups := self._groups.get(key)) is None:

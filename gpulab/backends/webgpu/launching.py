@@ -1,6 +1,7 @@
 """The quick way from a launch's words to the encoding that was made for such a launch before."""
 
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 from gpulab.backends.webgpu.capabilities import Capabilities
@@ -29,24 +30,23 @@ class ShaderCode(Executable):
         self._connection, self._capabilities = connection, capabilities
         kinds = list(_kinds(call))
         self._addresses = [place for place, kind in enumerate(kinds) if kind is Array]
-        self._floats = [place for place, kind in enumerate(kinds) if kind is float]
+        self._scalars = [place for place, kind in enumerate(kinds) if kind is Number]
         self._takes_lists = any(isinstance(word, tuple) for word in call.words)
         self._encodings: dict[tuple, Encoding] = {}
         self._encoding_for(call)
 
     def launch(self, call: TileCall, stream: Any, options: Any) -> None:
-        encoding, order = self._encoding_for(call)
-        encoding.submit([*map(allocation_of, order)])
+        encoding, order, scalars = self._encoding_for(call)
+        encoding.submit([*map(allocation_of, order)], scalars)
 
-    def _encoding_for(self, call: TileCall) -> tuple[Encoding, dict[int, int]]:
-        """Its key tells buffers apart only by their order, so that new arrays find it too."""
+    def _encoding_for(self, call: TileCall) -> tuple[Encoding, dict[int, int], list[float]]:
+        """Its key tells buffers apart only by their order, and has no scalar, so new ones find it too."""
         words = [*(_flat(call.words) if self._takes_lists else call.words)]
         order: dict[int, int] = {}
         for place in self._addresses:
             number = order.setdefault(words[place] >> OFFSET_BITS, len(order))
             words[place] = number, words[place] & _OFFSET_MASK
-        for place in self._floats:
-            words[place] = words[place].hex()  # 0.0 equals -0.0
+        scalars = [words.pop(place) for place in reversed(self._scalars)][::-1]
         if (encoding := self._encodings.get(key := (call.grid, *words))) is None:
             submission = submission_for(call, self._capabilities)
             try:
@@ -56,7 +56,7 @@ class ShaderCode(Executable):
             if len(self._encodings) >= _MAX_ENCODINGS:
                 self._encodings.clear()
             self._encodings[key] = encoding
-        return encoding, order
+        return encoding, order, scalars
 
 
 def _flat(words: tuple) -> Iterator[Any]:
@@ -65,10 +65,10 @@ def _flat(words: tuple) -> Iterator[Any]:
 
 
 def _kinds(call: TileCall) -> Iterator[type]:
-    """Of each of the flat words: `Array` for an address, or the type of a number."""
+    """Of each of the flat words: `Array` for an address, `int` for a length or a stride, or `Number`."""
     for argument in call.binding.arguments:
         if isinstance(argument, int | float):
-            yield float if isinstance(argument, float) else int
+            yield Number
         else:
             for array in [argument] if isinstance(argument, Array) else argument:
                 yield from [Array, *[int] * 2 * len(array.shape)]

@@ -1,5 +1,6 @@
 """A launch as plain data, which wgpu or a browser can carry out: a shader, buffers and dispatches."""
 
+import ctypes
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ BINDING_ALIGNMENT = 256  # of where a binding starts in its buffer
 STATUS_BYTES = 16
 _MOST_WORKGROUPS = 65535  # along each axis of a dispatch
 _MOST_BYTES = 2**31  # a shader counts elements in an i32
+_GRID_FORMAT = "<5i"
 _FORMATS = {"i64": "q", "f32": "f"}
 
 
@@ -55,11 +57,16 @@ class Dispatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Submission:
-    """In group 0, binding 0 holds a dispatch's uniforms, and `storages` follow it in order."""
+    """In group 0, binding 0 holds a dispatch's uniforms, and `storages` follow it in order.
+
+    `scalars` has the offset in the uniforms, and the `struct` format, of each of the call's own
+    numbers. Nothing else depends on them.
+    """
 
     shader: Shader
     storages: tuple[Storage, ...]
     dispatches: tuple[Dispatch, ...]
+    scalars: tuple[tuple[int, str], ...]
 
 
 class _Passed(NamedTuple):
@@ -71,6 +78,7 @@ class _Passed(NamedTuple):
     name: str
     value: Array | Sequence[Array] | int | float
     aligns: bool = False
+    scalar: bool = False
 
     @property
     def arrays(self) -> Sequence[Array]:
@@ -110,7 +118,7 @@ def submission_of(
             )
         words.update(zip(places, pointers, strict=True))
         storages.append(storage)
-    numbers = [words.get(place, 0) for place in range(len(slots))]
+    numbers = [_narrowed(words.get(place, 0)) for place in range(len(slots))]
     binding_of = {place: number for number, places in enumerate(sharing) for place in places}
     parameters = tuple(
         ParameterFacts(slot.name, binding_of.get(place), slot.aligns and number % RUN == 0)
@@ -119,13 +127,26 @@ def submission_of(
     shader = shader_of(program, Signature(call.kernel.__name__, parameters), capabilities)
     if shader.failures:
         storages.append(Storage(STATUS_BYTES, True))
-    return Submission(shader, tuple(storages), tuple(_dispatches(program, call.grid, numbers)))
+    formats = "".join(_FORMATS.get(value.type.element, "i") for value in program.body.parameters)
+    scalars = tuple(
+        (struct.calcsize(_GRID_FORMAT + formats[:place]), f"<{formats[place]}")
+        for place, slot in enumerate(slots)
+        if slot.scalar
+    )
+    return Submission(shader, (*storages,), (*_dispatches(call.grid, formats, numbers),), scalars)
+
+
+def _narrowed(number: float) -> float:
+    """A float beyond float32's range is infinite, as on the other backends."""
+    return ctypes.c_float(number).value if isinstance(number, float) else number
 
 
 def _slots(call: TileCall) -> Iterator[_Passed]:
     names = _names(call.kernel.forms.parts(call.values))
     for name, argument in zip(names, call.binding.arguments, strict=True):
-        yield _Passed(name, argument, isinstance(argument, Array))
+        yield _Passed(
+            name, argument, isinstance(argument, Array), isinstance(argument, int | float)
+        )
         if isinstance(argument, Array):
             axes = list(enumerate(zip(argument.shape, argument.strides, strict=True)))
             yield from (_Passed(f"{name}_shape{i}", n, stride == 1) for i, (n, stride) in axes)
@@ -201,13 +222,12 @@ def _storage(
 
 
 def _dispatches(
-    program: Program, grid: tuple[int, ...], numbers: Sequence[float]
+    grid: tuple[int, ...], formats: str, numbers: Sequence[float]
 ) -> Iterator[Dispatch]:
     """The uniforms are a zero, the first block along x, the number of blocks, and the parameters."""
-    formats = "".join(_FORMATS.get(value.type.element, "i") for value in program.body.parameters)
     x, y, z = padded(grid)
     for first in range(0, x if y * z else 0, _MOST_WORKGROUPS):
-        uniforms = struct.pack(f"<5i{formats}", 0, first, x, y, z, *numbers)
+        uniforms = struct.pack(_GRID_FORMAT + formats, 0, first, x, y, z, *numbers)
         uniforms = uniforms.ljust(_rounded_up(len(uniforms), 16), b"\0")
         yield Dispatch(uniforms, (min(x - first, _MOST_WORKGROUPS), y, z))
 

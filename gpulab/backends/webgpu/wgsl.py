@@ -137,6 +137,13 @@ class _ShaderText:
         lines = [
             _comment(f"{code.name}: each block is a workgroup of {code.threads} threads."),
             "",
+            f"@compute @workgroup_size({code.threads})",
+            "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {",
+            "    let thread = i32(local);",
+            *writer.lines,
+            "}",
+        ]
+        declarations = [
             "struct Launch {",
             *fields,
             "}",
@@ -144,14 +151,11 @@ class _ShaderText:
             "@group(0) @binding(0) var<uniform> launch: Launch;",
             *bindings,
             *shared,
-            "",
-            f"@compute @workgroup_size({code.threads})",
-            "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) local: u32) {",
-            "    let thread = i32(local);",
-            *writer.lines,
-            "}",
         ]
-        return "\n\n".join(["\n".join(lines), *self.functions.values()]) + "\n"
+        return (
+            "\n\n".join(["\n".join(lines), "\n".join(declarations), *self.functions.values()])
+            + "\n"
+        )
 
 
 class _BodyWriter:

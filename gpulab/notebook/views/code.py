@@ -15,7 +15,7 @@ from gpulab.measure.listings import Listing, Listings
 from gpulab.measure.profiling import Profile, profile
 from gpulab.measure.resources import Resources
 from gpulab.measure.sass import instructions_of
-from gpulab.measure.wgsl_listing import wgsl_listing
+from gpulab.measure.wgsl_listing import own_shader, wgsl_listing
 from gpulab.notebook.attempts import Attempt, answer, attempt
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.views.base import View, asset
@@ -57,6 +57,7 @@ class CodeView(View):
         self._rows = {location: row for row, location in enumerate(lines)}
         languages = [*self._listings.languages, *["WGSL"] * bool(launch and launch.call.tiled)]
         source = [[location.line, text] for location, text in lines.items()]
+        self._of_shader = False  # then it opens on that, and SASS's counts would mislead
         self._counts: Callable[[Counter[Location] | None], Figures] | None = None
         if isinstance(found, Profile):
             hottest = self._rows.get(next(iter(found.lines)), -1)
@@ -65,7 +66,8 @@ class CodeView(View):
             work = attempt("Counting", found.count_work) if found.count_work else Attempt[Any]()
             why = f"{work.problem} {why_no_profile}".strip()
             self._counts = partial(counts, lines, work=work.value, why=why)
-            start = {"figures": self._counts(None), "language": languages[0]}
+            self._of_shader = bool(launch and attempt("", partial(own_shader, launch.call)).value)
+            start = {"figures": self._counts(None), "language": languages[-self._of_shader]}
         super().__init__(source=source, languages=languages, **start)
         self._list(None)
 
@@ -74,6 +76,8 @@ class CodeView(View):
 
     @traitlets.observe("shown")
     def _count_instructions(self, _: Any) -> None:
+        if self._of_shader:
+            return
         if self._counts and (found := attempt("", partial(instructions_of, self._listings)).value):
             real = (each for each in found.values() if not each.matches("NOP"))
             self.figures = self._counts(Counter(at for each in real for at in each.origins[:1]))

@@ -1,5 +1,6 @@
 """What a run in the page has found: whether its answer is right, and its time among the edits'."""
 
+import statistics
 from collections.abc import Collection, Sequence
 
 import ipywidgets
@@ -29,6 +30,11 @@ def result_view(
         rates = (rate.partition(" ") for rate in timing.rates)
         html += markup.figures(figures + [(value, unit) for value, _, unit in rates])
         notes.append(_method(times, job.updated))
+    elif times.resolved:
+        median = duration(statistics.median(times.samples_us))
+        html += markup.figures(
+            [(median, f"{clock_of(job.adapter.device).kind} time, for that answer")]
+        )
     elif report.ok:
         notes.append("The launch is too short for this browser to time. Give it more work.")
     html += _verdict(report, compared) + "".join(map(finding_html, report.findings))
@@ -41,7 +47,11 @@ def result_view(
 
 def _verdict(report: Report, compared: Collection[str]) -> str:
     if not report.ok:
-        mark, color, text = "✗", markup.BAD, "Its answer is wrong, so its time wasn't kept."
+        mark, color, text = (
+            "✗",
+            markup.BAD,
+            "Its answer differs from the CPU's, so its time wasn't kept.",
+        )
     elif not compared:
         mark, color, text = "?", markup.WARN, "Its answer wasn't checked. See the Checks tab."
     else:

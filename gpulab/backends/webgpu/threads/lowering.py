@@ -11,7 +11,6 @@ from gpulab.backends.webgpu.threads.code import (
     Barrier,
     Body,
     Jump,
-    Local,
     Memory,
     Repeat,
     Section,
@@ -25,7 +24,7 @@ from gpulab.backends.webgpu.threads.exchange import Workgroup
 from gpulab.backends.webgpu.threads.interface import Failure, Signature
 from gpulab.backends.webgpu.threads.layouts import log2
 from gpulab.backends.webgpu.threads.moves import MOVES
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, Expr, apply, constant, low, select
+from gpulab.backends.webgpu.threads.nodes import WIDTHS, Expr, apply, constant, join, low, select
 from gpulab.backends.webgpu.threads.preferences import Preferences
 from gpulab.backends.webgpu.threads.pruning import prune
 from gpulab.backends.webgpu.threads.reports import Reports
@@ -67,12 +66,30 @@ def _threads(program: Program, largest: int, most: int) -> int:
     return 2 ** log2(min(max(threads, largest // crowded), most))
 
 
+class _Kept:
+    """The variables of one element. A 64-bit integer has one for each word, as any adapter can."""
+
+    def __init__(self, body: Body, name: str, first: Expr) -> None:
+        self.wide = first.type == "i64"
+        self.variables = [declare(body, name, each) for each in self._parts(first)]
+
+    def _parts(self, x: Expr) -> list[Expr]:
+        return narrow.words_of(x) if self.wide else [x]
+
+    def read(self, body: Body) -> Expr:
+        parts = [read(body, variable) for variable in self.variables]
+        return join(*parts) if self.wide else parts[0]
+
+    def assigned(self, x: Expr) -> Body:
+        return list(map(Assign, self.variables, self._parts(x)))
+
+
 @dataclass
 class _Join:
     """The variables that hold some values where paths meet, and the code that a path then runs."""
 
     values: Sequence[Value]
-    variables: list[list[Local]]
+    variables: list[list[_Kept]]
     then: Body = field(default_factory=list)
 
 
@@ -184,13 +201,13 @@ class _ThreadLowering:
             layout, name = tiles.preferences.layout(value), tiles.names.of_join(value) or "value"
             zeros = [constant(0, narrow.TYPES[value.type.element])] * 2 ** len(layout.registers)
             nodes = tiles.nodes(first[place], layout) if first else zeros
-            variables.append([declare(tiles.body, name, node) for node in nodes])
+            variables.append([_Kept(tiles.body, name, node) for node in nodes])
         return _Join(values, variables)
 
-    def _take(self, join: _Join, values: Sequence[Value]) -> None:
+    def _take(self, meeting: _Join, values: Sequence[Value]) -> None:
         tiles = self.tiles
-        for value, joined, variables in zip(values, join.values, join.variables, strict=True):
-            nodes = [read(tiles.body, variable) for variable in variables]
+        for value, joined, variables in zip(values, meeting.values, meeting.variables, strict=True):
+            nodes = [variable.read(tiles.body) for variable in variables]
             tiles.give(value, tiles.held(tiles.preferences.layout(joined), nodes))
 
     def _exit(self, op: Op) -> None:
@@ -198,12 +215,14 @@ class _ThreadLowering:
         if op.kind is Kind.RETURN:
             tiles.body += [*self.reports.before_return(), Jump("return")]
             return
-        join = self.exits[op.kind]
-        for value, joined, variables in zip(op.inputs, join.values, join.variables, strict=True):
-            tiles.body += map(
-                Assign, variables, tiles.nodes(value, tiles.preferences.layout(joined))
-            )
-        tiles.body += join.then
+        meeting = self.exits[op.kind]
+        for value, joined, variables in zip(
+            op.inputs, meeting.values, meeting.variables, strict=True
+        ):
+            nodes = tiles.nodes(value, tiles.preferences.layout(joined))
+            for variable, node in zip(variables, nodes, strict=True):
+                tiles.body += variable.assigned(node)
+        tiles.body += meeting.then
 
     def _within(self, region: Region, exits: dict[Kind, _Join]) -> Body:
         outer, before = self.exits, set(self.unordered)
@@ -239,11 +258,11 @@ class _ThreadLowering:
         tiles, counter = self.tiles, op.regions[0].parameters[0]
         start, stop, step = map(self._for_all, op.inputs[:3])
         before = lambda x, y: apply("ult" if op.attrs["unsigned"] else "lt", x, y)
-        variable = declare(tiles.body, tiles.names.of_counter(op) or "turn", start)
+        variable = _Kept(tiles.body, tiles.names.of_counter(op) or "turn", start)
         again = self._join(carried(op), initial(op))
         self.unordered |= self._touches(op.walk())
         with tiles.inside([]) as body:
-            tiles.give_scalar(counter, now := read(body, variable))
+            tiles.give_scalar(counter, now := variable.read(body))
             body.append(When(~before(now, stop), [Jump("break")]))
             self._take(again, carried(op))
             if flag := break_flag(op):
@@ -252,7 +271,7 @@ class _ThreadLowering:
             later = (
                 now + step if step.known == 1 else select(before(now, now + step), now + step, stop)
             )
-            again.then = [Assign(variable, later), Jump("continue")]
+            again.then = [*variable.assigned(later), Jump("continue")]
             body += self._within(op.regions[0], {Kind.CONTINUE: again})
         tiles.body.append(Repeat(body))
         self._take(again, op.results)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,9 @@ def apply(op: str, *args: Expr, type: str | None = None, value: Any = None, widt
     found = _folded(op, type, args) if home is None else None
     if found is None and op in _SIMPLER:
         found = _SIMPLER[op](type, *args)
+    wide = {arg.op for arg in args if arg.type == "i64"}
+    if found is None and op in _IN_WORDS and wide and wide <= {"join", "constant"}:
+        found = _IN_WORDS[op](*args)
     if found is None:
         found = Expr(op, type, *args, value=value, width=width)
     if home is not None:
@@ -140,7 +143,6 @@ def join(low: Expr, high: Expr) -> Expr:
 
 
 def low(x: Expr) -> Expr:
-    """An integer's low word. cuTile's addresses have 64 bits, and this sheds nearly all of them."""
     return x.to("i32")
 
 
@@ -203,38 +205,15 @@ def _chosen(type: str, condition: Expr, yes: Expr, no: Expr) -> Expr | None:
 def _converted(type: str, x: Expr) -> Expr | None:
     if (x.type, type) == ("i32", "i64"):
         return join(x, x >> 31)
-    if (x.type, type) != ("i64", "i32"):
+    if x.op != "join":
         return None
-    if x.op == "join":
+    if type == "i32":
         return x.args[0]
-    if x.op in ("add", "sub", "mul", "neg", "and", "or", "xor", "not"):
-        return apply(x.op, *map(low, x.args))
-    return select(x.args[0], *map(low, x.args[1:])) if x.op == "choose" else None
+    return low(x).to(type) if high(x) is low(x) >> 31 else None
 
 
-def _high(type: str, x: Expr) -> Expr | None:
-    if x.op == "choose":
-        return select(x.args[0], *map(high, x.args[1:]))
-    return x.args[1] if x.op == "join" else None
-
-
-def _in_words(x: Expr) -> bool:
-    """Whether a 64-bit integer's words are at hand, with no 64-bit arithmetic."""
-    return x.op in ("join", "constant") or (x.op == "choose" and all(map(_in_words, x.args[1:])))
-
-
-def _compared(op: str) -> Callable[..., Expr | None]:
-    def rule(type: str, x: Expr, y: Expr) -> Expr | None:
-        if x.type == "bool" and y.known is not None:
-            return x if y.known else ~x
-        if x.type != "i64" or not (_in_words(x) and _in_words(y)):
-            return None
-        if all(high(each) is low(each) >> 31 for each in (x, y)):
-            return apply(op, low(x), low(y))
-        ties = high(x).eq(high(y)) & apply(op if op == "eq" else "u" + op[-2:], low(x), low(y))
-        return ties if op == "eq" else apply(op[:-2] + "lt", high(x), high(y)) | ties
-
-    return rule
+def _compared(type: str, x: Expr, y: Expr) -> Expr | None:
+    return (x if y.known else ~x) if x.type == "bool" and y.known is not None else None
 
 
 def _bitcast(type: str, x: Expr) -> Expr | None:
@@ -251,8 +230,66 @@ _SIMPLER: dict[str, Callable[..., Expr | None]] = {
     "choose": _chosen,
     "convert": _converted,
     "uconvert": lambda type, x: join(x, ZERO) if (x.type, type) == ("i32", "i64") else None,
-    "high": _high,
+    "high": lambda type, x: x.args[1] if x.op == "join" else None,
     "bitcast": _bitcast,
     **dict.fromkeys(("shl", "shr", "ushr"), lambda type, x, n: x if n.known == 0 else None),
-    **{op: _compared(op) for op in _COMPARISONS},
+    "eq": _compared,
+}
+
+
+def _upper_product(a: Expr, b: Expr) -> Expr:
+    """The high word of the product of two unsigned words."""
+    (a0, a1), (b0, b1) = ((x & 0xFFFF, apply("ushr", x, constant(16))) for x in (a, b))
+    middle = a1 * b0 + apply("ushr", a0 * b0, constant(16))
+    carries = (apply("ushr", x, constant(16)) for x in (middle, a0 * b1 + (middle & 0xFFFF)))
+    return sum(carries, a1 * b1)
+
+
+def _shifted_words(op: str, x: Expr, count: Expr) -> Expr:
+    """A word's bits cross to the other in two steps, since no shift may be by 32."""
+    small, by = count < 32, count & 31
+    if op == "shl":
+        crossing = apply("ushr", apply("ushr", low(x), constant(1)), 31 - by)
+        return join(
+            select(small, low(x) << by, 0), select(small, high(x) << by | crossing, low(x) << by)
+        )
+    upper, lower = apply(op, high(x), by), apply("ushr", low(x), by) | high(x) << 1 << 31 - by
+    return join(
+        select(small, lower, upper), select(small, upper, high(x) >> 31 if op == "shr" else 0)
+    )
+
+
+def _compared_words(op: str, x: Expr, y: Expr) -> Expr:
+    if all(high(each) is low(each) >> 31 for each in (x, y)):
+        return apply(op, low(x), low(y))
+    ties = high(x).eq(high(y)) & apply(op if op == "eq" else "u" + op[-2:], low(x), low(y))
+    return ties if op == "eq" else apply(op[:-2] + "lt", high(x), high(y)) | ties
+
+
+def _each_word(op: str, *xs: Expr) -> Expr:
+    return join(apply(op, *map(low, xs)), apply(op, *map(high, xs)))
+
+
+# cuTile's addresses have 64 bits, and most adapters have no such type. So what can be is computed in
+# words, of which the high ones are mostly never needed.
+_IN_WORDS: dict[str, Callable[..., Expr]] = {
+    "add": lambda x, y: join(
+        total := low(x) + low(y), high(x) + high(y) + select(total.below(low(x)), 1, 0)
+    ),
+    "sub": lambda x, y: join(
+        low(x) - low(y), high(x) - high(y) - select(low(x).below(low(y)), 1, 0)
+    ),
+    "mul": lambda x, y: join(
+        low(x) * low(y), _upper_product(low(x), low(y)) + low(x) * high(y) + high(x) * low(y)
+    ),
+    "neg": lambda x: 0 - x,
+    "abs": lambda x: select(x < 0, -x, x),
+    "min": lambda x, y: select(x < y, x, y),
+    "max": lambda x, y: select(x < y, y, x),
+    "umin": lambda x, y: select(x.below(y), x, y),
+    "umax": lambda x, y: select(x.below(y), y, x),
+    "choose": lambda c, x, y: join(select(c, low(x), low(y)), select(c, high(x), high(y))),
+    **{op: partial(_each_word, op) for op in ("and", "or", "xor", "not")},
+    **{op: partial(_shifted_words, op) for op in ("shl", "shr", "ushr")},
+    **{op: partial(_compared_words, op) for op in _COMPARISONS},
 }

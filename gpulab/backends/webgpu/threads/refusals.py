@@ -14,7 +14,11 @@ from gpulab.tileir.effects import Access, accesses
 MOST_ELEMENTS = 256  # of one tile, for each thread
 _NEEDS = {
     "f64": ((FLOAT64, INT64), "float64", "Use float32"),
-    "i64": ((INT64,), "Arithmetic on 64-bit integers", "Use int32"),
+    "i64": (
+        (INT64,),
+        "Dividing a 64-bit integer, or a cast between one and a float,",
+        "Use .astype(ct.int32) first",
+    ),
 }
 
 

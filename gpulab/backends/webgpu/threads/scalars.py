@@ -5,7 +5,16 @@ from functools import partial
 
 from gpulab.backends.webgpu.threads import functions, narrow
 from gpulab.backends.webgpu.threads.functions import is_nan
-from gpulab.backends.webgpu.threads.nodes import WIDTHS, ZERO, Expr, apply, join, low, select
+from gpulab.backends.webgpu.threads.nodes import (
+    WIDTHS,
+    ZERO,
+    Expr,
+    apply,
+    join,
+    low,
+    opaque,
+    select,
+)
 from gpulab.tileir import Op
 from gpulab.tileir.ir import BITS, FLOAT_BITS
 
@@ -19,6 +28,37 @@ def _float(function: Rule) -> Rule:
         return narrow.rounded(result, op.type.element) if op.info.rounds else result
 
     return rule
+
+
+def _terms(x: Expr, depth: int = 3) -> set:
+    """What a driver could take a sum apart into. All constants count as one, since it adds them up."""
+    if x.known is not None:
+        return {"constant"}
+    if not depth:
+        return {x}
+    if x.op == "bitcast" and (word := x.args[0]).op == "opaque":
+        return _terms(word.args[0].bitcast(x.type), depth)
+    if x.op in ("mul", "fma"):
+        return _product_terms(*x.args[:2]).union(*(_terms(z, depth - 1) for z in x.args[2:]))
+    parts = x.args if x.op in ("add", "sub", "neg") else ()
+    return {x}.union(*(_terms(each, depth - 1) for each in parts))
+
+
+def _product_terms(x: Expr, y: Expr) -> set:
+    factors = {each.args[0] if each.op == "neg" else each for each in (x, y) if each.known is None}
+    return factors if x.known is not None or y.known is not None else {frozenset(factors)}
+
+
+def _sum(primitive: str) -> Rule:
+    """Drivers take `(x + c) - c` for `x`, which undoes a rounding trick or a compensated sum."""
+
+    def total(*xs: Expr) -> Expr:
+        first = _product_terms(*xs[:2]) if primitive == "fma" else _terms(xs[0])
+        if not first.isdisjoint(_terms(xs[-1])):
+            xs = tuple(x if x.known is not None else opaque(x) for x in xs)
+        return apply(primitive, *xs)
+
+    return total
 
 
 def _unless_approximate(exact: Rule, primitive: str) -> Rule:
@@ -139,8 +179,8 @@ def _pure(primitive: str) -> Rule:
 
 
 _FLOATS: dict[str, Rule] = {
-    "addf": partial(apply, "add"), "subf": partial(apply, "sub"), "mulf": partial(apply, "mul"),
-    "negf": partial(apply, "neg"), "absf": partial(apply, "abs"), "fma": partial(apply, "fma"),
+    "addf": _sum("add"), "subf": _sum("sub"), "mulf": partial(apply, "mul"),
+    "negf": partial(apply, "neg"), "absf": partial(apply, "abs"), "fma": _sum("fma"),
     "ceil": partial(apply, "ceil"), "floor": partial(apply, "floor"), "remf": functions.remainder,
     "exp": functions.exp, "exp2": functions.exp2, "log": functions.log, "log2": functions.log2,
     "sin": functions.sin, "cos": functions.cos, "tan": lambda x: functions.sin(x) / functions.cos(x),
