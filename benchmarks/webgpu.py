@@ -13,6 +13,7 @@ import torch
 
 import gpulab as gl
 from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.webgpu import yardsticks
 from gpulab.backends.webgpu.launching import submission_for
 from gpulab.examples import attention, gemm, layer_norm, softmax, stencil
 
@@ -103,5 +104,28 @@ def compiling():
         report.figure(name, front + ours + sum(rest), detail, at_most=1)
 
 
+@gl.kernel
+def scale(x, out, by):
+    ct.store(out, 0, ct.load(x, 0, 256) * by)
+
+
+def launching():
+    """Microseconds of host time for a launch"""
+    x, out, count = normal(256), normal(256), 500
+    arrays, long = [normal(256) for _ in range(count)], normal(256 * count)
+    bare = yardsticks.idling(x.device.connection)
+    launches = {
+        "wgpu alone": lambda i: bare(),
+        "the same arguments": lambda i: scale[1](x, out, 2.0),
+        "a new number": lambda i: scale[1](x, out, i / 2),
+        "a new array": lambda i: scale[1](arrays[i], out, 2.0),
+        "a new slice": lambda i: scale[1](long[256 * i :], out, 2.0),
+    }
+    for name, launch in launches.items():
+        launch(0)
+        x.device.wait()
+        report.figure(name, 1e6 * np.median([seconds(partial(launch, i)) for i in range(count)]))
+
+
 if __name__ == "__main__":
-    report.main(compiling, bandwidth, matmul)
+    report.main(compiling, launching, bandwidth, matmul)

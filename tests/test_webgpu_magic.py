@@ -30,7 +30,9 @@ def test_a_cell_runs_there_and_its_panel_has_that_time(webgpu, shell):
     assert f"bump[3] on the {webgpu.name}, the first of 3 launches" in outcome.text
     assert ("software adapter time" in outcome.html) == webgpu.adapter.software
     assert "say nothing of the WebGPU shader" in outcome.text and "No findings" in outcome.text
+    assert "threads in a block" in outcome.html and "registers" not in outcome.html + outcome.text
     [panel] = outcome.panels
+    assert open_tab(panel, "Code").language == "WGSL"
     for title in panel.titles:
         assert "failed" not in str(getattr(open_tab(panel, title), "value", "")), title
 

@@ -243,6 +243,84 @@ def test_quotients_and_roots_that_can_be_exact_are(webgpu):
     assert_agrees(kernel[1].bind(x * y, y, x * x, 0 * x, 1024), webgpu)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(x + 12582912.0) - 12582912.0",
+        "(x - ((x + y) - ((x + y) - x))) + (y - ((x + y) - x))",
+        "((1 + z) - 1) * 2",
+    ],
+)
+def test_sums_that_cancel_keep_their_rounding(webgpu, expression):
+    x, y, z = normal(3, 64) * np.array([[100], [0.01], [1e-6]], "f4")
+    assert_agrees(elementwise(expression)[1].bind(x, y, z, 0 * x, 64), webgpu)
+
+
+@gl.kernel
+def mix(x, out, rounds: ct.ScalarInt64):
+    t = ct.load(x, 0, 64)
+    for i in range(rounds):
+        t = (t ^ (t >> 29)) * 0x1F58476D1CE4E5B9 + (t << (i + 30)) - ct.sum(ct.maximum(t, -t))
+    ct.store(out, 0, t)
+
+
+def test_most_arithmetic_on_64_bit_integers_needs_no_feature(webgpu):
+    x = integers(64, high=2**62, dtype="int64")
+    assert_agrees(mix[1].bind(x, 0 * x, 5), standard(webgpu))
+
+
+def test_a_derived_backward_runs_on_any_adapter(webgpu):
+    call, seed = (
+        matmul[cover_2d].bind(normal(20, 30), normal(30, 9), normal(20, 9), 16, 8, 8),
+        normal(20, 9),
+    )
+    device = standard(webgpu)
+    found = gl.grad(moved(call, device))({"out": device.asarray(seed)})
+    np.testing.assert_allclose(gl.to_numpy(found["a"]), seed @ call.args["b"].T, atol=1e-4)
+
+
+@gl.kernel
+def butterflies(x):
+    t = ct.load(x, 0, 1024)
+    for level in ct.static_iter(range(10)):
+        t = t.reshape((512 >> level, 2, 1 << level))
+        half = (512 >> level, 1, 1 << level)
+        first, second = ct.extract(t, (0, 0, 0), half), ct.extract(t, (0, 1, 0), half)
+        t = ct.cat((first, first + second), 1)
+    ct.store(x, 0, t.reshape((1024,)))
+
+
+def test_a_chain_of_joins_gives_code_that_grows_with_its_length_alone(webgpu):
+    call = butterflies[1].bind(integers(1024))
+    assert wgsl(call).count("\n") < 1000
+    assert_agrees(call, webgpu)
+
+
+@gl.kernel
+def recurrence(a, out):
+    t = ct.load(a, (0, 0), (4, 256))
+    ct.store(out, (0, 0), ct.scan((t, t), 1, lambda p, q, r, s: (p * r, q * r + s), (1, 0))[1])
+
+
+def test_the_backward_of_a_scan_computes_no_tile_over_and_over():
+    forward = recurrence[1].bind(normal(4, 256), normal(4, 256))
+    [backward] = gl.grad(forward).calls({"out": normal(4, 256)})
+    assert wgsl(backward).count("\n") < 5000
+
+
+@gl.kernel
+def note(out, place, number: float, wide: ct.ScalarInt64):
+    ct.store(out, place, number + (wide >> 32).astype(ct.int32))
+
+
+def test_each_queued_launch_keeps_its_own_scalars(webgpu):
+    out, numbers = gl.asarray(np.zeros(4, "f4"), device="webgpu"), [1e300, 0.5, -2.0, -1e39]
+    for place, number in enumerate(numbers):
+        note[1](out, place, number, place << 32)
+    assert gl.to_numpy(out).tolist() == [np.inf, 1.5, 0, -np.inf]
+    assert f"{out[1]:.2f}" == "1.50"
+
+
 @gl.kernel
 def solve_tile(a, b, out):
     factor = linalg.tile_cholesky(ct.load(a, (0, 0), (16, 16)))
@@ -301,7 +379,7 @@ def test_a_long_loop_is_right_or_is_reported(webgpu):
 REFUSED = {
     "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.float64) * 3).astype(x.dtype))":
         "float64 needs the feature shader-f64.*Use float32",
-    "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.int64) // 3).astype(x.dtype))": "shader-int64.*Use int32",
+    "ct.store(x, 0, (ct.load(x, 0, 8).astype(ct.int64) // 3).astype(x.dtype))": "shader-int64.*ct.int32",
     "ct.atomic_add(wide, 0, 1)": "atomic on 64 bits.*Use a 32-bit array",
     "ct.store(x, 0, ct.load(x, 0, 2**17) + 1)": "131,072 elements.*holds 65,536.*smaller tiles",
     "ct.store(x, 0, ct.sum(ct.load(x, 0, 4).reshape((1, 4)) @ ct.load(x, 0, 8192).reshape((4, 2048))))":

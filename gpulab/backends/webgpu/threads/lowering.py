@@ -143,9 +143,7 @@ class _ThreadLowering:
     def _move(self, op: Op) -> None:
         tiles, first = self.tiles, op.inputs[0]
         operands = [tiles[value] for value in op.inputs]
-        position = op.inputs[op.info.moves :] if op.kind is Kind.SUBTILE else ()
-        if op.type.size < first.type.size and any(tiles.scalar(x).known is None for x in position):
-            # Where the tile was made, the position may not be known yet. So it is exchanged here.
+        if tiles.holds_before(op):
             layout = tiles.preferences.layout(first)
             operands[0] = tiles.held(layout, tiles.nodes(first, layout))
         tiles.define(op, MOVES[op.name](op, *operands))

@@ -60,6 +60,17 @@ class TileValues:
     def give_scalar(self, value: Value, node: Expr) -> None:
         self.give(value, lambda index: node)
 
+    def holds_before(self, op: Op) -> bool:
+        """Whether the op's first operand must be held where the op stands.
+
+        Where it was made, an extract's position may not be known yet. And before a broadcast, the
+        smaller tile is the one to exchange.
+        """
+        first = op.inputs[0]
+        if op.kind is Kind.SUBTILE and op.type.size < first.type.size:
+            return any(self.scalar(number).known is None for number in op.inputs[1:])
+        return is_broadcast(op) and self._costs[first] > (_LOAD_COST + _CHEAP) // 2
+
     def define(self, op: Op, compute: Elements) -> None:
         """The op's one result. Its code goes to the op's own place, whenever it is asked for."""
         [value], body = op.results, self.body
@@ -68,11 +79,13 @@ class TileValues:
             node = compute(())
             self.give_scalar(value, pinned(body, node, name) if name else node)
             return
-        cost = max((self._costs[each] for each in op.inputs), default=0) + 1
+        costs = [self._costs[each] for each in op.inputs]
+        # An op that joins two tiles may ask both for each element, so a chain of them doubles the work.
+        cost = (sum(costs) if op.info.moves > 1 else max(costs, default=0)) + 1
         if op.kind is Kind.LOAD:
             cost = max(cost, _LOAD_COST)
-        elif is_broadcast(op):  # the smaller tile is the one to exchange
-            cost = min(cost, _LOAD_COST)
+        elif is_broadcast(op) and self.holds_before(op):
+            cost = _LOAD_COST
         # A move computes nothing, and 64-bit indices are better made anew from 32-bit ones.
         patient = op.kind in Kind.MOVE or value.type.element == "i64"
         if cost > _CHEAP * (1 + patient):
