@@ -107,7 +107,7 @@ def codecs():
 
     on_cuda.MAX_STREAM_BYTES.clear()  # to see both sides of those limits
     values = field((512, 1024, 1024))
-    cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 8, 16)]
+    cases = [("Zstd", numcodecs.Zstd(), mib) for mib in (0.25, 1, 4, 8)]
     cases += [("LZ4", numcodecs.LZ4(), mib) for mib in (1, 8)]
     cases += [(f"Blosc {name}", numcodecs.Blosc(name), 16) for name in ("lz4", "zstd")]
     with in_ram() as folder:
