@@ -18,6 +18,7 @@ from gpulab.notebook.history import Edit, comparison, note_edit
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.outputs import Static
 from gpulab.notebook.records import Record, kernel_record
+from gpulab.notebook.views.base import PlainHTML
 from gpulab.notebook.views.checks import findings_html
 from gpulab.notebook.views.code import code_view
 from gpulab.notebook.views.leads import ValuesTab, show_with_values
@@ -134,14 +135,14 @@ class Panel:
         ]
         remark = "CUDA C++ shows only which pointers are const, not what each block touches."
         table = markup.table([["argument", "array", "bytes", "may be"], *rows])
-        return ipywidgets.HTML(table + markup.aside(remark))
+        return PlainHTML(table + markup.aside(remark))
 
     def _checks(self) -> ipywidgets.Widget:
         if not self._with_checks:
             self.report = attempt("Checking", self._check)
             self._values.listen(self.report.value)
             self.show_summary()  # its record now has the findings
-        return ipywidgets.HTML(findings_html(self.report.require(), token=self._values.token))
+        return PlainHTML(findings_html(self.report.require(), token=self._values.token))
 
     def _time(self) -> Timing:
         launch, seconds = self.launch, self.launch.host_seconds

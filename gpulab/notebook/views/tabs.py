@@ -17,10 +17,12 @@ _WORKING = "Working…"
 
 
 class Tabs(ipywidgets.Tab):
+    layout = None  # it would be saved with every panel
+
     def __init__(self, pages: Pages) -> None:
         self._unopened = dict(pages)
         boxes = [Box([note(_WORKING)]) for _ in pages]
-        super().__init__(boxes, titles=list(pages), layout={"margin": "4px 0"})
+        super().__init__(boxes, titles=list(pages))
         self.add_class("gpulab-tabs")
 
     def __repr__(self) -> str:
