@@ -29,7 +29,24 @@ _KEYWORDS |= {"long", "main", "new", "short", "signed", "switch", "template", "t
 
 
 def cfunc(signature: Any) -> Callable[[Callable[..., Any]], "CFunction"]:
-    """A decorator. `signature` is Numba's, of scalars and pointers, as text or as types."""
+    """A decorator that compiles a Python function, so that C++ can call it on the CPU and on the GPU.
+
+    The function keeps its globals as they stand now. It can't raise, and no index in it is checked.
+
+    Args:
+        signature: Numba's, of scalars and pointers, as text or as types.
+
+    Returns:
+        The decorator, which gives a `CFunction`. That can be called from Python, linked into a
+        `gl.CudaModule`, or passed on by its `cpu_address` or `gpu_address`.
+
+    Example:
+        >>> @gl.cfunc("float64(float64, CPointer(float64))")
+        ... def line(x, p):
+        ...     return p[0] + p[1] * x
+        >>> line(3, np.array([1.0, 2.0]))
+        7.0
+    """
     return functools.partial(CFunction, signature=_parsed(signature))
 
 
@@ -38,7 +55,26 @@ def default_arch() -> str:
 
 
 class CFunction:
-    """The function with its globals as they stood when it was decorated."""
+    """A function from `gl.cfunc`, with its globals as they stood when it was decorated.
+
+    Calling it runs the compiled code on the CPU. Its addresses stay valid while it lives.
+
+    Attributes:
+        cpu_address: A C function pointer, as a number.
+        ctypes: The same as a ctypes object, which `scipy.LowLevelCallable` takes.
+        gpu_address: A device function pointer, for kernels compiled with -rdc=true. It needs a GPU.
+        ptx, ltoir: The device function as text and as bytes, for the GPU present or else sm_90.
+        symbol, declaration: Its name and its declaration in C.
+        signature, py_func: Numba's signature, and the Python function.
+        python_code: What its code for each side is compiled from.
+
+    Example:
+        >>> @gl.cfunc("float64(float64)")
+        ... def square(x):
+        ...     return x * x
+        >>> square.declaration, square.ctypes(3)
+        ('double square(double);', 9.0)
+    """
 
     def __init__(self, function: Callable[..., Any], signature: Any) -> None:
         code = self._code = PythonCode(function)

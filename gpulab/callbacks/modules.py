@@ -25,9 +25,29 @@ _KERNEL_NAME = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>(), *-]*>)?", re.ASCII)
 
 
 class CudaModule:
-    """Compiles `source` now. `link` maps names that it calls to `gl.cfunc` functions.
+    """CUDA C++ with Python functions inlined in it. It is compiled now, which needs no GPU.
 
-    `options` go to NVRTC. `file` is a name under which `linecache` already holds the source.
+    `module[name]` gives a kernel, and `module[name][grid, block](...)` launches it.
+
+    Args:
+        source: The CUDA C++.
+        link: For each name that the source calls, a `gl.cfunc` function. It is declared for you.
+        options: A list of flags for NVRTC.
+        file: A name under which `linecache` already holds the source.
+
+    Attributes:
+        names: The kernels that were compiled, and the templates.
+        warnings: What the compiler said, as text.
+        arch: The architecture that it was compiled for: the GPU's, or else sm_90.
+        fingerprint: A digest of the compiled code.
+
+    Example:
+        >>> square = gl.cfunc("float64(float64)")(lambda x: x * x)
+        >>> source = "__global__ void apply(double* x) { x[threadIdx.x] = f(x[threadIdx.x]); }"
+        >>> module = gl.CudaModule(source, link={"f": square})
+        >>> module.names
+        ['apply']
+        >>> module["apply"][1, 32](gl.xp.ones(32))  # doctest: +SKIP
     """
 
     def __init__(
@@ -74,6 +94,16 @@ class CudaModule:
         return self._image(self.arch).log.strip()
 
     def __getitem__(self, name: str) -> CudaKernel:
+        """The kernel called `name`, which may have a namespace and arguments: "space::kernel<float>".
+
+        `kernel[grid, block](...)` launches it, and `kernel[grid, block].bind(...)` gives a Call. A
+        third entry gives dynamic shared bytes.
+
+        Example:
+            >>> module = gl.CudaModule("__global__ void clear(double* x) { x[threadIdx.x] = 0; }")
+            >>> call = module["clear"][1, 32].bind(gl.xp.ones(32))
+            >>> call()  # doctest: +SKIP
+        """
         if not isinstance(name, str) or not _KERNEL_NAME.fullmatch(name):
             raise LaunchError(
                 f'{name!r} is not a kernel\'s name. Write module["name"][grid, block].'

@@ -42,23 +42,38 @@ def map_chunks(
 ) -> Any:
     """A lazy array whose chunks are what `f(*chunks, out, **constants)` leaves in `out`.
 
-    `f` is a kernel with its grid, or a function. `arrays` are Dask, Cubed, xarray, Zarr or NumPy
-    arrays. They broadcast, by dimension name in xarray, and `f` sees each chunk at the full shape.
-    Of a Dataset, CF's metadata variables, such as bounds, are not mapped. Masked values are refused.
+    An axis is a number or a dimension's name. Masked values are refused.
 
-    constants     Further arguments by name, or a function that gives them for a chunk's `place`: its
-                  slices, halo included. Only a ct.Constant makes the kernel compile for each value.
-    dtype         Of `out`; by default the first input's.
-    depth         The halo, as in Dask. A kernel that is seen to read further gets a RuntimeWarning.
-    boundary      The halo at the array's edge: "none", "reflect", "nearest", "periodic" or a number.
-    drop_axis     `f` sees these axes whole, and `out` lacks them.
-    coarsen       {axis: factor} divides the lengths of `out`'s axes.
-    output_sizes  {axis: length}: `f` sees these axes whole, and `out` has these lengths.
+    Args:
+        f: A kernel with its grid, or a function. `out` starts as zeros.
+        arrays: Dask, Cubed, xarray, Zarr or NumPy arrays. They broadcast, by dimension name in xarray,
+            and `f` sees each chunk at the full shape. Of a Dataset, CF's metadata variables, such as
+            bounds, are not mapped.
+        constants: Further arguments by name, or a function that gives them for a chunk's `place`: its
+            slices, halo included, as in `lambda place: {"row0": place["lat"].start}`. Only a
+            ct.Constant makes the kernel compile for each value.
+        dtype: That of `out`; by default the first input's.
+        depth: The halo, as in Dask: a number, a tuple or a dict by axis. A kernel that is seen to
+            read further gets a RuntimeWarning.
+        boundary: The halo at the array's edge: "none", "reflect", "nearest", "periodic" or a number.
+        drop_axis: `f` sees these axes whole, and `out` lacks them.
+        coarsen: {axis: factor} divides the lengths of `out`'s axes.
+        output_sizes: {axis: length}. `f` sees these axes whole, and `out` has these lengths.
 
-    An axis is a number or a dimension's name.
+    Returns:
+        A lazy array of the inputs' kind, or a Dask array for Zarr's and NumPy's.
 
-        gl.map_chunks(smooth[grid], tas, land, depth={"lat": 1, "lon": 1}, boundary="nearest")
-        gl.map_chunks(weigh[grid], tas, constants=lambda place: {"row0": place["lat"].start})
+    Example:
+        >>> import dask.array as da
+        >>> @gl.kernel
+        ... def difference(x, out, T: ct.Constant[int]):
+        ...     i = ct.bid(0) * T + ct.arange(T, dtype=ct.int32)
+        ...     ct.scatter(out, i, ct.gather(x, i + 1) - ct.gather(x, i - 1))
+        >>> grid = lambda args: ct.cdiv(args["out"].size, args["T"])
+        >>> x = da.arange(6, chunks=3, dtype="float32")
+        >>> y = gl.map_chunks(difference[grid], x, constants={"T": 8}, depth=1, boundary="nearest")
+        >>> y.compute().tolist()
+        [1.0, 2.0, 2.0, 2.0, 2.0, 1.0]
     """
     if isinstance(f, ct.kernel | Call) or not callable(f):
         raise LaunchError(

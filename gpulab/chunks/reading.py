@@ -21,18 +21,28 @@ def from_zarr(
 ) -> Any:
     """Opens a Zarr store lazily: a group as an xarray Dataset, and an array as a Dask array.
 
-    The values are those that `xarray.open_zarr` gives, unpacked and with NaN for fill values. Their
-    chunks are arrays of `gl.xp`, and a GPU decodes them if it can: `gl.explain_zarr` tells.
+    Args:
+        source: A path, a URL, a Zarr store, or an open Zarr group or array.
+        chunks: What one task reads: a number, a tuple, or a dict by dimension; -1 is a whole axis.
+            Along the other axes it takes whole shards or chunks, up to Dask's `array.chunk-size`.
+        device: "cpu" gives NumPy's chunks, which a GPU may still decode. All of xarray works on those.
+        decoder: "auto", or "host" to keep the encoded bytes from the GPU, as for a store that you
+            don't trust.
+        decode_times: False leaves a Dataset's times as numbers, as it does in xarray.
 
-    source: a path, a URL, a Zarr store, or an open Zarr group or array.
-    chunks: what one task reads: a number, a tuple, or a dict by dimension; -1 is a whole axis.
-        Along the other axes it takes whole shards or chunks, up to Dask's `array.chunk-size`.
-    device: "cpu" gives NumPy's chunks, which a GPU may still decode. All of xarray works on those.
-    decoder: "host" keeps the encoded bytes from the GPU, as for a store that you don't trust.
-    decode_times: False leaves a Dataset's times as numbers, as it does in xarray.
+    Returns:
+        The Dataset or the Dask array. Its values are those that `xarray.open_zarr` gives, unpacked
+        and with NaN for fill values. Their chunks are arrays of `gl.xp`, and a GPU decodes them if it
+        can: `gl.explain_zarr` tells.
 
-        ds = gl.from_zarr("era5.zarr", chunks={"time": -1})
-        mean = gl.to_numpy(ds["t2m"].mean("time"))
+    Example:
+        >>> import tempfile
+        >>> import xarray as xr
+        >>> path = f"{tempfile.mkdtemp()}/t.zarr"
+        >>> _ = xr.Dataset({"t": ("time", np.arange(6.0))}).to_zarr(path, consolidated=False)
+        >>> ds = gl.from_zarr(path, chunks={"time": -1})
+        >>> float(gl.to_numpy(ds["t"].mean("time")))
+        2.5
     """
     if decoder not in ("auto", "host"):
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
@@ -43,9 +53,19 @@ def from_zarr(
 
 @dataclass(frozen=True)
 class Coding:
-    """How one array is stored, and who would decode and encode it: "gpu" or "host".
+    """How one array is stored, and who would decode and encode it. `gl.explain_zarr` gives these.
 
-    `why` is the reason for a host's decoding, and `why_encoder` for its encoding.
+    Attributes:
+        codecs: The names of its codecs.
+        decoder, encoder: Each is "gpu" or "host".
+        why: The reason that the host decodes it, or None.
+        why_encoder: The reason that the host encodes it, or None.
+
+    Example:
+        >>> import zarr
+        >>> coding = gl.explain_zarr(zarr.create_array({}, shape=1000, dtype="float32"))[""]
+        >>> (coding.decoder == "gpu") == (coding.why is None)
+        True
     """
 
     codecs: tuple[str, ...]
@@ -77,12 +97,18 @@ class Codings(dict[str, Coding]):
 def explain_zarr(source: Any) -> Codings:
     """Says whether this machine's GPU or its host decodes and encodes each array of a store, and why.
 
-    source: as for `gl.from_zarr`.
+    Args:
+        source: As for `gl.from_zarr`.
 
-    Returns a dict of `Coding` by name, which prints as a table. A single array has the name "".
+    Returns:
+        A dict of `Coding` by name, which prints as a table. A single array has the name "".
 
-        print(gl.explain_zarr("era5.zarr"))
-        gl.explain_zarr("era5.zarr")["t2m"].decoder    # "gpu"
+    Example:
+        >>> import zarr
+        >>> group = zarr.create_group({})
+        >>> _ = group.create_array("t", shape=1000, dtype="float32", dimension_names=["time"])
+        >>> gl.explain_zarr(group)["t"].decoder in ("gpu", "host")
+        True
     """
     found = Codings()
     for name, (codecs, reading, writing) in _sources().reasons(source).items():

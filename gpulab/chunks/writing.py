@@ -25,16 +25,28 @@ def to_zarr(
     zarr_format: int | None = None,
     progress: bool = True,
 ) -> Any:
-    """Computes a Dask, Cubed or xarray array into Zarr. Returns the Zarr array, or xarray's group.
+    """Computes a lazy array into Zarr.
 
-    `target` is a new path or store, which opens only once it is whole, or a Zarr array to fill.
     Values are packed as the target says, and one that doesn't fit is refused. A GPU encodes the
     chunks that are on it, if they go into Zstd chunks of up to 16 MiB.
 
-    `chunks`, `shards`, `compressors` and `zarr_format` describe a new store. The first two take a
-    number, "auto", a tuple, or a dict by dimension. `progress` prints a line during a long run.
+    Args:
+        array: A Dask, Cubed or xarray array, or a Dataset.
+        target: A new path or store, which opens only once it is whole, or a Zarr array to fill.
+        chunks, shards: Those of a new store: a number, "auto", a tuple, or a dict by dimension.
+        compressors: Those of a new store, as Zarr takes them.
+        zarr_format: That of a new store: 2, or by default 3.
+        progress: Whether to print a line of progress during a long run.
 
-        gl.to_zarr(ds, "out.zarr", chunks={"time": 1}, shards={"time": 24})
+    Returns:
+        The Zarr array, or for xarray the group.
+
+    Example:
+        >>> import tempfile
+        >>> import dask.array as da
+        >>> stored = gl.to_zarr(da.arange(8.0), f"{tempfile.mkdtemp()}/x.zarr", chunks=2, shards=4)
+        >>> stored.chunks, stored.shards
+        ((2,), (4,))
     """
     zarr = require_zarr()
     _require_writable(array)

@@ -18,9 +18,23 @@ _TIMEOUT_S = 10.0
 
 
 class Graph(Result):
-    """A graph of small functions, in any form of Dask's spec, or a Dask collection.
+    """A graph of small functions, or of kernel launches. `compile` makes a `Plan` that runs it.
 
     `Graph.record` makes a graph of launches. Only a graph of functions loads Dask and Numba.
+
+    Args:
+        tasks: A dict in any form of Dask's spec, or a Dask collection.
+
+    Attributes:
+        dependencies: For each key, the set of keys that it needs.
+        calls: The recorded Calls, whose keys are 0, 1 and so on. A graph of functions has none.
+        dag: The tasks and their edges as arrays, which the view draws.
+
+    Example:
+        >>> from operator import add, mul
+        >>> graph = gl.Graph({"x": 1.0, "y": (add, "x", 1.0), "z": (mul, "y", 10.0)})
+        >>> graph.dependencies["z"], graph.compile("z").run()
+        ({'y'}, 20.0)
     """
 
     calls: Sequence[Call] = ()
@@ -44,7 +58,24 @@ class Graph(Result):
     @staticmethod
     @contextmanager
     def record() -> Iterator["Graph"]:
-        """Launches that this thread makes inside the block are recorded, not made."""
+        """Launches that this thread makes inside the block are recorded, not made.
+
+        Anything else in the block, such as a NumPy or CuPy operation, runs at once.
+
+        Returns:
+            A context manager that gives the graph. In it, a launch depends on each earlier one that
+            shares elements with it, where either writes them.
+
+        Example:
+            >>> from gpulab.examples.softmax import softmax
+            >>> x, y, z = gl.xp.ones((3, 4, 100), "float32")
+            >>> with gl.Graph.record() as graph:
+            ...     softmax[4](x, y, N=128)
+            ...     softmax[4](y, z, N=128)
+            >>> graph.dependencies
+            {0: set(), 1: {0}}
+            >>> graph.compile().run()
+        """
         graph = RecordedGraph()
         token = recording.is_recording.set(True)
         try:
@@ -80,21 +111,33 @@ class Graph(Result):
         fuse: bool = False,
         scratch: Sequence[Any] = (),
     ) -> Plan:
-        """A plan for one key or a list of keys. With none, it is for the keys that no task needs.
+        """Compiles what some keys need, and chooses the engine that will run it.
 
-        The keys in `inputs` can take other values in a run. The watchdog ends a run in which one
-        task takes more than `timeout_s`.
+        Args:
+            keys: One key or a list of keys. By default they are a collection's own, or else those
+                that no task needs.
+            inputs: The keys that can take other values in a run. Recorded launches have none.
+            engine: "auto", "cpu", "persistent" for functions on a GPU, or "cuda-graph" for launches.
+            timeout_s: The watchdog ends a run of functions in which one task takes more seconds.
+            fuse: For recorded launches, it merges those that provably give the same arrays as one
+                kernel, and on a GPU run faster so. `plan.calls` has the launches that remain.
+            scratch: Arrays that only carry values from one recorded launch to another. A run must
+                write them before it reads them, and may leave anything in them.
 
-        For recorded launches, `fuse` merges those that provably give the same arrays as one kernel,
-        and on a GPU run faster so. The arrays in `scratch` only carry values from one launch to
-        another: a run must write them before it reads them, and may leave anything in them.
-        `plan.calls` has the launches that remain.
+        Returns:
+            A `Plan`.
 
-            with gl.Graph.record() as graph:
-                add[grid](x, residual, t)
-                rms_norm[rows](t, weight, out)
-            plan = graph.compile(fuse=True, scratch=[t])
-            plan.run()  # one launch, which never touches t
+        Example:
+            >>> from operator import mul
+            >>> gl.Graph({"x": 1.0, "y": (mul, "x", 10.0)}).compile("y", inputs=["x"]).run({"x": 2.0})
+            20.0
+
+            >>> from gpulab.examples.softmax import softmax
+            >>> x, t, out = (gl.xp.ones((4, 128), "float32") for _ in range(3))
+            >>> with gl.Graph.record() as graph:
+            ...     softmax[4](x, t, N=128)
+            ...     softmax[4](t, out, N=128)
+            >>> graph.compile(fuse=True, scratch=[t]).run()  # once merged, they never touch t
         """
         if not isinstance(engine, str) or engine not in ENGINES:
             raise GraphError(f"Unknown engine {brief(engine)}. Use one of {', '.join(ENGINES)}.")
@@ -142,6 +185,8 @@ class Graph(Result):
 
 
 class RecordedGraph(Graph):
+    """The `gl.Graph` that `Graph.record` gives. `calls` has its launches, under the keys 0, 1 and so on."""
+
     calls: list[Call]
 
     def __init__(self) -> None:

@@ -16,7 +16,24 @@ ENGINES = ("auto", "persistent", "cuda-graph", "cpu")
 
 
 class Plan(Result, ABC):
-    """Made by `Graph.compile`. `reason` says why `engine` runs it; `trace` is the last one taken."""
+    """A graph that is ready to run. `Graph.compile` makes it.
+
+    `run` runs it once. A plan of functions also has `map` for arrays of inputs, and `iterate` for
+    many steps. A plan of recorded launches has those that a run makes in `calls`.
+
+    Attributes:
+        engine: What runs it: "persistent", "cuda-graph" or "cpu".
+        reason: Why that engine does.
+        trace: The last `Trace` that was taken, or None.
+        summary: The plan's size, engine and reason, as text.
+        dag: Its tasks and their edges as arrays, which the view draws.
+
+    Example:
+        >>> from operator import mul
+        >>> plan = gl.Graph({"x": 1.0, "y": (mul, "x", 10.0)}).compile("y", engine="cpu")
+        >>> plan.engine, plan.run()
+        ('cpu', 10.0)
+    """
 
     dag: Dag
     engine: str
@@ -31,10 +48,40 @@ class Plan(Result, ABC):
         trace: bool = False,
         live: bool = False,
     ) -> Any:
-        """The values of the plan's keys. `trace` records the run, and `live` also shows it."""
+        """Runs the graph once.
+
+        Args:
+            inputs: Values for this run, by key, for any of the `inputs` that it was compiled with.
+                They keep their types: an int may stand for a float, but not the reverse.
+            trace: Whether to record the run, as a `Trace` in `plan.trace`.
+            live: Whether to record it and also show it, in a notebook, while it runs.
+
+        Returns:
+            The value of the plan's key, or a list for a list of keys. Recorded launches give None.
+
+        Example:
+            >>> from operator import mul
+            >>> plan = gl.Graph({"x": 1.0, "y": (mul, "x", 10.0)}).compile("y", inputs=["x"])
+            >>> plan.run(), plan.run({"x": 2.0})
+            (10.0, 20.0)
+        """
 
     def map(self, inputs: Mapping[Hashable, Any]) -> Any:
-        """Runs the whole graph for each element of the input arrays."""
+        """Runs the whole graph of functions for each element of the input arrays.
+
+        Args:
+            inputs: Arrays or numbers by key, with at least one array. The arrays broadcast, and
+                choose the device.
+
+        Returns:
+            An array of the broadcast shape for the plan's key, or a list for a list of keys.
+
+        Example:
+            >>> from operator import mul
+            >>> plan = gl.Graph({"x": 1.0, "y": (mul, "x", 10.0)}).compile("y", inputs=["x"])
+            >>> plan.map({"x": gl.xp.arange(3.0)}).tolist()
+            [0.0, 10.0, 20.0]
+        """
         raise GraphError("map needs a graph of functions, and this one holds recorded launches.")
 
     def iterate(
@@ -46,17 +93,26 @@ class Plan(Result, ABC):
         streams: Mapping[Hashable, Any] | None = None,
         keep: str = "all",
     ) -> Any:
-        """Runs the graph `steps` times in one launch, and gives an array of each key's values.
+        """Runs the graph of functions for many steps, in one launch.
 
-        `inputs` are those of the first step. An array among them starts one simulation for each
-        of its elements, and the results then have the shape `(steps, simulations)`.
-        `feed` gives, for an input, the key whose value it takes after each step.
-        `streams` gives, for an input, its value at each step: an array of the shape `(steps,)`,
-        which all simulations share, or `(steps, simulations)`.
-        `keep="last"` returns only the last step, with no axis for the steps.
+        Args:
+            steps: The number of steps.
+            inputs: The first step's values, by key. An array among them starts one simulation for
+                each of its elements.
+            feed: For an input, the key whose value it takes after each step.
+            streams: For an input, its value at each step: an array of the shape `(steps,)`, which all
+                simulations share, or `(steps, simulations)`.
+            keep: "all", or "last" for only the last step, with no axis for the steps.
 
-            plan.iterate(1000, feed={"q": "next"}, streams={"clk": wave})
-            plan.iterate(250, {"spot": spots}, feed={"spot": "next"}, streams={"z": noise})
+        Returns:
+            An array of each key's values, of the shape `(steps,)` or `(steps, simulations)`.
+
+        Example:
+            >>> from operator import mul
+            >>> graph = gl.Graph({"x": 1.0, "gain": 1.0, "next": (mul, "x", "gain")})
+            >>> plan = graph.compile("next", inputs=["x", "gain"])
+            >>> plan.iterate(3, feed={"x": "next"}, streams={"gain": [2.0, 3.0, 4.0]}).tolist()
+            [2.0, 6.0, 24.0]
         """
         raise GraphError(
             "iterate needs a graph of functions, and this one holds recorded launches."

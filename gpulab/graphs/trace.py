@@ -18,9 +18,35 @@ NEVER = -1
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace(Result):
-    """`start_ns`, `end_ns` and `worker` follow `keys`. What has not happened is -1.
+    """When and where each task of a run ran. `plan.run(trace=True)` leaves it in `plan.trace`.
 
-    Times count from the first task's start. `worker_kind` is "SM", "stream" or "thread".
+    Its arrays follow `keys`, and what has not happened is -1. A task's number is its place in `keys`.
+
+    Attributes:
+        keys: The tasks' keys. Data and aliases are not tasks.
+        start_ns, end_ns: Each task's times in ns, counted from the first task's start.
+        durations_ns: Each task's time in ns, or 0 if it didn't end.
+        span_ns: The whole run's time in ns.
+        worker: The number of the worker that ran each task.
+        worker_kind: "SM", "stream" or "thread".
+        engine, device: The engine's name, and "cpu" or the GPU's name.
+        capacity: The number of tasks that the engine could run at once.
+        done: The number of tasks that ended.
+        critical_path: The keys of the chain of dependent tasks whose times add up to the most.
+            `critical_tasks` has their numbers.
+        bound: One sentence on what bounds the run: the path, the width or the scheduler.
+        error, failed: Why the run ended early, and the number of the task at fault. Either may be None.
+        stopped_ns: When the run ended, if that was in the middle of a task, and else 0.
+        value_of: Gives a finished task's value by its number. It may be None.
+        dag: The tasks and their edges as arrays, which the view draws.
+
+    Example:
+        >>> from operator import mul
+        >>> plan = gl.Graph({"x": 1.0, "y": (mul, "x", 10.0), "z": (mul, "y", 10.0)}).compile("z")
+        >>> plan.run(trace=True)
+        100.0
+        >>> plan.trace.done, plan.trace.critical_path
+        (2, ['y', 'z'])
     """
 
     dag: Dag
@@ -104,7 +130,15 @@ class Trace(Result):
         )
 
     def to_chrome(self, path: str | os.PathLike) -> None:
-        """Writes the finished tasks in Chrome's trace format, which Perfetto opens."""
+        """Writes the finished tasks to the file `path`, in Chrome's trace format, which Perfetto opens.
+
+        Example:
+            >>> from operator import mul
+            >>> plan = gl.Graph({"x": 1.0, "y": (mul, "x", 10.0)}).compile("y")
+            >>> plan.run(trace=True)
+            10.0
+            >>> plan.trace.to_chrome("trace.json")
+        """
         finished = np.flatnonzero(self.end_ns != NEVER)
         starts, ends = self.start_ns[finished], self.end_ns[finished]
         # The slices of one track must not overlap, and an SM runs many tasks at once.

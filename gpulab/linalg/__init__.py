@@ -1,4 +1,16 @@
-"""Cholesky's factorisation: on tiles, in batches, and blocked as a graph of launches."""
+"""Cholesky's factorisation: on tiles, in batches, and blocked as a graph of launches.
+
+Example:
+    >>> from gpulab import linalg
+    >>> @gl.kernel
+    ... def solve(a, b, out):
+    ...     l = linalg.tile_cholesky(ct.load(a, (0, 0), (4, 4)), n=3)
+    ...     ct.store(out, (0,), linalg.tile_cholesky_solve(l, ct.load(b, (0,), (4,)), n=3))
+    >>> out = gl.xp.empty(3)
+    >>> solve[1](4 * gl.xp.eye(3), gl.xp.ones(3), out)
+    >>> out.tolist()
+    [0.25, 0.25, 0.25]
+"""
 
 import cuda.tile as ct
 

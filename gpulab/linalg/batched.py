@@ -20,9 +20,21 @@ _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 @uncompiled
 def cholesky(a: Any, *, check: bool = True) -> Any:
-    """The lower factors of (..., n, n) matrices, from their lower triangles.
+    """The lower factors of a batch of matrices, from their lower triangles, on their own device.
 
-    Without `check`, nothing waits for the GPU, and a matrix that fails holds NaN from its pivot on.
+    Args:
+        a: A float32 or float64 array of shape (..., n, n).
+        check: Whether a matrix that isn't positive definite, or holds NaN or infinity, raises
+            `numpy.linalg.LinAlgError`. Without it, nothing waits for the GPU, and a matrix that
+            fails holds NaN from its pivot on.
+
+    Returns:
+        A new array of `a`'s shape and dtype, whose upper triangles are zero.
+
+    Example:
+        >>> from gpulab import linalg
+        >>> linalg.cholesky(gl.asarray([[4.0, 2.0], [2.0, 10.0]])).round(6).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
     """
     shape, dtype, array = _layout("a", a := _operand("a", a))
     device = array.device if array else device_of(a)
@@ -44,7 +56,22 @@ def cholesky(a: Any, *, check: bool = True) -> Any:
 
 @uncompiled
 def cholesky_solve(l: Any, b: Any) -> Any:
-    """x with l @ l.T @ x = b. `b` is (..., n) or (..., n, k); batch axes of length 1 broadcast."""
+    """Solves l @ l.T @ x = b for a batch of factors, on their own device.
+
+    Args:
+        l: Lower factors of shape (..., n, n), as from `cholesky`.
+        b: The right-hand sides: (..., n) if it has one axis fewer than `l`, and else (..., n, k).
+            Batch axes of length 1 broadcast.
+
+    Returns:
+        x, as a new array of `b`'s shape with the batch axes broadcast. It is float64 if either is.
+
+    Example:
+        >>> from gpulab import linalg
+        >>> l = linalg.cholesky(gl.asarray([[4.0, 2.0], [2.0, 10.0]]))
+        >>> linalg.cholesky_solve(l, gl.asarray([8.0, 22.0])).round(6).tolist()
+        [1.0, 2.0]
+    """
     factors = _operand("l", l)
     sides = _operand("b", b, factors)
     (left, dtype, first), (right, other_dtype, second) = _layout("l", factors), _layout("b", sides)

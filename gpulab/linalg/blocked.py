@@ -53,9 +53,22 @@ def update(left: ct.Array, right: ct.Array, target: ct.Array) -> None:
 
 
 def cholesky_graph(a: Any, *, block: int = 128) -> "Graph":
-    """Launches that overwrite the matrix `a` with its lower factor, once compiled and run.
+    """Launches that overwrite a matrix with its lower factor, once they are compiled and run.
 
-    If `a` isn't positive definite, the factor holds NaN from that pivot on.
+    Args:
+        a: One float32 or float64 matrix. If it isn't positive definite, the factor holds NaN from
+            that pivot on.
+        block: The side of the blocks that it is cut into, from 1 to 256. It needn't divide `a`'s.
+
+    Returns:
+        A `gl.Graph` of recorded launches.
+
+    Example:
+        >>> from gpulab import linalg
+        >>> a = gl.asarray([[4.0, 2.0], [2.0, 10.0]])
+        >>> linalg.cholesky_graph(a).compile().run()
+        >>> a.round(6).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
     """
     from gpulab.graphs.graph import Graph
 

@@ -20,10 +20,23 @@ from gpulab.runtime.tile_call import require_tiled
 
 @dataclass(frozen=True, repr=False)
 class Report(Result):
-    """True if it has no findings, so `assert gl.check(...)` works.
+    """What `gl.check` found. It is true if it has no findings, so `assert gl.check(...)` works.
 
-    `coverage` is the share of blocks that were checked. `notes` say what else was or wasn't.
-    `origins` has where each NaN or infinity starts, under the note or the message that tells of it.
+    Attributes:
+        ok: Whether it has no findings.
+        findings: A `Finding` for each mistake.
+        coverage: The share of the blocks that were checked, from 0 to 1.
+        notes: Sentences on what else was or wasn't checked.
+        origins: Where each NaN or infinity starts, as an `Origin` under the note or the message
+            that tells of it.
+        verdict: One line, with the number of findings and the coverage.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> report = gl.check(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> report.ok, report.verdict
+        (True, 'No findings in all blocks')
     """
 
     findings: tuple[Finding, ...]
@@ -65,13 +78,30 @@ def check(
     atol: float | None = None,
     ignore: Iterable[str] = (),
 ) -> Report:
-    """Runs the call on copies, on the CPU with shadow state and, for GPU arrays, on the GPU too.
+    """Looks for races, undefined values, stray accesses, unwritten elements, hangs and wrong answers.
 
-    `expect` maps argument names to the right arrays, or is a function that returns such a dict.
-    It gets the arguments by name, with NumPy copies of the arrays and floats widened to float64.
-    `rtol` and `atol` replace the derived tolerance, and `ignore` lists kinds of finding.
+    It runs the call on copies: on the CPU with shadow state and, for GPU arrays, on the GPU too.
 
-        assert gl.check(call, expect=lambda args: {"out": args["a"] @ args["b"]})
+    Args:
+        call: A Call of a tile kernel, from `kernel[grid].bind(...)`.
+        expect: The right arrays by argument name, or a function that returns such a dict. It gets
+            the arguments by name, with NumPy copies of the arrays and floats widened to float64.
+            Without it, a clean report doesn't mean that the answer is right.
+        rtol, atol: The relative and the absolute tolerance. They replace those that are derived
+            from the kernel's dtypes and rounding.
+        ignore: Kinds of finding to leave out: "undefined", "race", "bounds", "unwritten",
+            "mismatch" or "hang".
+
+    Returns:
+        A `Report`, which is true if it has no `findings`.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> def reference(args):
+        ...     e = np.exp(args["x"])
+        ...     return {"out": e / e.sum(1, keepdims=True)}
+        >>> x = gl.xp.random.randn(4, 100).astype("float32")
+        >>> assert gl.check(softmax.bind(x, gl.xp.empty_like(x)), expect=reference)
     """
     call = require_tiled(call, "check")
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)

@@ -12,7 +12,16 @@ from gpulab.results import Result, clock_of, duration, table
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Result):
-    """`timings[name][size]`."""
+    """The times of several ways to do one job. `gl.compare` returns it.
+
+    Attributes:
+        sizes: The sizes in the order given, each once.
+        timings: `timings[name][size]` is a `Timing`.
+
+    Example:
+        >>> comparison = gl.compare({"fill": lambda n: lambda: gl.xp.ones(n)}, over=[1000])
+        >>> microseconds = comparison.timings["fill"][1000].median_us
+    """
 
     sizes: tuple[Any, ...]
     timings: Mapping[str, Mapping[Any, Timing]]
@@ -35,7 +44,24 @@ class Comparison(Result):
 
 
 def compare(makers: Mapping[str, Callable[[Any], Any]], *, over: Iterable[Any]) -> Comparison:
-    """Times `make(size)`, a Call or any callable, for each name and size."""
+    """Times several ways to do one job at each of some sizes, as `gl.bench` does.
+
+    Args:
+        makers: A function for each name. `make(size)` returns what to time: a Call or any callable.
+        over: The sizes, which may be numbers, tuples or strings.
+
+    Returns:
+        A `Comparison`, where `timings[name][size]` is a `Timing`. It prints as a table.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> def rows(n):
+        ...     x = gl.xp.ones((n, 100), "float32")
+        ...     return softmax.bind(x, gl.xp.empty_like(x))
+        >>> makers = {"default": rows, "occupancy=8": lambda n: rows(n).replace(occupancy=8)}
+        >>> gl.compare(makers, over=[4, 8]).sizes
+        (4, 8)
+    """
     if not isinstance(makers, Mapping) or not makers or not all(map(callable, makers.values())):
         raise LaunchError("gl.compare takes a dict of names and functions: {name: make}.")
     given = list(over) if isinstance(over, Iterable) else []

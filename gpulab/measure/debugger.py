@@ -29,9 +29,23 @@ Block = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a NaN or an infinity starts. `turns` has one number for each loop around it.
+    """Where a NaN or an infinity starts. It is `origin` of `gl.debug`, and in `origins` of `gl.check`.
 
-    `is_given` if it comes from memory or from an argument, or is an infinity in the source.
+    Attributes:
+        value: The NaN or the infinity.
+        location: The source line, or None. `line` is its number.
+        block: The block, as its `ct.bid` for each axis.
+        turns: One number for each loop around the line.
+        message: All that as text, with the cause.
+        is_given: Whether it comes from memory or from an argument, or is an infinity in the source.
+        shown: The step and the lane that a view opens at, or None.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.full((4, 100), -np.inf, "float32")
+        >>> origin = gl.debug(softmax.bind(x, gl.xp.empty_like(x))).origin
+        >>> origin.location.text
+        'e = ct.exp(row - ct.max(row))'
     """
 
     value: float

@@ -20,10 +20,25 @@ class UnknownVariable(LaunchError, KeyError):
 
 
 class BlockRun(Result):
-    """What one block did. `run["p"]` is a variable's last value, as a NumPy array.
+    """What one block did. `gl.debug` returns it.
 
-    `steps` has each assignment in order. `stopped` is the failed assertion or the hang that ended
-    the block early, or None.
+    `run["p"]` is a variable's last value, as a NumPy array, and `list(run)` gives the names. The
+    kernel's own variable hides a helper's, which is then `run["helper.p"]`.
+
+    Attributes:
+        block: The block that ran, as its `ct.bid` for each axis.
+        steps: A `Step` for each assignment, in order.
+        first_nan: The step that first makes a NaN from operands with none, or None.
+        origin: An `Origin` that says where the block's NaN or infinity starts, or None.
+        stopped: The failed assertion or the hang that ended the block early, or None.
+        debugger, history: What keeps the values, and runs the block again for those not kept.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> run = gl.debug(softmax.bind(x, gl.xp.empty_like(x)), block=2)
+        >>> run.block, list(run), run["e"].shape
+        ((2,), ['index', 'row', 'e'], (1, 128))
     """
 
     def __init__(self, debugger: Debugger, block: Block, note: str = "") -> None:
@@ -117,13 +132,23 @@ class BlockRun(Result):
 def debug(call: Call, *, block: int | Sequence[int] | None = None) -> BlockRun:
     """Runs one block on the CPU, on copies, and keeps every variable at every assignment and turn.
 
-    `call` comes from `kernel[grid].bind(...)`, on any device. `block` is its `ct.bid` for each axis.
-    By default it is the first that makes a NaN, an infinity or a finding, and else the first.
+    Args:
+        call: A Call of a tile kernel, from `kernel[grid].bind(...)`, on any device.
+        block: The block's `ct.bid` for each axis. By default it is the first block that makes a NaN,
+            an infinity or a finding, and else the first.
 
-        run = gl.debug(call, block=(1, 0))
-        run["p"]        # the variable's last value, as a NumPy array
-        run.steps       # each has name, function, location, line, turns, value and undefined
-        run.first_nan   # the step that first makes a NaN, or None
+    Returns:
+        A `BlockRun`. `run["p"]` is a variable's last value, as a NumPy array. Each of `run.steps`
+        has `name`, `function`, `location`, `line`, `turns`, `value` and `undefined`.
+        `run.first_nan` is the step that first makes a NaN, or None.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> x[2] = -np.inf
+        >>> run = gl.debug(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> run.block, run.first_nan.name
+        ((2,), 'e')
     """
     tiled = require_tiled(call, "debug")
     chosen = require_block((0,) * len(call.grid) if block is None else block, call.grid)

@@ -37,11 +37,29 @@ class Stall(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Result):
-    """A share is of all `samples`, from 0 to 1, and the greatest comes first.
+    """Where a kernel's warps spend their time. `gl.profile` returns it.
 
-    `occupancy`, `gb_per_s` (to and from the GPU's memory) and `tensor_cores` (the share of the time
-    that they work) are measured. Each is None where the counters don't give it.
-    `stray_samples` couldn't be placed in the kernel's code, and are left out.
+    A sample is one warp at one moment. A share is of all `samples`, from 0 to 1, and the greatest
+    comes first. `occupancy`, `gb_per_s` and `tensor_cores` are measured, and each is None where the
+    counters don't give it.
+
+    Attributes:
+        kernel, device: The names of the kernel and of the GPU.
+        lines: Each source line's share, by its `Location`.
+        stalls: For each line, its share split by reason, as "waiting for the load on line 11".
+        samples, launches: How many of each the shares rest on.
+        stray_samples: How many more couldn't be placed in the kernel's code, and are left out.
+        occupancy: The share of an SM's warps that were resident, on average, while it worked.
+        gb_per_s: The traffic to and from the GPU's memory, in GB/s.
+        tensor_cores: The share of the time in which the tensor cores worked.
+        by_instruction, listings: The shares by instruction, and the code, which the view shows.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4096, 4096), "float32")
+        >>> profile = gl.profile(softmax.bind(x, gl.xp.empty_like(x)))  # doctest: +SKIP
+        >>> hottest = next(iter(profile.lines))  # doctest: +SKIP
+        >>> print(hottest, profile.stalls[hottest])  # doctest: +SKIP
     """
 
     kernel: str
@@ -96,16 +114,23 @@ class Profile(Result):
 def profile(call: Call) -> Profile:
     """Samples a launch on an NVIDIA GPU, and says where its warps are and what they wait for.
 
-    `call` is of a tile kernel, of CUDA C++ or of `linalg`. It is repeated in the worker process,
-    on copies and with a cold L2 cache, so its arrays don't change.
+    Args:
+        call: A Call of a tile kernel, of CUDA C++ or of `linalg`. It is repeated in the worker
+            process, on copies and with a cold L2 cache, so its arrays don't change.
 
-    The result's `lines` gives each source line's share of the samples, and `stalls` splits each
-    share by reason, as "waiting for the load on line 11". A `DeviceError` says why there can be no
-    profile, as with no GPU, and how to get one.
+    Returns:
+        A `Profile`. Its `lines` gives each source line's share of the samples, and `stalls` splits
+        each share by reason, as "waiting for the load on line 11".
 
-        profile = gl.profile(softmax[rows].bind(x, out, N=4096))
-        hottest = next(iter(profile.lines))
-        print(hottest, profile.stalls[hottest])
+    Raises:
+        DeviceError: It says why there can be no profile, as with no GPU, and how to get one.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4096, 4096), "float32")
+        >>> profile = gl.profile(softmax.bind(x, gl.xp.empty_like(x)))  # doctest: +SKIP
+        >>> hottest = next(iter(profile.lines))  # doctest: +SKIP
+        >>> print(hottest, profile.stalls[hottest])  # doctest: +SKIP
     """
     require_call(call, "profile")
     gpu = require_gpu(call)

@@ -23,9 +23,30 @@ from gpulab.runtime.tile_call import TileCall
 
 @dataclass(frozen=True, repr=False)
 class Resources(Result):
-    """`registers` and `spill_bytes` are a thread's, and `shared_bytes` and `threads` a block's.
+    """What a compiled kernel needs from an SM. `gl.inspect` returns it.
 
-    `limiters` has every resource that allows no more than `blocks_per_sm`.
+    Attributes:
+        arch: The architecture that it was compiled for, as in "sm_90".
+        registers: The registers of one thread.
+        spill_bytes: The bytes that one thread spills.
+        threads: The threads of one block.
+        shared_bytes: A block's shared memory, without the part that the system reserves.
+        tensor_columns: A block's columns of tensor memory.
+        blocks_per_sm: How many blocks fit on one SM at once.
+        occupancy: The share of an SM's warps that those blocks fill, from 0 to 1.
+        limiters: Every resource that allows no more than `blocks_per_sm`: "threads", "blocks",
+            "registers", "shared" or "tensor memory". `limiter` is the first.
+        causes: Sentences on what may slow the kernel down.
+        advice: The causes with their cures, which are compiled when this is first read.
+        tile_ir, ptx, sass: The code, as text.
+        listings, concerns, count_work: What the code, the advice and the views are made from.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> resources = gl.inspect(softmax.bind(x, gl.xp.empty_like(x)), arch="sm_90")
+        >>> resources.arch, resources.spill_bytes
+        ('sm_90', 0)
     """
 
     arch: str
@@ -82,7 +103,23 @@ class Resources(Result):
 
 
 def inspect(call: Call, *, arch: str | None = None) -> Resources:
-    """Compiles the call for `arch`, by default the GPU's or else sm_90. Needs no GPU."""
+    """Compiles a call, and says what it needs from an SM. It launches nothing, and needs no GPU.
+
+    Args:
+        call: A Call of a tile kernel, of CUDA C++ or of `linalg`.
+        arch: The architecture, as in "sm_100". By default it is the GPU's, or else sm_90.
+
+    Returns:
+        A `Resources`, with `registers`, `shared_bytes`, `spill_bytes`, `occupancy`, `advice`, and
+        the code as text.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> resources = gl.inspect(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> resources.spill_bytes
+        0
+    """
     require_call(call, "inspect")
     target = architectures.architecture(gpus.arch_for(call.device) if arch is None else arch)
     gpu = gpus.gpu_for(call.device)

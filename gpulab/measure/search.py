@@ -33,10 +33,22 @@ FIXED_GRID = "The grid is fixed"
 
 @dataclass(frozen=True)
 class Trial:
-    """`status` is ok, wrong, failed, timeout or skipped, and `message` says why.
+    """One configuration, among the `trials` of `gl.tune`'s result.
 
-    `estimate` is only for an automatic search with no GPU: a guess, from the compiler's figures, at
-    the time as a multiple of the untuned call's.
+    Attributes:
+        config: Its constants and hints, as a dict.
+        status: "ok", "wrong", "failed", "timeout" or "skipped".
+        message: Why it has that status. It may be empty.
+        median_us: Its time in µs, or None if it wasn't timed, as on the CPU.
+        estimate: Only for an automatic search with no GPU: a guess, from the compiler's figures, at
+            the time as a multiple of the untuned call's.
+
+    Example:
+        >>> from gpulab.examples import stencil
+        >>> call = stencil.bind(gl.xp.ones((10, 34), "float32"), gl.xp.empty((8, 32), "float32"))
+        >>> trial = gl.tune(call, {"TN": [16, 32]}).trials[0]
+        >>> trial.config, trial.status
+        ({'TN': 16}, 'ok')
     """
 
     config: Config

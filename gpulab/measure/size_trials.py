@@ -19,7 +19,22 @@ def spelled(sizes: Sizes) -> str:
 
 @dataclass(frozen=True)
 class SizeTrial:
-    """The `report` of `gl.check` at these sizes, or the `error` that kept it from giving one."""
+    """One set of sizes, among the `trials` of `gl.sweep`'s result.
+
+    Attributes:
+        sizes: Each size by its name.
+        report: The `Report` of `gl.check` at these sizes, or None.
+        error: The exception that kept it from giving one, or None.
+        ok: Whether there is a report, and it has no findings.
+        problems: The findings or the error, as text.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> make = lambda n: softmax.bind(gl.xp.ones((4, n), "f4"), gl.xp.empty((4, n), "f4"))
+        >>> [trial] = gl.sweep(make, sizes={"n": 100}).trials
+        >>> trial.sizes, trial.ok
+        ({'n': 100}, True)
+    """
 
     sizes: Sizes
     report: Report | None = None
@@ -45,10 +60,24 @@ class SizeTrial:
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Result):
-    """True if no size failed, so `assert gl.sweep(...)` works.
+    """What `gl.sweep` found. It is true if no size failed, so `assert gl.sweep(...)` works.
 
-    `trials` are all that ran, and `failure` is the smallest that failed. `tiles` has the lengths
-    of the tiles that each size meets. `notes` say what wasn't tried or compared.
+    Attributes:
+        ok: Whether no size failed.
+        trials: A `SizeTrial` for each set of sizes that ran.
+        failure: The smallest of those that failed, or None.
+        smallest_failure: Its sizes as a dict, or None.
+        tiles: For each size's name, the lengths of the tiles that it meets.
+        notes: Sentences on what wasn't tried or compared.
+        verdict: One line, with the sizes that passed or the one that failed.
+
+    Example:
+        >>> from gpulab.examples.softmax import softmax
+        >>> def make(n):
+        ...     x = gl.xp.ones((4, n), "float32")
+        ...     return softmax[4].bind(x, gl.xp.empty_like(x), N=128)
+        >>> gl.sweep(make, sizes={"n": (127, 130)}).smallest_failure
+        {'n': 129}
     """
 
     trials: tuple[SizeTrial, ...]

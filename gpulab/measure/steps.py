@@ -54,10 +54,24 @@ def _is_assignment(tap: Tap) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """One value that a line gave to `name`, in `function`. `turns` has one number for each loop.
+    """One value that a line gave to a variable, among the `steps` of `gl.debug`'s result.
 
-    `undefined` marks the elements of `value` that come from padding with no defined value, and
-    `padding` those of a loaded tile that lie past the array's edge, whatever they were given.
+    Attributes:
+        name, function: The names of the variable, and of the function that assigned it.
+        location: The source line. `line` is its number.
+        turns: One number for each loop around it, outermost first and from 0.
+        value: A NumPy array.
+        undefined: True for the elements of `value` that come from padding with no defined value.
+        padding: True for those of a loaded tile that lie past the array's edge, whatever they were
+            given.
+        history, index: The block's record, and this step's place in it.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> step = gl.debug(softmax.bind(x, gl.xp.empty_like(x))).steps[1]
+        >>> step.name, step.value.shape, int(step.padding.sum())
+        ('row', (1, 128), 28)
     """
 
     history: History

@@ -33,13 +33,28 @@ def sweep(
 ) -> Sweep:
     """Runs `gl.check` at the edges of the kernel's tiles and at other sizes, and shrinks a failure.
 
-    `make` takes the sizes by keyword, and gives a Call. `sizes` maps each name to a pair (lowest,
-    highest), a range, a list or one integer. `expect`, `rtol`, `atol` and `ignore` are those of
-    `gl.check`. It tries at most `trials` sizes, some of them chosen by `seed`, and starts none
-    after `seconds`. Shrinking may take as much again. The result is true if no size failed, and
-    has `ok` and `smallest_failure`, a dict of sizes or None.
+    Args:
+        make: A function that takes the sizes by keyword, and gives a Call.
+        sizes: For each name, a pair (lowest, highest), a range, a list or one integer.
+        expect: As in `gl.check`, but it must be a function.
+        rtol, atol, ignore: As in `gl.check`.
+        trials: The most sizes to try, up to 1,000. Shrinking may take as many again.
+        seconds: No size starts after this time. Shrinking may take as long again.
+        seed: It chooses some of the sizes.
 
-        assert gl.sweep(make, sizes={"m": (1, 300), "k": range(32, 5000, 32)}, expect=reference)
+    Returns:
+        A `Sweep`, which is true if no size failed. It has `ok`, and `smallest_failure`, which is a
+        dict of sizes or None.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> def make(n):
+        ...     x = gl.xp.random.randn(4, n).astype("float32")
+        ...     return softmax.bind(x, gl.xp.empty_like(x))
+        >>> def reference(args):
+        ...     e = np.exp(args["x"])
+        ...     return {"out": e / e.sum(1, keepdims=True)}
+        >>> assert gl.sweep(make, sizes={"n": (100, 130)}, expect=reference, trials=6)
     """
     domains = domains_of(sizes)
     _require_valid(make, domains, expect, trials, seconds)

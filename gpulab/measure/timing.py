@@ -21,10 +21,27 @@ _BUDGET_S = 0.2
 
 @dataclass(frozen=True, repr=False)
 class Timing(Result):
-    """`device` is "cpu", or the GPU's or adapter's name. What can't be known is None.
+    """How long a call takes. `gl.bench` returns it. What can't be known is None.
 
-    `on_data` says that `bytes_moved` and `flops` hold for this data alone, and `coverage` is the
-    share of the blocks that they were counted in. Below 1 they are estimates.
+    Attributes:
+        device: "cpu", or the GPU's or the adapter's name.
+        samples_us: The time of each run, in µs.
+        median_us: Their median, in µs.
+        bytes_moved: The least that memory must move. An element counts once if any block reads it,
+            and once more if any writes it.
+        flops: The floating-point operations of one launch, padding included.
+        gb_per_s, tflops: Those two over the median time, in GB/s and TFLOP/s.
+        speedup: The baseline's median time over this one.
+        on_data: Whether `bytes_moved` and `flops` hold for this data alone.
+        coverage: The share of the blocks that they were counted in. Below 1 they are estimates.
+        find_roof: Gives the views the device's best rates.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> timing = gl.bench(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> timing.bytes_moved
+        3200
     """
 
     device: str
@@ -82,7 +99,21 @@ def bench(
 ) -> Timing:
     """Times a Call on copies, or any callable as it is.
 
-    A callable that launches kernels on WebGPU is timed there, and only the adapter's work counts.
+    On a CUDA GPU the L2 cache is cold for each run, and the host's time is left out. A callable that
+    launches kernels on WebGPU is timed there, and only the adapter's work counts.
+
+    Args:
+        call: A Call, or a function with no arguments.
+        baseline: Another of either, which is timed too. It gives the result its `speedup`.
+
+    Returns:
+        A `Timing`, with `median_us`, and for a tile kernel `gb_per_s` and `tflops`.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> timing = gl.bench(softmax.bind(x, gl.xp.empty_like(x)), baseline=lambda: gl.xp.exp(x))
+        >>> microseconds, speedup = timing.median_us, timing.speedup
     """
     for job in (call, baseline or call):
         if not callable(job):

@@ -34,10 +34,26 @@ _LASTING = ("ok", "wrong", "skipped")
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
-    """`trials` are in the order of the space. `device` is "cpu", or the GPU's or adapter's name.
+    """What `gl.tune` found. With no right trial, `best`, `config` and `winner` are None.
 
-    `code` launches the winner, in the names that the caller of `gl.tune` has for its arrays.
-    `notes` say what an automatic search has left alone and why, and whether it stopped early.
+    Attributes:
+        best: The winning Call, on your own arrays.
+        config: Its constants and hints, as a dict.
+        code: Python that launches the winner, in the names that the caller of `gl.tune` has for its
+            arrays.
+        trials: A `Trial` for each configuration, in the order of the space. `winner` is the best one.
+        device: "cpu", or the GPU's or the adapter's name.
+        cached: Whether trials were taken from the cache of an earlier search.
+        interrupted: Whether an interrupt ended the search.
+        notes: What an automatic search has left alone and why, and whether it stopped early.
+        verdict: One line on the outcome.
+
+    Example:
+        >>> from gpulab.examples import stencil
+        >>> call = stencil.bind(gl.xp.ones((10, 34), "float32"), gl.xp.empty((8, 32), "float32"))
+        >>> tuning = gl.tune(call, {"TN": [16, 32]})
+        >>> [trial.status for trial in tuning.trials], list(tuning.config)
+        (['ok', 'ok'], ['TN'])
     """
 
     best: Call | None
@@ -106,17 +122,28 @@ def tune(
 ) -> Tuning:
     """Tries configurations of constants and hints on copies, and returns the fastest right one.
 
-    `space` is a dict of lists or a list of dicts, all of which are tried. "auto" finds the tile
-    sizes among the constants, and searches them and the hints. With none, hints alone are tuned.
+    On the CPU nothing is timed. The winner is then the first right one, or with "auto" the best by
+    an estimate.
 
-    An answer is checked against `expect`, `rtol` and `atol`, which are as in `gl.check`, or else
-    against that of `call` as it is. A trial that runs past `timeout_s` is stopped; by default it
-    gets a generous multiple of the untuned time. An automatic search starts no trial after `seconds`,
-    25 by default, nor once `call` as it is has failed to give `expect`.
+    Args:
+        call: A Call of a tile kernel. If a constant changes the grid, give the grid as a function.
+        space: A dict of lists or a list of dicts, all of which are tried. "auto" finds the tile sizes
+            among the constants, and searches them and the hints. With None, hints alone are tuned.
+        expect, rtol, atol: What an answer is checked against, as in `gl.check`. With no `expect`, it
+            is checked against that of `call` as it is.
+        timeout_s: A trial that runs for more seconds than this is stopped. By default it gets a
+            generous multiple of the untuned time.
+        seconds: Only for "auto", which starts no trial after this time, 25 by default. Nor does it
+            start one once `call` as it is has failed to give `expect`.
 
-        tuning = gl.tune(matmul[grid].bind(a, b, out, TM=32, TN=32, TK=32), "auto")
-        tuning.best()
-        print(tuning.code)
+    Returns:
+        A `Tuning`, with the winner as a Call in `best`, its `config`, `code` to paste, and `trials`.
+
+    Example:
+        >>> from gpulab.examples import stencil
+        >>> call = stencil.bind(gl.xp.ones((10, 34), "float32"), gl.xp.empty((8, 32), "float32"))
+        >>> tuning = gl.tune(call, {"TN": [16, 32]})
+        >>> tuning.best()  # launches the winner
     """
     call = require_tiled(call, "tune")
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]

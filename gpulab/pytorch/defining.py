@@ -21,18 +21,28 @@ def torch_op(
 ) -> Callable[..., Any]:
     """A PyTorch custom operator that launches a kernel. Autograd and `torch.compile` can follow it.
 
-    `launcher` is `kernel[grid]`, of a `gl.kernel` or a `gl.autotune`. `outputs(args)` gives a new
-    tensor for each array that the kernel writes, by name. The operator takes the kernel's other
-    arguments, and returns those tensors: one, or a tuple.
+    Args:
+        launcher: `kernel[grid]`, of a `gl.kernel` or a `gl.autotune`.
+        outputs: `outputs(args)` gives a new tensor for each array that the kernel writes, by name.
+        backward: `backward(args, seeds)` returns the inputs' gradients by name. Its `args` hold the
+            outputs too, and `seeds` has the gradient of each float output. By default `gl.grad`
+            derives it.
 
-    `backward(args, seeds)` returns the inputs' gradients by name. Its `args` hold the outputs too,
-    and `seeds` has the gradient of each float output. By default `gl.grad` derives it.
+    Returns:
+        The operator. It takes the kernel's arguments less the outputs, and returns the tensors of
+        `outputs`: one, or a tuple.
 
-        op = gl.torch_op(
-            rms[lambda args: args["x"].shape[0]],
-            outputs=lambda args: {"out": torch.empty_like(args["x"])},
-        )
-        op(x, w, N=4096).sum().backward()
+    Example:
+        >>> import torch
+        >>> from gpulab.examples.softmax import softmax
+        >>> op = gl.torch_op(
+        ...     softmax[lambda args: args["x"].shape[0]],
+        ...     outputs=lambda args: {"out": torch.empty_like(args["x"])},
+        ... )
+        >>> x = torch.randn(4, 100, requires_grad=True)
+        >>> op(x, N=128).square().sum().backward()
+        >>> x.grad.shape
+        torch.Size([4, 100])
     """
     if not isinstance(launcher, Launcher | AutotunedLauncher):
         raise LaunchError(

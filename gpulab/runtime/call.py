@@ -62,7 +62,11 @@ class Code(NamedTuple):
 
 
 class Call(ABC):
-    """A kernel with its grid and arguments. Calling it makes the launch."""
+    """A `kernel` with its `grid` and `args`, from `kernel[grid].bind(...)`. Calling it makes the launch.
+
+    >>> from gpulab.examples.softmax import softmax
+    >>> softmax[4].bind(np.ones((4, 8)), np.empty((4, 8)), N=8).replace(occupancy=2)()
+    """
 
     kernel: Any
     grid: tuple[int, ...]

@@ -20,7 +20,13 @@ from gpulab.runtime.tile_call import TileCall
 
 
 class Kernel(ct.kernel):
-    """A cuTile kernel that also runs on NumPy arrays. Takes a function or a `ct.kernel`, and hints."""
+    """A cuTile kernel that also runs on NumPy arrays. `function` may be a `ct.kernel`; `hints` are cuTile's.
+
+    >>> @gl.kernel
+    ... def double(x, out):
+    ...     ct.store(out, (ct.bid(0),), 2 * ct.load(x, (ct.bid(0),), (4,)))
+    >>> double[2](np.ones(8), np.empty(8))  # launches 2 blocks; double[2].bind(...) gives a Call
+    """
 
     def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
         if function is None:
@@ -142,7 +148,12 @@ def launch(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
-    """`ct.launch` for any backend. A `stream` of None is the arrays' current one."""
+    """`ct.launch` for any backend: it runs `kernel[grid](*kernel_args)`, and returns None.
+
+    A `stream` of None is the arrays' current one. `programmatic_dependent_launch` is as in `ct.launch`.
+    >>> from gpulab.examples.softmax import softmax
+    >>> gl.launch(None, (4,), softmax, (gl.xp.ones((4, 8)), gl.xp.empty((4, 8)), 8))
+    """
     if not isinstance(kernel_args, tuple | list):
         raise LaunchError(
             f"The kernel's arguments go in a tuple, not a {type(kernel_args).__name__}."

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class TileCall(Call):
-    """`words` is what the kernel is passed. A call that isn't `kept` describes its arrays on demand."""
+    """A `gl.Call`. `words` is what the kernel is passed. One that isn't `kept` describes its arrays on demand."""
 
     kernel: "Kernel"
     variant: Variant

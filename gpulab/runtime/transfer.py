@@ -18,9 +18,10 @@ NARROW = {"bfloat16": "bf16", "float8_e4m3fn": "f8e4m3fn", "float8_e5m2": "f8e5m
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    """Any array as a NumPy array, with ml-dtypes' types. Host memory is not copied.
+    """Any array `x` as a NumPy array, with ml-dtypes' types. Host memory is not copied.
 
     It waits for the array's stream. Masked values are refused.
+    >>> on_host = gl.to_numpy(gl.xp.arange(3))
     """
     if hasattr(type(x), "__dask_graph__"):
         x = x.compute()  # Dask's own conversion would drop a mask
@@ -35,11 +36,9 @@ def to_numpy(x: Any) -> np.ndarray:
 def asarray(x: Any, dtype: Any = None, *, device: str | None = None) -> Any:
     """`x` on a device. `dtype` may also name bfloat16, float8_e4m3fn or float8_e5m2.
 
-    `device` is "cpu", "gpu" for an NVIDIA GPU through CUDA, or "webgpu" for any GPU. By default it
-    is that of `gl.xp`. Another library's CUDA array is copied, and cast, on the GPU. Masked values
-    are refused.
-
-        x = gl.asarray([1, 2, 3], "float32", device="webgpu")
+    `device` is "cpu", "gpu" for an NVIDIA GPU through CUDA, or "webgpu" for any GPU. By default it is that
+    of `gl.xp`. Another library's CUDA array is copied, and cast, on the GPU. Masked values are refused.
+    >>> x = gl.asarray([1, 2, 3], "bfloat16", device="cpu")
     """
     return device_called(device).asarray(x, None if dtype is None else dtype_from(dtype))
 

@@ -13,7 +13,21 @@ from gpulab.stats import arguments, fit_data, objectives
 
 
 class Objective:
-    """`cost(p)` is a float. `errordef`, which iminuit reads, is its rise at one standard error."""
+    """A cost function. `gl.objective` returns it.
+
+    `cost(p)` is the sum at the parameters `p`, as a float. They may also come one by one, as in
+    `cost(0.0, 1.0)`.
+
+    Attributes:
+        errordef: The cost's rise at one standard error, which iminuit reads. It is 0.5, as for a
+            negative log-likelihood. Set it to 1 for a χ².
+
+    Example:
+        >>> cost = gl.objective(lambda p: (p[0] - p[1]) ** 2)
+        >>> cost.errordef = 1
+        >>> cost([3.0, 1.0]), cost(3.0, 1.0)
+        (4.0, 4.0)
+    """
 
     errordef = 0.5
 
@@ -56,12 +70,15 @@ def objective(nll: Callable[..., float], data: Any = None, columns: Any = None) 
 
     Returns:
         `cost`, where `cost(p)` is the float64 sum as a float. Its `errordef` is 0.5; set it to 1
-        for a χ². The first call compiles.
+        for a χ². The first call compiles. `scipy.optimize.minimize` takes it as iminuit does.
 
     Example:
-        cost = gl.objective(lambda p, x: math.log(p[0]) + x / p[0], data=lifetimes)
-        iminuit.Minuit(cost, [1.0]).migrad().minos()
-        scipy.optimize.minimize(cost, [1.0], bounds=[(0.01, None)])
+        >>> import iminuit
+        >>> cost = gl.objective(lambda p, x: (x - p[0]) ** 2 / 2, data=gl.xp.arange(5.0))
+        >>> cost([2.0])
+        5.0
+        >>> round(iminuit.Minuit(cost, [1.0]).migrad().minos().values[0], 2)
+        2.0
     """
     code, arrays = objectives.guarded(nll), fit_data.named_arrays(data, columns)
     code.require_arity(2 if arrays else 1)

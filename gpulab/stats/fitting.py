@@ -33,7 +33,21 @@ _MESSAGES = {
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(Result):
-    """`covariance` is the inverse Hessian. Unless `converged`, it and `errors` are NaN."""
+    """What `gl.minimize` found. Its arrays are NumPy's, and read-only.
+
+    Attributes:
+        x: The parameters at the minimum, or else at the lowest point that was found.
+        fun: The function's value there, or its sum over the data.
+        covariance: The inverse Hessian, as for a negative log-likelihood. Halve a χ² for its errors.
+        errors: The square roots of its diagonal: one standard error for each parameter.
+        converged: Whether `x` is a minimum. If not, `covariance` and `errors` are NaN.
+        message: Why the search ended.
+
+    Example:
+        >>> fit = gl.minimize(lambda p, x: (x - p[0]) ** 2 / 2, [0], data=gl.xp.arange(4.0))
+        >>> fit.converged, round(fit.fun, 3), fit.errors.round(3).tolist()
+        (True, 2.5, [0.5])
+    """
 
     x: np.ndarray
     fun: float
@@ -60,13 +74,29 @@ def minimize(
     columns: Any = None,
     bounds: Any = None,
 ) -> Fit:
-    """Minimises `f(p)`, or the sum of `f(p, row)` over `data`, from one start or the best of many.
+    """Minimises `f(p)`, or the sum of `f(p, row)` over data, from one start or the best of many.
 
-    `columns=(x, w)` takes the place of `data`: `row[0]` is then from `x`, and `row[1]` from `w`.
-    In `bounds`, None is open and equal ends fix a parameter. A start outside them is moved in.
+    It uses Newton's method on finite differences, which suits smooth functions. The data, or else
+    `start`, chooses the device if it is an array.
 
-        fit = gl.minimize(lambda p, row: (row[1] - p[0] * row[0]) ** 2 / 2, [1], columns=(x, y))
-        fit.x, fit.errors, fit.converged
+    Args:
+        f: A function that Numba can compile. `p` is a 1-D array of the parameters.
+        start: The parameters to start from, in shape (d,) or (starts, d), with d up to 64.
+        data: An array of rows; a row of 1-D data is a scalar.
+        columns: In place of `data`, 1-D arrays of one length: `row[i]` is from `columns[i]`.
+        bounds: A (low, high) for each parameter. None is open, and equal ends fix the parameter.
+            A start outside them is moved in.
+
+    Returns:
+        A `Fit`, with `x`, `errors`, `covariance` and `converged`.
+
+    Example:
+        >>> def misfit(p, row):
+        ...     return (row[1] - p[0] * row[0]) ** 2 / 2
+        >>> x = gl.xp.arange(10.0)
+        >>> fit = gl.minimize(misfit, [1], columns=(x, 3 * x))
+        >>> fit.converged, fit.x.round(3).tolist()
+        (True, [3.0])
     """
     code, starts = objectives.guarded(f), _starts(start)
     dims = starts.shape[1]

@@ -31,7 +31,19 @@ class FinalDraws:
 
 @dataclass(frozen=True, repr=False)
 class Integral(Result):
-    """`error` is one standard deviation of `value`."""
+    """What `gl.integrate` found. It can also be given to a later call as `reuse`.
+
+    Attributes:
+        value: The estimate of the integral.
+        error: One standard deviation of `value`.
+
+    Example:
+        >>> def decay(x, rate):
+        ...     return np.exp(-rate * x[0])
+        >>> area = gl.integrate(decay, [(0, 5)], args=(1.0,), samples=100_000, seed=0)
+        >>> round(area.value, 2), area.error < 0.001
+        (0.99, True)
+    """
 
     value: float
     error: float
@@ -69,11 +81,11 @@ def integrate(
         An `Integral`, with `value` and `error`.
 
     Example:
-        def decay(x, rate):
-            return math.exp(-rate * x[0])
-
-        first = gl.integrate(decay, [(0, 5)], args=(1.0,), seed=0)
-        gl.integrate(decay, [(0, 5)], args=(1.1,), reuse=first).value
+        >>> def decay(x, rate):
+        ...     return np.exp(-rate * x[0])
+        >>> first = gl.integrate(decay, [(0, 5)], args=(1.0,), seed=0)
+        >>> round(gl.integrate(decay, [(0, 5)], args=(1.25,), reuse=first).value, 2)
+        0.8
     """
     box = objectives.box(bounds, open_ends=False)
     if reuse is None:

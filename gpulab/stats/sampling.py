@@ -28,7 +28,10 @@ def sample(
         An (n, dims) array on `gl.xp`'s device.
 
     Example:
-        gl.sample(lambda x, rate: math.exp(-rate * x[0]), [(0, 5)], 1000, args=(2.0,), seed=0)
+        >>> def decay(x, rate):
+        ...     return np.exp(-rate * x[0])
+        >>> gl.sample(decay, [(0, 5)], 1000, args=(2.0,), seed=0).shape
+        (1000, 1)
     """
     n = objectives.whole_number("n", n, 0, _MAX_POINTS)
     box = objectives.box(bounds, open_ends=False)

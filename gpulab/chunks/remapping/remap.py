@@ -28,19 +28,24 @@ _MAX_LENGTH = 2**31 - 2**10  # the kernel's indices have 32 bits
 def remap(x: Any, rows: Any, columns: Any, *, method: str = "bilinear") -> Any:
     """A lazy array of `x`'s values at fractional indices into its last two axes.
 
-    x              A Dask, NumPy or Zarr array, a DataArray or a Dataset.
-    rows, columns  Arrays of indices, in memory or lazy, which broadcast against each other.
-    method         "bilinear" or "nearest", as in `scipy.ndimage.map_coordinates` of order 1 or 0.
-
-    The result has `x`'s other axes and then those of the indices, with their dimensions and
-    coordinates if they are DataArrays. It is float32, or float64 if `x`'s dtype needs that. A point
-    that isn't within 0 and the last index gives NaN, and so does a NaN of `x` that has any weight.
-
     The indices are computed once now, a chunk at a time, to find the chunks of `x` that each chunk
     of the result needs. `x` is read only when the result is computed.
 
-        rows, columns = np.meshgrid(np.arange(0, 89, 0.5), np.arange(0, 179, 0.5), indexing="ij")
-        finer = gl.remap(tas, rows, columns)
+    Args:
+        x: A Dask, NumPy or Zarr array, a DataArray or a Dataset.
+        rows, columns: Arrays of indices, in memory or lazy, which broadcast against each other.
+        method: "bilinear" or "nearest", as in `scipy.ndimage.map_coordinates` of order 1 or 0.
+
+    Returns:
+        An array with `x`'s other axes and then those of the indices, with their dimensions and
+        coordinates if they are DataArrays. It is float32, or float64 if `x`'s dtype needs that. A point
+        that isn't within 0 and the last index gives NaN, and so does a NaN of `x` that has any weight.
+
+    Example:
+        >>> x = np.array([[0, 1], [2, 3]], "float32")
+        >>> rows, columns = np.meshgrid([0, 0.5], [0, 0.5, 1, 1.5], indexing="ij")
+        >>> gl.remap(x, rows, columns).compute().tolist()
+        [[0.0, 0.5, 1.0, nan], [1.0, 1.5, 2.0, nan]]
     """
     if not isinstance(method, str) or method not in _METHODS:
         raise LaunchError(f'`method` is {method!r}. Give "bilinear" or "nearest".')

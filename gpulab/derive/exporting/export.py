@@ -25,11 +25,23 @@ _UNTRIED = "It was not compiled, since the original as it stood had not been, fo
 def export(what: ct.kernel | Call, /) -> str:
     """The text of a module of plain cuTile, which needs no gpulab.
 
-    Of a kernel, it has the kernel under its name, with its hints, helpers and globals. Of a Call,
-    it also has `launch(stream, ...)`, which takes the arguments that are not constants, and refuses
-    those that the grid or the constants don't fit. What can't be exported raises a CompileError.
+    Args:
+        what: A kernel, or a Call such as `tuning.best`.
 
-        pathlib.Path("fast_gemm.py").write_text(gl.export(tuning.best), encoding="utf-8")
+    Returns:
+        The text, to be saved as UTF-8. It has the kernel under its name, with its hints, helpers and
+        globals. For a Call it also has `launch(stream, ...)`, which takes the arguments that are not
+        constants, and refuses those that the grid or the constants don't fit.
+
+    Raises:
+        CompileError: Something that the kernel uses can't be exported.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> text = gl.export(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> "def launch(stream, x, out)" in text
+        True
     """
     if not isinstance(what, Call | ct.kernel):
         raise LaunchError(

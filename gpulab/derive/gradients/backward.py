@@ -41,10 +41,25 @@ class _Prepared(NamedTuple):
 
 
 class Backward:
-    """The backward pass of a call. Calling it with seeds returns the gradients, by name.
+    """The backward pass of a call. `gl.grad` returns it.
 
-    `wrt` and `of` name the inputs and the outputs. `saved_bytes` is the memory that it takes while it
-    runs for its loops' saved values, and for what the derived kernel hands to products.
+    `back(seeds)` returns the inputs' gradients as new arrays, by name. `seeds` has the loss's gradient
+    with respect to each output, by name: an array of its shape, or one number for all its elements.
+    `back.calls(seeds)` lists the launches, and `back.replace(**hints)` changes their hints.
+
+    Attributes:
+        call: The forward Call.
+        wrt, of: The names of the inputs, and of the outputs.
+        source: The kernels, as a module of plain cuTile.
+        saved_bytes: The memory that it takes while it runs for its loops' saved values, and for what
+            the derived kernel hands to products.
+
+    Example:
+        >>> from gpulab.examples import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> back = gl.grad(softmax.bind(x, gl.xp.empty_like(x)))
+        >>> back.wrt, back.of, back({"out": gl.xp.ones_like(x)})["x"].shape
+        (('x',), ('out',), (4, 100))
     """
 
     HOW_TO_GET_CALLS = "`back.calls(seeds)` lists its launches."
@@ -73,7 +88,7 @@ class Backward:
 
     @uncompiled
     def __call__(self, seeds: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """New arrays. The inputs must still hold what the forward pass read."""
+        """The gradients for `seeds`, as new arrays. The inputs must still hold what the forward pass read."""
         launches, gradients = self._step(seeds)
         try:
             for launcher, values in launches:
@@ -89,11 +104,25 @@ class Backward:
 
     @uncompiled
     def calls(self, seeds: Mapping[str, Any]) -> list[Call]:
-        """Those that calling it would make, in order, bound to new arrays."""
+        """The Calls that `back(seeds)` would make, in order, bound to new arrays and not yet made.
+
+        Example:
+            >>> from gpulab.examples import softmax
+            >>> x = gl.xp.ones((4, 100), "float32")
+            >>> back = gl.grad(softmax.bind(x, gl.xp.empty_like(x)))
+            >>> [call.kernel.__name__ for call in back.calls({"out": gl.xp.ones_like(x)})]
+            ['softmax_backward']
+        """
         return [launcher.bind(*values) for launcher, values in self._step(seeds)[0]]
 
     def replace(self, **hints: Any) -> "Backward":
-        """With these hints on the derived kernel, as `gl.tune` has found them for its call."""
+        """A copy with these `hints` on the derived kernel, as `gl.tune` has found them for its call.
+
+        Example:
+            >>> from gpulab.examples import softmax
+            >>> x = gl.xp.ones((4, 100), "float32")
+            >>> back = gl.grad(softmax.bind(x, gl.xp.empty_like(x))).replace(num_worker_warps=8)
+        """
         if unknown := [name for name in hints if name not in HINTS]:
             raise LaunchError(
                 f"`{unknown[0]}` is no hint ({', '.join(HINTS)}). To change an argument, replace "
@@ -143,8 +172,25 @@ def _require_apart(call: TileCall, prepared: _Prepared) -> None:
 def grad(call: Call, wrt: Names = None, of: Names = None) -> Backward:
     """Derives the backward pass of a call, and doesn't make the call itself.
 
-    `wrt` names the inputs: by default every float array that it reads, and every run-time float.
-    `of` names the outputs: by default every float array that it writes.
+    Args:
+        call: A Call of a tile kernel, from `kernel[grid].bind(...)`.
+        wrt: The inputs' names, or one name. By default they are every float array that it reads, and
+            every run-time float.
+        of: The outputs' names, or one name. By default they are every float array that it writes.
+
+    Returns:
+        A `Backward`. Call it with the loss's gradient for each output, in a dict by name, and it
+        returns those of the inputs in the same form.
+
+    Example:
+        >>> @gl.kernel
+        ... def square(x, out):
+        ...     tile = ct.load(x, (0,), (4,))
+        ...     ct.store(out, (0,), tile * tile)
+        >>> x = gl.xp.arange(4, dtype="float32")
+        >>> back = gl.grad(square[1].bind(x, gl.xp.empty_like(x)))
+        >>> back({"out": gl.xp.ones_like(x)})["x"].tolist()
+        [0.0, 2.0, 4.0, 6.0]
     """
     tiled = require_tiled(call, "grad")
     inputs, outputs = _names("wrt", wrt), _names("of", of)

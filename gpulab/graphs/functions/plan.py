@@ -28,6 +28,8 @@ _PLAIN_KEYS = {str, int, tuple}
 
 
 class FunctionPlan(Plan):
+    """The `gl.Plan` of a graph of functions. It has `run`, `map` and `iterate`."""
+
     def __init__(
         self,
         tasks: Mapping[Hashable, Any],

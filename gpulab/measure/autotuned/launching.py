@@ -42,7 +42,25 @@ class _Seen(NamedTuple):
 
 
 class Autotuned:
-    """What `gl.autotune` returns. `kernel` is the one that it was given."""
+    """A kernel that tunes itself. `gl.autotune` returns it.
+
+    `fast[grid](...)` launches it, and `fast[grid].bind(...)` gives the tuned Call. Either searches
+    first if it must.
+
+    Attributes:
+        kernel: The kernel that it was given.
+        space: "auto", None, or the configurations as a list of dicts.
+        key: The function that it was given, or None.
+        table: Where it keeps its choices. `table.path` is the file's path, or None.
+
+    Example:
+        >>> from gpulab.examples import stencil
+        >>> fast = gl.autotune(stencil.stencil, {"TN": [16, 32]})
+        >>> x, out = gl.xp.ones((10, 34), "float32"), gl.xp.empty((8, 32), "float32")
+        >>> call = fast[stencil.grid].bind(x, out, 0.2, TM=4, TN=32)
+        >>> call.args["TN"] in (16, 32)
+        True
+    """
 
     def __init__(self, kernel: Kernel, space: Any, key: Key | None, table: ChoiceTable) -> None:
         self.kernel, self.space, self.key, self.table = kernel, space, key, table
@@ -156,15 +174,25 @@ def autotune(
 ) -> Any:
     """A kernel that tunes itself, on copies, at the first launch for each key.
 
-    `space` is as in `gl.tune`, and the constants of that launch are the start. A key is the dtypes,
-    the layouts, the untuned constants, and the lengths rounded up to a power of two. `key(args)`
-    replaces the lengths. `table` is the path of a JSON file that keeps the choices.
+    A key is the dtypes, the layouts, the untuned constants, and the lengths rounded up to a power of
+    two. With no GPU, or during stream capture, it uses the table or else the given constants. It also
+    uses those at any length for which its choice might be wrong.
 
-    With no GPU, or during stream capture, it uses the table or else the given constants. It also
-    uses those at any length for which its choice might be wrong. With no `kernel` it is a decorator.
+    Args:
+        kernel: A `gl.kernel` or a `ct.kernel`. With none, `gl.autotune(...)` is a decorator.
+        space: As in `gl.tune`. The constants of the first launch are the start.
+        key: `key(args)` replaces the lengths in a key. It returns numbers or strings, or a tuple of
+            those.
+        table: The path of a JSON file that keeps the choices.
 
-        fast = gl.autotune(matmul, table="tuned.json")
-        fast[grid](a, b, out, TM=32, TN=32, TK=32)
+    Returns:
+        An `Autotuned`, which is launched as the kernel is. Its `[grid].bind(...)` gives the tuned Call.
+
+    Example:
+        >>> from gpulab.examples import stencil
+        >>> fast = gl.autotune(stencil.stencil, {"TN": [16, 32]})
+        >>> x, out = gl.xp.ones((10, 34), "float32"), gl.xp.empty((8, 32), "float32")
+        >>> fast[stencil.grid](x, out, 0.2, TM=4, TN=32)
     """
     if not (key is None or callable(key)):
         raise LaunchError(

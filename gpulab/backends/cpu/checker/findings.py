@@ -11,10 +11,24 @@ KINDS = ("undefined", "race", "bounds", "unwritten", "mismatch", "hang")
 
 @dataclass(frozen=True)
 class Finding:
-    """One mistake. `element` and `blocks` give an example of it; `message` ends with the cure.
+    """One mistake, among the `findings` of `gl.check`'s report.
 
-    A mismatch also has `count`, the number of wrong elements, and `heat`, a small map of where
-    they are: the share of wrong elements in each cell.
+    Attributes:
+        kind: "undefined", "race", "bounds", "unwritten", "mismatch" or "hang".
+        location: The source line at fault, or None. `line` is its number.
+        argument: The name of the array, or None.
+        message: What is wrong. It ends with the cure.
+        element, blocks: An example of the mistake: an index into the array, or None, and the blocks
+            that take part.
+        count: For a mismatch, the number of wrong elements.
+        heat: For a mismatch, a small map of where they are: the share of wrong elements in each cell.
+
+    Example:
+        >>> from gpulab.examples.softmax import softmax
+        >>> x = gl.xp.ones((4, 100), "float32")
+        >>> [finding] = gl.check(softmax[3].bind(x, gl.xp.empty_like(x), N=128)).findings
+        >>> finding.kind, finding.argument, finding.element
+        ('unwritten', 'out', (3, 0))
     """
 
     kind: str
