@@ -115,7 +115,9 @@ def test_doctor_says_what_is_there_and_how_to_get_the_rest(capsys, monkeypatch):
     "page",
     [
         "README.md",
+        "docs/concepts.md",
         "docs/kernels.md",
+        "docs/notebooks.md",
         "docs/measuring.md",
         "docs/profiling.md",
         "docs/checking.md",
