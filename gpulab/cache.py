@@ -26,7 +26,7 @@ def key(*parts: object) -> str:
 
 
 def stamp(file: str | Path) -> tuple[str, int, int]:
-    """For a key: what tells a tool or a header from another version of it."""
+    """A file's path, size and time, which in a key tell one version of it from another."""
     status = os.stat(file)
     return str(file), status.st_size, status.st_mtime_ns
 
@@ -71,6 +71,7 @@ def _digest(key: str, data: bytes) -> bytes:
 
 
 def _ours(status: os.stat_result) -> bool:
+    """Whether this user owns the file or folder, and nobody else may write it."""
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 

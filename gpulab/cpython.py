@@ -20,7 +20,7 @@ def start_daemon(work: Callable[[], None]) -> None:
 
 
 def imports_in_other_threads() -> list[str]:
-    """The modules that they are in the middle of."""
+    """The names of the modules that other threads are in the middle of importing."""
     locks = (ref() for ref in list(sys.modules["_frozen_importlib"]._module_locks.values()))
     return [each.name for each in locks if each and each.owner not in (None, threading.get_ident())]
 
@@ -33,9 +33,10 @@ def unlock_cached_properties(kind: type) -> None:
 
 
 def clock_address() -> int:
-    """Of `time.perf_counter_ns` as a C function that needs no GIL, and takes an `int64_t*`.
+    """The address of the C function behind `time.perf_counter_ns`, which needs no GIL.
 
-    From Python 3.13 it stores the time there and returns 0. Before, it returns the time.
+    Pass it an `int64_t*`. From Python 3.13 it stores the time there and returns 0. In earlier
+    versions it returns the time.
     """
     name = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_GetPerfCounter"
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0

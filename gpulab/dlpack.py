@@ -3,8 +3,9 @@
 import ctypes
 from typing import Any
 
-BACKENDS = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda"}  # plain and pinned; plain and managed
-STREAMED = (2, 13)
+# DLPack's device types: 1 is host memory, 3 pinned host memory, 2 GPU memory, 13 managed memory.
+BACKENDS = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda"}
+STREAMED = (2, 13)  # the types whose `__dlpack__` takes a stream
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 NARROW_CODES = {"float8_e4m3fn": 10, "float8_e5m2": 12, "float8_e8m0fnu": 14}

@@ -23,7 +23,7 @@ def new_job() -> int:
 
 
 def subscribe(listener: Listener) -> Callable[[], None]:
-    """Calls `listener` with each event, on the job's thread. Returns the way to stop."""
+    """Calls `listener` with each event, on the job's thread. Returns a function to unsubscribe."""
     if listener not in _listeners:
         _listeners.append(listener)
     return lambda: _listeners.remove(listener)

@@ -23,13 +23,16 @@ _compilers: dict[str, Callable[[], Any] | None] = dict.fromkeys(
 _PATIENCE_S = 30.0  # for imports, one of which may itself be waiting for the fork
 
 _locks: WeakSet["Lock"] = WeakSet()
-_door = threading.RLock()
+_door = threading.RLock()  # a fork holds it, so that no further thread enters `unforked`
 _inside: list[int] = []  # the threads that are in `unforked`, once for each time
 _this_thread = threading.local()
 
 
 class Lock:
-    """A re-entrant lock that is free in a forked child. What it guards must be whole at any time."""
+    """A re-entrant lock that is free in a forked child.
+
+    A fork doesn't wait for it, so the data that it guards must be consistent at every moment.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -65,11 +68,12 @@ def wait_for(compiler: str, find_lock: Callable[[], Any]) -> None:
 
 
 def compiler_locks() -> dict[str, Any]:
-    """Those that are loaded, outermost first."""
+    """The locks of the compilers that are loaded, outermost first."""
     return {name: lock for name, find in _compilers.items() if find and (lock := find())}
 
 
 def _before() -> None:
+    """Runs before a fork: waits for other threads' compiles and imports, and takes the locks."""
     held = _this_thread.held = ExitStack()
     deadline = time.monotonic() + _PATIENCE_S
     while threading.active_count() > 1:

@@ -21,7 +21,10 @@ class Result:
 
 
 class Clock(NamedTuple):
-    """How to speak of a device's times. Two runs differ by the share `noise`, or by `noise_us`."""
+    """The words that describe a device's times, and how much those times vary.
+
+    Two times count as equal if they differ by less than the share `noise`, or than `noise_us`.
+    """
 
     kind: str
     name: str
@@ -32,7 +35,7 @@ class Clock(NamedTuple):
 
 
 def clock_of(device: str) -> Clock:
-    """A result names its device "cpu", or by the name of the GPU or the adapter."""
+    """The clock for a result's `device`, which is "cpu" or the name of a GPU or an adapter."""
     if device == "cpu":
         return Clock("CPU", "CPU", "of CPU time", "CPU time", 0.15, 0)
     if device.startswith(SOFTWARE):
@@ -55,7 +58,7 @@ def significant(number: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never 0% or 100% for a share that isn't."""
+    """A share as a percentage. It is never rounded to 0% or to 100%."""
     if 0 < share < 0.095:
         return f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
     return "99%" if 0.99 < share < 1 else f"{share:.0%}"

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class Arguments(Protocol):
-    """`key` stands for `constraints` in a dict. Only the `arch` of the device is read."""
+    """What a build needs of a `Binding`.
+
+    `key` stands for `constraints` in a dict. Only the `arch` of the device is read.
+    """
 
     key: tuple
     constraints: list[Any]
@@ -24,6 +27,8 @@ class Arguments(Protocol):
 
 
 class Build:
+    """A frozen copy of a kernel's function. `made` caches all that is compiled from it."""
+
     def __init__(self, function: FunctionType, hints: dict[str, Any]) -> None:
         self.frozen, self.hints = Frozen(function), hints
         self.stale = self.frozen.stale
@@ -32,7 +37,7 @@ class Build:
         self.definition = definition_of(self._kernel)
         self._making = forking.Lock()
         self.made: dict[tuple, Any] = {}
-        self.pinned: Any = None  # the kernel that stays as this build is
+        self.pinned: Any = None  # the kernel that `Kernel.pinned` has made from this build
 
     def once(self, key: tuple, make: Callable[[], T]) -> T:
         if key not in self.made:

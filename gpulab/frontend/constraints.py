@@ -31,7 +31,10 @@ def cutile_dtype(name: str) -> Any:
 def of_arrays(
     name: str, annotation: Annotation, arrays: Sequence[Laid], groups: Sequence[str]
 ) -> Any:
-    """What holds for all of `arrays`. `groups` names the sets of overlapping arrays that they are in."""
+    """One constraint that holds for all of `arrays`.
+
+    `groups` names the sets of overlapping arrays that they are in.
+    """
     given, dtype, rank = annotation.array, arrays[0].dtype, len(arrays[0].shape)
     if given.index_dtype != ct.int64 and any(
         n >= 2**31 for a in arrays for n in a.shape + a.strides

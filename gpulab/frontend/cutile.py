@@ -53,7 +53,10 @@ def unwrapped(function: FunctionType) -> FunctionType:
 
 @dataclasses.dataclass(frozen=True)
 class Annotation:
-    """What a parameter's annotation says of one value. `array` also covers a list's items."""
+    """What a parameter's annotation says of one value.
+
+    `wide` marks a 64-bit integer. `array` also covers a list's items, and `items` are a tuple's.
+    """
 
     constant: bool = False
     wide: bool = False
@@ -77,7 +80,10 @@ def annotations_of(kernel: ct.kernel) -> list[Annotation]:
 
 
 def signature(parameters: Sequence[Any], symbol: str) -> KernelSignature:
-    """cuTile counts an alias group's members without looking into dataclasses, so go around it."""
+    """A kernel's signature, made without cuTile's check of its parameters.
+
+    That check counts an alias group's members without looking into dataclasses.
+    """
     result = KernelSignature((), CallingConvention.cutile_python_v3(), symbol)
     object.__setattr__(result, "parameters", tuple(parameters))
     return result

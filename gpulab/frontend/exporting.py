@@ -28,7 +28,7 @@ def definition_of(kernel: ct.kernel) -> Location:
 
 
 def export(kernel: ct.kernel, constraints: Sequence[Any], symbol: str, arch: str | None) -> bytes:
-    """With `arch`, what that architecture lacks is refused."""
+    """The kernel's bytecode. If `arch` is given, features that it lacks are refused."""
     definition = definition_of(kernel)
     output = io.BytesIO()
     try:

@@ -26,6 +26,7 @@ _LIBRARIES = ("cuda", "gpulab", "numpy", "numba", "cupy", "torch", "math")
 
 
 def in_library(module: str | None, file: str | None) -> bool:
+    """Whether the module is a library's. Only the user's own code is copied and watched."""
     if (module or "").startswith("gpulab.examples."):  # they are there to be read and changed
         return False
     return (module or "").partition(".")[0] in _LIBRARIES or not file or file.startswith(_INSTALLED)
@@ -40,7 +41,10 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def file_lines(function: FunctionType) -> list[str]:
-    """Of its file or cell. For a frozen function, as they were then: a file may be edited since."""
+    """The lines of the function's file or cell.
+
+    A frozen function has them as they were when it was frozen, since a file may be edited later.
+    """
     if (lines := vars(function).get(_LINES)) is None:
         linecache.checkcache(file := function.__code__.co_filename)
         return linecache.getlines(file, function.__globals__)
@@ -48,7 +52,7 @@ def file_lines(function: FunctionType) -> list[str]:
 
 
 def own_lines(function: FunctionType) -> list[str]:
-    """From its first decorator on. There are none if it has no source.
+    """The function's own lines, from its first decorator on. There are none if it has no source.
 
     For a cell's code, `inspect.getsource` would first search every loaded module, twice.
     """
@@ -64,6 +68,11 @@ def _contents(cell: CellType) -> Any:
 
 
 class Frozen:
+    """`function` is a copy whose globals, closure and helpers keep their present values.
+
+    Each value that was read is noted, so that `stale` can tell when one has been rebound.
+    """
+
     def __init__(self, function: FunctionType) -> None:
         self._names: list[tuple[dict[str, Any], str, Any]] = []
         self._cells: list[tuple[CellType, Any]] = []
@@ -85,7 +94,7 @@ class Frozen:
         return list(self._copies.values())
 
     def fingerprint(self) -> str:
-        """Equal for the same source and the same values, wherever the source stands."""
+        """A hash of the source and the values. It doesn't depend on the file or the line."""
         values = [(name, value) for _, name, value in self._names]
         values += [("", value) for _, value in self._cells]
         parts = [_source(function) for function in self.functions]
@@ -133,7 +142,11 @@ class Frozen:
             target[name] = self._value(value, attributes, path)
 
     def _value(self, value: Any, attributes: list[str], path: tuple) -> Any:
-        """`path` holds the modules that led here, and `attributes` the names that may follow."""
+        """What the copy holds in place of `value`: the user's functions and modules are copied too.
+
+        `attributes` are the names that the function may read from it. `path` holds the modules and
+        objects that led here, so that a cycle ends.
+        """
         if isinstance(value, FunctionType):
             inner = cutile.unwrapped(value)
             library = in_library(inner.__globals__.get("__name__"), inner.__code__.co_filename)

@@ -19,7 +19,7 @@ def require_valid(hints: dict[str, Any]) -> None:
 
 
 def plain(hints: dict[str, Any]) -> dict[str, Any]:
-    """With a dict in place of each `ct.ByTarget`, which can't be pickled."""
+    """The hints with a dict in place of each `ct.ByTarget`, which can't be pickled."""
     return {
         name: cutile.by_target_keywords(hint) if isinstance(hint, ct.ByTarget) else hint
         for name, hint in hints.items()

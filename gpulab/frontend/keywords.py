@@ -16,13 +16,16 @@ def _listing(count: int) -> CodeType:
 
 
 def orderer(function: FunctionType, names: tuple[str, ...]) -> Callable[..., tuple]:
-    """It takes the function's arguments, and gives them as a tuple, or raises a TypeError."""
+    """A function with the same parameters, which returns its arguments as a tuple.
+
+    Python itself then matches keywords and defaults, and raises a TypeError if they don't fit.
+    """
     code = _listing(len(names)).replace(co_varnames=names)
     return FunctionType(code, {}, function.__name__, function.__defaults__)
 
 
 def ordered(function: FunctionType, args: tuple, kwargs: dict[str, Any]) -> tuple:
-    """The same, more slowly, and with an error that lists the parameters."""
+    """Does what an `orderer` does, more slowly, and with an error that lists the parameters."""
     signature = inspect.signature(function)
     try:
         bound = signature.bind(*args, **kwargs)

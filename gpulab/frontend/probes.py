@@ -27,8 +27,8 @@ _TAG = "gpulab's probe "
 class Probe:
     """One tile or number of a variable, in one place where its function was inlined.
 
-    `name` is the spot's, with the way into a tuple or a dataclass. `parts` has the dtype's name for
-    a tile, and else the constant. More than one is a tuple of scalars.
+    `name` is the variable's, with any index or field, as in `pair[0]`. `parts` has one entry, or
+    one for each item of a tuple of scalars: a tile's dtype by name, or a constant's value.
     """
 
     spot: Spot
@@ -39,7 +39,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class LoopEvent:
-    """A loop is entered, begins a turn, or `number` loops are left. A turn's `number` is its spot."""
+    """A step of a loop. `kind` is "enter", "turn" or "leave".
+
+    For "turn", `number` is the index of the loop's `Spot`. For "leave", it counts the loops left.
+    """
 
     kind: str
     number: int
@@ -124,6 +127,7 @@ def callee(function: Any) -> Any:
 
 
 def _twin(function: Any) -> Any:
+    """The copy of a user's function that has probes, or None for any other callable."""
     if not is_users(function):
         return None
     if inspect.ismethod(function):
@@ -135,7 +139,7 @@ def _twin(function: Any) -> Any:
 
 
 def _noted(probe: Probe | LoopEvent) -> list[str]:
-    """The text of its print op, unless none may stand here."""
+    """Numbers the probe, and gives its print op's text: none inside a reduce or a scan."""
     made = _compiling.get().made
     made.append(probe)
     return [] if cutile.compiles_a_fold() else [f"{_TAG}{len(made) - 1}"]

@@ -29,7 +29,7 @@ _UNKNOWN = object()
 
 @dataclass(frozen=True)
 class Spot:
-    """A name that is assigned on a line. A loop's has no name."""
+    """A place that is probed: a name that is assigned on a line, or a loop, whose name is ""."""
 
     name: str
     function: str
@@ -37,7 +37,10 @@ class Spot:
 
 
 class Prober:
-    """`spots` are numbered across all the functions. `origins` leads back from the new source."""
+    """Rewrites a kernel and its helpers, and numbers their `spots` in one series.
+
+    `origins` maps each line and column of the rewritten source to the user's location.
+    """
 
     def __init__(self, probes: Any) -> None:
         self._probes = probes
@@ -82,13 +85,13 @@ class Prober:
 
 
 def _placed(tree: ast.AST) -> Iterator[Any]:
-    """The nodes that come back from `unparse` as they were, which a constant or a string may not."""
+    """The nodes by which the old and new trees are matched. `unparse` may reshape constants."""
     kinds = ast.stmt, ast.Call, ast.BinOp, ast.Compare, ast.Name
     return (node for node in ast.walk(tree) if isinstance(node, kinds))
 
 
 def _strip_header(definition: ast.FunctionDef) -> None:
-    """What Python evaluates at a `def` is taken from the function itself."""
+    """Drops decorators, defaults and annotations, so that the `def` doesn't evaluate them again."""
     arguments = definition.args
     definition.decorator_list, definition.returns = [], None
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)

@@ -1,6 +1,6 @@
 """Every use of a private name of PyTorch's. tests/test_pytorch_names.py holds each to its meaning.
 
-PyTorch is no requirement of ours, so it can't be given a ceiling. The names that every launch needs
+PyTorch is optional, so pyproject.toml can't limit its version. The names that every launch needs
 have a public, slower stand-in, for a version that lacks them.
 """
 
@@ -28,23 +28,27 @@ def _private(name: str, public: Any) -> Any:
 
 
 def current_stream(device: int) -> Callable[[], int]:
-    """The public way builds a Stream object, which costs as much as a launch."""
+    """A function that gives the handle of PyTorch's current stream on that GPU.
+
+    The public way builds a Stream object, which costs as much as a launch.
+    """
     public = lambda device: _modules["torch"].cuda.current_stream(device).cuda_stream
     return partial(getattr(_modules["torch"]._C, "_cuda_getCurrentRawStream", public), device)
 
 
 @cache
 def write_counter() -> Callable[[Sequence[Any]], None]:
-    """It counts a write in place to each of some tensors. The public way takes thrice as long."""
+    """A function that raises some tensors' versions. The public one takes three times as long."""
     return _private("_C._increment_version", _modules["torch"].autograd.graph.increment_version)
 
 
 def tests_for_kinds(
     samples: Sequence[Any],
 ) -> tuple[Callable[..., bool], list[Callable[..., bool]]]:
-    """Whether values have the samples' classes, dtypes, devices, ranks, lazy flags and strides of 1.
+    """Functions that test whether tensors are of the same kind as the samples.
 
-    The first takes them all and is quicker, but may refuse a tensor that comes twice. Then comes one for each.
+    A kind is the class, dtype, device, rank, lazy flags and strides of 1. The first function takes
+    all the tensors and is quicker, but may refuse one that comes twice. The list has one for each.
     """
     return _test_for(*samples), list(map(_test_for, samples))
 
@@ -90,7 +94,7 @@ def _signs_of_tracers() -> tuple[Callable[[], Any], Callable[[], Any]]:
 
 
 def refuse_tracers() -> None:
-    """One that is noting PyTorch's own operators would miss any other work."""
+    """Raises under a tracer that records only PyTorch's operators, and would miss our work."""
     has_modes, jit_traces = _signs_of_tracers()
     proxies = has_modes() and _modules.get("torch.fx.experimental.proxy_tensor")
     if jit_traces() or (proxies and proxies.get_proxy_mode()):
@@ -107,7 +111,7 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def breaks_graph(function: F) -> F:
-    """A compiled caller's graph ends at a call of it, and another begins after it."""
+    """Marks the function so that `torch.compile` ends its graph at each call of it."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_WHY)
     return function
 

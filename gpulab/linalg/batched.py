@@ -122,7 +122,7 @@ def _require_float(name: str, dtype: np.dtype) -> None:
 
 
 def _operand(name: str, value: Any, beside: Any = None) -> Any:
-    """An array of any library. A list goes `beside` another array, or else to `gl.xp`."""
+    """The argument as an array. A list goes to the device of `beside`, or else to `gl.xp`'s."""
     if library_of(value) == "cupy":
         return value
     masks.refuse_mask(f"`{name}`", value)
@@ -139,7 +139,11 @@ def _operand(name: str, value: Any, beside: Any = None) -> Any:
 
 
 def _layout(name: str, value: Any) -> tuple[tuple[int, ...], np.dtype, Array | None]:
-    """Also its description. NumPy's and CuPy's arrays may have none, as for a negative stride."""
+    """The shape, the dtype and the description of an array of floats.
+
+    NumPy's and CuPy's arrays may have no description, as for a negative stride, and are then
+    copied.
+    """
     try:
         array = described = describe(name, value)
     except LaunchError:
@@ -151,7 +155,7 @@ def _layout(name: str, value: Any) -> tuple[tuple[int, ...], np.dtype, Array | N
 
 
 def _working_on(device: Device, arrays: list[Any]) -> AbstractContextManager[Any]:
-    """PyTorch orders its own work, and the launch follows it."""
+    """Like `device.working_on`, which tensors don't need: PyTorch orders its own work."""
     return nullcontext() if all(map(tensors.is_tensor, arrays)) else device.working_on(arrays)
 
 
@@ -174,7 +178,7 @@ def _from_numbers(name: str, value: Any, beside: Any) -> Any:
 def _as_batch(
     name: str, value: Any, array: Array | None, batch: tuple[int, ...], dtype: np.dtype
 ) -> Any:
-    """Its own description wherever a kernel can walk it, and else a copy."""
+    """`array` itself if it has the dtype and one stride between matrices, and otherwise a copy."""
     if (
         array
         and array.dtype == dtype
@@ -198,6 +202,7 @@ def _refuse_recorded_copy(name: str) -> None:
 
 
 def _require_factored(call: Factoring) -> None:
+    """Raises `LinAlgError` for the first matrix whose factor has NaN on its diagonal."""
     batch, flat = call.batch, (call.count, call.n, call.n)
     matrices, factors = (call.device.borrow(each).reshape(flat) for each in call.owners)
     broken = np.isnan(to_numpy(factors.diagonal(0, 1, 2)))

@@ -25,7 +25,7 @@ _layout = attrgetter("shape", "strides")
 
 @lru_cache
 def batch_stride(shape: tuple, strides: tuple, batch: tuple[int, ...]) -> int | None:
-    """From one matrix to the next, once its first axes are broadcast. None if that isn't one step."""
+    """The stride between matrices once they are broadcast to `batch`, or None if it varies."""
     step, count = 0, 1
     for axis in reversed(range(len(batch))):
         if batch[axis] > 1:

@@ -58,7 +58,7 @@ def _solve(factors: Any, sides: Any) -> None:
 
 @cache
 def _compile(dtype: np.dtype, solves: bool) -> None:
-    """Before the launch, which may be timed."""
+    """Has Numba compile a loop before the launch, which may be timed."""
     one = np.ones((1, 1, 1), dtype)
     _solve(one, one) if solves else _factor(one)
 

@@ -54,7 +54,7 @@ class Source(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """`counters` is the number of zeroed ints through which its blocks wait for each other."""
+    """A kernel with its launch. Its blocks wait for each other through `counters` zeroed ints."""
 
     source: Source
     grid: tuple[int, ...]
@@ -137,7 +137,7 @@ def loaded(call: "BatchCall") -> _Kernels:
 
 
 def _flag() -> tuple[Any, int]:
-    """This thread's word of pinned memory, which a kernel sets, and its address."""
+    """This thread's zeroed word of pinned memory, which a failed matrix sets, and its address."""
     if not hasattr(_own, "flag"):
         _own.flag = (word := pinned_words(1)), word.ctypes.data
     _own.flag[0][0] = 0

@@ -15,7 +15,7 @@ from gpulab.runtime.tile_call import TileCall
 def derived_gradients(
     forward: OpKernel, packed: Operands, seeds: Sequence[Any], wanted: Sequence[int]
 ) -> list[Any]:
-    """For the tensors at the places `wanted`."""
+    """The gradients of `packed.tensors` at the indices `wanted`, by `gl.grad`."""
     call, inputs = _forward_again(forward, packed, wanted)
     names, made = forward.tensor_names(packed), call.kernel.build().made
     if (known := made.get(key := ("operator", call.variant, names, *wanted))) is None:
@@ -35,7 +35,7 @@ def own_gradients(
     seeds: Sequence[Any],
     wanted: Sequence[int],
 ) -> list[Any]:
-    """The same by the user's function, which also gets the forward's `results`."""
+    """Like `derived_gradients`, by the user's function `own`, which also gets the `results`."""
     made, names = forward.output_names(packed), forward.tensor_names(packed)
     by_name = {
         name: x.detach() for name, x in zip(made, seeds, strict=True) if x.is_floating_point()
@@ -52,7 +52,10 @@ def own_gradients(
 def _forward_again(
     forward: OpKernel, packed: Operands, wanted: Sequence[int]
 ) -> tuple[TileCall, Mapping[str, Any]]:
-    """The derived kernels read no output, so fresh ones serve, and the forward's needn't be kept."""
+    """Binds the forward's call again, for `gl.grad`, and also returns its inputs.
+
+    The derived kernels read no output, so fresh ones serve, and the forward's needn't be kept.
+    """
     with torch.inference_mode(False):  # which turns autograd on, even below it
         for place in wanted:
             if not packed.tensors[place].requires_grad:  # as in a compiled graph
@@ -70,7 +73,10 @@ def _forward_again(
 def _read_and_written(
     call: TileCall, inputs: Mapping[str, Any], wrt: list[str]
 ) -> tuple[tuple[str, ...], set[str]]:
-    """Those of `wrt` that it reads, with a list's name for its items; and all that it writes."""
+    """The names in `wrt` that the kernel reads, and those of all the arrays that it writes.
+
+    Among the first, an item of a list goes by the list's name.
+    """
     read, written = ({array.name for array in arrays} for arrays in call.effects())
     lists = (name for name, value in inputs.items() if isinstance(value, list))
     wholes = {item: name for name in lists for item in leaves({name: inputs[name]})}
@@ -118,7 +124,10 @@ def _fitted(name: str, found: Mapping[str, Any], like: Any, taken: list[Any]) ->
 
 
 def _as_promised(gradient: Any, like: Any) -> Any:
-    """By the fake version: contiguous, and of its input's dtype. None stands for zeros."""
+    """The gradient as the fake version promises it: contiguous, and of its input's dtype.
+
+    A gradient of None gives zeros.
+    """
     if gradient is None:
         return like.new_zeros(like.shape)
     if gradient.dtype == like.dtype and gradient.is_contiguous():

@@ -12,16 +12,18 @@ import torch
 from gpulab.frontend.pytorch import uncompiled
 
 _library = torch.library.Library("gpulab", "FRAGMENT")
-# A key is a bit, and the highest is served first. The Python dispatcher's stays on at every level.
+# Each dispatch key is a bit, and the highest is served first. So one less than autograd's lowest
+# bit is all the keys below autograd. The Python dispatcher's key must stay on at every level.
 BELOW_AUTOGRAD = torch.DispatchKeySet.from_raw_repr(
     torch.DispatchKeySet(torch.DispatchKey.AutogradOther).raw_repr() - 1
 ).add(torch.DispatchKey.PythonDispatcher)
 
 
 class Formula(NamedTuple):
-    """`tensors(given)` lists those among the arguments, and `save(ctx, given, results)` keeps some.
+    """An operator's rules for autograd. `given` is the tuple of its arguments.
 
-    `backward(ctx, seeds, needs)` gives each of the tensors a gradient or None.
+    `tensors(given)` lists the tensors among them, and `save(ctx, given, results)` keeps what the
+    backward needs. `backward(ctx, seeds, needs)` gives each of the tensors a gradient or None.
     """
 
     tensors: Callable[[tuple], Sequence[Any]]
@@ -30,7 +32,7 @@ class Formula(NamedTuple):
 
 
 def define(name: str, schema: str, real: Callable, fake: Callable, formula: Formula) -> Any:
-    """Of an operator that changes no argument, and returns a list of new tensors."""
+    """Registers and returns an operator. It must change no argument, and give new tensors."""
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, uncompiled(real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gpulab::{name}", fake, lib=_library)
@@ -52,7 +54,7 @@ def define(name: str, schema: str, real: Callable, fake: Callable, formula: Form
             tensors = formula.tensors(given)
             if any(tensor.requires_grad for tensor in tensors):
                 return list(function.apply(keys, given, *tensors))
-        # `real` may have made one from a tensor that is no argument.
+        # A result requires a gradient if `real` made it from such a tensor that is no argument.
         return [x.detach() if x.requires_grad else x for x in operator.redispatch(keys, *given)]
 
     _library.impl(name, uncompiled(with_autograd), "Autograd", with_keyset=True)

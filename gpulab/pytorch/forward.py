@@ -103,7 +103,7 @@ class OpKernel:
         return made
 
     def call(self, args: Mapping[str, Any]) -> TileCall:
-        """With all the kernel's arguments. It is to be made at once, so its arrays aren't noted."""
+        """The call for all the kernel's arguments. Launch it at once: its addresses aren't noted."""
         launcher, values = self.launcher, tuple(map(args.__getitem__, self.kernel.parameters))
         if isinstance(launcher, Launcher):
             return TileCall(self.kernel, launcher.grid, values, False)
@@ -143,9 +143,10 @@ class OpKernel:
         return {name: x for name, x in self.defaults.items() if name not in names}
 
     def _learn_names(self, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
-        """Positional arguments skip the outputs, whose names only a call of `outputs` tells.
+        """Finds the outputs' names, which the positional arguments skip.
 
-        That call needs the arguments' names in turn. So it gets guesses, until one lets it finish.
+        Only a call of `outputs` tells them, and that call needs the arguments' names in turn. So it
+        is tried with guesses, until one lets it finish.
         """
         if unknown := [name for name in kwargs if name not in self.kernel.parameters]:
             raise self._misfit(f"it has no parameter `{unknown[0]}`", ())
@@ -191,7 +192,7 @@ class OpKernel:
 
 
 def leaves(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With lists, tuples and dataclasses taken apart."""
+    """The values by name, with lists, tuples and dataclasses taken apart, as in `xs[0]`."""
     found: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, torch.Tensor):

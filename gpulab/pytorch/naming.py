@@ -26,7 +26,7 @@ _counts: defaultdict[str, itertools.count] = defaultdict(itertools.count)
 
 
 def new_name(kernel: Kernel, outputs: Callable[..., Any], saves_outputs: bool) -> str:
-    """As in `rms_3f5d0c7e9a41_0`. The same code gets the same name in the next process."""
+    """A name such as `rms_3f5d0c7e9a41_0`. The same code gets the same one in the next process."""
     described = kernel.build().frozen.fingerprint(), _described(outputs, ()), saves_outputs
     stem = re.sub(r"\W", "_", kernel.__name__, flags=re.ASCII).strip("_") or "kernel"
     name = f"{stem}_{cache.key(described)[:12]}"
@@ -34,7 +34,10 @@ def new_name(kernel: Kernel, outputs: Callable[..., Any], saves_outputs: bool) -
 
 
 def _described(value: Any, path: tuple[FunctionType, ...]) -> Any:
-    """What we can't see through, such as a model that a lambda reads, is described anew each time."""
+    """A description of a value for hashing, which is the same in every process.
+
+    An opaque value, such as a model that a lambda reads, gets a random one, so no cache matches.
+    """
     if isinstance(value, _PLAIN) or value is Ellipsis:
         return repr(value)
     if isinstance(value, tuple):

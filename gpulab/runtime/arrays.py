@@ -14,7 +14,7 @@ from gpulab.runtime.backend import Device
 
 @dataclass(eq=False)
 class Array:
-    """Strides count elements, and are never negative. `owner` is the user's array.
+    """The memory of a user's array, `owner`. Strides count elements, and are never negative.
 
     With no owner it is only a layout, which can be compiled for but not launched on.
     """
@@ -59,7 +59,7 @@ class Array:
 
     @cached_property
     def flat(self) -> Any:
-        """The span, as its device's integers of the element's size."""
+        """The whole span, gaps included, as the device's vector of element-sized integers."""
         return self._bytes().view(f"i{self.dtype.itemsize}")
 
     def _bytes(self) -> Any:
@@ -74,7 +74,7 @@ class Array:
         return tuple(index)
 
     def bits(self) -> Any:
-        """Its device's view of the array, as integers of the element's size."""
+        """The device's view of the array, as integers of the element's size."""
         return self.device.view(self._bytes(), self, f"i{self.dtype.itemsize}")
 
 

@@ -20,7 +20,7 @@ Job = Callable[[], Any]
 
 
 def nothing() -> None:
-    """A job, or a reset, that does none."""
+    """Stands in for a job or a reset where there is nothing to do."""
 
 
 class Backend(ABC):
@@ -47,19 +47,19 @@ class Backend(ABC):
         return
 
     def device_used_by(self, job: Job) -> "Device | None":
-        """The one that a plain function gives work to, if `gl.xp`'s clock would miss that work."""
+        """Which of its devices `job` uses, if `gl.xp`'s clock would miss that. May run `job`."""
         return None
 
     @cache  # noqa: B019 (a backend is never dropped)
     def part_of(self, package: str) -> Any:
-        """For a package that keeps one module for each backend."""
+        """This backend's module in a package that has one for each, such as `on_cuda.py`."""
         return import_module(f"{package}.on_{self.name}")
 
 
 class Executable(ABC):
     """A kernel that is ready on one device, for any call whose arguments have the same form."""
 
-    written: Sequence[int] = ()  # the places, among a call's arrays, of tensors that it may write
+    written: Sequence[int] = ()  # indices in `call.arrays` of the PyTorch tensors it may write
 
     @abstractmethod
     def launch(self, call: Any, stream: Any, options: Mapping[str, Any] | None) -> None: ...
@@ -74,7 +74,7 @@ class Device(ABC):
     place: str
     arch: Any
     queues = True  # whether a launch returns before its work is done
-    has_xp = True  # without one, its arrays serve tile kernels and copies alone
+    has_xp = True  # without an array library, it serves only tile kernels and copies
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple]:
         return device_named, (self.backend.name, self.index)
@@ -99,7 +99,7 @@ class Device(ABC):
 
     @abstractmethod
     def queue(self, call: "Call") -> None:
-        """Makes the launch in line with the work of `xp`, whichever library its arrays are from."""
+        """Launches in order with `xp`'s work, whichever library the call's arrays are from."""
 
     @abstractmethod
     def sample(self, job: Job, reset: Job, budget_s: float) -> list[float]:
@@ -107,7 +107,7 @@ class Device(ABC):
 
     @abstractmethod
     def caveat(self, arch: str) -> str:
-        """What to say beside its times, if the compiler's figures are for `arch`."""
+        """The note to show beside its times, when the compiler's figures are for `arch`."""
 
     # Ordering. A device that doesn't queue its work needs none of these.
 
@@ -116,19 +116,19 @@ class Device(ABC):
         return nullcontext()
 
     def working_on(self, arrays: Sequence[Any], ours: bool = False) -> AbstractContextManager[Any]:
-        """Like `current`, in order with the arrays' own work. With `ours`, results are `xp`'s."""
+        """Like `current`, but after the arrays' earlier work. With `ours`, results are `xp`'s."""
         return nullcontext()
 
     def wait(self) -> None:
-        """For all of its work."""
+        """Waits until all of the device's work is done."""
         return
 
     def captures(self, call: "Call | None" = None) -> bool:
-        """Whether that launch, or any work, would now go into a graph and not be made."""
+        """Whether `call`, or with None any work, would now be captured into a CUDA graph."""
         return False
 
     def refuse_capture(self, what: str, cure: str = "") -> None:
-        """For work that waits for the device."""
+        """Raises during a CUDA graph's capture. Call it before work that waits for the device."""
         return
 
     # Memory.
@@ -139,7 +139,7 @@ class Device(ABC):
         """The module of its arrays, which is like NumPy."""
 
     def memory_bytes(self) -> int | None:
-        """All that it has, or None if the system pages it."""
+        """The size of its memory, or None if the operating system pages that."""
         return None
 
     def spare_bytes(self) -> float:
@@ -150,7 +150,7 @@ class Device(ABC):
 
     @abstractmethod
     def view(self, memory: Any, array: "Array", dtype: Any) -> Any:
-        """The array's layout, on bytes of `xp` that start at its first element."""
+        """A view of `memory`, which is bytes of `xp`, with the shape and strides of `array`."""
 
     def typed(self, bits: Any, dtype: np.dtype) -> Any:
         """An array of integers, seen as another type of the same size."""
@@ -158,11 +158,11 @@ class Device(ABC):
 
     @abstractmethod
     def room_for(self, arrays: Sequence["Array"], count: int) -> Any:
-        """Bytes to hold a copy of those overlapping arrays."""
+        """Allocates `count` bytes, to hold a copy of those overlapping arrays."""
 
     @abstractmethod
     def empty(self, like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-        """A tensor if `like` is one, and else an array of `xp`."""
+        """A new array: a PyTorch tensor if `like` is one, and otherwise an array of `xp`."""
 
     def borrow(self, x: Any) -> Any:
         """Inside `working_on`: `xp`'s view of an array that is here, or a copy of a small NumPy one."""
@@ -174,17 +174,17 @@ class Device(ABC):
 
     @abstractmethod
     def to_numpy(self, x: Any) -> np.ndarray:
-        """Of an array that is on this device."""
+        """An array that is on this device, as a NumPy array."""
 
     def constant(self, values: np.ndarray) -> Any:
-        """A copy that any later work may read."""
+        """The values on this device, ready for later work on any stream to read."""
         return values
 
     @abstractmethod
     def filled(
         self, work: Callable[..., Any], inputs: Sequence[Any], shape: Any, dtype: Any
     ) -> Any:
-        """The zeroed `out` that `work(*inputs, out)` fills here. NumPy's if all the inputs are."""
+        """Runs `work(*inputs, out)` on a zeroed `out`. Returns it, as NumPy's if all inputs are."""
 
 
 loaded: list[Backend] = []

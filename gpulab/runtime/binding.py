@@ -20,7 +20,7 @@ _TORCHS = "torch", "dtype"
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """Of a dataclass that holds arguments."""
+    """The fields of a dataclass instance by name, or None for any other value, or for an array."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type | Array) or is_array(value):
         return None
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -40,7 +40,7 @@ def map_leaves(function: Callable[[str, Any], Any], name: str, value: Any) -> An
 
 
 def parts_of(name: str, annotation: Annotation, value: Any) -> list[Part] | None:
-    """Of a tuple or a dataclass, which a kernel gets as separate arguments."""
+    """The items of a tuple or a dataclass, which a kernel gets one by one. None for all else."""
     if isinstance(value, tuple):
         return [(f"{name}[{i}]", annotation.item(i), item) for i, item in enumerate(value)]
     fields = fields_of(value)
@@ -65,14 +65,14 @@ def plain_scalar(name: str, value: Any) -> Any:
 
 
 class Assumptions(NamedTuple):
-    """cuTile's own, and beyond those which arrays overlap. `key` stands for them in a dict."""
+    """cuTile's constraints, which also say which arrays overlap, and a hashable `key` for them."""
 
     constraints: list[Any]
     key: tuple
 
 
 class Binding:
-    """The arguments of one launch. `arguments` are the run-time ones."""
+    """The checked arguments of one launch. `arguments` are those that are passed at run time."""
 
     def __init__(self, parts: Sequence[Part], known: Assumptions | None = None) -> None:
         self.arrays: list[Array] = []

@@ -49,7 +49,7 @@ class Effects(NamedTuple):
 
 
 class Code(NamedTuple):
-    """What a call runs. `settings` are its hints or its threads, and `functions` its Python.
+    """What a call runs: `settings` are its hints or block size, `functions` its Python code.
 
     `kernel` is equal for the launches of one kernel, and `identity` for those of one version of it.
     """
@@ -96,9 +96,9 @@ class Call(ABC):
 
     @abstractmethod
     def on(self, arrays: Mapping[str, Any]) -> Self:
-        """The same launch, whatever becomes of its globals, with these in place of those arrays.
+        """The same launch on other arrays, given by name. Later changes of globals don't reach it.
 
-        On bare `Array`s it can be pickled and compiled, but not made.
+        On `Array`s that have no owner, it can be pickled and compiled but not launched.
         """
 
     @abstractmethod
@@ -122,7 +122,7 @@ class Call(ABC):
         """Compiles what the launch needs and checks its arguments, so that errors come now."""
 
     def keep(self) -> None:
-        """Notes its arrays as they are now, since it may be made later."""
+        """Notes its tensors' addresses, so that a later launch can refuse one that has moved."""
         self._places = tensors.places_of(self.arrays)
 
     def require_unmoved(self) -> None:
@@ -147,7 +147,7 @@ class Call(ABC):
 
     @pytorch.breaks_graph
     def __call__(self) -> None:
-        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # as `uncompiled`, but quicker
+        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # `@uncompiled`, inlined
             pytorch.dynamo.skip_frame()
             return pytorch.unwatched(Call.submit)(self)
         self.submit()
@@ -161,7 +161,7 @@ class Call(ABC):
 
 
 def written_tensors(call: Call) -> list[int]:
-    """The places, among its arrays, of the PyTorch tensors that it may write."""
+    """The indices in `call.arrays` of the PyTorch tensors that the launch may write."""
     places = [i for i, array in enumerate(call.arrays) if tensors.is_tensor(array.owner)]
     try:
         written = call.effects().written if places else ()

@@ -44,7 +44,7 @@ def is_array(value: Any) -> bool:
 
 
 def describe(name: str, value: Any) -> Array:
-    """It refuses an array whose memory doesn't show its values. It orders no stream."""
+    """The `Array` for `value`. It refuses masks and lazy flags, and waits for no stream."""
     if isinstance(value, Array):
         return value
     if library_of(value) == "cupy":
@@ -120,7 +120,7 @@ def _from_interface(name: str, value: Any) -> Array:
 
 
 def device_of(x: Any) -> Device:
-    """Whatever its dtype and strides. The first, if it is on several. Other data is the host's."""
+    """The device that holds `x`, or the first of several. Any non-array is on the host."""
     library = library_of(x)
     if library == "cupy":
         return device_named("cuda", x.data.device_id)

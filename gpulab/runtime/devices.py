@@ -31,12 +31,12 @@ def why_cpu() -> str | None:
 
 
 def default_device() -> Device:
-    """That of `gl.xp`, where work with no arrays goes."""
+    """The device of `gl.xp`, where work with no arrays goes."""
     return host() if why_cpu() else backend_named("cuda").device()
 
 
 def device_called(name: str | None) -> Device:
-    """By the name that a user gives as `device`. None is that of `gl.xp`."""
+    """The device that a user names with `device=`. None means that of `gl.xp`."""
     if name is None:
         return default_device()
     if not isinstance(name, str) or name not in _BACKENDS:

@@ -1,8 +1,8 @@
 """Reads a launch's arguments quickly, with code that is written for their types.
 
-A form is the types, dtypes, devices, ranks, unit strides and nesting of the arguments. Its reader
-makes a key that tells apart the rest of what `Binding` checks or assumes, with no address or length
-in it. So a `Binding` is needed only for a key's first launch. tests/test_forms.py holds the two together.
+A form is the arguments' types, dtypes, devices, ranks, unit strides and nesting. Each has a reader,
+a generated function, which puts all else that `Binding` checks or assumes into a key. So only a
+key's first launch needs a `Binding`. tests/test_forms.py checks that the two agree.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ _compiled = lru_cache(maxsize=256)(compile)
 
 @dataclass(eq=False, slots=True)
 class Variant:
-    """The arguments that have one key. `ready` is the kernel's last build, and its executable."""
+    """What all arguments with one key share. `ready` is the last build, with its executable."""
 
     assumptions: binding.Assumptions
     device: Device
@@ -40,11 +40,11 @@ class Variant:
 
 
 class Forms:
-    """Those that one kernel has been given, the latest first."""
+    """The forms of arguments that one kernel has been given, with their readers, latest first."""
 
     def __init__(self, names: Sequence[str], annotations: Sequence[Annotation]) -> None:
         self.names, self._annotations = names, annotations
-        # Each takes a call and its values. If they have its form, it fills the call and says so.
+        # A reader takes a call and values. If they have its form, it fills the call and gives True.
         self.readers: list[Callable[[Any, tuple], bool | None]] = []
 
     def add(self, call: Any, values: tuple) -> None:
@@ -66,7 +66,7 @@ class Forms:
 
 
 class _Writer:
-    """No text of the user's enters the code: names and types are handed to it as objects."""
+    """Writes a reader. Names and types go in as objects, so no user's text enters the code."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -74,7 +74,7 @@ class _Writer:
         self.tensors: dict[str, Any] = {}
         self.key: list[str] = []
         self.words: list[str] = []
-        self.ends: dict[str, str] = {}  # of each array
+        self.ends: dict[str, str] = {}  # for each array's variable, the code for its end address
         self.narrow: list[str] = []  # the lengths and strides that must fit in 32 bits
         self.objects: dict[str, Any] = {}
 
@@ -104,7 +104,7 @@ class _Writer:
             "try:",
             *(f"    {line}" for line in self.lines),
             f"    key = {_tuple(self.key)}",
-            "except (TypeError, ValueError, RuntimeError): return",  # as for another rank
+            "except (TypeError, ValueError, RuntimeError): return",  # e.g. a different rank
             f"call.values = plain = {plain}",
             f"found = {variants}.get(key) or {variants}.setdefault(key, {self.given(check)}(plain))",
             "call.variant = found; call.device = found.device",
@@ -120,7 +120,7 @@ class _Writer:
 
     def value(self, v: str, name: str, annotation: Annotation, value: Any) -> str:
         """Writes the lines for variable `v`, and returns an expression for its plain value."""
-        if not is_tensor(value):  # whose own test covers that
+        if not is_tensor(value):  # `reader` adds a test for tensors, which covers their type
             self.lines.append(f"if type({v}) is not {self.given(type(value))}: return")
         if isinstance(value, list):
             outer, self.words = self.words, []
@@ -180,7 +180,7 @@ class _Writer:
             add(f"if ({v}d := {described}).dtype != {dtype}: return")
             add(f"{v}p = {v}d.address; {lengths} = {v}d.shape; {steps} = {v}d.strides")
             self.key += [f"{v}d.device", f"{v}d.read_only"]
-        # A length or a stride is 0, 1, a multiple, or none of these.
+        # The key says of each length and stride whether it is 0, 1, aligned, or none of these.
         for n, s, stride in zip(shape, strides, sample.strides, strict=True):
             self.key.append(f"not {n} & {ALIGNMENT - 1} if {n} > 1 else {n} + 2")
             if (library, stride) != ("torch", 1):
@@ -223,7 +223,7 @@ def _narrowed(number: float) -> float:
 
 
 def _sharing(spans: Sequence[tuple[int, int]]) -> frozenset[tuple[int, int]]:
-    """Each array that overlaps one at a lower address, with the first of their group."""
+    """Pairs of indices: each span that overlaps a lower one, and the first span of their group."""
     found, first, reach = [], 0, 0
     for place in sorted(range(len(spans)), key=spans.__getitem__):
         start, end = spans[place]

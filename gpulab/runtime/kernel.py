@@ -75,7 +75,7 @@ class Kernel(ct.kernel):
         return {name: cutile.for_target(value, arch) for name, value in self.hints.items()}
 
     def pinned(self) -> "Kernel":
-        """The kernel as it stands now, whatever becomes of its globals."""
+        """A copy of the kernel that keeps the present values of its globals."""
         if (build := self.build()).pinned is None:
             pinned = Kernel(build.frozen.function, **self.hints)
             pinned.build().made, pinned.build().pinned = build.made, pinned
@@ -105,7 +105,7 @@ class Launcher:
 
     @pytorch.breaks_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # as `uncompiled`, but quicker
+        if pytorch.dynamo_is_loaded() and pytorch.is_watched():  # `@uncompiled`, inlined
             pytorch.dynamo.skip_frame()
             return self.bind(*args, **kwargs)()
         kernel = self.kernel

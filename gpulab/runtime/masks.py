@@ -1,4 +1,4 @@
-"""What an array says of its values and its bare memory doesn't: a mask, or PyTorch's lazy flags."""
+"""Masks and PyTorch's lazy flags, which change an array's values without being in its memory."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _NUMBERS = {bool, int, float}
 
 
 def refuse_mask(label: str, value: Any) -> None:
-    """Also inside lists and tuples. A mask that hides nothing, as netCDF4 gives, is no loss."""
+    """Raises for masked values, also in lists and tuples. netCDF4's all-False masks pass."""
     if isinstance(value, list | tuple):
         if not _NUMBERS.issuperset(map(type, value)):
             for item in value:
@@ -33,7 +33,7 @@ def unmasked(array: Any, label: str) -> Any:
 
 
 def refuse_lazy_flags(label: str, value: Any) -> None:
-    """For work on the tensor's own memory."""
+    """Raises for a lazily negated or conjugated tensor, before work on its own memory."""
     if is_tensor(value) and (value.is_neg() or value.is_conj()):
         kind, cure = ("negated", "neg") if value.is_neg() else ("conjugated", "conj")
         raise LaunchError(

@@ -7,7 +7,7 @@ from typing import Any
 from gpulab.errors import LaunchError
 from gpulab.frontend import pytorch
 
-Place = tuple[Any, Callable[[], int], int, str]  # a tensor, its address now and then, and its name
+Place = tuple[Any, Callable[[], int], int, str]  # tensor, its `data_ptr`, address when bound, name
 
 
 def is_tensor(value: Any) -> bool:
@@ -15,18 +15,18 @@ def is_tensor(value: Any) -> bool:
 
 
 def note_writes(tensors: Sequence[Any]) -> None:
-    """Counts a write in place to each. `call.written_tensors` finds those of a launch."""
+    """Raises each tensor's version, as a write in place does, so that autograd notices it."""
     if tensors:
         pytorch.write_counter()(tensors)
 
 
 def distinct(tensors: Iterable[Any]) -> list[Any]:
-    """One for each count of writes, which the views of a tensor share."""
+    """One tensor for each version counter. The views of a tensor share its counter."""
     return list({id(pytorch.base_of(t)): t for t in tensors}.values())
 
 
 def places_of(arrays: Iterable[Any]) -> list[Place]:
-    """Of the tensors among a call's arrays, each once."""
+    """Where each tensor among a call's arrays lies now, for `require_unmoved`."""
     found = (each for each in arrays if is_tensor(each.owner) and each.size)
     return list(
         {id(a.owner): (a.owner, a.owner.data_ptr, a.address, a.name) for a in found}.values()
@@ -34,7 +34,7 @@ def places_of(arrays: Iterable[Any]) -> list[Place]:
 
 
 def require_unmoved(places: Sequence[Place]) -> None:
-    """Before a launch that was bound earlier. No tracer has seen that, either."""
+    """Raises if a bound tensor has other memory now, or if a tracer would miss the launch."""
     pytorch.refuse_tracers()
     for _, address_now, address, name in places:
         if address_now() != address:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class TileCall(Call):
-    """A `gl.Call`. `words` is what the kernel is passed. One that isn't `kept` describes its arrays on demand."""
+    """A `gl.Call`. `words` are the raw parameters. Give `kept=False` if it is launched at once."""
 
     kernel: "Kernel"
     variant: Variant
@@ -115,7 +115,7 @@ class TileCall(Call):
 def targets_of(
     program: Program, arguments: Sequence[Argument], tables: Iterable[Array] = ()
 ) -> dict[Op, list[Array]]:
-    """The arrays that each memory op may touch, among them any `tables` that hold the lists."""
+    """The arrays that each memory op may touch, including the `tables` that describe lists."""
     at: list[Any] = []  # for each parameter: what it points at, and the arrays in that
     tables = iter(tables)
     for each in arguments:

@@ -51,7 +51,7 @@ def _values_by_bits(dtype: np.dtype, device: Device) -> Any:
 
 
 def numbers(bits: Any, dtype: np.dtype) -> Any:
-    """An array of `dtype`, given as integers of its size, in a type that NumPy and CuPy both have."""
+    """The values of `dtype` that the integers `bits` encode, in a type of both NumPy and CuPy."""
     if dtype.kind in "iu" or dtype.itemsize > 2:
         return bits.view(dtype)
     bits = bits.view(f"u{dtype.itemsize}")

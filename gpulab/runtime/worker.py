@@ -100,7 +100,7 @@ class Worker:
 
 
 class Lease:
-    """One user's turn with the shared worker."""
+    """One caller's exclusive use of the shared worker."""
 
     _worker: Worker | None = None
 
@@ -109,7 +109,7 @@ class Lease:
 
     @property
     def worker(self) -> Worker:
-        """Starts another if the last one is gone."""
+        """The shared worker. A new one is started if there is none, or if the last has ended."""
         if Lease._worker is None or not Lease._worker.alive:
             Lease._worker = Worker()
         Lease._worker.device = self.device

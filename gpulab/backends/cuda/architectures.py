@@ -30,7 +30,7 @@ class Architecture:
 
     @property
     def tensor_columns(self) -> int:
-        """Of tensor memory, in which these architectures keep a product's accumulator."""
+        """The columns of an SM's tensor memory, which holds a product's accumulator, or 0."""
         return 512 if int(self.name[3:]) in range(100, 120) else 0
 
 

@@ -45,7 +45,10 @@ def _image(arch: str) -> Image:
 
 
 def settler(gpu: "Gpu") -> Callable[[float], None]:
-    """It empties the L2 cache on CuPy's current stream, and keeps the GPU busy for some seconds."""
+    """A function of `wait_s` that empties the L2 cache, and keeps the GPU busy for that long.
+
+    It works on CuPy's current stream. settle.cu says why a sample needs both.
+    """
     cupy, run = driver.cupy(), _image(gpu.arch).run
     try:
         zeros = cupy.zeros((3 * gpu.l2_bytes // 16, 4), "u4")

@@ -42,7 +42,7 @@ class current:
 
 
 def stay_in(context: Any) -> None:
-    """For a thread of our own."""
+    """Makes the context current for good, so it is only for a thread that gpulab has started."""
     driver.api().cuCtxSetCurrent(context)
 
 

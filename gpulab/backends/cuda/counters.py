@@ -44,7 +44,7 @@ def _spelled(names: list[str]) -> Any:
 
 
 def read(device: int, set_up: Callable[[], None], launch: Callable[[], None]) -> dict[str, float]:
-    """Those of `METRICS` that could be had. Both functions end by waiting for the GPU.
+    """The `METRICS` that could be read. `set_up` and `launch` must end by waiting for the GPU.
 
     If the counters don't fit in one pass, we repeat the launch. CUPTI's own way to do that would
     save and restore all of the process's GPU memory.

@@ -11,14 +11,15 @@ from elftools.elf.elffile import ELFFile
 
 from gpulab.backends.cuda.architectures import Architecture
 
+# The codes of attributes in a cubin's .nv.info sections.
 _REQUIRED_THREADS, _FRAME_BYTES, _REGISTERS, _SPILL_NOTES = 0x10, 0x11, 0x2F, 0x55
 _STACK_BYTES, _UNBOUNDED = 0x12, 0xFFFFFFFF
-_SIZED = 4
+_SIZED = 4  # the format of an attribute that is followed by its data
 
 
 @dataclass(frozen=True)
 class Figures:
-    """`threads` is None if the launch chooses it."""
+    """What a kernel uses of an SM. `threads` is None if the launch chooses it."""
 
     registers: int
     shared_bytes: int
@@ -85,7 +86,7 @@ def routine_offsets(cubin: bytes, symbol: str) -> dict[str, int]:
 
 
 def _tensor_columns(cubin: bytes) -> int:
-    """The PTX asks for them, by a number or by a register that it has just set."""
+    """The columns of tensor memory that the PTX allocates, by a literal or through a register."""
     ptx = "\n".join(ptx_lines(cubin))
     asked = re.findall(r"tcgen05\.alloc\S*\s+\[.*?\], (\S+);", ptx)
     numbers = (

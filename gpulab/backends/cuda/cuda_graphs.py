@@ -81,7 +81,10 @@ def _added(graph: Any, node: Node, after: list[Any]) -> Any:
 
 
 def feed(graphs: Sequence[CudaGraph], stream: int, stopped: Callable[[], bool]) -> None:
-    """Runs them in turn, and waits. One is queued behind the one that runs, so the GPU never idles."""
+    """Launches the graphs in turn until `stopped()`, and waits for them.
+
+    Only one is queued behind the one that runs: the GPU never idles, and a stop comes soon.
+    """
     cuda = driver.api()
     ends = [checked(cuda.cuEventCreate(0)) for _ in range(2)]
     for number, graph in enumerate(graphs):

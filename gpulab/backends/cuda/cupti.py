@@ -138,7 +138,10 @@ def library() -> ctypes.CDLL:
 
 
 def call(function: str, **given: Any) -> Any:
-    """Gives the struct back, with what CUPTI wrote in it. A ctypes object goes by its address."""
+    """Calls `cupti<function>` with these fields, and returns the struct that CUPTI has filled.
+
+    A ctypes object is passed by its address.
+    """
     kind = PARAMETERS[function]
     last = getattr(kind, kind._fields_[-1][0])
     parameters = kind(last.offset + last.size)

@@ -16,7 +16,7 @@ from gpulab.frontend.grids import PADDING, padded
 
 
 def format_of(word: Any) -> str:
-    """For `struct`. Any integer may go as 64 bits: the driver takes as many as the kernel wants."""
+    """A parameter's `struct` format. All integers are 64 bits: the driver reads what it needs."""
     if isinstance(word, bytes):
         return f"{len(word)}s"
     return "f" if isinstance(word, float) else "Q" if word >= 2**63 else "q"
@@ -46,9 +46,9 @@ class Packed:
 
 
 class Function:
-    """`formats` has `struct`'s format for each parameter. `owner` keeps the code loaded.
+    """A loaded kernel, with the size of its blocks and the `struct` format of each parameter.
 
-    All the blocks of a `cooperative` one are resident at once.
+    `owner` keeps the code loaded. All the blocks of a `cooperative` kernel are resident at once.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Function:
         self._spare: list[Packed] = []  # one for each thread that has launched it at once
 
     def launch(self, work: Any, stream: int, early: bool = False) -> None:
-        """`work` has a `grid`, and `words` that never change.
+        """Launches `work.grid` on `work.words`, which are packed once and so must never change.
 
         The function's context must be current, or be the stream's. An `early` launch may start
         while the one before it still runs, and must wait by itself.
@@ -109,7 +109,7 @@ def _launch_early(handle: Any, *given: Any) -> tuple:
 
 
 def set_shape(given: Any, grid: tuple[int, ...], shape: tuple[int, ...]) -> None:
-    """Of the driver's description of a launch or of a node. `shape` is a `Function`'s."""
+    """Writes the sizes into the driver's launch config or node. `shape` is a `Function`'s."""
     given.gridDimX, given.gridDimY, given.gridDimZ = padded(grid)
     given.blockDimX, given.blockDimY, given.blockDimZ, given.sharedMemBytes = shape
 
@@ -137,12 +137,12 @@ def attribute_of(handle: Any, name: str) -> int:
 
 
 def resident_blocks(handle: Any, threads: int) -> int:
-    """On one SM."""
+    """How many blocks of the function one SM can hold at once."""
     return checked(driver.api().cuOccupancyMaxActiveBlocksPerMultiprocessor(handle, threads, 0))
 
 
 def stack_bytes(at_least: int = 0) -> int:
-    """The stack of each thread in the current context, raised to that if the GPU has room."""
+    """Each thread's stack size in the current context, raised to `at_least` if there is room."""
     cuda = driver.api()
     limit = cuda.CUlimit.CU_LIMIT_STACK_SIZE
     if checked(cuda.cuCtxGetLimit(limit)) < at_least:

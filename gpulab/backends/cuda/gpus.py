@@ -173,7 +173,7 @@ class Usage:
 
 
 def usage(index: int) -> Usage | None:
-    """Of the whole card, without making a context on it. None if the driver doesn't tell."""
+    """The whole card's memory and load, read without making a context. None if NVML can't tell."""
     nvml, cuda = import_module("pynvml"), driver.api()
     address = checked(cuda.cuDeviceGetPCIBusId(32, checked(cuda.cuDeviceGet(index))))
     try:
@@ -206,5 +206,5 @@ def gpu_for(device: Device) -> Gpu | None:
 
 
 def arch_for(device: Device) -> str:
-    """That for which NVIDIA's compilers are asked, also with no GPU."""
+    """The architecture that NVIDIA's compilers target for this device: `DEFAULT` with no GPU."""
     return card.arch if (card := gpu_for(device)) else DEFAULT

@@ -1,4 +1,7 @@
-"""Streams and pinned memory for chunks. Each in flight has a stream, so copies overlap compute."""
+"""Streams and pinned memory for chunks.
+
+Each chunk in flight has a lane, which is a stream of its own, so that copies overlap compute.
+"""
 
 import math
 import sys
@@ -18,7 +21,7 @@ _SHARE_OF_MEMORY = 0.5  # for the chunks in flight; the rest is for what the ker
 
 
 def pinned(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """From CuPy's pool, to which it returns with its last view."""
+    """An array in pinned memory from CuPy's pool, which gets it back once its last view is gone."""
     count = math.prod(shape)
     memory = driver.cupy().cuda.alloc_pinned_memory(max(count, 1) * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
@@ -61,7 +64,7 @@ _making = forking.Lock()
 def lane(device: int, size: int) -> Iterator[Any]:
     """A stream that is current in the block, and has finished after it.
 
-    It waits for one, and for `size` bytes of room. A chunk that is alone may take all the memory.
+    It waits for a free stream and for `size` bytes of room, but a lone chunk may take all memory.
     CuPy's pool keeps memory for each stream, so drop the block's arrays inside it.
     """
     with _making:

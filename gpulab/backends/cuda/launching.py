@@ -1,4 +1,4 @@
-"""Makes a call's launch by the rule for streams."""
+"""Launches a call on the stream that the rule in streams.py chooses."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,10 @@ from gpulab.runtime.backend import Executable
 
 
 class GpuCode(Executable):
-    """For calls whose arrays are from the libraries of `owners`. It holds none of them."""
+    """An executable for calls whose arrays are from the same libraries as `owners`.
+
+    It keeps no reference to those arrays.
+    """
 
     # Takes a call, a stream and `early`. Its caller sees to the context, to order and to lifetimes.
     queue: Callable[..., None]

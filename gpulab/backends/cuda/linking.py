@@ -72,7 +72,7 @@ def _for_the_link(options: Sequence[str]) -> list[str]:
 def translate(
     source: str, arch: str, file: str, names: Sequence[str], flags: Sequence[str], ptx: bool = False
 ) -> Unit:
-    """NVRTC alone. The code is PTX with `ptx`, LTO-IR if `flags` has -dlto, and else a cubin."""
+    """Runs NVRTC. It gives PTX with `ptx`, LTO-IR if `flags` has -dlto, and otherwise a cubin."""
     target = architectures.architecture(arch).name.replace("sm", "compute" if ptx else "sm")
     flags = [f"-arch={target}", "-std=c++20", "-lineinfo", *flags]
     included = headers.stamps(source, flags)

@@ -21,7 +21,11 @@ _dropped: list[tuple[int, Any, bool]] = []  # a GPU, a module, and whether work 
 
 
 def loaded(cubin: bytes, device: int, *, may_wait: bool = True) -> Image:
-    """Equal code shares one image. Whatever launches from it must hold it until that work is done."""
+    """The image of `cubin` on that GPU, which equal code shares.
+
+    Whatever launches from it must hold it until that work is done. With `may_wait`, a new load
+    first unloads the modules that were dropped.
+    """
     if (image := _shared.get((cubin, device))) is None:
         if may_wait:
             unload_dropped(device)
@@ -33,9 +37,10 @@ def loaded(cubin: bytes, device: int, *, may_wait: bool = True) -> Image:
 
 
 def unload_when_dropped(image: Image, device: int) -> None:
-    """Only if its `__device__` variables are large: other modules aren't worth the wait.
+    """Marks the image to be unloaded once dropped, if its `__device__` variables are large.
 
-    Work in flight needn't hold the image, but a graph that captures one of its kernels must.
+    Other modules aren't worth the wait. Work in flight needn't hold the image, but a graph that
+    captures one of its kernels must.
     """
     if device in _seen.setdefault(image, set()):
         return
@@ -47,7 +52,7 @@ def unload_when_dropped(image: Image, device: int) -> None:
 
 
 def unload_dropped(device: int) -> None:
-    """Unless that would spoil a capture on this GPU."""
+    """Unloads the modules of dropped images, unless that would spoil a capture on this GPU."""
     while _dropped and not streams.captures(device):
         place, module, in_use = _dropped.pop()
         with contexts.current(place), contexts.relaxed():

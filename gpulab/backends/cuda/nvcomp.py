@@ -1,6 +1,7 @@
 """nvCOMP's batched C interface, on CuPy's current stream.
 
-Its Python binding makes an object for each stream, and doesn't tell which of them failed.
+Here a "stream" is also one piece of compressed data. nvCOMP's Python binding makes an object for
+each piece, and doesn't tell which of them failed.
 """
 
 import ctypes
@@ -61,13 +62,13 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def work_bytes(plain_bytes: int) -> int:
-    """Roughly, what it needs beside its input and output."""
+    """Roughly how much working memory nvCOMP needs, beside its input and output."""
     return _WORK_PER_BYTE * min(plain_bytes, _DECODED_AT_ONCE)
 
 
 @cache
 def most_bytes(plain_bytes: int) -> int:
-    """That Zstd may make of so many."""
+    """The largest size that Zstd may compress `plain_bytes` to."""
     most = ctypes.c_size_t()
     _call("ZstdCompressGetMaxOutputChunkSize", plain_bytes, _NvcompOptions(), ctypes.byref(most))
     return most.value
@@ -76,7 +77,10 @@ def most_bytes(plain_bytes: int) -> int:
 def _batches(
     name: str, sizes: np.ndarray, most: int, options: _NvcompOptions, stream: int
 ) -> Iterator[tuple[slice, int, Any]]:
-    """Each one's streams, their number, and its working memory, which `most` bytes of them bound."""
+    """Splits the pieces into batches of about `most` bytes at most, to bound the working memory.
+
+    It yields each batch's slice, its number of pieces and its working memory.
+    """
     longest, needed = int(sizes.max()), ctypes.c_size_t()
     step = max(most // longest, 1)
     for start in range(0, len(sizes), step):
@@ -92,10 +96,11 @@ def guards(arch: str) -> Image:
 
 
 def decompress(codec: str, streams: np.ndarray, gpu: Device) -> Callable[[], bool]:
-    """Queues "Zstd" or "LZ4". The rows of `streams` are sources, their sizes, targets and theirs.
+    """Queues the decompression of some pieces with the codec "Zstd" or "LZ4".
 
-    Once the stream has finished, the function that comes back says whether each filled its target.
-    A damaged Zstd stream may never finish: see `stopper`.
+    The rows of `streams` are the sources' addresses and sizes, then the targets'. Once the CUDA
+    stream has finished, the returned function says whether each piece filled its target. A damaged
+    Zstd piece may never finish: see `stopper`.
     """
     if not (total := streams.shape[1]):
         return lambda: True
@@ -114,7 +119,10 @@ def decompress(codec: str, streams: np.ndarray, gpu: Device) -> Callable[[], boo
 
 @cache
 def stopper(gpu: Device) -> Callable[[], None]:
-    """It ends the GPU's context, and so a kernel that hangs. Get it first: loading would wait too."""
+    """A function that ends the GPU's context, which is the only way to stop a kernel that hangs.
+
+    Get it before that kernel is launched, since loading its code would wait for the GPU.
+    """
     with gpu.current():
         stream = gpu.xp.cuda.Stream(non_blocking=True, priority=-1)  # it has a queue of its own
         function = Function(guards(gpu.arch).function("stop", gpu.index), [])
@@ -180,7 +188,7 @@ _compressors: dict[Device, _Compressor] = {}
 
 
 def compress(sources: np.ndarray, size: int, targets: np.ndarray, gpu: Device) -> np.ndarray:
-    """Zstd, of `size` bytes at each source. Waits, and gives the size at each target."""
+    """Compresses `size` bytes at each source with Zstd. Waits, and gives each target's size."""
     compressor = _compressors.get(gpu) or _compressors.setdefault(gpu, _Compressor(gpu))
     return compressor.compress(np.array([sources, np.full(len(sources), size), targets], np.int64))
 

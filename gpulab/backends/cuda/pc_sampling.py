@@ -81,7 +81,10 @@ class PcSampler:
         cupti.call(f"PCSampling{function}", ctx=self._context, **given)
 
     def _stall_names(self) -> dict[int, str]:
-        """By index. Each also has a twin that counts only the cycles in which no warp went on."""
+        """The stalls' names by index, without their "_not_issued" variants.
+
+        Those count only the cycles in which no warp issued an instruction.
+        """
         self._call("GetNumStallReasons", numStallReasons=(count := ctypes.c_size_t()))
         indices = (ctypes.c_uint32 * count.value)()
         texts = [ctypes.create_string_buffer(_NAME_BYTES) for _ in indices]

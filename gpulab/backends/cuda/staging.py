@@ -50,6 +50,7 @@ def _staged(
 
 
 def _handed_over(result: np.ndarray) -> np.ndarray:
+    """The pinned result itself, or a plain copy if users already hold too much pinned memory."""
     owner = result.base  # every view of the result keeps this alive
     with _lending:
         lends = sum(held.nbytes for held in _lent.values()) + result.nbytes <= _MAX_LENT_BYTES
@@ -65,7 +66,7 @@ def filled(
     dtype: np.dtype,
     device: int,
 ) -> Any:
-    """If a chunk is on the GPU already, the result stays there."""
+    """The `out` that `work(*chunks, out)` fills. It stays on the GPU if any chunk is there."""
     if all(isinstance(chunk, np.ndarray) for chunk in chunks):
         return _staged(work, chunks, shape, dtype, device)
     cupy = driver.cupy()

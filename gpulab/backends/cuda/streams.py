@@ -66,7 +66,7 @@ class Order:
         return stream
 
     def stream(self) -> int:
-        """Where work would go now."""
+        """The handle of the stream on which work would be queued now."""
         with contexts.current(self.device):
             handles = self._handles(list(map(_named_stream, self._foreign)))
             return next(filter(is_capturing, handles), handles[0])
@@ -119,7 +119,11 @@ class Order:
                 lifetimes.keep(chosen, *self.arrays, *capsules)
 
     def _not_pooled(self, captured: int) -> list[Any]:
-        """PyTorch gives its own graphs a pool, in which a tensor that is dropped must be reused."""
+        """What a captured graph must keep alive: the arrays, less the tensors in the graph's pool.
+
+        PyTorch gives each of its own graphs a pool, and must be free to reuse a tensor dropped
+        there.
+        """
         if "torch" not in self.libraries or self.libraries["torch"]() != captured:
             return self.arrays
         capture = int(driver.checked(driver.api().cuStreamGetCaptureInfo(captured))[1])
@@ -154,7 +158,7 @@ def _library(array: Any) -> str | None:
 
 
 def _named_stream(array: Any) -> int | None:
-    """From the CUDA array interface. None means that only DLPack can order the array."""
+    """The stream in the array's CUDA array interface, or None if only DLPack can order it."""
     speaks_dlpack, handle = hasattr(array, "__dlpack__"), None
     if library_of(array) != "jax":
         with suppress(AttributeError, RuntimeError, TypeError):  # it can't describe some dtypes
@@ -165,7 +169,10 @@ def _named_stream(array: Any) -> int | None:
 
 
 def _exported(array: Any, stream: int) -> Any:
-    """Its library makes the stream wait, and leaves the memory alone while the capsule lives."""
+    """A DLPack capsule for work on `stream`.
+
+    The array's library makes that stream wait, and leaves the memory alone while the capsule lives.
+    """
     try:
         return dlpack.export(array, stream=stream or _LEGACY)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -203,7 +210,7 @@ def finish(stream: int) -> None:
 
 
 def set_words(address: int, value: int, count: int, stream: int) -> None:
-    """Of 32 bits each."""
+    """Queues the filling of `count` 32-bit words with `value`."""
     driver.checked(driver.api().cuMemsetD32Async(address, value, count, stream))
 
 
@@ -230,7 +237,7 @@ def handle_of(stream: Any) -> int:
 
 
 def is_capturing(stream: int) -> bool:
-    """The default stream can't be captured."""
+    """Whether the stream is being captured into a graph. The default stream never is."""
     return stream > _LEGACY and bool(driver.api().cuStreamIsCapturing(stream)[1])
 
 
@@ -241,7 +248,7 @@ def captures(device: int) -> list[int]:
 
 
 def refuse_capture(what: str, device: int, cure: str = "") -> None:
-    """For work that waits for the GPU, which would spoil a capture by CuPy or PyTorch."""
+    """Raises if CuPy or PyTorch is capturing. Work that waits for the GPU would spoil that."""
     if captures(device):
         raise LaunchError(
             f"{what} waits for the GPU, so a CUDA graph can't capture it. "

@@ -46,7 +46,7 @@ def adopt(call: TileCall, arch: str, binary: toolchain.Binary) -> None:
 
 
 def _explain(call: TileCall) -> None:
-    """The reader knows the line of some mistakes for which the assembler gives none."""
+    """Raises the IR reader's error, if any: it knows the line of mistakes that tileiras doesn't."""
     try:
         call.program()
     except Impossible as error:
@@ -56,7 +56,10 @@ def _explain(call: TileCall) -> None:
 
 
 class TileCode(GpuCode):
-    """A list is passed as a table in GPU memory, with a row for each array, and the count of rows."""
+    """A tile kernel that is loaded on a GPU.
+
+    A list is passed as a table in GPU memory, with a row for each array, and the count of rows.
+    """
 
     def __init__(self, call: TileCall) -> None:
         super().__init__(call.owners, call.device.index)
@@ -116,7 +119,7 @@ def _with_tables(words: Sequence[Any], send: Callable[[np.ndarray], int]) -> lis
 
 @cache
 def _pool(device: int) -> Any:
-    """For the tables. The default pool would give its memory back at each wait."""
+    """A memory pool for lists' tables. The default pool would give its memory back at each wait."""
     cuda = driver.api()
     properties = cuda.CUmemPoolProps()
     properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

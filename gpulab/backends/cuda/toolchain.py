@@ -38,10 +38,10 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Binary:
-    """`remarks` is the assembler's report, in YAML.
+    """An assembled kernel. `remarks` is the assembler's report, in YAML.
 
-    It and the cubin may come from the same kernel in another place, such as an earlier run of its
-    cell. `moved` gives today's line for each of theirs.
+    The report and the cubin may be cached from the same kernel in another place, such as an earlier
+    run of its cell. `moved` maps each line that they name to the kernel's present line.
     """
 
     bytecode: bytes
@@ -91,7 +91,7 @@ def run(
     timeout_s: float = _TIMEOUT_S,
     explain: Callable[[str], CompileError] | None = None,
 ) -> str:
-    """`explain` makes the error from what a failed tool has said."""
+    """Runs a tool and returns its output. On failure, `explain` makes the error from its stderr."""
     path = require(tool)
     # With these set, a tool would take its parts from another version of the toolkit.
     environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
@@ -115,7 +115,7 @@ def run(
 
 
 def _end(pid: int) -> None:
-    """With its children: the ptxas of a tileiras that was given up would hold a core for many minutes."""
+    """Kills a process and its children: tileiras's ptxas could hold a core for many minutes."""
     with suppress(psutil.NoSuchProcess):
         for each in [root := psutil.Process(pid), *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
@@ -123,7 +123,7 @@ def _end(pid: int) -> None:
 
 
 def run_on(tool: str, data: bytes, *flags: str) -> str:
-    """The answer is kept on disk, since nvdisasm takes half a second just to start."""
+    """A tool's output for `data`, cached on disk: nvdisasm takes half a second just to start."""
     key = cache.key("listing", cache.stamp(require(tool)), flags, data)
     if (stored := cache.load(key)) is None:
         with tempfile.TemporaryDirectory() as folder:
@@ -155,7 +155,7 @@ def compiler_version() -> str:
 
 @memoize
 def _companions() -> list[tuple]:
-    """tileiras hands its work to these, which it finds by its own place. pip updates each alone."""
+    """Stamps of the ptxas and NVVM beside tileiras, which it runs. pip may update each alone."""
     root = Path(require("tileiras")).resolve().parent.parent
     files = (root / name for name in ("bin/ptxas", "lib/libnvvm.so.4", "nvvm/lib64/libnvvm.so"))
     return [cache.stamp(file) for file in files if file.exists()]

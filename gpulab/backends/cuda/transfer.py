@@ -31,6 +31,7 @@ def fetched(x: Any, device: int) -> np.ndarray:
 
 
 def sent(x: Any, wanted: np.dtype | None, gpu: Device) -> Any:
+    """`gl.asarray` for a GPU. Data that is already there stays off the host wherever it can."""
     ours, narrows = library_of(x) == "cupy", wanted is not None and wanted.name in NARROW
     here = device_of(x) is gpu
     if here and (ours or isinstance(x, NarrowArray)) and (wanted is None or wanted == x.dtype):

@@ -1,7 +1,7 @@
 """Repeats a launch under the sampler and the counters, each time with a cold L2 cache.
 
 This is for the worker process. Once it is used, CUPTI adds a microsecond to each of a process's
-launches. Taking it out again would wipe PyTorch's trace, and it can hang if another thread launches.
+launches. Detaching CUPTI would wipe PyTorch's trace, and can hang if another thread launches.
 """
 
 import copy
@@ -70,7 +70,7 @@ def taking_turns() -> Iterator[None]:
 
 
 def watch(gpu: Gpu, call: Call, cubin: bytes, symbol: str, reset: Job) -> Watched:
-    """`symbol` is the last of the kernels that the call launches. `reset` puts its inputs back."""
+    """Profiles `symbol`, the last kernel that the call launches. `reset` restores its inputs."""
     code: Any = call.prepare()
     *helpers, main = code.nodes(call)
     settle, stream = clocks.settler(gpu), gpu.xp.cuda.get_current_stream().ptr
@@ -120,9 +120,9 @@ def _log2_period(sms: int, cycles: float) -> int:
 
 @memoize
 def _code_copy(cubin: bytes, number: int) -> Image:
-    """Once anything has started CUPTI, it can place samples only in code that it saw being loaded.
+    """Another copy of the code, since CUPTI can place samples only in code that it saw loaded.
 
-    It overlooks an unload, so a copy stays.
+    CUPTI doesn't notice an unload, so each copy is kept for good.
     """
     return Image(cubin)
 
