@@ -103,7 +103,7 @@ class OpKernel:
         return made
 
     def call(self, args: Mapping[str, Any]) -> TileCall:
-        """The call for all the kernel's arguments. Launch it at once: its addresses aren't noted."""
+        """The call for all the kernel's arguments. Launch it at once: no addresses are noted."""
         launcher, values = self.launcher, tuple(map(args.__getitem__, self.kernel.parameters))
         if isinstance(launcher, Launcher):
             return TileCall(self.kernel, launcher.grid, values, False)
