@@ -114,7 +114,11 @@ class Builder:
         self.emit("store_view_tko", tile, *index, **_view(array, index, tile.type.shape, None))
 
     def region(self, types: Iterable[TileType], body: Body, exit: str | None = "yield") -> Region:
-        """With no `exit`, the body adds its own."""
+        """A region with parameters of these types, whose ops `body` adds.
+
+        It ends with the op `exit`, which hands on what `body` returns. If `exit` is None, `body`
+        must add the last op itself.
+        """
         region = Region(tuple(map(self.value, types)), [])
         outer, self._ops = self._ops, region.ops
         try:

@@ -78,6 +78,8 @@ class Cursor:
 
 
 class Container:
+    """One module of bytecode, with its tables decoded. The reader decodes its ops."""
+
     def __init__(self, bytecode: bytes) -> None:
         cursor = Cursor(bytecode)
         if cursor.take(len(_MAGIC)) != _MAGIC:
@@ -111,7 +113,10 @@ class Container:
         return [self._sections[number] for number in (_FUNCTIONS, _CONSTANTS, _TYPES)]
 
     def code_between_strings(self) -> list[bytes]:
-        """The code sections, less the numbers of the strings read so far: files' names shift those."""
+        """The code sections, cut into pieces that leave out the number of each string read so far.
+
+        File names are in the same table of strings, so another file can shift those numbers.
+        """
         functions, *tables = self.code_sections()
         pieces = []
         for data, places in (self._string_places or {functions: []}).items():
@@ -129,6 +134,11 @@ class Container:
         return self.strings_in_code[-1]
 
     def _type(self, cursor: Cursor) -> TileType | ViewType | list[TileType]:
+        """One entry of the table of types.
+
+        Tag 12 is a pointer, 13 a tile and 14 a whole array. The views that cut an array into tiles
+        are 15 (a partition), 20 (for gathers and scatters) and 21 (strided).
+        """
         tag = cursor.varint()
         if tag in _SIMPLE_TYPES:
             return TileType(_SIMPLE_TYPES[tag])
@@ -156,7 +166,10 @@ class Container:
         return replace(view, padding=_PADDINGS[cursor.byte()] if flags & 1 else None)
 
     def attribute(self, cursor: Cursor) -> Any:
-        """A tagged attribute. A number comes back as its bits."""
+        """A tagged attribute. A number comes back as its bits.
+
+        Tag 1 is an integer, 2 a float, 10 a dictionary and 11 hints. 8 and 12 are assumptions.
+        """
         match cursor.byte():
             case 1:
                 cursor.varint()
@@ -199,10 +212,10 @@ class Container:
         chains: list[tuple[Location, ...]] = [()]
         for entry in map(Cursor, cursor.table("I")):
             tag, chain = entry.byte(), tuple[Location, ...]()
-            if tag == 4:
+            if tag == 4:  # a line
                 _, file, line = entry.varint(), self.strings[entry.varint()], entry.varint()
                 chain = () if in_cutile(file) else (Location(file, line, entry.varint()),)
-            elif tag == 6:
+            elif tag == 6:  # a call: the callee's lines, and then the caller's
                 chain = chains[entry.varint()] + chains[entry.varint()]
             chains.append(chain)
         return [chains[number] for number in numbers]

@@ -1,4 +1,7 @@
-"""Makes the fmas that cuTile would have made if some ops, which only look at values, weren't there."""
+"""Contracts products and sums into fmas, as cuTile would have done without a debugger's probes.
+
+cuTile contracts a product only if it has one user, so a probe on it would change the rounding.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,7 +15,10 @@ _SUBTRACTS = {"addf": False, "subf": True}
 
 
 def contracted(program: Program, onlookers: Collection[Op]) -> Program:
-    """A sum takes in the first product among its operands, if nothing else needs that."""
+    """A sum and the first product among its operands become an fma, if nothing else uses that.
+
+    `onlookers` are the ops that only look at values. Their uses don't count.
+    """
     flow = Dataflow(program)
     live, needed = live_parts(program, flow, onlookers)
     uses = Counter(source for value in needed for source in flow.sources[value])

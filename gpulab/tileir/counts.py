@@ -56,7 +56,10 @@ class DataDependence:
         return access in self.ops or not self.values.isdisjoint(address_inputs(access))
 
     def _follow_control(self, ops: list[Op]) -> set[Kind]:
-        """Returns the kinds of jump out of `ops` that depend on data."""
+        """Marks each op that data can skip or repeat, and its results.
+
+        Returns the kinds of jump out of `ops` that depend on data.
+        """
         escapes: set[Kind] = set()
         for op in ops:
             inner = {kind for region in op.regions for kind in self._follow_control(region.ops)}

@@ -36,7 +36,10 @@ def exits_of(op: Op) -> Iterator[Op]:
 
 
 def break_flag(loop: Op) -> Value | None:
-    """cuTile writes a `for` with a `break` as one that does nothing once a variable is set."""
+    """The loop variable that stands for a `break` in a `for`, if there is one.
+
+    cuTile writes such a loop as one whose turns do nothing once that variable is set.
+    """
     first = next((op for op in loop.regions[0].ops if op.kind is not Kind.CONSTANT), None)
     if first and first.kind is Kind.IF and first.inputs[0] in carried(loop):
         skip = first.regions[0].ops[0]
@@ -46,13 +49,15 @@ def break_flag(loop: Op) -> Value | None:
 
 
 class Dataflow:
+    """A program's `ops` at every depth but for advice, and each value's `producer` and `uses`."""
+
     def __init__(self, program: Program) -> None:
         self.ops = [op for op in program.body.walk() if op.kind not in Kind.ADVICE]
         self.producer = {value: op for op in self.ops for value in op.results}
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 
     def operands_of(self, value: Value, name: str, **attrs: object) -> tuple[Value, ...]:
-        """For matching a pattern: those of the op that makes `value`, if it is such an op."""
+        """The operands of the op that makes `value`, or () unless it has this name and `attrs`."""
         op = self.producer.get(value)
         return op.inputs if op and op.name == name and attrs.items() <= op.attrs.items() else ()
 

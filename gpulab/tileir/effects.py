@@ -66,7 +66,7 @@ def accesses(program: Program) -> dict[Op, Access]:
 
 
 def read_and_written(program: Program, targets: Mapping[Op, Sequence[Any]]) -> tuple[set, set]:
-    """Of the things that each memory op may touch."""
+    """Which targets are read, and which written. `targets` has those that each op may touch."""
     known = accesses(program).values()
     return (
         {each for access in known if access.reads for each in targets[access.op]},
@@ -77,7 +77,7 @@ def read_and_written(program: Program, targets: Mapping[Op, Sequence[Any]]) -> t
 def may_be_hoisted(flow: Dataflow, load: Op) -> bool:
     """Whether cuTile may have moved the load out of a loop, above a test that guards it there.
 
-    It also writes a helper with an early `return` as a loop.
+    That is so if only later loops use what it loads. A helper with an early `return` is a loop too.
     """
     later = flow.ops[flow.ops.index(load) + 1 :]
     in_loops = {inner for op in later if op.kind in Kind.LOOP for inner in op.regions[0].walk()}
@@ -91,6 +91,8 @@ def may_be_hoisted(flow: Dataflow, load: Op) -> bool:
 
 
 def _access(program: Program, flow: Dataflow, op: Op) -> Access:
+    """Follows the op's pointer back to the parameters that it may come from."""
+
     def origins(value: Value) -> list[Value]:
         producer = flow.producer.get(value)
         if producer and producer.kind is Kind.LOAD:

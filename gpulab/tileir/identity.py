@@ -19,6 +19,7 @@ class Identity:
 
 
 def identity_of(bytecode: bytes) -> Identity:
+    """Ignores files and line numbers, unless the bytecode can't be read or has an assertion."""
     container, whole = Container(bytecode), Identity(hashlib.sha256(bytecode).hexdigest(), ())
     try:
         program = read_container(container)
@@ -36,7 +37,7 @@ def identity_of(bytecode: bytes) -> Identity:
 
 
 def same_code(first: bytes, second: bytes) -> bool:
-    """Whether they are one program, whatever their files and lines, and any assertion's."""
+    """Whether two modules hold one program. Files and lines don't count, even an assertion's."""
 
     def code(bytecode: bytes) -> tuple:
         container = Container(bytecode)

@@ -88,6 +88,7 @@ def _spelled(value: float) -> str:
 
 
 def _fold(op: Op) -> tuple[str, float]:
+    """The fold's name in plain words, and the value that leaves its result as it is."""
     body = op.regions[0].ops
     if body[0].info.fold and len(body) == 2:
         return body[0].info.fold
@@ -106,7 +107,10 @@ def _never_negative(op: Op, magnitudes: set[Value]) -> bool:
 
 
 def _through(op: Op, given: list[float | None]) -> float:
-    """The padding after an elementwise op. Other operands are finite, and factors positive."""
+    """The padding after an elementwise op, or NaN if that is unknown.
+
+    Operands without padding are taken to be finite, and such factors to be positive.
+    """
     if op.name in _THROUGH:
         return _THROUGH[op.name](*given)
     return next(x for x in given if x is not None) if op.kind in _KEEPS else _UNKNOWN

@@ -31,7 +31,7 @@ class Rewriter(Builder):
         self.new.update(zip(old, new, strict=True))
 
     def copy(self, op: Op) -> tuple[Value, ...]:
-        """The rule sees the ops in its regions, but not the op itself."""
+        """Adds a copy of the op, on the new values. Only the ops in its regions go to the rule."""
         operands = {key: tuple(self.new[v] for v in group) for key, group in op.operands.items()}
         regions = tuple(map(self.copy_region, op.regions))
         copy = replace(op, operands=operands, attrs=dict(op.attrs), regions=regions)
@@ -112,7 +112,7 @@ def without_dead_code(program: Program) -> Program:
 def live_parts(
     program: Program, flow: Dataflow, without: Collection[Op] = ()
 ) -> tuple[set[Op], set[Value]]:
-    """The ops and values that the program's effects depend on, were those ops left out."""
+    """The ops and values that the program's effects depend on, ignoring the ops in `without`."""
     ops = [op for op in program.body.walk() if op not in without]
     effects = Kind.EFFECT | Kind.RETURN | Kind.DEPENDENCY
     # A load that isn't weak may order other accesses.

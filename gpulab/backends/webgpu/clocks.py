@@ -59,7 +59,7 @@ def _by_the_host(connection: Connection, job: Job) -> float:
 def _by_timestamps(connection: Connection, job: Job) -> float:
     """The sum over the job's submissions. The adapter's wait for the host between them is left out."""
     device, sets = connection.device, []
-    submissions: list[int] = []  # that each pass is in
+    submissions: list[int] = []  # the number of the submission that each pass is in
 
     def stamps() -> Iterator[dict[str, Any]]:
         while True:

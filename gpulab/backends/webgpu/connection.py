@@ -71,7 +71,7 @@ class Connection:
         return DeviceError(f"The {self.name} has refused the work: {brief(error)}")
 
     def buffer(self, size: int, usage: str) -> Any:
-        """Of zeros."""
+        """A new buffer of zeros. If memory is short, it frees dropped arrays and tries again."""
         with self as device:
             for is_last_try in (False, True):
                 try:

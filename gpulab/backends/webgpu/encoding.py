@@ -1,4 +1,4 @@
-"""Carries out a submission, on any buffers in which arrays lie as they did in the first."""
+"""Has wgpu carry out a submission, on its own buffers or on others with the same layout."""
 
 import struct
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +26,7 @@ class _Transfer(NamedTuple):
 
 
 class _StorageLayout(NamedTuple):
-    """It is bound on its one piece's own buffer, unless it is `gathered` into a new one."""
+    """One binding: a range of its only piece's buffer, or if `gathered` a new buffer of copies."""
 
     size: int
     prefix: bytes
@@ -35,7 +35,10 @@ class _StorageLayout(NamedTuple):
 
 
 class Encoding:
-    """It keeps no array alive. `order` gives each buffer's number, by the high bits of its address."""
+    """A submission's pipeline and uniforms, which keep no array alive.
+
+    `order` maps the high bits of each buffer's address to its place in `submit`'s `allocations`.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Encoding:
         return buffer
 
     def _pass(self, device: Any, scalars: Sequence[float]) -> None:
-        """The queue makes this write after the earlier launches, which keep their numbers."""
+        """Writes changed scalars to the uniforms. Earlier launches in the queue keep their own."""
         for image, buffer in zip(self._images, self._uniforms, strict=True):
             changed = bytearray(image)
             for (offset, format), number in zip(self._scalars, scalars, strict=True):

@@ -40,7 +40,11 @@ class ShaderCode(Executable):
         encoding.submit([*map(allocation_of, order)], scalars)
 
     def _encoding_for(self, call: TileCall) -> tuple[Encoding, dict[int, int], list[float]]:
-        """Its key tells buffers apart only by their order, and has no scalar, so new ones find it too."""
+        """The call's encoding, the order of its buffers, and its scalars.
+
+        The cache's key numbers the buffers in order of use and leaves the scalars out, so that a
+        launch with new arrays or numbers finds the same encoding.
+        """
         words = [*(_flat(call.words) if self._takes_lists else call.words)]
         order: dict[int, int] = {}
         for place in self._addresses:

@@ -53,9 +53,8 @@ def reshaped(shape: Axes, strides: Axes, itemsize: int, wanted: Any) -> tuple[Ax
     new = _stand_in(shape).reshape(wanted).shape
     if math.prod(new) <= 1:
         return new, packed(new, itemsize)
-    runs: list[
-        list[int]
-    ] = []  # the length and stride of each even run of elements, innermost first
+    # The length and stride of each run of evenly spaced elements, innermost first.
+    runs: list[list[int]] = []
     for length, stride in zip(shape[::-1], strides[::-1], strict=True):
         if runs and stride == math.prod(runs[-1]):
             runs[-1][0] *= length

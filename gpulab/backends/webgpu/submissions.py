@@ -72,7 +72,8 @@ class Submission:
 class _Passed(NamedTuple):
     """One parameter of the program. A pointer's `value` is its array, or its list of arrays.
 
-    The shader may depend on whether a slot that `aligns` an array is a multiple of `RUN`.
+    With `aligns`, the shader may depend on whether its number is a multiple of `RUN`. With
+    `scalar`, it is one of the call's own numbers, and not a length or a stride.
     """
 
     name: str
@@ -171,7 +172,10 @@ def _names(parts: Iterable[Part]) -> Iterator[str]:
 def _sharing(
     program: Program, slots: Sequence[_Passed], buffer_of: Callable[[Array], Hashable], most: int
 ) -> list[list[int]]:
-    """The pointers of each binding. One op reaches one binding, and one buffer lies in one."""
+    """For each of at most `most` bindings, the places of its pointers among the parameters.
+
+    Pointers share a binding if one op may use either, or if their arrays are in one buffer.
+    """
     groups: list[set[int]] = []
 
     def buffers(places: set[int]) -> set[Hashable]:
@@ -195,7 +199,10 @@ def _sharing(
 def _storage(
     slots: Sequence[_Passed], buffer_of: Callable[[Array], Hashable], writable: bool
 ) -> tuple[Storage, list[int]]:
-    """With each slot's pointer, which counts elements from the start. Lists' tables come first."""
+    """The binding for these parameters, and each one's pointer, in elements from its start.
+
+    The tables of any lists come first in it.
+    """
     lists = [slot.arrays for slot in slots if not isinstance(slot.value, Array)]
     end = sum(8 * (1 + 2 * len(array.shape)) for arrays in lists for array in arrays)
     together: dict[Hashable, list[Array]] = {}

@@ -76,7 +76,11 @@ def _item(memory: Memory) -> str:
 
 
 class _ShaderText:
-    """No keyword or built-in ends as its names do, and only a local's ends in _ and a number."""
+    """Writes a whole shader, and names its globals.
+
+    Endings keep names apart. A global has one that no keyword or built-in has, such as `_data`, and
+    only a local ends in _ and a number.
+    """
 
     def __init__(self, code: ThreadCode) -> None:
         self.code = code
@@ -165,9 +169,8 @@ class _BodyWriter:
         self.module, self.uses = module, uses_in(body, results)
         self.lines: list[str] = []
         self.scope: ChainMap[Expr | Local, str] = ChainMap()
-        self.waiting: dict[
-            Expr, str | None
-        ] = {}  # reads that may yet be written where they are used
+        # Reads that may yet be written where they are used, each with the name that it wants.
+        self.waiting: dict[Expr, str | None] = {}
         self.counts: Counter[str] = Counter()
         self.shown: Location | None = None
         self.place: Location | None = None
@@ -193,9 +196,8 @@ class _BodyWriter:
         if node in self.scope:
             return self.scope[node]
         if node.op in ("load", "read"):
-            del self.waiting[
-                node
-            ]  # anywhere but after its own statement, it would be another value
+            # A read that isn't waiting raises here: spelled again, it could give another value.
+            del self.waiting[node]
         text = self.spell(node)
         shared = self.uses[node] > 1 and node.op not in _LEAVES
         return self.let(node, text) if shared or len(text) > _LONGEST else text
@@ -299,7 +301,7 @@ class _BodyWriter:
             self.let(node, self.spell(node), let.name)
 
     def settle(self, changing: Callable[[Local | Memory], bool] = lambda source: True) -> None:
-        """Names the waiting reads of what is about to change."""
+        """Gives a `let` to each waiting read whose variable or memory is about to change."""
         for node in [node for node in self.waiting if changing(node.value)]:
             if node in self.waiting:  # and not in another's index
                 name = self.waiting.pop(node)

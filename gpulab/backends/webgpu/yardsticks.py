@@ -51,7 +51,7 @@ def multiplying(connection: Connection, groups: int) -> Job:
 
 
 def _kept(value: str) -> str:
-    """The value is zero, but the compiler can't know that."""
+    """WGSL that stores `value` unless it is zero. It is, but the compiler can't know that."""
     return f"let total = {value}; if (any(total != zero)) {{ sink[0] = total; }}"
 
 

@@ -51,7 +51,11 @@ def function(name: str, symbol: str | None = None, default_rounding: str = "even
 def float_sum(
     name: str, symbol: str, between: str = "ct.expand_dims({product}, 0).reshape({shape})"
 ) -> Rule:
-    """cuTile would contract a product that feeds only this op, unless something comes `between`."""
+    """The rule for a sum or a difference that must stay apart from the products that feed it.
+
+    cuTile would contract a product that has no other user into an fma, which rounds differently. So
+    that product is wrapped in `between`, which changes no value.
+    """
 
     def rule(w: SourceWriter, op: Op) -> None:
         dtype = w.dtype(*op.inputs)
@@ -68,7 +72,7 @@ def float_sum(
 
 
 def fma(w: SourceWriter, op: Op) -> None:
-    """cuTile contracts it again. A difference reaches the IR with one operand negated."""
+    """Prints `x * y + z`, which cuTile contracts again. A negated operand makes a difference."""
     (x, y, z), dtype, given = op.inputs, w.dtype(*op.inputs), options(op)
 
     def negated(value: Value) -> Value | None:

@@ -24,6 +24,8 @@ class Cut(NamedTuple):
 
 
 class Arrays:
+    """Says which array each pointer belongs to, through slices, branches and loops."""
+
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._specs: dict[Value, ArraySpec | ListSpec] = {}
@@ -51,7 +53,10 @@ class Arrays:
             yield from self._roots(source, seen)
 
     def spec(self, pointer: Value) -> ArraySpec | ListSpec | None:
-        """Good for dtypes and rank. None unless all that it may point into agree on them."""
+        """The spec of an array that it may point into, of which only the dtypes and the rank hold.
+
+        It is None unless all such arrays agree on those.
+        """
         specs = [self._specs[root] for root in self._roots(pointer, set())]
         return specs[0] if len(set(map(type_of, specs))) == 1 else None
 
@@ -97,6 +102,7 @@ class Arrays:
         return None
 
     def cut(self, offset: Op) -> Cut | None:
+        """The slice that an `offset` of a pointer stands for, or None if its axis isn't found."""
         if not (found := self._axis_and_start(offset)):
             return None
         axis, start = found

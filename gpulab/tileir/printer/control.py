@@ -23,7 +23,10 @@ class _Slot(NamedTuple):
 
 
 def _extent_of_array(w: SourceWriter, value: Value) -> tuple[Value, int] | None:
-    """The array that joins beside this value and always has it as an extent, and which one."""
+    """The pointer and the slot of an array that always has this value as a length or a stride.
+
+    Only arrays that join at the same place count. Such a value needs no variable of its own.
+    """
     if value.type in EXTENT_TYPES:
         for pointer in w.facts.joined[value]:
             if pointer.type.element == "ptr":
@@ -71,6 +74,7 @@ def _hand_on(
     values: Sequence[Value],
     jump: Literal["break", "continue"] | None = None,
 ) -> None:
+    """Writes the end of a path: it copies its values to the variables, and then may jump."""
     copy = Statement("copy")
     for place, variable, dtype in slots:
         value = values[place]
@@ -93,7 +97,7 @@ def _hand_on(
 
 
 def leave(w: SourceWriter, op: Op) -> None:
-    """The op that owns this exit has said what it does."""
+    """Writes an exit, as the rule for its branch, loop or fold has laid down in `w.exits`."""
     w.exits[op]()
 
 
@@ -113,6 +117,10 @@ def branch(w: SourceWriter, op: Op) -> None:
 
 
 def _exits(w: SourceWriter, loop: Op, jumps: Jumps, turns: list[_Slot], ends: list[_Slot]) -> None:
+    """Writes the loop's first values, and lays down what each of its exits is to write.
+
+    A `continue` assigns to `turns`, and a `break` to `ends`.
+    """
     _hand_on(w, turns, initial(loop))
     for exit in exits_of(loop):
         if exit in jumps.returns:

@@ -9,7 +9,7 @@ _FORMAT = re.compile(r"%(?:%|(?P<flags>[0 #+-]*)(?P<size>[\d.]*)(?P<long>[hl]*)(
 
 
 def assumption(w: SourceWriter, op: Op) -> None:
-    """What follows uses the result. cuTile works out by itself what it can assume of arrays."""
+    """Later ops use the call's result. cuTile works out by itself what it can assume of arrays."""
     [value] = op.inputs
     if value.type.element.startswith("i") and not value.type.shape:
         dtype = w.dtype(value)

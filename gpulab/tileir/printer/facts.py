@@ -13,7 +13,12 @@ from gpulab.tileir.printer import literals
 
 
 class Facts:
-    """`incoming` has what each path gives a value where paths join, and `joined` its fellows."""
+    """An index of a program's ops and values.
+
+    Paths join at the results of a branch or a loop, and at a loop's variables. For each such value,
+    `incoming` has what each path gives it, `joined` all the values that join at that place, and
+    `joined_by` the op.
+    """
 
     def __init__(self, program: Program) -> None:
         self.ops = list(program.body.walk())
@@ -58,7 +63,7 @@ class Facts:
         return self.source(paths.pop()) if len(paths) == 1 else value
 
     def live_uses(self, value: Value) -> int:
-        """Those that are left once dead code is dropped."""
+        """How many uses of the value are left once dead code is dropped."""
         users = (op for op in self.users[value] if op.kind not in Kind.CONTROL | Kind.EXIT)
         computed = (op.kind in Kind.EFFECT or bool(self._needed & {*op.results}) for op in users)
         handed_on = (
@@ -82,7 +87,7 @@ class Facts:
         return self.position[producer] < self.position[op]
 
     def results_after(self, op: Op, kinds: Kind) -> list[Value]:
-        """Those of the next few ops, as long as they are of these kinds."""
+        """The first result of each of the next few ops, as long as they are of these kinds."""
         following = self.ops[self.position[op] + 1 : self.position[op] + 6]
         return [each.results[0] for each in takewhile(lambda each: each.kind in kinds, following)]
 
@@ -97,7 +102,7 @@ class Facts:
         return value
 
     def bits(self, value: Value) -> int | None:
-        """Those of a constant whose elements are all the same."""
+        """The bits of a constant whose elements are all the same, and None for any other value."""
         op = self.made(self.unbroadcast(value), "constant")
         found = literals.elements(op.attrs["value"], op.type) if op else []
         return found[0] if len(found) == 1 else None

@@ -51,6 +51,7 @@ def _let(
 
 
 def _as_builtin(w: SourceWriter, op: Op) -> bool:
+    """Prints the fold as `ct.sum`, `ct.max` or the like, and says whether it could."""
     [region] = op.regions
     step, end = region.ops[0], region.ops[-1]
     if step.inputs != region.parameters or end.inputs != step.results or not step.info.fold:
@@ -76,6 +77,7 @@ def _first_wins(predicate: str, floats: bool, propagate_nan: bool) -> tuple:
 
 
 def _as_argument_of_extreme(w: SourceWriter, op: Op) -> bool:
+    """Prints the fold as `ct.argmax` or `ct.argmin`, and says whether it could."""
     if op.kind is Kind.SCAN or len(op.inputs) != 2 or w.facts.users[op.results[0]]:
         return False
     (x, places), [region], axis = op.inputs, op.regions, op.attrs["axis"]

@@ -17,7 +17,10 @@ class Jumps(NamedTuple):
 
 
 def jumps_of(facts: Facts, loop: Op) -> Jumps:
-    """Enclosing loops must have been asked for first. The tests of the flags are absorbed."""
+    """Finds the loop's jumps, and marks the tests of their flags as absorbed.
+
+    Call it for enclosing loops first, since a `return` in an inner loop leaves through them.
+    """
     jumps = Jumps({exit for exit in exits_of(loop) if exit.kind is Kind.BREAK}, set(), set())
     if loop.kind is Kind.FOR and (flag := break_flag(loop)):
         [test, *others] = _readers(facts, loop, flag)

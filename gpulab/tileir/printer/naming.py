@@ -94,7 +94,7 @@ class Names:
         return any(not keys.isdisjoint(self._clashes[variable.key]) for variable in first)
 
     def _merge(self, target: Variable, source: Variable) -> None:
-        """Makes a copy needless, unless one of the user's names would be lost."""
+        """Gives both variables one name to spare a copy, unless a user's name would be lost."""
         first, second = self._groups[target], self._groups[source]
         names = {variable.name for variable in first + second} - {None}
         if first is not second and len(names) <= 1 and not self._clash(first, second):
@@ -102,7 +102,10 @@ class Names:
             self._groups.update(dict.fromkeys(second, first))
 
     def _keep_in_loop(self, variable: Variable, loop: Statement) -> None:
-        """Unless the loop assigns its name, cuTile hoists its users above the tests that guard them."""
+        """Gives the variable the name of one that the loop assigns.
+
+        Otherwise cuTile would hoist its users out of the loop, above the tests that guard them.
+        """
         variable.name = None
         for s in walk(loop.blocks[0]):
             for target in s.targets:

@@ -37,7 +37,7 @@ class Statement:
     """A `let` has one value, and a `copy` one for each target. A `for` has its counter as target.
 
     `parameters` are those of a `def`, or of a lambda in a `let`.
-    `unchanged` are the variables that a `while` carries, though it never turns.
+    `unchanged` are the variables of a `while` that never repeats.
     `problem` is raised unless the statement turns out to be dead.
     """
 

@@ -21,6 +21,7 @@ _FULL, _SHORT, _OVERFULL = 90, 32, 160
 
 
 def without_dead_code(body: Block) -> Block:
+    """Drops the statements that no effect needs, and raises the `problem` of any that stays."""
     live: set[str] = set()
     needed: set[Statement] = set()
     reads = {s: [keys_in([value]) for value in s.values] for s in walk(body)}
@@ -66,7 +67,10 @@ def without_dead_code(body: Block) -> Block:
 
 
 def _unwrapped(s: Statement) -> Block:
-    """A helper with an early `return` is a loop, even if no such `return` is left."""
+    """The body of a `while` whose only jump is a final `break`. Any other statement stays.
+
+    cuTile writes a helper with an early `return` as a loop, even if no such `return` is left.
+    """
 
     def jumps(block: Block) -> Block:
         branches = (inner for each in block if each.form == "if" for inner in each.blocks)
@@ -123,6 +127,7 @@ class _Nesting:
             self._take(s, source)
 
     def _take(self, s: Statement, source: Statement) -> bool:
+        """Nests the expression of `source` into `s` if it may and it fits, and says if it did."""
         [value], key = s.values, source.targets[0].key
         if self.uses[key] != 1 or key not in keys_in([value]):
             return False

@@ -83,7 +83,11 @@ class UserNames:
         return None if name == "_" else name
 
     def of_result(self, value: Value) -> str | None:
-        """In `a * b + c` both ops start at `a`. The name is for the one whose result leaves."""
+        """The name that the user gave to an op's result, if any.
+
+        In `a * b + c` both ops start at `a`. The name goes to the one whose result is used
+        elsewhere.
+        """
         op = self.facts.producer.get(value)
         if op and "names" in op.attrs:
             return op.attrs["names"][op.results.index(value)]
@@ -111,7 +115,10 @@ class UserNames:
         return _place(producer.location) == _place(op.location)
 
     def of_join(self, value: Value, seen: frozenset[Value] = frozenset()) -> str | None:
-        """The name of what flows in on the last path, unless that is copied as in `old = new`."""
+        """The name of a value where paths join: that of what the last path gives it.
+
+        If the source copies that one, as in `old = new`, it is the name of the copy.
+        """
         if value not in self.facts.incoming:
             # A scalar constant has the place of any use of that number.
             shared = not value.type.shape and self.facts.made(value, "constant")

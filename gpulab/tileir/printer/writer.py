@@ -151,7 +151,10 @@ class SourceWriter:
         return f"{text}.astype(ct.{dtype})"
 
     def loose(self, value: Value, dtype: str) -> str:
-        """For a place where cuTile broadcasts by itself, and gives a literal the right dtype."""
+        """The value's shortest text: a bare literal, or the tile from before its broadcast.
+
+        It is for a place where cuTile broadcasts by itself, and gives a literal the right dtype.
+        """
         bits = self.facts.bits(value)
         if bits is not None and (text := literals.literal(bits, dtype)):
             return f"({text})"
@@ -160,7 +163,7 @@ class SourceWriter:
     def operands(
         self, values: Sequence[Value], dtype: str, others: Iterable[tuple[int, ...]] = ()
     ) -> list[str]:
-        """Each is loose, but for one if the dtype or the shape would be lost.
+        """The `loose` text of each. One is exact if the dtype or the shape would otherwise be lost.
 
         `others` are the shapes of further operands that take part in the broadcast.
         """

@@ -1,6 +1,6 @@
 """Integer formulas: polynomials in symbols, and in a few functions of other formulas.
 
-These are numbers that never wrap. A form's `provisos` say when it agrees with the kernel's.
+A form's numbers never wrap, and a kernel's do. Its `provisos` say when the two agree.
 """
 
 import math
@@ -35,6 +35,8 @@ class Atom:
 
 
 class Proviso(NamedTuple):
+    """The condition that `form` lies within `bounds`."""
+
     form: "Form"
     bounds: Bounds
 
@@ -97,7 +99,7 @@ class Form:
 
     @cached_property
     def bounds(self) -> Bounds:
-        """Never too narrow."""
+        """Its least and its greatest value. They may be too wide, but never too narrow."""
         low = high = 0
         for atoms, n in self.terms:
             ends = n, n
@@ -107,7 +109,10 @@ class Form:
         return low, high
 
     def span(self, bounds_of: Callable[[Atom], Bounds]) -> Bounds:
-        """Its bounds where each symbol but a loop's counter has these. Quicker than `replaced`."""
+        """Its bounds, given those of each symbol. This is quicker than `replaced` and `bounds`.
+
+        `bounds_of` isn't asked for a loop's counter, whose bounds follow from the loop's.
+        """
         low = high = 0
         for atoms, n in self.terms:
             ends = n, n
@@ -218,7 +223,11 @@ def _span(atom: Atom, bounds_of: Callable[[Atom], Bounds]) -> Bounds:
 
 
 def _divided(x: Form, y: Form) -> tuple[Form, Form] | tuple[None, None]:
-    """The quotient and the remainder, if what a constant `y` doesn't divide stays in one step."""
+    """The quotient and the remainder by a constant, if they need no `div` or `mod`.
+
+    That is so if the terms that `y` doesn't divide always have one quotient, as in `(64 * block0 +
+    lane0) // 64`.
+    """
     if (divisor := y.number or 0) > 0:
         multiples = _form((atoms, n // divisor) for atoms, n in x.terms if n % divisor == 0)
         low, high = (end // divisor for end in (x - multiples * divisor).bounds)
@@ -234,6 +243,7 @@ def _chosen(condition: Form, x: Form, y: Form) -> Form | None:
 
 
 def _ordered(x: Form, y: Form) -> tuple[Form, Form] | tuple[None, None]:
+    """The smaller and the larger, if their bounds decide that."""
     low, high = (x - y).bounds
     return (x, y) if high <= 0 else (y, x) if low >= 0 else (None, None)
 

@@ -1,7 +1,7 @@
 """The form of each integer op's result. None stands for a value that has no form.
 
-A value equals its form but for a multiple of 2**bits. So sums and products need no proviso, and an
-op that depends on the sign adds one that its operands haven't wrapped.
+A value equals its form but for a multiple of 2**bits. So sums and products need no proviso. An op
+that depends on the sign adds the proviso that its operands haven't wrapped.
 """
 
 import math
@@ -23,7 +23,7 @@ def limits(element: str, signed: bool = True) -> tuple[int, int]:
 
 
 def read(x: Form, element: str, signed: bool = True) -> Form:
-    """The number that a value stands for."""
+    """The number that a value of form `x` stands for, with the proviso that it hasn't wrapped."""
     low, high = limits(element, signed)
     if x.number is not None:
         return constant((x.number - low) % (high - low + 1) + low).provided(x)
@@ -52,7 +52,7 @@ def ceiling(x: Form, y: Form) -> Form:
 
 
 def result_of(op: Op, given: Sequence[Form | None]) -> Form | None:
-    """For an op with one result."""
+    """The form of an op's one result, from those of its operands."""
     operands = [x for x in given if x is not None]
     if op.name not in _RULES or len(operands) < len(given):
         return None

@@ -42,7 +42,7 @@ _walks: WeakKeyDictionary[Program, tuple["_Walk", set[Value]]] = WeakKeyDictiona
 
 
 def _walked(program: Program) -> tuple["_Walk", set[Value]]:
-    """With the values that depend on data."""
+    """The program's finished walk, and its values that depend on data. Both are cached."""
     if program not in _walks:
         _walks[program] = _walk(program)
     return _walks[program]
@@ -72,6 +72,12 @@ class _Departure(NamedTuple):
 
 
 class _Walk:
+    """`forms` has each value's form, and `found` each memory op's touch.
+
+    Its methods hand down the `counters` of the enclosing loops, and in `when` the conditions on the
+    path. None stands for one that has no form.
+    """
+
     def __init__(self, program: Program, dependence: DataDependence) -> None:
         self.flow = dependence.flow
         self.found: dict[Op, Touch | None] = {}
@@ -168,7 +174,10 @@ class _Walk:
         return [*returns, _Departure(Kind.YIELD, when, last)]
 
     def _gains(self, loop: Op, counter: Form) -> Iterator[Form | None]:
-        """What each turn adds to each of the loop's variables, where that is always the same."""
+        """What each turn adds to each of the loop's variables, where that is always the same.
+
+        It runs the body once on a symbol for each variable, and subtracts that from the new value.
+        """
         body, variables = loop.regions[0], carried(loop)
         before = [
             first and Atom("variable", v.number, rules.lanes(v.type), _range_of(v)).form
@@ -219,7 +228,11 @@ class _Walk:
         return [axes[axis] for axis in sorted(axes)]
 
     def _gathered_axis(self, term: Value, masks: list[Value]) -> TouchedAxis:
-        """Takes its test of bounds out of `masks`. cuTile compares without signs, for both ends."""
+        """The axis for one term, `index * stride`, of a gather's offset.
+
+        Its test of bounds is taken out of `masks`, and gives the size. cuTile tests both ends with
+        one unsigned comparison.
+        """
         factors = self.flow.operands_of(term, "muli")
         index, stride = map(self.read, factors) if factors else (self.read(term), ONE)
         for mask in masks:

@@ -12,14 +12,17 @@ from gpulab.tileir import Op
 
 
 class Address(NamedTuple):
-    """`run` counts the route's runs from the start of the binding. Most are of one element."""
+    """`run` counts runs from the start of the binding, and `active` says whether to touch it.
+
+    A run is the elements that the route moves at once: `RUN` of them, or more often one.
+    """
 
     run: Expr
     active: Expr
 
 
 def addresses(tiles: TileValues, op: Op, route: Route) -> Callable[[Index], Address]:
-    """An index must have zeros in the bits of the run."""
+    """A function from an element's index to its address. Ask for the first element of a run."""
     pointer = tiles[op.operand("pointer")]
     if not (view := op.attrs.get("view")):
         mask = tiles[op.operand("mask")] if "mask" in op.operands else lambda index: TRUE

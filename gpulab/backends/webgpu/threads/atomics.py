@@ -49,7 +49,10 @@ def store_part(memory: Memory, size: int, address: Expr, bits: Expr) -> Let:
 
 @lru_cache(maxsize=256)
 def _swapping(memory: Memory, mode: str, element: str) -> Subroutine:
-    """It takes an element's address and the operands' bits, and returns the bits that it found."""
+    """A function of the shader that updates one element with a loop of compare and swap.
+
+    It takes the element's address and the operands' bits, and returns the bits that it found.
+    """
     size = narrow.bytes_of(element)
     names = ("expected", "value")[mode != "cas" :]
     address = Expr("parameter", "i32", value="address")

@@ -22,9 +22,11 @@ _KEEPS_MULTIPLES = {
 
 @dataclass(frozen=True)
 class Route:
-    """`order` has the tile's bits from the nearest in memory to the farthest.
+    """How one memory op reaches its `memory`.
 
-    The elements that differ in the first `run_bits` are aligned, and inside or outside together.
+    `order` has the bits of an element's number, from the nearest in memory to the farthest.
+    Elements that differ only in the first `run_bits` form a run: it is aligned, and lies wholly
+    inside or outside the array.
     """
 
     memory: Memory
@@ -36,7 +38,10 @@ class Route:
         return Spread.along(self.order, thread_bits, self.run_bits)
 
     def suits(self, nearest: list[int]) -> bool:
-        """Whether threads stay close in memory, if their lowest bits are these of the tile's."""
+        """Whether neighbouring threads stay close in memory.
+
+        `nearest` has the element's bits that the lowest bits of the thread's number give.
+        """
         return len(nearest) < 2 or any(self.order.index(place) <= RUN_BITS for place in nearest)
 
 
@@ -72,6 +77,7 @@ def routes_of(
 
 
 def _memory(name: str, ops: list[Op], in_runs: set[Op], capabilities: Capabilities) -> Memory:
+    """The type of a binding, which must serve all its `ops`. WGSL gives a buffer only one."""
     sizes = {op: narrow.bytes_of(element_of(op)) * (RUN if op in in_runs else 1) for op in ops}
     atomics = [op for op in ops if is_atomic(op)]
     writable = bool(atomics) or any(op.kind is not Kind.LOAD for op in ops)
@@ -114,6 +120,7 @@ def _order(op: Op, tile: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _moves_runs(op: Op, aligned: set[Value], threads: int) -> bool:
+    """Whether the op can move `RUN` neighbouring elements at once."""
     axis, size = _unit_axis(op), narrow.bytes_of(element_of(op))
     if axis is None or size > 4 or is_atomic(op):
         return False

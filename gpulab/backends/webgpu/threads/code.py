@@ -140,6 +140,7 @@ def statements(body: Body) -> Iterator[Command]:
 
 
 def pinned(body: Body, node: Expr, name: str | None = None, acts: bool = False) -> Expr:
+    """Has the node computed at the present end of `body`, and returns it."""
     body.append(Let(node, name, acts))
     return node
 
@@ -162,7 +163,7 @@ def guarded(condition: Expr, then: Body) -> Body:
 
 
 def subroutine(build: Callable[..., Expr], name: str | None = None) -> Callable[..., Expr]:
-    """Makes a pure function of nodes one of the shader's own, written once for each type."""
+    """Turns a pure function of nodes into a function of the shader, written once for each type."""
 
     @cache
     def typed(*types: str) -> Subroutine:

@@ -30,9 +30,11 @@ _BANK_BITS = 5
 
 
 class Workgroup:
-    """Each use of its memory starts with a barrier, so they can all use the same.
+    """A block's threads and their shared memory.
 
-    `stage_bytes` is the room for the operands of products of each type.
+    Each use of that memory starts with a barrier, so all uses can share it. A round of an exchange
+    passes up to `2**exchange_bits` words, and `stage_bytes` is the room for the operands of the
+    products of each type.
     """
 
     def __init__(self, threads: int, room_bytes: int, product_types: int) -> None:
@@ -50,7 +52,7 @@ class Workgroup:
         return memory
 
     def agreed(self, body: Body, x: Expr) -> Expr:
-        """The first thread's number, in a way that a compiler can see is the same for all."""
+        """The first thread's `x`, read in a way that a compiler can see is the same for all."""
         cell, words = self.memory("agreed", "i32", 1), []
         for word in narrow.words_of(x):
             body += guarded(self.thread.eq(0), [Write(cell, ZERO, word)])
@@ -71,7 +73,8 @@ class _Round:
 class Held:
     """A tile whose elements have been computed in one layout. Call it for any element.
 
-    With `first_only`, of the threads that would hold the same elements only the first has them.
+    An element that another thread holds is read through workgroup memory. With `first_only`, of the
+    threads that would hold the same elements only the first has them.
     """
 
     def __init__(
@@ -124,7 +127,7 @@ class Held:
         return round.found[index]
 
     def _may_be(self, index: Index) -> Iterator[Index]:
-        """The elements of its own that a thread may be asked for, when another asks for that one."""
+        """The elements that a thread must write, so that all can read the one at `index`."""
         choices = [
             [own] if not isinstance(own, int) else [bit] if isinstance(bit, int) else [0, 1]
             for own, bit in zip(next(iter(self.own)), index, strict=True)

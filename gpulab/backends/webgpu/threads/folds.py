@@ -47,7 +47,10 @@ def _combiner(tiles: TileValues, op: Op) -> Callable[[Row, Row], Row]:
 
 
 def _next_bits(layout: Spread, bits: list[int], in_order: bool) -> list[int]:
-    """Registers come first where the order is free, since they need no other thread."""
+    """Those of the axis's `bits` that the next step folds: all of registers, or all of threads.
+
+    Registers come first where the order is free, since they need no other thread.
+    """
     if not in_order:
         bits = sorted(bits, key=layout.threads.__contains__)
     of_threads, run = next(itertools.groupby(bits, layout.threads.__contains__))

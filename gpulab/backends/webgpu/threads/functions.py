@@ -50,6 +50,7 @@ def _series(x: Expr, term: Callable[[int], float], counts: tuple[int, int]) -> E
 
 
 def _less(x: Expr, count: Expr, piece: Expr | float) -> Expr:
+    """`x - count * piece`, hidden so that a driver can't merge it with the next such step."""
     return opaque(apply("fma", count, -x.like(piece), x))
 
 
@@ -92,7 +93,7 @@ def divide(x: Expr, y: Expr) -> Expr:
 
 @subroutine
 def root(x: Expr) -> Expr:
-    """Likewise, the root of a square is exact."""
+    """The square root. One step of Newton's makes that of a square exact."""
     rough = opaque(apply("sqrt", x))
     better = opaque(apply("fma", _less(x, rough, rough), 0.5 / rough, rough))
     exact = _is_finite(better) & (better * better).eq(x) & ~(rough * rough).eq(x)
@@ -137,6 +138,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def _logarithm(x: Expr, of_two: float, of_e: float) -> Expr:
+    """In the base in which the logarithms of 2 and of e are `of_two` and `of_e`."""
     fraction, tiny = _FRACTION_BITS[x.type], x < 2.0 ** (1 - _BIAS[x.type])
     bits = _bits(select(tiny, x * 2.0**fraction, x))
     power = (bits - _bits(x.like(math.sqrt(0.5)))) >> fraction
@@ -159,7 +161,7 @@ def log2(x: Expr) -> Expr:
 
 
 def _turned(x: Expr, quarters: int) -> Expr:
-    """The sine of `x` and that many right angles."""
+    """The sine of `x + quarters * pi / 2`."""
     count = apply("round", x * float(1 / _HALF_PI))
     angle = _clamped(select(count.eq(0), x, _less_multiples(x, count, _HALF_PI)), 1)
     square, quarter = angle * angle, (count - 4 * apply("floor", count * 0.25)).to("i32") + quarters

@@ -8,7 +8,10 @@ RUN = 4  # neighbouring elements that a thread loads or stores at once, where th
 
 
 class ParameterFacts(NamedTuple):
-    """One of the program's. A pointer that is used has a `binding`, and counts its elements."""
+    """One of the program's parameters.
+
+    A pointer that is used has a `binding`, and its number counts elements from the start of that.
+    """
 
     name: str
     binding: int | None

@@ -27,6 +27,7 @@ RUN_BITS = log2(RUN)
 
 
 def axis_bits(shape: Sequence[int]) -> list[range]:
+    """For each axis, the bits of an element's number that count along it."""
     ends = [*itertools.accumulate(map(log2, reversed(shape)), initial=0)]
     return [range(*pair) for pair in itertools.pairwise(ends)][::-1]
 
@@ -74,7 +75,10 @@ def is_set(bit: Bit) -> Expr:
 
 
 def branching(index: Index, places: Sequence[int], get: Elements) -> Expr:
-    """For a `get` that needs the bits in those places to be known: it is asked for both ways."""
+    """`get(index)`, for a `get` that needs the bits in `places` to be known.
+
+    For a bit that only the shader knows, it gets both elements and selects one.
+    """
     for place in places:
         if not isinstance(index[place], int):
             no, yes = (branching(changed(index, {place: bit}), places, get) for bit in (0, 1))
@@ -132,7 +136,10 @@ class Spread:
         return self.moved(len(kept), {old: new for new, old in enumerate(kept)})
 
     def keeping(self, together: Sequence[int] = ()) -> "Spread":
-        """With those bits in registers, and others given to any threads that would only repeat."""
+        """A layout with the bits `together` in registers.
+
+        Threads that would hold the same elements take over other bits from the registers.
+        """
         free = [place for place in self.registers if place not in together]
         threads = [None if place in together else place for place in self.threads]
         return Spread(self.bits, tuple(free.pop() if p is None and free else p for p in threads))

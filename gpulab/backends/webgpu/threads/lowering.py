@@ -57,7 +57,11 @@ def lower(
 
 
 def _threads(program: Program, largest: int, most: int) -> int:
-    """A thread takes 4 elements of the largest tile, or 32 for a product, and at most 64 if it can."""
+    """The workgroup's size: a thread for each 4 elements of the largest tile, or 32 with a product.
+
+    That is kept between 32 and 256, unless `num_worker_warps` sets it. It then grows, up to `most`,
+    until a thread has at most 64 elements, or 128 with that hint.
+    """
     each = 32 if program.body.find(Kind.MATMUL) else 4
     threads, crowded = min(max(largest // each, _FEWEST_THREADS), _USUAL_THREADS), 64
     for hints in program.hints.values():
@@ -67,7 +71,7 @@ def _threads(program: Program, largest: int, most: int) -> int:
 
 
 class _Kept:
-    """The variables of one element. A 64-bit integer has one for each word, as any adapter can."""
+    """One element in variables. A 64-bit integer takes two, since an adapter may lack the type."""
 
     def __init__(self, body: Body, name: str, first: Expr) -> None:
         self.wide = first.type == "i64"
@@ -117,7 +121,8 @@ class _ThreadLowering:
         loops = capabilities.cuts_loops and program.body.find(Kind.LOOP | Kind.MATMUL)
         self.reports = Reports(self.grid[0], loops[0] if loops else None)
         self.exits: dict[Kind, _Join] = {}
-        self.unordered: set[tuple[Memory, bool]] = set()  # since the last barrier, and if written
+        # Each memory that was touched since the last barrier, and whether that was a write.
+        self.unordered: set[tuple[Memory, bool]] = set()
 
     def _uniform(self, name: str, value: Value) -> Expr:
         type = narrow.TYPES[value.type.element]
@@ -160,7 +165,7 @@ class _ThreadLowering:
             self.tiles.give_scalar(value, count.to(narrow.TYPES[value.type.element]))
 
     def _memory(self, op: Op) -> None:
-        """A block sees its own accesses in order, whichever of its threads make them."""
+        """Adds a barrier where needed, so that a block sees its own accesses in order."""
         route, access = self.routes[op], self.accesses[op]
         if self.unordered & {(route.memory, True), (route.memory, not access.writes)}:
             self.tiles.body.append(Barrier("storage"))
@@ -182,7 +187,10 @@ class _ThreadLowering:
         self.tiles.body += self.reports.assertion(op, self.tiles.nodes(op.inputs[0], layout))
 
     def _for_all(self, value: Value) -> Expr:
-        """A scalar that decides a jump. Barriers may only stand where a compiler sees it uniform."""
+        """A scalar that decides a jump, in a form that a compiler can see is the same for all.
+
+        WGSL allows a barrier only where control flow is provably uniform.
+        """
 
         def varies(value: Value) -> bool:
             op = self.flow.producer.get(value)

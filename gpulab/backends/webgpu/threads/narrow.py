@@ -53,7 +53,7 @@ def wrapped(x: Expr, element: str) -> Expr:
 
 
 def integer(x: Expr, element: str, signed: bool) -> Expr:
-    """With the bits above its own set as that sign asks."""
+    """An integer in its register, extended with its sign or with zeros."""
     if element == "i1":
         return select(x, -1 if signed else 1, 0)
     return x if signed or BITS[element] >= 32 else x & 2 ** BITS[element] - 1
@@ -92,7 +92,7 @@ def _bits(number: float) -> Expr:
 
 @subroutine
 def _rounded_to_odd(x: Expr) -> Expr:
-    """An odd last bit stands for all that was lost, so that a second rounding is still right."""
+    """An f64 as an f32 whose last bit is set if any was lost, so that it can be rounded again."""
     nearest = x.to("f32")
     bits, back = nearest.bitcast("i32"), abs(nearest.to("f64"))
     inexact = select(abs(x) < back, bits - 1, bits) | 1

@@ -26,9 +26,10 @@ def _binary(op: str, swapped: bool = False) -> Callable[[Expr, Expr | float], Ex
 
 
 class Expr:
-    """`value` is a constant's number, an input's name, or what the op reads or calls.
+    """One node of an expression.
 
-    A node with a `width` is a vector, which is only moved to or from memory, or taken apart.
+    `value` is a constant's number, an input's name, or what the op reads or calls. A node whose
+    `width` is over 1 is a vector, which is only moved to or from memory, or taken apart.
     """
 
     __slots__ = ("args", "made", "op", "type", "value", "width")
@@ -94,12 +95,16 @@ def constant(number: float, type: str = "i32") -> Expr:
     return _constant((int(number) % 2**width).to_bytes(-(-width // 8), "little"), type)
 
 
-ZERO, TRUE, FALSE = constant(0), constant(True, "bool"), constant(False, "bool")
+ZERO, TRUE = constant(0), constant(True, "bool")
 _COMPARISONS = {"eq", "lt", "le", "ult", "ule"}
 
 
 def apply(op: str, *args: Expr, type: str | None = None, value: Any = None, width: int = 1) -> Expr:
-    """A pure op. Its type is that of its last operand, unless it compares or shifts."""
+    """The node for a pure op, folded or simplified where it can be.
+
+    Its type is by default its last operand's: but bool for a comparison, and the first's for a
+    shift.
+    """
     home = next((arg for arg in args if arg.op != "constant"), None)
     type = type or ("bool" if op in _COMPARISONS else args[0 if "sh" in op else -1].type)
     key = op, type, value, args
@@ -124,7 +129,7 @@ def select(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
 
 
 def opaque(x: Expr) -> Expr:
-    """The same number, hidden from a driver, whose algebra takes floats for real numbers."""
+    """The same number, hidden from a driver that would simplify floats as if they were exact."""
     if WIDTHS[x.type] == 32:
         return apply("opaque", x.bitcast("i32")).bitcast(x.type)
     return join(opaque(low(x.bitcast("i64"))), high(x.bitcast("i64"))).bitcast(x.type)
@@ -270,8 +275,8 @@ def _each_word(op: str, *xs: Expr) -> Expr:
     return join(apply(op, *map(low, xs)), apply(op, *map(high, xs)))
 
 
-# cuTile's addresses have 64 bits, and most adapters have no such type. So what can be is computed in
-# words, of which the high ones are mostly never needed.
+# cuTile's addresses have 64 bits, and most adapters have no such type. So these ops are computed on
+# pairs of 32-bit words. Most of the high words are never used, and are pruned.
 _IN_WORDS: dict[str, Callable[..., Expr]] = {
     "add": lambda x, y: join(
         total := low(x) + low(y), high(x) + high(y) + select(total.below(low(x)), 1, 0)

@@ -45,7 +45,11 @@ _BANK_VECTORS = 8
 
 
 class _Staged:
-    """One operand, and where it lies in the memory: in a row of vectors for each step."""
+    """One operand, and where it lies in workgroup memory: in a row of vectors for each step.
+
+    A step is `RUN` elements of the depth. `together` are the bits that differ within a vector, and
+    `row` those that pick a vector in its row.
+    """
 
     def __init__(self, tiles: TileValues, op: Op, name: str, result: Spread) -> None:
         self.tiles, self.value = tiles, op.operand(name)
@@ -66,7 +70,7 @@ class _Staged:
         self.steps = depth[RUN_BITS:]
 
     def pitch(self, steps: int) -> int:
-        """The padding puts the steps that neighbours write in different banks."""
+        """The vectors from one row to the next, padded so that writes fall in different banks."""
         return 2 ** len(self.row) + (steps > 1) * max(_BANK_VECTORS // steps, 1)
 
     def write(self, memory: Memory, start: int, steps: int, turn: Expr) -> Body:
@@ -109,6 +113,7 @@ class _Staged:
 def _repeated(
     tiles: TileValues, count: int, sums: list[Expr], turn: Callable[[Expr, list[Expr]], list[Expr]]
 ) -> list[Expr]:
+    """The sums after `count` turns of a loop in the shader. `turn` gets its number and the sums."""
     if count == 1:
         return turn(ZERO, sums)
     counter = declare(tiles.body, "turn", ZERO)

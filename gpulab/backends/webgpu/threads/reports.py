@@ -27,7 +27,10 @@ _CUT = (
 
 
 class Reports:
-    """`loop` is the first one, if the driver may cut loops short."""
+    """The failures that a shader can report.
+
+    `loop` is the program's first loop or product if the driver may cut loops short, and else None.
+    """
 
     def __init__(self, block: Sequence[Expr], loop: Op | None) -> None:
         self.block = block
@@ -41,7 +44,11 @@ class Reports:
         return guarded(~reduce(Expr.__and__, conditions), self._report(len(self.failures)))
 
     def before_return(self) -> Body:
-        """Once the turns are spent, every loop ends after one. This one should take two."""
+        """Code that reports if the driver has cut loops short.
+
+        Once a thread's turns are spent, every loop ends after one. So it runs a loop of two, and
+        counts.
+        """
         if not self._watches_loops:
             return []
         body: Body = []

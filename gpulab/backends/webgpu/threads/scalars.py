@@ -50,7 +50,10 @@ def _product_terms(x: Expr, y: Expr) -> set:
 
 
 def _sum(primitive: str) -> Rule:
-    """Drivers take `(x + c) - c` for `x`, which undoes a rounding trick or a compensated sum."""
+    """The rule for a sum, which hides operands from the driver if they have a term in common.
+
+    Drivers take `(x + c) - c` for `x`, which undoes a rounding trick or a compensated sum.
+    """
 
     def total(*xs: Expr) -> Expr:
         first = _product_terms(*xs[:2]) if primitive == "fma" else _terms(xs[0])

@@ -18,12 +18,13 @@ from gpulab.tileir import Kind, Op, Program, Value
 from gpulab.tileir.printer.facts import Facts
 from gpulab.tileir.printer.user_names import UserNames
 
-# A tile's cost is the longest chain of ops behind it. These many may be computed again.
+# A tile's cost is the longest chain of ops behind it, in which a load counts as `_LOAD_COST`.
+# A tile that costs no more than `_CHEAP` is computed again for each layout that asks for it.
 _CHEAP, _LOAD_COST = 40, 30
 
 
 class TileValues:
-    """`body` is where code goes now."""
+    """The elements of each value that has been lowered. New code goes to the end of `body`."""
 
     def __init__(self, program: Program, group: Workgroup, preferences: Preferences) -> None:
         self.group, self.thread, self.preferences = group, group.thread, preferences
@@ -72,7 +73,10 @@ class TileValues:
         return is_broadcast(op) and self._costs[first] > (_LOAD_COST + _CHEAP) // 2
 
     def define(self, op: Op, compute: Elements) -> None:
-        """The op's one result. Its code goes to the op's own place, whenever it is asked for."""
+        """Gives the op's one result the elements that `compute` makes, and holds them if costly.
+
+        Its code goes to the op's own place, whenever it is asked for.
+        """
         [value], body = op.results, self.body
         name = self.names.of_result(value)
         if value.type.size == 1:
