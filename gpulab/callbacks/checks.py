@@ -20,11 +20,13 @@ _REASONS = {
 
 
 class Checks:
-    """`index(container, index)` is for each subscript that reads, `place` for each that writes, and
-    `bound(flag)` for a local that may be unset.
+    """The intrinsics for one target.
 
-    `operand[n](function, operands)` is for what may be a ufunc with `out`. It gives operand `n`, or
-    nothing if `n` is None.
+    `index(container, index)` checks a subscript that reads, `place` one that writes, and
+    `bound(flag)` a local that may be unset.
+
+    `operand[n](function, operands)` checks a call that may be of a ufunc with `out`. It gives
+    operand `n`, which on the CPU is copied if it overlaps `out`, or nothing if `n` is None.
     """
 
     def __init__(self, target: NumbaTarget) -> None:
@@ -46,7 +48,7 @@ class Checks:
     def _fail_if(
         self, context: Any, builder: Any, wrong: Any, error: type[Exception], loc: Any = None
     ) -> None:
-        """With a file and a line's number, the exception holds a reason and those."""
+        """Fails where `wrong` is true. With `loc`, the error's args are a reason, file and line."""
         with builder.if_then(wrong, likely=False):
             self._target.fail(context, builder, error, loc and (_REASONS[error], *loc))
 
@@ -118,12 +120,13 @@ class Checks:
 def generate(
     check: Callable[..., None], context: Any, builder: Any, signature: Any, values: Any
 ) -> Any:
+    """An intrinsic's lowering that gives `check` a (type, value) pair for each argument."""
     check(context, builder, *zip(signature.args, values, strict=True))
     return context.get_dummy_value()
 
 
 def _certain(context: Any, builder: Any, kind: Any, value: Any) -> tuple[Any, Any]:
-    """Of a variable that is None on some paths, the value that it has on the others."""
+    """Unwraps an Optional: the type and the value that a variable has where it isn't None."""
     if isinstance(kind, types.Optional):
         return kind.type, context.cast(builder, value, kind, kind.type)
     return kind, value

@@ -125,7 +125,7 @@ class CudaCall(NativeCall):
         self.keep()
 
     def _check(self, parameter: Parameter, value: Any) -> Any:
-        """A NumPy scalar, an address, or a `gl.cfunc` whose address is yet to be taken."""
+        """Checks an argument, and gives a NumPy scalar, an address, or a `gl.cfunc` as it is."""
         if not parameter.pointer:
             return parameter.scalar(value)
         if value is None:
@@ -236,7 +236,7 @@ class _Loaded(GpuCode):
 
 
 def _addressed(value: Any, gpu: Gpu) -> Any:
-    """A `gl.cfunc` as its address. Finding that takes a launch, which a capture must not take."""
+    """A `gl.cfunc` as its address. Finding that takes a launch, which must not be captured."""
     if not hasattr(value, "address_on"):
         return value
     with gpu.xp.cuda.Stream(non_blocking=True) if gpu.captures() else nullcontext():

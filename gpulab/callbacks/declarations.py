@@ -34,7 +34,7 @@ class Declaration:
 
 
 def compiled_kernels(cubin: bytes) -> list[str]:
-    """The linker's symbol of each."""
+    """The linker's symbol of each kernel in the cubin."""
     table = ELFFile(io.BytesIO(cubin)).get_section_by_name(".symtab")
     data, size = table.data(), table["sh_entsize"]  # type: ignore[union-attr,index]
     symbols = enumerate(table.iter_symbols())  # type: ignore[union-attr]
@@ -87,7 +87,7 @@ def live_text(source: str, log_of: Callable[[str], str]) -> str:
 
 
 def declared_kernels(text: str) -> list[Declaration]:
-    """Those that a `live_text` spells out, in order, and then those in the bodies of its macros."""
+    """The kernels that a `live_text` spells out, in order, and then those in its macros' bodies."""
     in_macros = (each for found in _DIRECTIVE.finditer(text) for each in _declarations(found[0]))
     return [
         *_declarations(_DIRECTIVE.sub("", text)),

@@ -78,9 +78,10 @@ def device_function(function: FunctionType) -> Any:
 
 @contextmanager
 def _compiling(capability: tuple[int, int]) -> Iterator[None]:
-    """Meanwhile numba-cuda compiles for no one else, and has the ufuncs that it lacks.
+    """Takes numba-cuda's lock, and for that time adds the ufuncs that it lacks.
 
-    It would also ask the driver for a GPU whenever it compiles a helper, its own included.
+    It also stands in for the current GPU, which numba-cuda would ask the driver for whenever it
+    compiles a helper, its own included.
     """
     with compiler_lock.global_compiler_lock:
         ask, known, missing = dispatcher.get_current_device, ufuncs.ufunc_db(), _missing_ufuncs()
@@ -164,7 +165,11 @@ class _DeviceCallee(NamedTuple):
 
 
 def _storing(context: Any, inner: _DeviceCallee, stored: Any, name: str) -> _DeviceCallee:
-    """Stores what `inner` returns. In Python it would take numba-cuda as long as a task does."""
+    """A function that calls `inner` and stores its result, as `compiled` describes.
+
+    It is written in LLVM IR, since numba-cuda would take as long to compile it from Python as it
+    takes for a whole task.
+    """
     given, returned, convention = (
         inner.signature.args,
         inner.signature.return_type,
@@ -194,7 +199,10 @@ def _storing(context: Any, inner: _DeviceCallee, stored: Any, name: str) -> _Dev
 def _c_wrapper(
     context: Any, inner: _DeviceCallee, signature: Any, symbol: str, inline: bool
 ) -> ir.Module:
-    """numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail."""
+    """A function with the C ABI that calls `inner`. A float result is NaN if `inner` fails.
+
+    numba-cuda's own C ABI returns a value for `void`, and breaks on a path that can fail.
+    """
     module, result = context.create_module(f"{symbol} wrapper"), signature.return_type
     given, returned = inner.signature.args, inner.signature.return_type
     convention, callee = inner.convention, inner.declared_in(module)

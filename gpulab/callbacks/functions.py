@@ -132,7 +132,7 @@ class CFunction:
         return address
 
     def address_on(self, device: int) -> int:
-        """The caller is to make room for it on the stack: see `pointers.make_room`."""
+        """The address on that GPU. Call `pointers.make_room` before a kernel calls it."""
         if device not in self._gpu_addresses:
             image = self.addressable(gpus.gpu(device).arch)
             self._gpu_addresses[device] = pointers.load(image, device)

@@ -33,6 +33,7 @@ class GuardedCode(PythonCode):
 
 @cache
 def enable(*, gpu: bool) -> None:
+    """From now on, that target's compiler puts the checks into each `GuardedCode`."""
     target = numba_target(gpu=gpu)
     checks = Checks(target)
 
@@ -44,7 +45,7 @@ def enable(*, gpu: bool) -> None:
 
 
 class Guarded:
-    """One function in Numba's IR, before its types are known."""
+    """Rewrites one function in Numba's IR, before its types are known, to call the checks."""
 
     def __init__(
         self, function: FunctionType, function_ir: Any, target: NumbaTarget, checks: Checks

@@ -36,7 +36,10 @@ class _NoIdentity(Exception):
 
 
 def identity(function: Any) -> str | None:
-    """Of a `PythonCode` or a library's function. Where its source stands is no part of it."""
+    """The key of a `PythonCode` or of a library's function, or None if it can have none.
+
+    The file and the line of its source are no part of the key.
+    """
     if numba_internals.is_extended(lambda target: _is_a_librarys(target) or type(target) is str):
         return None
     is_code = isinstance(function, PythonCode)
@@ -59,7 +62,7 @@ def gpu_compilers() -> tuple:
 
 
 class _CodeDescription:
-    """`names` are the attributes that the code may take from a module."""
+    """Describes a value as plain data. Of a module's attributes, only `names` count."""
 
     def __init__(self, names: list[str]) -> None:
         self._names = names

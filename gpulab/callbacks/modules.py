@@ -113,7 +113,11 @@ class CudaModule:
         return self._kernels[name]
 
     def image_of(self, kernel: CudaKernel, arch: str) -> images.Image:
-        """An instance of a template has its own, and so do kernels that take function pointers."""
+        """The code that holds the kernel.
+
+        An instance of a template is built apart from the module, and so is a kernel that takes a
+        function pointer.
+        """
         relocatable = any(parameter.kind == "function" for parameter in kernel.declared)
         own = kernel.instantiated or relocatable
         return self._image(arch, kernel.__name__ if own else "", relocatable)
@@ -146,7 +150,11 @@ class CudaModule:
         return f"<CudaModule of {', '.join(self.names) or 'no kernels'}>"
 
     def _compile(self) -> None:
-        """A pointer that a function only reads may be declared with or without `const`."""
+        """Compiles with the linked functions declared before the source.
+
+        The source may take a pointer that a function only reads as `const` or not, so both
+        declarations are tried. If both fail, the error of the one that got further is raised.
+        """
         errors = []
         for prelude in dict.fromkeys(map(self._prelude, (False, True))):
             self._head = f"{prelude}#line 1 {json.dumps(self.file)}\n"
@@ -168,7 +176,11 @@ class CudaModule:
         return '#line 1 "link"\n' + "".join(lines)
 
     def _image(self, arch: str, instance: str = "", relocatable: bool = False) -> images.Image:
-        """Only relocatable code can call a function of another module, and LTO isn't that."""
+        """Builds the source with its linked functions, and with the kernel `instance` if given.
+
+        Only relocatable code can call a function of another module. LTO doesn't give such code, so
+        the functions are then linked as PTX.
+        """
         relocatable |= "-rdc=true" in self.options
         if (key := (arch, instance, relocatable)) not in self._images:
             ltoir, texts = [], []
@@ -209,7 +221,7 @@ class CudaModule:
         return declarations.compiled_kernels(self._image(self.arch).cubin)
 
     def _name_of(self, symbol: str) -> str:
-        """The symbol of an `extern "C"` kernel lacks its namespaces."""
+        """A kernel's name in the source. The symbol of an `extern "C"` one lacks its namespaces."""
         name = declarations.demangled(symbol)
         spelled = [each.name for each in self._declared]
         if name != symbol or name in spelled:
@@ -218,6 +230,7 @@ class CudaModule:
         return next((s for s in spelled if s.endswith(f"::{name}") and s not in taken), name)
 
     def _find(self, name: str) -> CudaKernel:
+        """Has the compiler look up the kernel, and spell its parameters' types through probe.cu."""
         probe = f"gpulab_probe::found<decltype(gpulab_probe::codes(&{name}))>"
         text = f'#line 1 "probe"\n{linking.packaged(__package__, "probe.cu")}'
         text += f'{self._head}{self.source}\n#line 1 "probe"\n'
@@ -238,7 +251,10 @@ class CudaModule:
         return kernel
 
     def _parameter_names(self, symbol: str, count: int) -> list[str]:
-        """The definition comes after any prototype. A macro may hide a namespace from the text."""
+        """The names in the kernel's last declaration, since a definition follows any prototype.
+
+        A macro may hide a namespace from the text, so a single match of the bare name also serves.
+        """
         name = self._name_of(symbol).partition("<")[0]
         fitting = [each for each in self._declared if len(each.parameters) == count]
         exact = [each for each in fitting if each.name == name]

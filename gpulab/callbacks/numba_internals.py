@@ -61,7 +61,10 @@ _COMPILED_APART = {
 
 
 def claim(function: FunctionType) -> None:
-    """`NumbaTarget.mend` applies to all that share this function's globals, which must be a copy."""
+    """Marks the function as gpulab's, so that `NumbaTarget.mend` applies to it.
+
+    The mark is put in its globals, so those must be a copy, and all that share them are marked too.
+    """
     function.__globals__[_OURS] = True
 
 
@@ -147,7 +150,7 @@ class NumbaTarget:
         return {blocks[label] for label in self._analysis.compute_cfg_from_blocks(blocks).loops()}
 
     def read_before_set(self, function_ir: Any) -> set[str]:
-        """The variables for which that is so on any path from the function's start."""
+        """The variables that some path from the function's start reads before it sets them."""
         flow = self._analysis.compute_cfg_from_blocks(function_ir.blocks)
         variables = self._analysis.compute_use_defs(function_ir.blocks)
         needed = {label: set(names) for label, names in variables.usemap.items()}
@@ -161,12 +164,12 @@ class NumbaTarget:
         return needed[flow.entry_point()]
 
     def line_being_lowered(self) -> tuple[str, int] | None:
-        """A file and a line's number. Compiling a subroutine changes it."""
+        """The file and the line's number. Read it before compiling a subroutine changes it."""
         loc = self._errors.loc_info.get("loc")
         return loc and (loc.filename, loc.line)
 
     def fail(self, context: Any, builder: Any, error: type[Exception], args: tuple | None) -> None:
-        """Leaves the function, and its callers. Only the CPU tells the error."""
+        """Emits code that leaves the function and its callers. Only the CPU reports the error."""
         if self.on_cpu:
             context.call_conv.return_user_exc(builder, error, args)
         else:
@@ -209,7 +212,11 @@ def is_extended(concerns: Callable[[Any], bool]) -> bool:
 
 @lru_cache(maxsize=1)
 def _extensions(_counts: tuple[int, ...]) -> tuple[bool, list[Any]]:
-    """The registries have thousands of entries and only grow, so their lengths tell a change."""
+    """Whether foreign code has added an attribute, and the functions that it has extended.
+
+    `_counts` is only the cache's key: the registries have thousands of entries and only grow, so
+    their lengths show a change.
+    """
 
     def foreign(maker: Any) -> bool:
         if overload := getattr(maker, "_overload_func", None):  # some of Numba's have no module
@@ -263,7 +270,7 @@ class CompiledCallee:
         return status.is_error, numbers_of(builder, signature.return_type, returned)
 
     def object_code(self, name: str) -> tuple[bytes, list[str]]:
-        """Of `module`, in which only `name` is visible, and the symbols that it needs."""
+        """The object code of `module`, which exports only `name`, and the symbols it needs."""
         with compiler_lock.global_compiler_lock:
             module, codegen = binding.parse_assembly(str(self.module)), self.context.codegen()
             if self._copy is not None:
@@ -304,14 +311,17 @@ def compiled_apart(value: Any) -> tuple[str, str] | None:
 def cache_with(
     dispatcher: Any, load: Callable[[tuple], bytes | None], store: Callable[[tuple, bytes], None]
 ) -> None:
-    """Its code is kept by these two, under a key that tells the signature and the kind of CPU."""
+    """Has the dispatcher cache its code through `load` and `store`.
+
+    Their key holds the signature and the kind of CPU.
+    """
 
     def key(signature: Any, context: Any) -> tuple:
         return context.codegen().magic_tuple(), str(signature)
 
     class CodeCache(caching.NullCache):
         def load_overload(self, signature: Any, context: Any) -> Any:
-            # That takes most of a second, and code that needs no runtime loads without it.
+            # A refresh takes most of a second, and code that needs no runtime loads without one.
             if dispatcher.targetoptions.get("_nrt", True):
                 context.refresh()
             stored = load(key(signature, context))
@@ -335,7 +345,10 @@ class TypedCall(NamedTuple):
 
 
 def typed_calls(dispatcher: Any, seen: set[Any]) -> Iterator[TypedCall]:
-    """Those in code that has been compiled for the CPU, and in its helpers, but for calls of those."""
+    """The calls in code that has been compiled for the CPU, and in its helpers.
+
+    The calls of the helpers themselves are left out.
+    """
     seen.add(dispatcher)
     for compiled in dispatcher.overloads.values():
         if not hasattr(typed := compiled.type_annotation, "blocks"):  # it came from a cache
@@ -384,7 +397,7 @@ def function_of(kind: Any) -> Any:
 
 
 def items_of(builder: Any, value: Any) -> list[Any]:
-    """Of a tuple."""
+    """The items of an LLVM value that holds a tuple."""
     return [builder.extract_value(value, n) for n in range(len(value.type.elements))]
 
 
@@ -473,7 +486,7 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def store_at(_: Any, address: Any, number: Any) -> Any:
-    """For either target. The address is an int."""
+    """Stores a number at an address, which is an int. It serves both targets."""
     # Numba remembers only the last lowering for these types, so both targets must get the same one.
     return types.none(types.int64, number), _store
 

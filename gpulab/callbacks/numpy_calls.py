@@ -10,7 +10,7 @@ from gpulab.errors import CompileError, Location
 
 
 class LacksOnGpu(CompileError):
-    """It names the library's function, at the line that calls it."""
+    """A library's function can't be compiled for the GPU. The error gives the calling line."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class NumpyCall:
 
 
 def numpy_calls(dispatcher: Any) -> Iterator[NumpyCall]:
-    """Those in code that has been compiled for the CPU, and in its helpers."""
+    """The calls of NumPy and `random` in code that was compiled for the CPU, helpers included."""
     return filter(None, map(_described, typed_calls(dispatcher, set())))
 
 

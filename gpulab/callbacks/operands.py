@@ -42,13 +42,16 @@ def is_array(kind: Any) -> bool:
 
 
 def type_of_copy(kind: Any) -> Any:
-    """Holds both an array and its copy."""
+    """A type that fits both an array of this type and its copy."""
     kind = _certain(kind)
     return kind if kind.layout == "C" else kind.copy(layout="A")
 
 
 def count_inputs(function: Any, given: list[Any]) -> int:
-    """Of a call with these types, if it is a ufunc's and has arrays for `out`. Otherwise 0."""
+    """The number of inputs, if this is a call of a ufunc with arrays for `out`, and else 0.
+
+    It raises if an `out` is read-only, or if NumPy wouldn't cast the result to it.
+    """
     ufunc = numba_internals.function_of(function)
     if not isinstance(ufunc, np.ufunc) or not ufunc.nin < len(given) <= ufunc.nargs:
         return 0

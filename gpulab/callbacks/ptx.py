@@ -47,7 +47,12 @@ class PtxReach:
 
 @dataclass
 class _PtxFunction:
-    """Each of `rules` gives a value from others. A value's name begins with its function's."""
+    """One function's instructions, as facts about its values.
+
+    A value's name begins with its function's. A rule is (target, how, sources), for `_combined`. A
+    use is (what is done, value), from `_uses`. `callees` are the called functions that the PTX
+    defines, and `calls` has the other calls, each as (target, whether it is indirect, arguments).
+    """
 
     parameters: list[str]
     results: list[str]
@@ -59,6 +64,8 @@ class _PtxFunction:
 
 
 class Module:
+    """The functions and the variables of one text of PTX."""
+
     def __init__(self, text: str) -> None:
         text = _NOISE.sub("", text)
         declared = _VARIABLE.findall(text)
@@ -78,7 +85,7 @@ class Module:
             self._read(name, function)
 
     def reach(self, kernel: str, pointers: Collection[int]) -> PtxReach:
-        """Of a kernel and what it calls. `pointers` are the numbers of its pointer parameters."""
+        """What a kernel and its callees reach. `pointers` number its pointer parameters."""
         if kernel not in self._functions:
             return PtxReach(frozenset(), frozenset([UNKNOWN]), frozenset(), ())
         names = [kernel]
@@ -94,6 +101,7 @@ class Module:
         return set().union(whole.written, whole.stored, *passed, self._in_initializers)
 
     def _read(self, name: str, function: _PtxFunction) -> None:
+        """Fills in the function's rules, uses and calls from its body."""
         passed: dict[str, dict[str, str]] = defaultdict(dict)  # for the next call, by offset
         returned: dict[str, str] = {}
 
@@ -156,7 +164,10 @@ class Module:
     def _solve(
         self, names: Iterable[str], given: dict[str, Root], spills: bool = False
     ) -> PtxReach:
-        """With `spills`, an address that is put in local or shared memory counts as stored."""
+        """Spreads the `given` roots along the rules of these functions until nothing changes.
+
+        With `spills`, an address that is put in local or shared memory counts as stored.
+        """
         functions = [self._functions[name] for name in names]
         rules = [rule for function in functions for rule in function.rules]
         known: dict[str, Roots] = {target: frozenset() for target, _, _ in rules}
@@ -251,6 +262,7 @@ def _rule(opcode: str, sources: list[str]) -> tuple[str, list[str]]:
 
 
 def _combined(how: str, sources: list[Roots]) -> Roots:
+    """A result's roots: "any" may be any of its sources, and a "sum" keeps an address's root."""
     if how == "any":
         return frozenset().union(*sources)
     numbers = {UNKNOWN, NULL}

@@ -95,7 +95,7 @@ class PythonCode:
         self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         self.frozen = Frozen(function)
         self.function = self.frozen.function
-        # Each global one, and a copy.
+        # Each global array, by its id, with the copy that the compiled code uses.
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = (
             dict(earlier._arrays) if earlier else {}
         )

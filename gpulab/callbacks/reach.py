@@ -26,7 +26,11 @@ def effects(
     args: Mapping[str, Any],
     arrays: Sequence[str],
 ) -> Reached:
-    """`changing` holds the variables that the module may write, and `arrays` names arguments."""
+    """Applies what the PTX reaches to the arguments of one launch.
+
+    `changing` holds the variables that the module may write, and `arrays` names the arguments that
+    are arrays.
+    """
     names, values = list(args), list(args.values())
     read, written, causes = set(reach.read | reach.stored), set(reach.written), []
     for target, arguments in reach.calls:

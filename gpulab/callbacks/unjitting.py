@@ -16,7 +16,7 @@ from gpulab.frontend.freezing import Frozen
 
 @lru_cache(maxsize=256)
 def without_jit(code: PythonCode) -> PythonCode:
-    """`code` itself, if it has no such helper."""
+    """The code with its `njit` helpers made plain, or `code` itself if it has none."""
     copy = _Unjitted(code.function)
     return PythonCode(copy.function) if copy.changed else code
 

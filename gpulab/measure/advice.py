@@ -23,7 +23,10 @@ _FEW_REGISTERS = 48
 
 @dataclass(frozen=True)
 class Concern:
-    """`more` gives what takes time to find out. Either may be empty."""
+    """One thing that may slow a kernel down.
+
+    `more` gives the text that takes time to find, such as a cure. Either text may be empty.
+    """
 
     cause: str
     more: Callable[[], str] = str
@@ -86,6 +89,7 @@ def _spills(found: "Resources") -> str:
 
 
 def _reserved(found: "Resources") -> str:
+    """Says so if the code uses far fewer registers than the compiler has reserved for it."""
     if "setmaxnreg" not in found.listings.ptx_text:  # only warps that trade registers reserve any
         return ""
     used = found.listings.registers_named
@@ -114,7 +118,7 @@ def _occupancy(found: "Resources") -> str:
         return cause
     goals = []
     for name in found.limiters:
-        # The other of the two must not hide this one's step.
+        # Set the other resource to 0, or its own limit would hide the gain from this one.
         registers = found.registers if name == "registers" else 0
         shared = found.shared_bytes if name == "shared" else 0
         steps = curves(arch, found.threads, registers, shared)[name]

@@ -148,6 +148,6 @@ def check(
 
 
 def judged(reference: Reference, answer: Mapping[str, Array]) -> Report:
-    """For an answer from outside this process. The findings are its mismatches alone."""
+    """Judges an answer from outside this process. The findings are its mismatches alone."""
     notes, comparer = reference.compare(answer), reference.comparer
     return Report(tuple(comparer.findings), reference.checked.coverage, (*notes, *comparer.notes))

@@ -63,7 +63,11 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Precision:
-    """`epsilon` is that of the narrowest type of 16 bits or more that the kernel rounds to."""
+    """What decides a kernel's tolerance. `rtol` and `atol` are the user's, or None.
+
+    `epsilon` is that of the narrowest type of 16 bits or more that the kernel rounds to.
+    `accumulates` says whether it has a reduction, a scan, a loop, a product or an atomic float add.
+    """
 
     epsilon: float
     accumulates: bool
@@ -91,7 +95,10 @@ class Precision:
         return cls(epsilon, accumulates, rtol, atol)
 
     def tolerance(self, dtype: np.dtype, expected: Expected) -> Tolerance:
-        """With no slack. The floors leave room for a reference that was computed in float32."""
+        """The tight tolerance, with no slack, for an array of `dtype`.
+
+        The floors leave room for a reference that was computed in float32.
+        """
         rtol = atol = 0.0
         if _dtype_epsilon(dtype):
             # Two steps of fp8 are a quarter of a value or more, so its rounding is left to the slack.
@@ -115,7 +122,11 @@ def noise_of(call: TileCall) -> Noise:
 
 
 def slack_for(noise: Noise, name: str, expected: Any) -> Any:
-    """For each element of an array, on the device that `expected` is on. None if there is none."""
+    """The error that rounding explains in each element of the array `name`, or None if none does.
+
+    It is on the device of `expected`. If `noise` followed only a sample of the blocks, the slack of
+    the other elements is extrapolated from the sample's.
+    """
     variances = noise.variances.get(name)
     if variances is None or not (written := variances > 0).any():
         return None
@@ -128,8 +139,9 @@ def slack_for(noise: Noise, name: str, expected: Any) -> Any:
         found /= noise.coverage if name in noise.summed else 1
         ratios = found[sizes > 0] / sizes[sizes > 0]
         rate = float(np.median(ratios)) if ratios.size else 0.0
-        # The others get twice the least `a + r × |expected|` that covers the sample. But a sum
-        # that the sample has missed has few terms, and mustn't get the slack of one with many.
+        # Elements outside the sample get twice the least `rest + rate × |expected|` that covers it.
+        # But a sum that the sample has missed has few terms, and mustn't get the slack of one with
+        # many, so sums take the median.
         rest = np.median(found) if name in noise.summed else max((found - rate * sizes).max(), 0)
         for part in _slices(expected.shape):
             slack[part] = 2 * (float(rest) + rate * abs(expected[part].astype(np.float32)))
@@ -160,7 +172,7 @@ def _typical_size(x: Any) -> float:
 
 
 def wrong_elements(got: Any, expected: Any, tolerance: Tolerance) -> Any:
-    """A mask. NaN equals NaN, and an infinity only itself."""
+    """A mask of the elements beyond the tolerance. NaN equals NaN, and an infinity only itself."""
     xp, rtol, atol, slack = _module(got), tolerance.rtol, tolerance.atol, tolerance.slack
     wrong, exact = xp.empty(got.shape, bool), not (rtol or atol) and slack is None
     with np.errstate(all="ignore"):
@@ -207,6 +219,6 @@ def common_factor(got: Any, expected: Any, tolerance: Tolerance) -> float | None
 
 
 def times(factor: float) -> str:
-    """With the digits that tell it from 1."""
+    """The factor in words, with enough digits to tell it from 1, as in "1.0004 times"."""
     near_one = 1 + float(f"{factor - 1:.2g}")
     return f"{near_one:.10g} times" if abs(factor - 1) < 0.1 else f"{factor:.3g} times"

@@ -40,7 +40,7 @@ class MemorySpan:
         return self.arrays[0].device.bytes_at(self.address, self.size, self)
 
     def allocate(self, device: Device) -> Any:
-        """Room for the bytes, aligned as they are."""
+        """Room for the bytes on `device`, at an address that is aligned as theirs is."""
         try:
             room = device.room_for(self.arrays, self.size + 2 * _ALIGNMENT)
         except (MemoryError, OSError):
@@ -51,7 +51,7 @@ class MemorySpan:
         return room[start : start + max(self.size, 1)][: self.size or None]
 
     def copy_to(self, memory: Any) -> None:
-        """On the host, wide gaps between the elements are left out."""
+        """Copies the bytes into `memory`. On the host, wide gaps between elements are left out."""
         if isinstance(memory, np.ndarray) and is_sparse(self.arrays):
             for array in filter(attrgetter("size"), self.arrays):
                 assign(self.view(memory, array, "i"), array.bits())
@@ -70,11 +70,12 @@ class MemorySpan:
 
 
 def hollow(call: C) -> C:
-    """The call with only the layout of its arrays. `on` gives it others."""
+    """The call without its data: it holds only its arrays' layouts. `Call.on` gives it arrays."""
     return call.on({array.name: replace(array, owner=None) for array in call.arrays})
 
 
 def regions(call: Call, containing: Iterable[Array] | None = None) -> list[MemorySpan]:
+    """The spans of memory of the call's arrays, or only those that hold one of `containing`."""
     wanted = set(call.arrays if containing is None else containing)
     return [
         MemorySpan(group)
@@ -100,7 +101,10 @@ def _must_copy(region: MemorySpan, to: Device, written: set[Array]) -> bool:
 
 
 def host_arguments(call: TileCall, wanted: Iterable[Array]) -> list[Argument]:
-    """The call's arguments, in which those arrays may be read on the host, and changed freely."""
+    """The call's arguments, with the `wanted` arrays on the host for a run of the CPU backend.
+
+    An array is copied if it is on another device, or if the kernel writes its memory.
+    """
     call.device.refuse_capture(_MEASURING)
     written, memory = call.effects().written, {}
     with call.device.current():
@@ -128,9 +132,11 @@ def require_repeatable(call: Call) -> None:
 
 
 class Copy(Generic[C]):
-    """`call` is the original on copies: of all its arrays, or only of those that it can change.
+    """A call on copies of its arrays, so that launching `call` leaves the original's unchanged.
 
-    The copies are on the original's device, unless they go to the host or `to` another.
+    The copies are on the original's device, or on the host with `to_host`, or on the device `to`.
+    An array that is already there and that the kernel only reads is shared, unless `everything` is
+    true.
     """
 
     def __init__(
@@ -160,6 +166,6 @@ class Copy(Generic[C]):
         self.call = original.on(self.arrays)
 
     def reset(self) -> None:
-        """Puts back what a launch may have changed. This is in line with the work of the device's `xp`."""
+        """Puts back what a launch may have changed, in order with the work of the device's `xp`."""
         for region in self._changing:
             region.copy_to(self._memory[region])

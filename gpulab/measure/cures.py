@@ -22,7 +22,7 @@ _TIMEOUT_S = 20.0
 
 @dataclass(frozen=True)
 class Cures:
-    """`look` gives the figures of a call that has been compiled."""
+    """Finds hints that cure spills or low occupancy. `look` gives a compiled call's figures."""
 
     call: TileCall
     look: Callable[[TileCall], "Resources"]
@@ -66,7 +66,7 @@ class Cures:
         return ""
 
     def _compiled(self, changes: Sequence[Hints], arch: str) -> list[tuple[Hints, "Resources"]]:
-        """Of those that differ from the hints that are set, and compile."""
+        """Compiles each change of hints, and gives its figures if it is new and compiles."""
         call, now = self.call, self.call.kernel.hints_for(arch)
 
         def attempt(hints: Hints) -> "Resources | None":

@@ -65,7 +65,12 @@ class Origin:
 
 
 class Debugger:
-    """Later changes to the call's arrays, or to its kernel's globals, don't reach it."""
+    """Replays any block of one launch on the CPU, with probes at its assignments.
+
+    Later changes to the call's arrays, or to its kernel's globals, don't reach it. A block's
+    `place` is its number in the grid, with axis 0 fastest. A `mark` says which op gave a NaN or an
+    infinity, as backends/cpu/debugger/origins.py describes.
+    """
 
     def __init__(self, call: TileCall) -> None:
         self.name: str = call.kernel.__name__
@@ -86,7 +91,7 @@ class Debugger:
         return Recording(self.probed, padded(self.grid), self._copy.call.binding.arguments)
 
     def rest(self) -> None:
-        """Frees what is made again on demand."""
+        """Frees the working copy of the arrays and the recording. Both come back on demand."""
         for name in ("_copy", "recording"):
             vars(self).pop(name, None)
 
@@ -101,9 +106,10 @@ class Debugger:
         return int(np.ravel_multi_index(require_block(block, self.grid), self.grid, order="F"))
 
     def first_suspect(self, max_work: float = math.inf) -> tuple[Block | None, float]:
-        """The first block that has a finding or stores a NaN, else stores an infinity, else makes a NaN.
+        """The block that is most worth seeing, if any, and the share of the blocks searched.
 
-        With it comes the share of the blocks that were searched.
+        That is the first with a finding or a stored NaN, else the first that stores an infinity,
+        else the first that makes a NaN.
         """
         program, count = self.probed.program, math.prod(self.grid)
         if count == 1:
@@ -122,7 +128,7 @@ class Debugger:
         return self.block_at(place) if place < count else None, checked.coverage
 
     def play(self, block: Block, listener: Listener) -> LaunchError | None:
-        """Returns what stopped the block, if it didn't end."""
+        """Runs the block from the original arrays. Returns the error that stopped it, if any."""
         with self._playing:
             self._fresh()
             try:
@@ -132,7 +138,7 @@ class Debugger:
         return None
 
     def origin_in(self, block: Block, name: str, element: tuple[int, ...]) -> Origin | None:
-        """Of what the block writes to that element, if that isn't finite."""
+        """The origin of what the block writes to that element, or None if that is finite."""
         [array] = (each for each in self._first.arrays if each.name == name)
         offset = sum(map(operator.mul, element, array.strides))
         self.play(block, journal := OneElement(name, offset))
@@ -143,6 +149,7 @@ class Debugger:
         )
 
     def origin(self, block: Block, mark: int) -> Origin:
+        """Runs the block again to find the op that `mark` names, and puts the cause in words."""
         inquiry, cause = self._inquire(block, mark)
         kind = "NaN" if math.isnan(cause.value) else str(cause.value)
         message = (
@@ -184,7 +191,10 @@ def _source_in_words(cause: Cause, here: Location | None) -> str:
 
 
 def require_block(block: Any, grid: tuple[int, ...]) -> Block:
-    """With one index for each of the grid's axes. Those of axes that have one block may be left out."""
+    """The user's `block`, checked, with one index for each of the grid's axes.
+
+    The user may leave out the last axes if they have only one block.
+    """
     if 0 in grid:
         raise LaunchError(f"The grid {grid} has no blocks.")
     fits = f"from {(0,) * len(grid)} to {tuple(size - 1 for size in grid)}"

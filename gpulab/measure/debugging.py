@@ -56,7 +56,7 @@ class BlockRun(Result):
 
     @cached_property
     def origin(self) -> Origin | None:
-        """Of the first NaN that the block stores, else of `first_nan`, else of a stored overflow."""
+        """The origin of the first NaN stored, else of `first_nan`, else of a stored overflow."""
         journal = self.history.journal
         mark = journal.gravest
         if journal.first_nan and (not mark or rank_of(mark) < Rank.GIVEN_NAN):
@@ -67,7 +67,7 @@ class BlockRun(Result):
 
     @cached_property
     def _last(self) -> list[Step]:
-        """Of each variable on each line, in order."""
+        """The last step of each variable on each line, in the order in which they ran."""
         lasts = (Step(self.history, int(each[-1])) for each in self.history.series.values())
         return sorted((step for step in lasts if step.is_assignment), key=lambda step: step.index)
 

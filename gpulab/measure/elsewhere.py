@@ -13,7 +13,7 @@ from gpulab.runtime.tile_call import TileCall
 
 @contextmanager
 def moved_to(device: Device, call: TileCall) -> Iterator[TileCall]:
-    """The call on copies there. If the block succeeds, the arrays that it writes are copied back."""
+    """Yields the call on copies on `device`, and copies its outputs back if nothing is raised."""
     written = [array for array in call.arrays if array in call.effects().written]
     if locked := [array.name for array in written if array.read_only]:
         raise LaunchError(f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy.")

@@ -13,7 +13,8 @@ from gpulab.runtime.tile_call import TileCall
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
-# A longer array repeats them. The count is a prime, so no two rows or tiles are alike.
+# How many values are drawn. A longer array repeats them, and since the count is a prime, no two
+# rows or tiles are alike.
 _VALUES = 262_147
 
 
@@ -41,7 +42,10 @@ def replaceable(call: TileCall) -> frozenset[str]:
 
 
 def fill(memory: Any, device: Device, dtype: np.dtype, draw: Draw, seed: int) -> None:
-    """Integers are small and positive, which suits a divisor, a shift or a count."""
+    """Fills the bytes with random values of `dtype`.
+
+    Integers are small and positive, which suits a divisor, a shift or a count.
+    """
     random, count = np.random.default_rng(seed), min(memory.size // dtype.itemsize, _VALUES)
     low, high = (0, 2) if dtype.kind == "b" else (1, 8)
     values = random.integers(low, high, count) if dtype.kind in "biu" else draw(random, count)

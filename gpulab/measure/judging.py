@@ -24,7 +24,10 @@ _DEFAULT_TIMEOUT_S = 10.0
 
 
 class Judging(NamedTuple):
-    """With `fresh`, a trial must also agree with the untuned call on random data."""
+    """How trials are judged. `tolerance` is the user's rtol and atol.
+
+    With `fresh`, a trial must also agree with the untuned call on random data.
+    """
 
     expected: dict[str, Expected]
     tolerance: tuple[float | None, float | None]
@@ -33,7 +36,12 @@ class Judging(NamedTuple):
 
 
 class Judge:
-    """Its search gives it the `shipment`, and the untuned call as `reference` if it `compares`."""
+    """Asks the worker whether each candidate's answer is right.
+
+    The search sets `shipment` to the call's arrays before the first trial. If `compares` is true,
+    the untuned call's answer is needed, and the search also sets `reference` to that call's
+    candidate.
+    """
 
     def __init__(
         self,
@@ -47,7 +55,8 @@ class Judge:
         self.expected, self.tolerance, self.given_timeout_s, on_random = judging
         self.timeout_s = judging.timeout_s or _DEFAULT_TIMEOUT_S
         self.compares = not self.expected or on_random or self._skips()
-        self.has_slack: set[bool] = set()  # on the given data, False, and on the random
+        # Which answers have their slack: False stands for the given data, and True for the random.
+        self.has_slack: set[bool] = set()
         self.draws = list(fresh.DRAWS) * on_random  # the first is in use
         self.ready: Worker | None = None
         self.reference: Future[Candidate] | None = None
@@ -70,6 +79,8 @@ class Judge:
     def _verify_on(
         self, random: bool, worker: Worker, call: TileCall, candidate: Candidate
     ) -> Verdict:
+        """Tries the tight tolerance first, since finding the slack takes a run on the CPU."""
+
         def there(function: Callable[..., T]) -> Callable[..., T]:
             return partial(trials.on_fresh, function) if random else function
 
@@ -146,7 +157,7 @@ class Judge:
         self.timeout_s = self.given_timeout_s or _DEFAULT_TIMEOUT_S + 30 * seconds
 
     def _draw(self, worker: Worker) -> None:
-        """Finds random data that suits the untuned call. What doesn't may cost the worker."""
+        """Finds random data that suits the untuned call. Other data may crash the worker."""
         names = fresh.replaceable(self.call) if self.reference else frozenset()
         while self.draws and names and self.reference and worker.alive:
             with suppress(Error):

@@ -15,9 +15,10 @@ from gpulab.tileir.effects import accesses
 
 @dataclass(frozen=True)
 class LineWork:
-    """Over all blocks and turns, padding included. A tile counts each time that it is moved.
+    """One line's work over all blocks and turns, padding included.
 
-    A figure is None if the data decides how often the line runs, or the launch is too long to follow.
+    A tile counts each time that it is moved. A figure is None if the data decides how often the
+    line runs, or the launch is too long to follow.
     """
 
     bytes_moved: int | None = 0

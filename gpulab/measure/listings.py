@@ -49,7 +49,7 @@ def _unescaped(name: str) -> str:
 
 
 class Listings:
-    """Each is made when it is first asked for."""
+    """The listings of one compiled kernel. Each is made when it is first asked for."""
 
     languages = {"Tile IR": "tile_ir", "PTX": "ptx", "SASS": "sass"}
     _selection: tuple[str, ...] = ()  # nvdisasm's flags for one kernel of many
@@ -126,7 +126,7 @@ class Listings:
 
     @property
     def registers_named(self) -> int:
-        """Up to the highest that the SASS names. A wide operand takes a few more after it."""
+        """The count of registers up to the highest in the SASS. A wide operand uses a few more."""
         names = (re.findall(r"\bR(\d+)", row[0]) for row in self._disassembly)
         return max((int(number) + 1 for each in names for number in each), default=0)
 
@@ -151,9 +151,9 @@ class Listings:
         return self._with_products(rows)
 
     def _with_products(self, rows: list[tuple[str, Origins]]) -> Listing:
-        """The assembler often gives a stray line to a tensor-core instruction or the wait for one.
+        """Gives each tensor-core instruction the source line of the nearest mma.
 
-        Use the nearest mma's.
+        The assembler often gives a wrong line to such an instruction, or to the wait for one.
         """
         if not self._binary.bytecode:
             return _listing(rows)
@@ -173,7 +173,7 @@ class Listings:
 
 
 class NativeListings(Listings):
-    """Of one kernel of CUDA C++. The PTX is its whole module's."""
+    """The listings of one kernel of CUDA C++. The PTX is that of its whole module."""
 
     languages = {"PTX": "ptx", "SASS": "sass"}
 

@@ -126,7 +126,7 @@ class Comparer:
         wrong: np.ndarray,
         tolerance: Tolerance,
     ) -> str:
-        """Speaks only of a cause that the wrong values point to."""
+        """A likely cause of the mismatch, if the wrong values point to one, and else ""."""
         visitors = visitors_of(self.call, name, element)
         if visitors.complete and not visitors.writers:
             return "No block writes it: check the grid and the store's index."
@@ -162,6 +162,7 @@ class Comparer:
         return " ".join(filter(None, (pattern, self._padding(store))))
 
     def _padding(self, store: Location | None) -> str:
+        """Names a load whose padding may spoil a later result, such as a maximum, with a cure."""
         flow = Dataflow(self.call.program())
         for load, value in self.checked.padded.items():
             spoiled = value is not None and spoiled_by(flow, load, value)

@@ -61,7 +61,7 @@ def curves(
 
 
 def accumulator_registers(call: TileCall, arch: Architecture) -> int:
-    """What a block needs for its largest product, unless that lies in tensor memory."""
+    """The registers of a block's largest accumulator, or 0 where that lies in tensor memory."""
     products = (op.type for op in call.program().body.find(Kind.MATMUL))
     needed = max((tile.size * BITS[tile.element] // 32 for tile in products), default=0)
     return 0 if arch.tensor_columns else needed

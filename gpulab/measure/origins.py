@@ -23,7 +23,7 @@ MAX_KEPT_BYTES = 256 << 20  # of the arrays that a report keeps, so that a findi
 
 
 class Origins:
-    """`problems` says why one couldn't be found."""
+    """Finds the origins for one launch. `problems` says why any of them couldn't be found."""
 
     def __init__(self, call: TileCall, checked: Checked) -> None:
         self._call, self._checked = call, checked
@@ -34,7 +34,7 @@ class Origins:
         return Debugger(self._call)
 
     def to_keep(self) -> Debugger | None:
-        """With only the first copy of the arrays."""
+        """A debugger for the report to keep, or None if its copy of the arrays is too large."""
         if sum(region.size for region in regions(self._call)) > MAX_KEPT_BYTES:
             return None
         with suppress(DeviceError):  # there is no room for it
@@ -53,7 +53,12 @@ class Origins:
     def of_element(
         self, name: str, element: tuple[int, ...], value: float, wrong: np.ndarray | None = None
     ) -> Origin | None:
-        """Where many blocks add to it, or the data decides which, the checker has seen one."""
+        """The origin of the NaN or the infinity `value`, which the answer has at that element.
+
+        If many blocks add to the element, or the data decides which block writes it, the block in
+        which the checker saw such a value is followed. That may be at another element, if `wrong`
+        marks it.
+        """
         seen = self._checked.not_finite.get(name)
         is_seen = seen is not None and seen.element == element
         writers = () if is_seen else writers_of(self._call, name, element)[1]

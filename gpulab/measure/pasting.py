@@ -48,6 +48,11 @@ def code_for(call: TileCall, namespace: Mapping[str, Any]) -> str:
 
 
 class CallWriter:
+    """Finds an expression for each part of a call among the variables of `namespace`.
+
+    It gathers the `imports` that the code needs, and in `unknown` the parts that no variable holds.
+    """
+
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         # IPython's `_`, `_3` and `Out` hold results only until the next ones come.
         self.namespace = {
@@ -166,7 +171,7 @@ class CallWriter:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Read without running any of the object's own code."""
+    """An object's attributes, read without running any of its own code."""
     try:
         return dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:

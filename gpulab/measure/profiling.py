@@ -77,7 +77,7 @@ class Profile(Result):
 
     @property
     def figures(self) -> list[tuple[str, str]]:
-        """Each that was measured, and what it is."""
+        """The value and the label of each figure that was measured."""
         pairs = []
         if self.occupancy is not None:
             pairs.append((percent(self.occupancy), "occupancy"))
@@ -165,6 +165,7 @@ def _watch(shipment: Shipment, layout: Call, cubin: bytes, symbol: str) -> Watch
 
 
 def profile_of(call: Call, device: str, listings: Listings, watched: Watched) -> Profile:
+    """Charges each sample to its instruction's source line, with the reason for its wait."""
     instructions, origin = instructions_of(listings), call.code().origin
     explainer = Explainer(instructions, origin.file)
     starts = routine_offsets(listings.cubin, listings.symbol)

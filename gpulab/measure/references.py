@@ -47,7 +47,10 @@ class Reference:
         return set() if self.kinds & _VARYING else written - self.comparer.unordered
 
     def compare(self, answer: Mapping[str, Array]) -> list[str]:
-        """Mismatches go to `comparer`. It returns notes on what couldn't be compared."""
+        """Compares a GPU's answer with the CPU's, and returns notes on what couldn't be compared.
+
+        The mismatches go to `comparer`.
+        """
         for ours in map(self.arrays().__getitem__, sorted(self.compared)):
             right, final = Expected.of(ours.bits().view(ours.dtype)), self.checked.final(ours)
             self.comparer.compare(answer[ours.name], right, from_cpu=True, only=final)

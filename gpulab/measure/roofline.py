@@ -11,7 +11,7 @@ from gpulab.tileir.ir import BITS
 
 @dataclass(frozen=True)
 class Roof:
-    """`beyond` says how a kernel can pass it."""
+    """A device's best rates. `beyond` explains to the user how a kernel can seem to exceed them."""
 
     gb_per_s: float
     tflops: float
@@ -34,7 +34,7 @@ def unit_of(program: Program) -> tuple[str, bool]:
 
 
 def peak_flops(arch: Architecture, element: str, product: bool) -> int:
-    """For one SM and one clock."""
+    """The FLOPs that one SM can do in one clock."""
     if element == "f64":
         return (product and arch.fp64_tensor_flops) or arch.fp64_flops
     if element == "f32":

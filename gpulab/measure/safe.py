@@ -17,7 +17,7 @@ _ASSERTION = re.compile(
 
 
 def launch_safely(call: Call) -> None:
-    """A launch that needs this process's own memory is made here, with a warning."""
+    """Makes the launch in the worker, or with a warning here if it needs this process's memory."""
     call.prepare()
     if hidden := call.hidden_effects():
         warnings.warn(

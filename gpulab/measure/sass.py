@@ -19,9 +19,11 @@ _RESULT_BIT, _OPERANDS_BIT, _MASK_BIT, _SCOREBOARDS = 110, 113, 116, 6
 
 @dataclass(eq=False)
 class Instruction:
-    """`row` is its line in the listing, and `text` lacks its predicate.
+    """One machine instruction. `row` is its line in the listing, and `text` lacks its predicate.
 
-    `origins` are the user's own lines, innermost first.
+    `origins` are the user's own lines, innermost first. `result` and `operands` number the
+    scoreboards that it holds, and `awaits` those that it waits on. `before` and `after` are its
+    neighbours in the flow of control.
     """
 
     row: int
@@ -38,7 +40,7 @@ class Instruction:
 
 
 def instructions_of(listings: Listings) -> dict[int, Instruction]:
-    """By offset. One that has none of the user's lines takes those of the one before it."""
+    """The instructions by offset. One with no line of the user's takes the previous one's."""
     words, source = instruction_words(listings.cubin, listings.symbol), listings.source
     pairs = zip(listings.sass.lines, listings.sass.origins, strict=True)
     rows = [(line, tuple(o for o in origins if o in source)) for line, origins in pairs]
@@ -77,7 +79,7 @@ def _join(first: Instruction, second: Instruction) -> None:
 def reach(
     starts: Iterable[Instruction], ends: Callable[[Instruction], bool], *, forwards: bool = False
 ) -> Iterator[Instruction]:
-    """Along every path, nearest first, up to and including an instruction that `ends` it."""
+    """Walks back or forwards from `starts`, nearest first. A path stops after one that `ends`."""
     queue = deque(starts)
     seen = set(queue)
     while queue:
@@ -95,9 +97,10 @@ def nearest(starts: Iterable[Instruction], pattern: str, **way: bool) -> Instruc
 
 
 def awaited(waiter: Instruction) -> list[tuple[Instruction, bool]]:
-    """What may still hold the scoreboards that it waits on, and whether for its result.
+    """The instructions that `waiter` may wait for, each with True if it is for their result.
 
-    A scoreboard counts, so that is every instruction that took it since the last wait for it.
+    A scoreboard is a counter, so these are all that took it since the last wait for it. False means
+    that the wait is only for the instruction to read its operands.
     """
     found = []
     for board in sorted(waiter.awaits):

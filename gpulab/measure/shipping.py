@@ -18,7 +18,10 @@ from gpulab.runtime.transfer import to_numpy
 
 @dataclasses.dataclass(frozen=True)
 class Shipment:
-    """`regions` only describe: their addresses belong to the sender."""
+    """A call's arrays, as one file in `folder` for each region.
+
+    `regions` give only the layouts, since their addresses belong to the sending process.
+    """
 
     folder: str
     device: Device

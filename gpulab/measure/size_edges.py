@@ -21,7 +21,7 @@ _FIRST_LOOKS = 40, 5, 300
 
 
 class Tiling(NamedTuple):
-    """Of one call: the length of each axis, and the lengths of the tiles along it."""
+    """The length of each axis of one call's arrays, and the lengths of the tiles along it."""
 
     lengths: dict[Place, int]
     tiles: dict[Place, set[int]]
@@ -48,9 +48,11 @@ class Tiling(NamedTuple):
 
 
 class Edges:
-    """`tiles` has the lengths of the tiles that each size meets, and `values` the sizes to try.
+    """Learns how each size sets the arrays' lengths, and so at which sizes a tile ends.
 
-    `look` gives the tiling at some sizes, or None where there is no call.
+    `look` gives the tiling at some sizes, or None where there is no call. Each length is taken to
+    be linear in each size. By a size's name, `tiles` has the lengths of the tiles that it meets,
+    and `values` has the values to try.
     """
 
     def __init__(self, domains: Domains, look: Callable[[Sizes], Tiling | None]) -> None:
@@ -93,7 +95,7 @@ class Edges:
         return sorted(steps, reverse=True)
 
     def elements(self, sizes: Sizes) -> int:
-        """About how many the arrays hold at these sizes."""
+        """About how many elements the arrays hold at these sizes."""
         counts: dict[str, float] = {}
         for place, first in self._first.lengths.items():
             growths = (
@@ -106,7 +108,10 @@ class Edges:
 
 
 def _marks(steps: Sequence[tuple], domain: Sequence[int]) -> Iterator[Fraction | int]:
-    """The most telling first. The compiler makes other code for 1, and for multiples of 16."""
+    """The sizes at and beside the first, second and last end of each tile, the most telling first.
+
+    The compiler makes other code for 1 and for multiples of 16, so 16 counts as a tile.
+    """
     steps = [*steps, (ALIGNMENT, 0, Fraction(ALIGNMENT))]
     ends = []
     for _, origin, period in steps:
@@ -121,12 +126,12 @@ def _marks(steps: Sequence[tuple], domain: Sequence[int]) -> Iterator[Fraction |
 
 
 def at_least(domain: Sequence[int], value: float) -> int:
-    """Or else the largest."""
+    """The domain's least value that is `value` or more, or else its largest."""
     return domain[min(bisect_left(domain, value), len(domain) - 1)]
 
 
 def around(domain: Sequence[int], value: Fraction | int) -> list[int]:
-    """The value if the domain has it, and else its neighbours there. None if it is outside."""
+    """The domain's nearest value on each side of `value`, which may be itself, or [] if outside."""
     if not domain[0] <= value <= domain[-1]:
         return []
     return [domain[bisect_right(domain, value) - 1], at_least(domain, value)]  # type: ignore[arg-type]

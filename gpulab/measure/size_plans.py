@@ -41,7 +41,7 @@ def _domain(what: str, given: Any) -> Sequence[int]:
 
 
 def planned(edges: Edges, count: int, seed: int) -> tuple[list[Sizes], list[Sizes]]:
-    """Up to `count` to try, the smallest first, and those that were left out as too large."""
+    """Up to `count` sets of sizes to try, the smallest first, and those left out as too large."""
     domains = edges.domains
     if math.prod(map(len, domains.values())) <= count:
         rows = itertools.product(*domains.values())
@@ -81,14 +81,14 @@ def _wanted(edges: Edges, count: int, chance: random.Random) -> Iterator[Sizes]:
 
 
 def _any_of(domain: Sequence[int], chance: random.Random) -> int:
-    """Half are spread evenly over the values, and half over their orders of magnitude."""
+    """A random value. Half are spread evenly over the domain, and half over orders of magnitude."""
     if chance.random() < 0.5:
         return chance.choice(domain)
     return domain[min(int((len(domain) + 1) ** chance.random()), len(domain)) - 1]
 
 
 def _fitted(edges: Edges, sizes: Sizes, kept: str | None = None) -> Sizes:
-    """With the largest sizes but `kept` lowered, as far as needed for the arrays to be small."""
+    """Halves the largest size other than `kept`, again and again, until the arrays are small."""
     sizes = dict(sizes)
     while edges.elements(sizes) > SMALL:
         lower = {
@@ -121,7 +121,10 @@ def _halved(domains: Domains, sizes: Sizes) -> Sizes:
 
 
 def _lowest(edges: Edges, sizes: Sizes, name: str, fails: Callable[[Sizes], bool]) -> int:
-    """Failures come and go with the tiles, so it climbs the edges before it bisects."""
+    """A low value of the size `name` that still fails.
+
+    Failures come and go with the tiles, so it tries the edges from below before it bisects.
+    """
     domain = edges.domains[name]
     passing, failing = -1, bisect_left(domain, sizes[name])
     for value in sorted(n for n in edges.values[name] if n < sizes[name]):

@@ -42,7 +42,7 @@ def configs_of(call: TileCall, space: Space | None) -> list[Config]:
 
 
 def listed_space(space: Any) -> list[Config]:
-    """Only its form is checked: whether its names fit depends on the call."""
+    """The space as a list of configurations. Its names aren't checked, since that needs a call."""
     if isinstance(space, Mapping):
         choices = {name: _choices(name, values) for name, values in space.items()}
         _require_size(math.prod(map(len, choices.values())))
@@ -71,7 +71,7 @@ def _require_size(count: int) -> None:
 
 
 def _hints_alone(call: TileCall) -> list[Config]:
-    """The call's own hints come first."""
+    """The configurations for a search that is given no space. The call's own hints come first."""
     multiplies = bool(call.program().body.find(Kind.MATMUL))
     space = compiler_for(call.device).hints(multiplies)
     own = {name: call.kernel.hints.get(name) for name in space}

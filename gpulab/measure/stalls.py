@@ -76,7 +76,10 @@ class Reason(NamedTuple):
 
 
 class Explainer:
-    """Lines of other files than `home` are named with their file."""
+    """Turns a kind of stall at an instruction into a `Reason`.
+
+    A line that isn't in the file `home` is named with its file.
+    """
 
     def __init__(self, instructions: dict[int, Instruction], home: str) -> None:
         self._by_offset, self._home = instructions, home
@@ -125,7 +128,7 @@ class Explainer:
         return self._naming("waiting for other warps at the barrier{}", [last] if last else [])
 
     def _phase(self, wait: Instruction | None) -> Reason | None:
-        """A barrier in shared memory stands for a buffer, which is either to fill or to come free."""
+        """Explains a wait on a barrier in shared memory, for its buffer to fill or come free."""
         if wait is None:
             return None
         if load := self._filled_by.get(_barrier_of(wait)):
@@ -170,7 +173,11 @@ class Explainer:
 
 
 def _work_of(holder: Instruction) -> list[Instruction]:
-    """Asynchronous copies hold no scoreboard. The instruction that closes their group does."""
+    """The instructions whose work a scoreboard's holder stands for, which is mostly just itself.
+
+    Asynchronous copies hold no scoreboard, and the instruction that closes their group holds one
+    for them all.
+    """
     for closer, copy in (("LDGDEPBAR", "LDGSTS"), ("UTMACMDFLUSH", _BULK_STORE)):
         if holder.matches(closer):
             group = reach(holder.before, lambda each, closer=closer: each.matches(closer))  # type: ignore[misc]
@@ -179,7 +186,7 @@ def _work_of(holder: Instruction) -> list[Instruction]:
 
 
 def _barrier_of(instruction: Instruction) -> str | None:
-    """The constant part of its address. A register holds the rest, which picks the stage."""
+    """The constant part of the barrier's address. A register adds the pipeline's stage."""
     found = _BARRIER_OFFSET.search(instruction.text)
     return found and found[1]
 

@@ -16,7 +16,7 @@ from gpulab.measure.debugger import Block, Debugger
 
 
 class History:
-    """Its steps are the assignments, and also the values that are returned or stored."""
+    """One run of a block. Its steps are the assignments, and the values returned or stored."""
 
     def __init__(self, debugger: Debugger, block: Block) -> None:
         self.debugger, self.block = debugger, block
@@ -116,7 +116,10 @@ class Step:
         return self.history.debugger.when(self.path, self.location, caller, lead)
 
     def beside(self, steps: np.ndarray) -> tuple["Step", bool]:
-        """Of those, the step that goes with this one, and whether it is of another turn."""
+        """The one of `steps` to show beside this step, and whether it is from another turn.
+
+        Of the two that are nearest in time, it is the one that shares more of this step's turns.
+        """
         path, after = self.path, int(np.searchsorted(steps, self.index, "right"))
         near = [Step(self.history, int(i)) for i in steps[max(after - 1, 0) : after + 1]]
         caller = lambda step: self.history.tap(step.index).call_site
@@ -143,6 +146,7 @@ class Step:
         return self._gathered(pick, lambda _: False)
 
     def _gathered(self, of_tile: Any, of_constant: Any) -> np.ndarray:
+        """An array of `of_tile` for each of the step's tiles, and `of_constant` for other parts."""
         probe, values, _ = self.history.tap(self.index)
         tiles, parts = zip(self.history.readings(self.index), values, strict=True), []
         for part in probe.parts:

@@ -122,13 +122,15 @@ def _notes(done: tuple[SizeTrial, ...], failure: SizeTrial | None, compared: boo
 
 
 class _Sweeper:
+    """Checks each set of sizes once, within a budget. `done` has the trials so far."""
+
     def __init__(self, make: Callable[..., Call], checker: Callable[[Call], Report]) -> None:
         self._make, self._check = make, checker
         self.done: dict[tuple[int, ...], SizeTrial] = {}
         self.suspects: list[Sizes] = []  # that had no call to look at, or didn't compile
 
     def allow(self, count: int, seconds: float) -> None:
-        """`spent` says whether a size has been turned away since."""
+        """Starts a new budget. `spent` becomes true when a size is turned away for lack of it."""
         self._most, self._deadline = len(self.done) + count, time.monotonic() + seconds
         self.spent = False
 
@@ -156,7 +158,10 @@ class _Sweeper:
         return None
 
     def fails(self, sizes: Sizes) -> bool:
-        """False also for sizes that there is no work left for. The first always runs."""
+        """Whether the check fails at these sizes. It is False, untried, once the budget is spent.
+
+        The sweep's first trial always runs.
+        """
         if (key := tuple(sizes.values())) not in self.done:
             if self.done and (len(self.done) >= self._most or time.monotonic() > self._deadline):
                 self.spent = True
@@ -179,7 +184,10 @@ class _Sweeper:
             return _raised(sizes, error)
 
     def find_a_pass(self, edges: Edges, failed: Sizes) -> None:
-        """Makes sizes whole tiles, one and then all, to show which of them is at fault."""
+        """If no size has passed, looks for one that does, to show which size is at fault.
+
+        It rounds each size up to whole tiles in turn, and then all of them together.
+        """
         whole = {
             name: at_least(edges.domains[name], max(math.ceil(failed[name] / n), 1) * n)
             for name, tiles in edges.tiles.items()

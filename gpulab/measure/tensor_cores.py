@@ -17,6 +17,7 @@ Shape = tuple[int, int, int]
 
 
 def lines_served(binary: Binary) -> set[Location]:
+    """The source lines whose products got tensor cores, according to the compiler's remarks."""
     parts = binary.remarks.split("--- ")
     passed = (part.partition("\n")[2] for part in parts if part.startswith("!Passed"))
     entries = (yaml.safe_load(part) for part in passed if "RemarkTensorCore" in part)

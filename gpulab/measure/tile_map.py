@@ -26,7 +26,7 @@ _MAX_BLOCKS = 64  # listed for one element
 
 @dataclass
 class Touches:
-    """`complete` is False if boxes were left out."""
+    """The boxes of one array that a block reads and writes. If not `complete`, it has more."""
 
     reads: dict[Box, None] = field(default_factory=dict)
     writes: dict[Box, None] = field(default_factory=dict)

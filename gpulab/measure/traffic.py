@@ -18,7 +18,7 @@ from gpulab.tileir.effects import accesses
 
 @dataclass(frozen=True)
 class Traffic:
-    """An element counts once if any block reads it, and once more if any block writes it.
+    """A launch's bytes and FLOPs. An element counts once if it is read, and once more if written.
 
     `on_data` says that the figures hold for this data alone. They are estimates unless `coverage`,
     the share of the blocks that were followed, is 1.
@@ -53,6 +53,7 @@ class _Footprints(dict[tuple, Footprint]):
 
 
 def traffic_of(call: TileCall) -> Traffic:
+    """Counts without the data where it can, and else follows a sample of blocks on the data."""
     parameters, found = Parameters.of(call), _Footprints(call)
     traced = trace(padded(call.grid), parameters, found.observe)
     unknown = {

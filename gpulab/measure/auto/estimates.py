@@ -20,7 +20,10 @@ _COPYING_THREADS = 128  # that feed the workers of a kernel which uses TMA
 
 
 class Costs(NamedTuple):
-    """In clocks, but where a comment says. The defaults were fitted to times on an H100."""
+    """The model's constants, in clocks unless a comment says otherwise.
+
+    The defaults were fitted to times on an H100.
+    """
 
     start: float = 58  # of a block, on its SM
     latency: float = 2300  # from a block's start to its end, with no work
@@ -38,7 +41,7 @@ class Costs(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """`blocks` fit on an SM at once, and each takes `ctas` SMs."""
+    """What compiled code asks of the GPU. `blocks` fit on an SM at once, each over `ctas` SMs."""
 
     blocks: Any
     ctas: Any
@@ -57,7 +60,7 @@ def needs_of(binary: Binary, symbol: str, arch: Architecture, ctas: int) -> Need
 
 
 def guessed_needs(work: Work, arch: Architecture, tma: bool, hints: dict[str, Any]) -> Needs:
-    """Before any compile. A hint that isn't given is 0."""
+    """A guess at the needs before any compile. In `hints`, 0 stands for one that isn't given."""
     warps, ctas = (
         np.where(hints[k], hints[k], n) for k, n in [("num_worker_warps", 4), ("num_ctas", 1)]
     )
@@ -88,7 +91,11 @@ def _most(numbers: Any) -> Any:
 
 
 def clocks(work: Work, needs: Needs, arch: Architecture, sms: int, costs: Costs = Costs()) -> Any:  # noqa: B008
-    """An SM is held back by the memory, the L2 cache, its products, or one block after another."""
+    """The estimated time of a launch, as a smooth maximum of five limits.
+
+    They are the memory, the L2 cache, the products, the starts of blocks, and the latency of blocks
+    that run one after another. Spills and crowded shared memory then add to the time.
+    """
     each = np.ceil(np.maximum(work.blocks, 1) * needs.ctas / sms)  # blocks for each SM
     accesses = work.of_kind(Kind.MEMORY)
     asked = 1 + sum(size * runs for size, runs, _ in accesses)

@@ -45,7 +45,7 @@ class DerivedGrid:
         )
 
     def giving(self, call: TileCall) -> "DerivedGrid | None":
-        """With another call's plain numbers, if it then gives that call's grid."""
+        """This grid with the plain numbers of `call`, or None if that doesn't give its grid."""
         pairs = zip(self.axes, call.grid, strict=False)
         grid = DerivedGrid(tuple(size if isinstance(axis, int) else axis for axis, size in pairs))
         return grid if grid(call.args) == call.grid else None
@@ -63,9 +63,10 @@ class DerivedGrid:
 
 
 def derived_grid(call: TileCall, probes: Mapping[str, TileCall]) -> DerivedGrid | None:
-    """Each probe has another value for the constant that names it.
+    """A function that gives the call's own grid and follows its tile sizes, or None.
 
-    The result gives the call's own grid. Whether it serves other constants is for `Reach` to say.
+    `probes` has, for each such constant, the call with another value for it. Whether the function
+    is right for other values is for `Reach` to say.
     """
     axes = tuple(next(_formulas(call, probes, axis), size) for axis, size in enumerate(call.grid))
     return None if axes == call.grid else DerivedGrid(axes)
@@ -74,7 +75,10 @@ def derived_grid(call: TileCall, probes: Mapping[str, TileCall]) -> DerivedGrid 
 def _formulas(
     call: TileCall, probes: Mapping[str, TileCall], block: int
 ) -> Iterator[tuple[TileCount, ...]]:
-    """Stores come first. If one id is taken apart into several, it counts the tiles of all those."""
+    """The products of tile counts that equal the grid's axis `block`, those of stores first.
+
+    A product has several counts where the kernel splits one block id among an array's axes.
+    """
     arrays = Numbers(call).arrays
     for each in sorted(footings(call.program()), key=lambda each: each.op.kind is Kind.LOAD):
         array, steps = arrays.get(each.array), _steps(each, block)

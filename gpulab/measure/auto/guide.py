@@ -13,7 +13,10 @@ _HOPELESS = 1.3  # times the best so far
 
 
 class Guide:
-    """`places` has a row for each configuration, and `guesses` their times in any unit."""
+    """Knows each configuration by its index. `open` marks those that may still be proposed.
+
+    `places` has a row of coordinates for each, and `guesses` has their times in any unit.
+    """
 
     def __init__(self, places: np.ndarray, guesses: np.ndarray) -> None:
         self.places, self.guesses = places, np.log(guesses)
@@ -25,7 +28,10 @@ class Guide:
         self.results[index], self.open[index] = time, False
 
     def propose(self, count: int) -> list[int]:
-        """Each is chosen as if the earlier ones were known, so that they differ. None is hopeless."""
+        """Up to `count` configurations to try next, leaving out those with no hope of winning.
+
+        Each is chosen as if the times of the earlier ones were known, so that they differ.
+        """
         errors = {i: np.log(t) - self.guesses[i] for i, t in self.results.items() if t}
         usual = float(np.median([*errors.values()])) if errors else 0.0
         mean, variance = np.zeros(len(self.places)), np.full(len(self.places), _SPREAD**2)

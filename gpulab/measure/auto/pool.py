@@ -25,7 +25,10 @@ _LEAST_IN_A_PRODUCT = 16  # tensor cores take no smaller tiles
 
 @dataclass(frozen=True)
 class Pool:
-    """The first is the call's own configuration. In `places`, a distance of 1 is about a doubling."""
+    """The configurations, of which the call's own is the first, and a guessed time for each.
+
+    `places` has a row of coordinates for each, in which a distance of 1 is about a doubling.
+    """
 
     configs: list[Config]
     places: np.ndarray
@@ -33,7 +36,7 @@ class Pool:
 
 
 def pool_of(sizes: TileSizes, arch: Architecture, sms: int, tma: bool) -> Pool:
-    """`tma` says whether the compiler uses it for the call as it is."""
+    """The pool for an NVIDIA GPU. `tma` says whether the untuned call's code uses TMA."""
     call, work = sizes.call, work_of(sizes.call)
     multiplies = bool(work.of_kind(Kind.MATMUL))
     shapes, blocks = shapes_of(sizes, _LEAST_IN_A_PRODUCT if multiplies else 1)

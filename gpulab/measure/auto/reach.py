@@ -54,7 +54,7 @@ class Numbers:
 
 
 def place_of(op: Op) -> tuple:
-    """The same for an op whatever the constants are, and for the copies that a static loop makes."""
+    """A key for an op that is the same for any constants, and for a static loop's copies of it."""
     return op.kind, op.location, op.location and op.location.column, op.call_site
 
 
@@ -66,7 +66,11 @@ def length_of(position: Form) -> int:
 
 @dataclass(frozen=True)
 class Footing:
-    """One memory op. If `padding_counts`, what it loads past an edge may reach the answer."""
+    """What is known of one memory op without a launch's numbers.
+
+    `array` is the number of its pointer's parameter, or -1. If `padding_counts`, what it loads past
+    an edge may reach the answer.
+    """
 
     op: Op
     array: int
@@ -109,7 +113,7 @@ def _footings(program: Program) -> Iterator[Footing]:
 
 
 def _padding(load: Op, flow: Dataflow) -> float:
-    """NaN where it isn't known."""
+    """The value that a load gives past an array's edge, or NaN if that isn't known."""
     if view := load.attrs.get("view"):
         return math.nan if view.padding is None else view.padding
     makers = map(flow.producer.get, flow.ancestors(load.operands.get("padding", ())))
@@ -120,10 +124,11 @@ def _padding(load: Op, flow: Dataflow) -> float:
 
 
 class Reach(NamedTuple):
-    """Each key starts with an array's name.
+    """The elements that a launch's accesses cover. Each key starts with an array's name.
 
-    `spans` are within the arrays. `excess` has what goes past an edge and may do harm there, and
-    `gaps` the stores that have too few tiles to fill their span. If `exact`, all of that is known.
+    `spans` has the lowest and the highest index along each axis, within the array. `excess` has
+    what goes past an edge and may do harm there, and `gaps` the stores that have too few tiles to
+    fill their span. If `exact`, all of that is known.
     """
 
     spans: dict[tuple, Bounds | None]

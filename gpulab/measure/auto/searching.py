@@ -33,7 +33,7 @@ def most_trials(sizes: TileSizes) -> int:
 
 
 class GuidedSearch(Search):
-    """It has `stopped` if it left a round unfinished, and a note then says why."""
+    """The search for "auto". `stopped` is true if it left a round unfinished; a note says why."""
 
     patience_s = 20.0  # a compile that takes longer is one that spills
 
@@ -125,7 +125,7 @@ class GuidedSearch(Search):
         return super()._compile(index, choosy)
 
     def _require_inside(self, call: TileCall) -> None:
-        """One that reaches exactly as far as the untuned call strays only if that does."""
+        """A candidate with the untuned call's exact reach is in bounds if that call is."""
         super()._require_inside(self.call if reach_of(call).exact else call)
 
     @cached_property

@@ -32,7 +32,10 @@ class TileSizes:
 
 
 def reasons_to_hold(call: TileCall) -> dict[str, str]:
-    """For each whole constant, why it is no tile size, or nothing. No length plays a part in this."""
+    """For each positive integer constant, why it isn't a tile size, or "" if it is one.
+
+    The answer doesn't depend on the arrays' lengths.
+    """
     return {
         name: _algorithmic(call, others[0]) if others else "no other value nearby compiles"
         for name, others in _neighbours(call).items()
@@ -72,7 +75,7 @@ def grid_for(call: TileCall, names: Collection[str]) -> DerivedGrid | None:
 
 
 def _neighbours(call: TileCall) -> dict[str, list[TileCall]]:
-    """For each whole constant, the calls with its double and its half that compile."""
+    """For each positive integer constant, the calls with its double and its half that compile."""
     found: dict[str, list[TileCall]] = {}
     for (name, value), annotation in zip(call.args.items(), call.kernel.annotations, strict=True):
         if annotation.constant and type(value) is int and value > 0:
@@ -112,6 +115,7 @@ def _name(call: TileCall, each: Footing) -> str:
 
 
 def _algorithmic(call: TileCall, other: TileCall) -> str:
+    """Why the constant in which the calls differ is more than a tile size, or "" if it isn't."""
     if not (changed := _changes(call, other)):
         return "it sets the size of no tile that is loaded or stored"
     for each, axis in changed:
@@ -128,6 +132,7 @@ def _algorithmic(call: TileCall, other: TileCall) -> str:
 
 
 def _unfollowed(call: TileCall, name: str, changed: Changes, fixed: bool) -> str:
+    """The note for a tile size whose other values make the launch touch other elements."""
     moved = [
         (each, axis)
         for each, axis in changed
@@ -144,7 +149,7 @@ def _unfollowed(call: TileCall, name: str, changed: Changes, fixed: bool) -> str
 
 
 def _largest(value: int, changed: Changes, numbers: Numbers) -> int:
-    """With it, one tile covers each axis."""
+    """The value at which one tile covers each of its axes, so that a larger one is of no use."""
     needed = 1
     for each, axis in changed:
         array = numbers.arrays.get(each.array)
@@ -156,6 +161,7 @@ def _largest(value: int, changed: Changes, numbers: Numbers) -> int:
 
 
 def _literals(call: TileCall, changed: set[tuple]) -> Iterator[str]:
+    """A note on the tile sizes that no constant sets, and that therefore can't be tuned."""
     found = [
         (each.op.location, length)
         for each in footings(call.program())

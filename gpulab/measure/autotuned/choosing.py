@@ -32,14 +32,14 @@ def compiler(call: TileCall) -> str:
 
 @dataclass
 class Tuned:
-    """`kernel` has the chosen hints."""
+    """A chosen configuration: the kernel with its hints, and the values of its constants."""
 
     kernel: Kernel
     constants: Config
 
 
 class Chooser:
-    """For the launches of one variant of one build, of which `call` is the first."""
+    """Chooses for the launches of one variant of one build, of which `call` is the first."""
 
     def __init__(self, call: TileCall, space: Any, table: ChoiceTable) -> None:
         self.table, self.space = table, space
@@ -70,7 +70,10 @@ class Chooser:
         self.grid: DerivedGrid | None = None
 
     def tuned_call(self, call: TileCall, own_key: str | None) -> TileCall | None:
-        """None if there is no choice yet, and none can be made now."""
+        """The call with its choice applied, or `call` itself if the choice may be wrong for it.
+
+        With no choice, it is None on a GPU, where a later launch can search, and `call` on the CPU.
+        """
         key = key_of(call, self.tuned, own_key)
         if key not in self.choices:
             if (entry := self._found(call, key) or self._searched(call, key)) is None:
@@ -136,7 +139,7 @@ class Chooser:
             return entry
 
     def entry_for(self, call: TileCall, key: str, config: Config, gpu: str) -> Entry:
-        """It has every tuned name, so that it doesn't depend on where the search began."""
+        """The table's entry. It has every tuned name, so it holds whatever constants are given."""
         whole = {
             name: {**call.kernel.hints, **call.args, **config}.get(name) for name in self.tuned
         }
@@ -145,6 +148,7 @@ class Chooser:
         return {name: found[name] for name in FIELDS} | {"config": given}
 
     def _choice(self, call: TileCall, given: Mapping[str, Any]) -> Tuned:
+        """Turns an entry's configuration from JSON back into values. One that can't fit raises."""
         config: Config = {name: None for name in self.tuned if name not in call.args}
         for name, value in given.items():
             others = [{**call.kernel.hints, **call.args}, *(self.configs or ())]

@@ -41,7 +41,7 @@ def _rounded(length: int) -> int:
 
 
 def _layout(array: Array, with_lengths: bool) -> str:
-    """Nothing is said of one whose last axis has a stride of 1."""
+    """As in `float32[1024, 64] along axis 0`. The order is left out if the last stride is 1."""
     lengths = ", ".join(str(_rounded(n)) if with_lengths else ":" for n in array.shape)
     pairs = list(enumerate(zip(array.shape, array.strides, strict=True)))
     dense = [axis for axis, (n, stride) in pairs if stride == 1 and n > 1]
@@ -59,7 +59,7 @@ def text_of(value: Any) -> str:
 
 
 def own_key(value: Any) -> str:
-    """What `key(args)` has returned."""
+    """The text, for a table's key, of what the user's `key(args)` has returned."""
     if isinstance(value, tuple | list):
         return f"({', '.join(map(own_key, value))})"
     if not isinstance(value := plain_scalar("", value), int | float | str | ct.DType | None):

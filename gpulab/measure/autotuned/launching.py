@@ -81,7 +81,10 @@ class Autotuned:
         return autotune, (self.kernel, self.space, self.key, self.table.path)
 
     def call_for(self, grid: GridLike, values: tuple) -> TileCall:
-        """The arguments are read once, for the given constants, and the call is then changed."""
+        """The tuned call. For a shape that was seen before, the arguments are read only once.
+
+        The call is made with the given constants, and a `_Shortcut` then changes it in place.
+        """
         follows, names = callable(grid), self.kernel.parameters
         call = TileCall(self.kernel, 1 if follows else grid, values, False)
         own = self.key and self.key(dict(zip(names, call.values)))  # noqa: B905

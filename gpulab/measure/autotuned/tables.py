@@ -82,7 +82,10 @@ class ChoiceTable:
             lock.release()
 
     def add(self, entry: Entry, refusal: str = "") -> str:
-        """Inside `locked`, with what that gave. Returns why the entry is only in memory, if it is."""
+        """Saves the entry, and returns the reason if its file couldn't be written, or else "".
+
+        Call it inside `locked`, and pass what that gave as `refusal`.
+        """
         if self.path and not refusal:
             content, draft = self._read(), Path(f"{self.path}.draft")
             # In order, so that two people's additions seldom meet in a merge.

@@ -36,7 +36,10 @@ class TunedCompiler(ABC):
 
     @abstractmethod
     def compile(self, call: TileCall, **limits: float) -> Binary | None:
-        """Raises what the call's launch would. The worker is spared a compile by any result."""
+        """Compiles the call, and raises any error that its launch would.
+
+        A binary that it returns is sent to the worker, which then needn't compile again.
+        """
 
     def wasteful(self, call: TileCall) -> str | None:
         """Why the call can't be the fastest, if its compiled code shows that."""
