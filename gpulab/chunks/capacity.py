@@ -16,6 +16,7 @@ _USABLE_SHARE = 0.9
 def require_room(
     geometry: Geometry, dtypes: Sequence[np.dtype], out_dtype: np.dtype, device: Device
 ) -> None:
+    """Raises if the largest chunk doesn't fit with its output, and suggests a shape that does."""
     given = os.environ.get("GPULAB_CHUNK_MB", "")
     if given and not given.isdecimal():
         raise DeviceError(f"GPULAB_CHUNK_MB is {given!r}. Set it to a whole number.")

@@ -10,7 +10,7 @@ _LINKS = (
 
 
 def among(attributes: Mapping[Any, Any]) -> dict[str, str]:
-    """xarray has them in `attrs` or in `encoding`, by how the file was opened."""
+    """The links among these. xarray puts them in `attrs` or `encoding`, by how a file opened."""
     return {key: attributes[key] for key in _LINKS if isinstance(attributes.get(key), str)}
 
 

@@ -25,7 +25,10 @@ _CHUNK_KEY = re.compile(r"(.*/)?(c|[\d.]+)(\.\w+\.partial)?")
 
 
 class Claim:
-    """A context. If it ends in an error, a `new` target is left as it was found."""
+    """A context that marks the target at `place` for as long as one write lasts.
+
+    If the write ends in an error, a `new` target is left as it was found.
+    """
 
     def __init__(self, place: StorePath, new: bool) -> None:
         self.place, self.new, self.name, self.gate = place, new, str(place), Gate()
@@ -76,6 +79,7 @@ class Claim:
         self.gate.close()
 
     def run(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `task`, unless the write has stopped or this process doesn't see the permit."""
         with self.gate:
             if self.place is None or (self.marked and not self._sees(self.permit)):
                 raise self._out_of_reach(f"A worker on {socket.gethostname()}")
@@ -83,7 +87,10 @@ class Claim:
 
     @contextmanager
     def writing(self) -> Iterator[StorePath]:
-        """The target. Zarr's own threads go on writing after an error, unless they are stopped."""
+        """Gives the target, by a store that takes no writes after the block.
+
+        Zarr's own threads would otherwise go on writing after an error.
+        """
         with self._naming_failures(), closing(Gate()) as gate:
             store = _GatedStore(self.place.store)
             store.gate = gate

@@ -14,7 +14,7 @@ from gpulab.errors import LaunchError
 from gpulab.runtime.describing import library_of
 from gpulab.runtime.masks import unmasked
 
-# These were the source's, perhaps in another format.
+# These keys of an `encoding` say how the source was stored, perhaps in another format.
 _STORAGE = (
     "chunks", "shards", "compressors", "compressor", "filters", "serializer", "codecs",
     "chunk_key_encoding",
@@ -33,7 +33,10 @@ class Part(NamedTuple):
 def drafted(
     source: Any, chunks: Any, shards: Any, compressors: Any, zarr_format: int
 ) -> tuple[list[Part], dict[str, bytes]]:
-    """What there is to write, and then the files that make it a store, in the order to write them."""
+    """The parts whose values are still to be written, and the files that then make a store.
+
+    The files are in the order in which to write them.
+    """
     files: dict[str, Any] = {}
     codecs = (
         {}
@@ -70,6 +73,10 @@ def _array(
 def _dataset(
     source: Any, store: Any, chunks: Any, shards: Any, codecs: dict[str, Any], zarr_format: int
 ) -> list[Part]:
+    """Has xarray write the metadata, with the indexes, times and strings.
+
+    Each other variable gets a lazy placeholder, which is never computed, and becomes a `Part`.
+    """
     try:
         if not hasattr(source, "data_vars"):
             source = source.to_dataset(name=source.name or "data")

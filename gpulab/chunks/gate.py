@@ -35,7 +35,10 @@ class Gate:
 
 
 class GatedPool(ThreadPoolExecutor):
-    """Its tasks have ended when it shuts down. A plain pool loses a thread to a Ctrl-C at its start."""
+    """A thread pool whose `with` block ends only when its running tasks have.
+
+    A plain pool doesn't wait for a thread that it was starting when Ctrl-C came.
+    """
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)

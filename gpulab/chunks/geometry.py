@@ -16,11 +16,12 @@ Chunks = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Axis:
-    """`depth` is the halo before and after a chunk. `factor` divides the output's length.
+    """What the options of `map_chunks` ask for along one axis.
 
-    `size` is the output's length, if that was given. `first` is the index of the first element, which
-    is negative once the axis has been lengthened by its other end. If it is `bounded`, a boundary was
-    asked for, though with no halo there is none.
+    `depth` is the halo before and after a chunk. `factor` divides the output's length, and `size`
+    is that length if it was given. `bounded` says that the user gave a boundary, even if `boundary`
+    is "none" because there is no halo. `first` is the index of the first element, which is negative
+    once `on_cubed` has lengthened a periodic axis.
     """
 
     depth: tuple[int, int] = (0, 0)

@@ -40,14 +40,17 @@ class _Noted(NamedTuple):
 
 
 def watch_for(geometry: Geometry) -> "HaloWatch | None":
-    """None if neither the array nor a boundary goes on beyond a side of any chunk."""
+    """A watch on the axes that have several chunks or a boundary. None if no axis has."""
     pairs = enumerate(zip(geometry.chunks, geometry.axes, strict=True))
     split = [i for i, (sizes, axis) in pairs if len(sizes) > 1 or axis.bounded]
     return HaloWatch(geometry, split) if split else None
 
 
 class HaloWatch:
-    """Whatever goes wrong in here only ends the check: the job's own work doesn't depend on it."""
+    """Notes one chunk's launches, and reports if they read past the halo along an axis in `split`.
+
+    An error in here only ends the check: the job's own work doesn't depend on it.
+    """
 
     def __init__(self, geometry: Geometry, split: Sequence[int]) -> None:
         self.geometry, self.split = geometry, split
@@ -83,7 +86,7 @@ class HaloWatch:
                     self._note(call.tiled)
 
     def _find(self, array: Array) -> int | None:
-        """Once an array is gone, another may get its address."""
+        """The array's serial, or None. A freed array is forgotten, as its address is reused."""
         owner, serial = self._known.get((array.address, array.shape, array.strides), (None, None))
         return serial if owner and owner() is not None else None
 
@@ -95,6 +98,7 @@ class HaloWatch:
         return serial
 
     def _note(self, call: TileCall) -> None:
+        """Keeps a rehearsal of the launch, if it writes an array shaped like a chunk or `out`."""
         read, written = call.effects()
         alike = [
             array
@@ -136,6 +140,7 @@ class HaloWatch:
         return tuple(longer)
 
     def _reach_of_out(self, number: int, forward: bool) -> Dependence:
+        """How far `out` depends on the inputs, to one side along one axis, over all launches."""
         axis = self.geometry.axes[number]
         # Distances that are each within the halo may add up to more.
         harmless = axis.depth[forward] if len(self._launches) == 1 else 0

@@ -30,7 +30,10 @@ _loading, _claiming = forking.Lock(), forking.Lock()
 
 
 class Job:
-    """A worker unpickles a job once, however many tasks carry it, and so compiles it once."""
+    """One call of `map_chunks`, as the function that turns input chunks into an output chunk.
+
+    A worker unpickles a job once, however many tasks carry it, and so compiles its kernel once.
+    """
 
     def __init__(
         self,

@@ -137,7 +137,7 @@ def _wrapped_around(
 
 
 def on_workers(task: Callable[[], int], like: cubed.Array) -> list[int]:
-    """What `task` returns where a task of `like` would run."""
+    """Runs `task` once on the executor of `like`, and gives its result in a list."""
     one = cubed.asarray([0], spec=like.spec)
     answer = cubed.map_blocks(lambda _: np.array([task()]), one, dtype=np.int64)
     return [int(answer.compute()[0])]

@@ -44,14 +44,17 @@ def with_rank(array: da.Array, rank: int) -> da.Array:
 
 
 def meta_for(arrays: Sequence[da.Array], dtype: Any, rank: int) -> Any:
-    """Of a result. It is on the GPU if the chunks of any of these are."""
+    """Dask's `meta` for a result. It is CuPy's if the chunks of any of these arrays are."""
     kinds = map(dask_internals.empty_chunk, arrays)
     like = next((kind for kind in kinds if library_of(kind) == "cupy"), np.empty(0))
     return np.empty_like(like, dtype, shape=(0,) * rank)
 
 
 def checked(array: da.Array, label: str) -> da.Array:
-    """Only a chunk tells whether it is masked, and joining chunks may lose that."""
+    """The array, with a check that refuses a masked chunk.
+
+    Only a computed chunk shows its mask, and joining chunks may lose it, so this comes first.
+    """
     meta = dask_internals.empty_chunk(array)
     meta = meta.data if isinstance(meta, np.ma.MaskedArray) else meta
     return array.map_blocks(partial(unmasked, label=label), meta=meta)

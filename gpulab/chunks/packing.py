@@ -12,7 +12,11 @@ FILLS = ("_FillValue", "missing_value")
 
 
 class Packing:
-    """`attrs` are the source's. They have a packing if it was opened without decoding."""
+    """Call it on values to get what the Zarr array `target` stores for them.
+
+    `attrs` are the source's. If it was opened without decoding, they name a packing that its values
+    have already, which must be the target's and isn't applied again.
+    """
 
     def __init__(self, target: Any, label: str, attrs: Mapping[str, Any]) -> None:
         self.label, self.dtype, self.cf = label, np.dtype(target.dtype), cf_attributes(target)
@@ -67,7 +71,10 @@ class Packing:
 
     @np.errstate(all="ignore")
     def where_they_are(self, values: Any, xp: Any) -> Any:
-        """The same stored numbers, made by `xp`. None leaves the values, and any refusal, to the host."""
+        """Packs the values on their own device, with `xp`, to the same numbers as a call gives.
+
+        None means that the host must pack them, and refuse any that don't fit.
+        """
         dtype = self.dtype.newbyteorder("=")
         if self._only_widens(values.dtype):
             return values.astype(dtype, copy=False)

@@ -43,9 +43,10 @@ def resident_device(chunks: Sequence[Any]) -> Device | None:
 
 @contextmanager
 def after_earlier_work(device: Device, token: str, what: str) -> Iterator[None]:
-    """A task can't know the streams of the thread that asked for it, so it waits for them all.
+    """Waits for all the device's work, since a task can't know its caller's streams.
 
-    Only a chunk that finds none with its `token` in flight does, so that chunks still overlap.
+    A chunk waits only if no other of the job with this `token` is in flight, so chunks still
+    overlap.
     """
     device.refuse_capture(f"A chunk of {what}")
     key = token, device

@@ -48,7 +48,7 @@ class Dependence(NamedTuple):
 
 
 class Rehearsal:
-    """A launch that holds no device's memory.
+    """A copy of a launch that can run on the CPU, and holds none of a device's memory.
 
     The arrays in `shapes` are given those shapes. They are dense, but for the axes in `repeats`.
     """
@@ -76,7 +76,10 @@ class Rehearsal:
         self._loaded: dict[tuple[str, Op], list[np.ndarray]] = {}
 
     def reach(self, source: Along, target: Along, forward: bool, harmless: int) -> Dependence:
-        """Towards higher indices if `forward`. One of `harmless` or less may be given as none."""
+        """How far an element of `target` reads in `source`: towards higher indices if `forward`.
+
+        A distance of `harmless` or less may be given as 0, which saves runs.
+        """
         self._start()
         step, uneven = divmod(target.scale, source.scale)
         if uneven or target.name not in self._stored:
@@ -192,7 +195,7 @@ def _spoilt(dtype: np.dtype, large: bool) -> int:
 def _bare(
     array: Array, number: int, shape: tuple[int, ...] | None, repeats: Collection[int]
 ) -> Array:
-    """Far from the others, and aligned as it was."""
+    """The array with no memory, at a made-up address far from the others and aligned as before."""
     bare = replace(array, address=((number + 1) << 40) + array.address % 256, owner=None)
     if shape is None:
         return bare

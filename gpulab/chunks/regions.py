@@ -1,4 +1,4 @@
-"""What a task of `gl.from_zarr` indexes."""
+"""The reader from which each task of `gl.from_zarr` gets its region of a Zarr array."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class RegionReader:
         self.dtype = unpacking.dtype if unpacking else np.dtype(array.dtype)
 
     def home(self) -> Device:
-        """Of the values."""
+        """The device that holds the values which it returns."""
         return devices.default_device() if self.placement.keeps else devices.host()
 
     def __getitem__(self, key: Any) -> Any:

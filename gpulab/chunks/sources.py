@@ -164,7 +164,11 @@ def _in_tasks(reader: RegionReader, sizes: Sequence[Any]) -> da.Array:
 
 
 def _task_shape(array: zarr.Array, dtype: np.dtype, sizes: Sequence[Any]) -> tuple[int, ...]:
-    """A batch needs many chunks. The last axes grow first, and by whole shards if one fits."""
+    """The region that one task reads. An axis with no size given grows, up to Dask's chunk size.
+
+    A batch needs many chunks to fill a GPU. The last axes grow first, and by whole shards if one
+    fits.
+    """
     budget = parse_bytes(dask.config.get("array.chunk-size")) // max(dtype.itemsize, 1)
     lengths = [max(length, 1) for length in array.shape[: len(sizes)]]
     free = [axis for axis, size in enumerate(sizes) if size in (None, "auto")]

@@ -44,11 +44,12 @@ def array_at(place: StorePath, like: zarr.Array) -> zarr.Array:
 
 
 def anchored(array: zarr.Array) -> zarr.Array:
-    """The array by its absolute path. Zarr would read a missing one as zeros, and write it anywhere."""
+    """The same array by its absolute path, so that each worker finds the same files."""
     return present(array_at(located(array.store_path), array))
 
 
 def present(array: zarr.Array) -> zarr.Array:
+    """The array, unless its local files are gone. Zarr would read fill values, and write anew."""
     place = array.store_path
     document = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
     if (

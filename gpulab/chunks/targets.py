@@ -79,6 +79,7 @@ def _is_lazy(values: Any) -> bool:
 
 
 def _require_reach(claim: Claim, source: Any) -> None:
+    """Refuses, before any work starts, a target that the source's workers can't write to."""
     arrays = [source]
     if library_of(source) == "xarray":
         labelled = [*getattr(source, "data_vars", {"": source}).values(), *source.coords.values()]
@@ -145,6 +146,9 @@ def _write(claim: Claim, parts: Sequence[Part], progress: bool) -> None:
 
 
 def _in_whole_shards(array: Any, target: zarr.Array) -> Any:
-    """Zarr rewrites a whole shard, or chunk, for any write to it: two writers would lose data."""
+    """Rechunks so that each shard, or each chunk if there are none, has one writer.
+
+    Zarr rewrites a whole file for any write to it, so two writers would lose data.
+    """
     units = zip(array.chunks, target.shards or target.chunks, strict=True)
     return array.rechunk(tuple(max(max(sizes) // unit, 1) * unit for sizes, unit in units))

@@ -77,7 +77,7 @@ class ThreadRun(Run):
     _ended_ns = 0
 
     def begin(self, work: Callable[[], None], helpers: Sequence[Callable[[], None]] = ()) -> None:
-        """Each of `helpers` gets a thread too, once `wait` sees that the run is no short one.
+        """Starts `work`. Each of `helpers` gets a thread too, once `wait` finds the run going on.
 
         The run ends when all that have started have returned. `work` mustn't need a helper.
         """

@@ -6,5 +6,5 @@ from gpulab.runtime.backend import Device
 
 
 def coder_for(device: Device) -> Any:
-    """on_cpu.py or on_cuda.py."""
+    """The module that decodes and encodes on this device: `on_cpu` or `on_cuda`."""
     return device.backend.part_of(__name__)

@@ -139,6 +139,7 @@ def _taken(codecs: list[_Codec], name: str, **allowed: tuple) -> Mapping[str, An
 
 
 def _stored(dtype: np.dtype, codecs: list[_Codec]) -> np.dtype:
+    """Takes the `bytes` codec off the list, and gives the dtype in that codec's byte order."""
     if (options := _taken(codecs, "bytes")) is None:
         raise _UnknownCodec(codecs[0][0])
     return dtype.newbyteorder(">" if options.get("endian") == "big" else "<")

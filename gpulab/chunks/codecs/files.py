@@ -19,7 +19,7 @@ Request = tuple[str, slice]
 
 
 class Pieces(NamedTuple):
-    """Where each lies in `data`. The size of one that doesn't exist is -1."""
+    """Several runs of bytes in one buffer, `data`. A piece that doesn't exist has the size -1."""
 
     data: np.ndarray
     starts: np.ndarray
@@ -95,7 +95,10 @@ def _range(part: slice) -> Any:
 
 
 def _together(start: Callable[..., Awaitable[Any]], jobs: Iterable[tuple]) -> list[Any]:
-    """As many at a time as Zarr is set to. All have ended before the first error is raised."""
+    """Awaits `start(*job)` for each job, as many at a time as Zarr is set to.
+
+    All have ended before the first error is raised.
+    """
 
     async def all_of_them() -> list[Any]:
         turns = asyncio.Semaphore(zarr.config.get("async.concurrency") or 2**31)

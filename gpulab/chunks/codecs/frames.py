@@ -40,7 +40,10 @@ class Frames(NamedTuple):
 
 
 def frames_in(pieces: Pieces, chain: Chain) -> tuple[Frames, np.ndarray]:
-    """Of the chunks that exist. Also each one's shuffle: its kind, element size and block size."""
+    """The streams in the chunks that exist, and a row for each such chunk's shuffle.
+
+    A row has the shuffle's kind, element size and block size. Raises `Irregular` if a check fails.
+    """
     data, start, size = pieces.data, *(row[pieces.sizes >= 0] for row in pieces[1:])
     ones, shuffles = np.ones_like(start), np.zeros((len(start), 3), np.int64)
     target, room = np.arange(len(start)) * chain.nbytes, ones * chain.nbytes
@@ -84,7 +87,7 @@ def _check_zstd(data: np.ndarray, at: np.ndarray, end: np.ndarray, room: np.ndar
             return
         header = _numbers(data, at, 3)
         last, kind, size = (header & 1).astype(bool), header >> 1 & 3, header >> 3
-        at = at + 3 + np.where(kind == 1, 1, size)  # the first kind repeats one byte
+        at = at + 3 + np.where(kind == 1, 1, size)  # kind 1 stores one byte, to be repeated
         _require((kind != 3) & (size <= _ZSTD_BLOCK) & np.where(last, at == end, at < end))
         at, end = at[~last], end[~last]
     raise Irregular

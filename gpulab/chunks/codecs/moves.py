@@ -22,7 +22,7 @@ def image(itemsize: int, arch: str) -> images.Image:
 
 @cache
 def load(itemsize: int, gpu: Device) -> None:
-    """Ahead of a decoding: to load a kernel, the driver waits for those that run."""
+    """Loads the kernels before nvCOMP starts, since a load waits for all the kernels that run."""
     image(itemsize, gpu.arch).function("place", gpu.index)
 
 
@@ -49,7 +49,7 @@ def chunk_rows(
 
 
 def run(name: str, chain: Chain, rows: np.ndarray, region: Any, gpu: Device, *more: Any) -> None:
-    """`place` or `cut`."""
+    """Launches `place`, which copies chunks into the region, or `cut`, which does the reverse."""
     blocks = len(rows) * -(-math.prod(chain.shape) // _PER_BLOCK)
     given = window(chain, region.shape, region.strides), gpu.xp.asarray(rows), region, *more
     image(chain.dtype.itemsize, gpu.arch).run(name, (blocks,), _THREADS, *given)

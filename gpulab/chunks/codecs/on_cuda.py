@@ -71,6 +71,7 @@ def read(array: Any, chain: Chain | str, region: Region, gpu: Device) -> Any:
 
 
 def _damage(array: Any, chain: Chain, region: Region, gpu: Device) -> str | None:
+    """Decodes the region on the host. Gives the message that names a damaged chunk, if any."""
     try:
         on_cpu.read(array, chain, region, gpu)
     except LaunchError as error:
@@ -80,7 +81,11 @@ def _damage(array: Any, chain: Chain, region: Region, gpu: Device) -> str | None
 
 @contextmanager
 def _watched(array: Any, chain: Chain, region: Region, gpu: Device) -> Iterator[None]:
-    """nvCOMP may spin for ever on a damaged stream. If the block is slow, the host looks for one."""
+    """Ends the CUDA context if nvCOMP hangs in the block, as it may on a damaged stream.
+
+    After `PATIENCE_S`, the host decodes the region too. The context is ended only if that finds
+    damage, and the block is still running `PATIENCE_S` later.
+    """
     stop, ended = nvcomp.stopper(gpu), threading.Event()
 
     def watch() -> None:

@@ -52,7 +52,7 @@ def damaged(array: Any, chunk: Index, cause: Any) -> LaunchError:
 
 
 def verified(data: np.ndarray) -> np.ndarray:
-    """Without the checksum at their end. ValueError if it isn't theirs."""
+    """The bytes without the CRC-32C at their end. Raises ValueError if it doesn't match."""
     if len(data) < 4 or (_checksum(data[:-4]) != data[-4:]).any():
         raise ValueError("its checksum is wrong")
     return data[:-4]

@@ -13,10 +13,9 @@ import numpy as np
 
 from gpulab.runtime.kernel import Kernel
 
-_TILE = (
-    128  # with 512 a thread takes four times the registers, and the compile twenty times as long
-)
-_LAYERS_FOR_A_BLOCK = 8  # which share the work on their indices
+# With 512 a thread takes four times the registers, and the compile twenty times as long.
+_TILE = 128
+_LAYERS_FOR_A_BLOCK = 8  # a block finds its points' neighbours once, for this many layers
 _MAX_BLOCKS_DOWN = 65535
 _ROUND = 16  # lengths that are multiples of this share one compiled kernel
 

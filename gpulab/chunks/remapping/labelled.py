@@ -35,7 +35,7 @@ def remapped(x: Any, rows: Any, columns: Any, remapper: Remapper) -> xr.DataArra
 
 
 class _NewGrid:
-    """With no `dims`, the indices had no labels."""
+    """Remaps arrays and labels the results. `dims` is None if the indices had no labels."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class _NewGrid:
         return self._with_projection(result)
 
     def _require_order(self, old: Sequence[Hashable]) -> None:
-        """Indices along dimensions that have the old names show which is which."""
+        """Refuses swapped indices, which show if they run along the old grid's own dimensions."""
         if [index.dims for index in self.indices] == [(name,) for name in old[::-1]]:
             raise LaunchError(
                 f"`rows` runs along {old[1]!r} and `columns` along {old[0]!r}, but `x` ends in "
@@ -83,7 +83,7 @@ class _NewGrid:
         return list(self.dims if self.dims is not None else [(), ("points",), old][rank])
 
     def _with_projection(self, result: xr.DataArray) -> xr.DataArray:
-        """The old grid's is wrong now. The indices may have the new one's, as a coordinate."""
+        """Replaces the old `grid_mapping` by the indices' own, if that names their coordinate."""
         for attributes in (result.attrs, result.encoding):
             attributes.pop("grid_mapping", None)
         for index in self.indices[::-1]:

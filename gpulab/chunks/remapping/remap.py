@@ -59,7 +59,10 @@ def remap(x: Any, rows: Any, columns: Any, *, method: str = "bilinear") -> Any:
 
 
 def _remapper(rows: Any, columns: Any, nearest: bool) -> Callable[[Any], da.Array]:
-    """Variables that are chunked alike share one pass over the indices."""
+    """Checks the indices, and gives the function that remaps an array by them.
+
+    A Dataset's variables that are chunked alike share one pass over the indices.
+    """
     for label, index in (("`rows`", rows), ("`columns`", columns)):
         _require_usable(index, label)
         if np.dtype(index.dtype).kind == "b":
@@ -110,7 +113,7 @@ def _require_usable(array: Any, label: str) -> None:
 
 
 def _index_chunks(x: da.Array, rows: Any, columns: Any, shape: tuple[int, ...]) -> Chunks:
-    """Their own if they have any. Otherwise there are about as many as `x` has."""
+    """The indices' own chunks if they have any, and otherwise about as many as `x` has."""
     room = max(_CHUNK_ELEMENTS // max(math.prod(x.chunksize[:-2]), 1), 1)
     if len(shape) == 2:
         sides = zip(shape, x.numblocks[-2:], x.chunksize[-2:], strict=True)

@@ -23,7 +23,7 @@ from gpulab.runtime import devices
 from gpulab.runtime.call import intercepted
 from gpulab.runtime.describing import library_of
 
-# Of source chunks for one task. An output chunk that needs more is the sum of several tasks.
+# A task reads this much of the source. An output chunk that needs more is a sum of several tasks.
 _TASK_BYTES = 2**28
 
 

@@ -13,6 +13,7 @@ _EXACT = 2.0**53  # floats hold every int up to here
 _EXACT_POWERS = 22  # and every power of ten up to this one
 
 
+# Adding 0 turns a bool into an int.
 def whole(n: Any) -> Any:
     return n + 0
 
@@ -42,7 +43,7 @@ def nearest(x: Any) -> Any:
 
 
 def _halves(x: Any) -> Any:
-    spread = 134217729.0 * x
+    spread = 134217729.0 * x  # 2**27 + 1 splits a float into two whose products are exact
     high = spread - (spread - x)
     return high, x - high
 
@@ -154,7 +155,7 @@ def _difference(a: Any, b: Any) -> Any:
     rough = float(a) - float(b)
     if rough != 0:
         return rough
-    if float(a) == _LIMIT:  # no int is that large, so the float is the one that has no neighbour
+    if float(a) == _LIMIT:  # the float is then the greater, and only it is unchanged by - 1
         return 1.0 if a - 1 == a else -1.0
     return float(np.int64(a) - np.int64(b))
 

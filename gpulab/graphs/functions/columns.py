@@ -19,9 +19,10 @@ from gpulab.runtime.transfer import to_numpy
 
 
 class Column(NamedTuple):
-    """`array` is any library's. That of a `listed` column may go to any device.
+    """An array of values for one input, from any library.
 
-    A stream has `steps`, the length of its first axis that is used.
+    A `listed` one was given as a list, so it doesn't choose the device. A stream has `steps`, the
+    length of its first axis that is used.
     """
 
     array: Any
@@ -66,11 +67,8 @@ def _numbers(given: list | range, kind: str) -> np.ndarray:
         "f8" if kind == values.FLOAT else "i8",
         dict(zip(map(type, given), given, strict=True)),
     )
-    if samples.keys() <= {
-        float,
-        int,
-        bool,
-    }:  # one of each type then speaks for all, but for its size
+    # Checking one number of each type is then enough. NumPy finds an int that is too large.
+    if samples.keys() <= {float, int, bool}:
         for each in samples.values():
             values.word(each, kind)
         with suppress(OverflowError):
@@ -140,7 +138,10 @@ class Columns:
             return [self._typed(owner[n], words[n], kind) for n, kind in enumerate(kinds)]
 
     def _flat(self, column: Column) -> Any:
-        """A word for each element. A stream has a row for each step: of those, or of one for all."""
+        """The column's words, one for each element.
+
+        A stream has a row of them for each step, or a row of one word if all elements share it.
+        """
         xp, array, shape = self.device.xp, self.device.borrow(column.array), self.shape
         if column.steps is not None:
             added = (None,) * (len(shape) - len(column.shape))

@@ -108,7 +108,10 @@ def _require_function(function: Any) -> None:
 
 
 class _SlotFiller:
-    """Here a value is a slot's number, an `ArraySlots`, or a tuple or list of values."""
+    """Takes the keys' expressions in order, and gives each number a slot and each call a task.
+
+    Here a value is a slot's number, an `ArraySlots`, or a tuple or list of values.
+    """
 
     def __init__(self, frozen: dict[int, Any]) -> None:
         self.frozen = frozen
@@ -302,10 +305,11 @@ class _SlotFiller:
         return parts[0]
 
     def _task(self, function: Any, args: list[Any], names: tuple[str, ...]) -> Any:
+        """Adds a call of `function`, compiling its op if that is new. Gives the result's slots."""
         kinds, depths = self.kinds, self.depths
         try:
             reads, arguments = args, tuple([kinds[slot] for slot in args])
-        except TypeError:
+        except TypeError:  # an argument is a list, a tuple or an array
             reads, arguments = self._spread(args)
         signature = id(function), self.name, arguments, names
         if signature not in self.ops:
@@ -333,6 +337,7 @@ class _SlotFiller:
         return mapped(lambda _: next(slots), op.result)
 
     def program(self, timeout_s: float) -> TaskProgram:
+        """Sorts the tasks by level and op, and renumbers the slots in their writers' order."""
         count, writers = len(self.keys), np.array(self.writers)
         results = writers >= 0
         levels, op_numbers = np.zeros(count, "i4"), np.array(self.op_numbers, "i4")

@@ -32,7 +32,7 @@ MAX_ARGUMENT_WORDS = 32
 MAX_RESULT_WORDS = 16
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-# Of gpulab's own part in a task's code.
+# These sources of gpulab's shape a task's code, so they are part of its key in the cache.
 _SOURCES = [
     numba_cache.sources(Path(inspect.getfile(each)).parent) for each in (identities, rewriting)
 ]
@@ -41,13 +41,8 @@ _RECURSION_ON_GPU = (
     "there a recursive function must call itself directly, and with variables of the types that it "
     "was given. Write it so, or as a loop."
 )
-_FOR_LISTS = {
-    "contains",
-    "getitem",
-    "is_",
-    "is_not",
-    "index",
-}  # the last is the guard of a subscript
+# The operators that a long list takes. The guard of a subscript calls `index`.
+_FOR_LISTS = {"contains", "getitem", "is_", "is_not", "index"}
 _SLOW_NAMES = {
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "hypot", "fmod", "gcd"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
@@ -114,7 +109,7 @@ class TaskOp:
         self._ltoir: dict[tuple[str, str], bytes] = {}
 
     def _identify(self) -> str | None:
-        """All that its code depends on, if that is known."""
+        """A hash of all that its code depends on, or None if that isn't known."""
         own = identities.identity(self.function)
         return own and cache.key("task", own, self.arguments, self.names, _SOURCES)
 
@@ -170,7 +165,7 @@ class TaskOp:
     ) -> tuple[tuple, dict[str, Any]]:
         """The positional and keyword arguments that these scalars make up.
 
-        `array` makes an array from its own.
+        `array(kind, words)` makes an argument that is an array, from its address and lengths.
         """
         rest = iter(scalars)
 
@@ -255,7 +250,10 @@ class TaskOp:
         return self._loop(one_lane=False)
 
     def ltoir(self, symbol: str, arch: str) -> bytes:
-        """Defines `double symbol(double* results, long long* the same results, arguments...)`."""
+        """The GPU's code: `double symbol(double* out, long long* out, arguments...)`.
+
+        Both pointers lead to the same results. It returns 0 unless the task raised.
+        """
         if self._task.mutually_recursive:
             raise CompileError(_RECURSION_ON_GPU, self.function.definition)
         if (symbol, arch) not in self._ltoir:
@@ -321,7 +319,7 @@ def _array_type(kind: ArrayKind) -> Any:
 
 
 def _name_of(function: Any) -> str:
-    """A stand-in has its original's."""
+    """A stand-in from `arithmetic` has the name of the function that it replaces."""
     return getattr(function, "__name__", "")
 
 

@@ -162,6 +162,7 @@ class FunctionPlan(Plan):
     def _waves(
         self, streams: Mapping[Hashable, Any], steps: int, inputs: Mapping, feed: Mapping
     ) -> dict[int, Column]:
+        """The streams as columns, by their places among the inputs' words."""
         waves = {}
         for key, given in _mapping(streams, "streams").items():
             with _about_input(key, "Stream"):
@@ -177,6 +178,10 @@ class FunctionPlan(Plan):
         return lowering.lower(self._tasks, wanted, self._inputs, timeout_s, self._frozen)
 
     def _fed(self, feed: Mapping[Hashable, Hashable], streamed: tuple[int, ...]) -> Engines:
+        """The engines for this feed and these streams.
+
+        The graph is lowered again if the feed names a key that the plan doesn't compute.
+        """
         flat_keys(list(feed.values()))
         if (name := (frozenset(feed.items()), streamed)) not in self._feeds:
             program = self.engines.program
@@ -208,6 +213,7 @@ class FunctionPlan(Plan):
         )
 
     def _parts(self, key: Hashable, given: Any) -> Iterator[tuple[int, str, Any]]:
+        """For each scalar of an input: its place in the words, its kind and its part of `given`."""
         if key not in self._places:
             raise GraphError("the plan has no such input. Name it in compile's `inputs`")
         form, places = self._places[key]

@@ -14,7 +14,8 @@ from gpulab.graphs.functions.arrays import Fetch
 from gpulab.graphs.functions.ops import TaskOp
 from gpulab.graphs.functions.values import Decoder, leaves, mapped
 
-# Why a run ended early. tasks.cu has the same numbers.
+# Why a run ended early. A STALLED task ran past the timeout, a STARVED one never got its arguments,
+# and an OVERFLOWED one filled its stack. tasks.cu has the same numbers.
 RAISED, STALLED, INTERRUPTED, STARVED, OVERFLOWED = 1, 2, 3, 4, 5
 
 

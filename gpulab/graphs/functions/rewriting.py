@@ -104,6 +104,7 @@ class _TaskIr(guarding.Guarded):
             self._assign(self._call(self.additions.guards.tick))
 
     def _replace(self, statement: Any, function: Any, args: list[Any]) -> None:
+        """Calls a stand-in from `arithmetic` in place of `function`, if it has one."""
         value = statement.value
         if (function is min or function is max) and len(args) > 1:
             args = [self._assign(self.ir.Expr.build_tuple(args, self.loc))]

@@ -21,8 +21,10 @@ _LONGEST_NS = 2e9  # an interrupt has to wait for a launch on another thread
 
 
 class _Pace:
-    """Whether threads gain, which only a trial can tell. A plan's first run has one. If its launches
-    were long, the second has more and the third one again, and later runs take the faster way.
+    """Chooses the number of threads, by a trial.
+
+    A plan's first run has one thread. If its launches were long, the second run has several and the
+    third has one again. Later runs take the faster way.
     """
 
     def __init__(self, dag: Dag) -> None:

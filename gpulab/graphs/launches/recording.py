@@ -29,7 +29,10 @@ class Merger(NamedTuple):
 
 
 class WeakCalls:
-    """They keep no array alive, and a pickled copy has none."""
+    """Weak references to a graph's calls, so that a trace keeps no array alive.
+
+    A pickled copy is empty.
+    """
 
     def __init__(self, calls: Sequence[Call] = ()) -> None:
         self._calls = list(map(ref, calls))
@@ -50,7 +53,7 @@ class LaunchDag(Dag):
     refusals: Sequence[str] = ()
 
     def refusal_sentences(self, called: Callable[[int], str]) -> Iterator[str]:
-        """`called` words a launch."""
+        """Why each edge's launches weren't merged. `called` gives a launch's name by its number."""
         for a, b, why in zip(self.sources, self.targets, self.refusals, strict=False):
             yield f"{called(int(a))} and {called(int(b))} stay apart: {why}."
 
@@ -66,6 +69,8 @@ class _Accessed:
 
 
 class _Views:
+    """Keeps one `_Accessed` for each distinct view of memory, linked to those that it overlaps."""
+
     def __init__(self, capacity: int) -> None:
         self._known: dict[tuple, _Accessed] = {}
         self._views: list[_Accessed] = []

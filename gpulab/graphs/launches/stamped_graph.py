@@ -20,7 +20,7 @@ from gpulab.graphs.trace import NEVER, Trace, from_clock, packed
 from gpulab.runtime.backend import Device
 
 _SLICE_NS = 40_000_000
-# Until a run has shown how long the launches take.
+# These size the slices, in launches, until a run has shown how long the launches take.
 _MAX_SLICES, _MIN_SLICE = 32, 8
 
 
@@ -39,6 +39,11 @@ class StampedGraph:
         return pinned_words(3 * len(self.dag)).reshape(3, len(self.dag))
 
     def slices(self, live: bool) -> list[CudaGraph]:
+        """The graphs to launch in turn: one, unless the run is `live`.
+
+        A live run is cut by the count of launches, until a whole traced run has timed them. From
+        then on it is cut every `_SLICE_NS`.
+        """
         count, ends = len(self.dag), self.stamps[1]
         if self._timed_cuts is None and count and ends.all():
             periods = np.maximum.accumulate(ends[self._order] - self.stamps[0].min()) // _SLICE_NS

@@ -12,7 +12,11 @@ _SMALL_BATCHES = 8  # for each task that may be long, about this many batches of
 def table(
     program: TaskProgram, alone: np.ndarray, size: int = 0, *, lanes: bool = False
 ) -> np.ndarray:
-    """As `cpu_loops` reads it. A task that is `alone` shares no batch, and none is over `size`."""
+    """The batches, as the rows that `cpu_loops` reads.
+
+    A task that is `alone` shares no batch, and no batch has more than `size` tasks, if that is
+    given. With `lanes`, the rows point at the code for several elements at once.
+    """
     numbers = program.op_numbers
     cuts = (np.diff(numbers, prepend=-1) != 0) | alone
     if size:

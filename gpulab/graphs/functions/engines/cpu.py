@@ -17,7 +17,7 @@ from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.runtime.transfer import to_numpy
 
 _MAX_LANES = 256
-_CACHED_WORDS = 2**15
+_CACHED_WORDS = 2**15  # a sweep takes as many lanes as keep its values within this, for the cache
 _LONG_NS = 50e6  # a run that may take longer gets a thread, so that an interrupt can stop it
 _SHARED_BATCH_NS = 1500  # batches that are shorter on average gain nothing from other threads
 _SHARED_RUN_NS = 500e3  # and nor does a run that is shorter than this
@@ -75,6 +75,10 @@ class CpuEngine:
         waves: Sequence[Any],
         shape: tuple[()] | None,
     ) -> np.ndarray:
+        """Runs one simulation: on several threads while that gains, and then on one.
+
+        `shape` is `()` if an error should name its step, and None for a plain run.
+        """
         history, streams = np.empty((kept, len(self.wiring.outputs)), "i8"), _NO_STREAMS
         if waves:
             streams, inputs = np.stack([to_numpy(wave) for wave in waves]), inputs.copy()
@@ -139,8 +143,10 @@ class CpuEngine:
         steps: int,
         shape: tuple[int, ...] | None = None,
     ) -> None:
-        """`columns` holds the words of the inputs that vary, and `results` is by output, then by
-        kept step, then by element. With the `shape` of simulations, an error names one and its step.
+        """Runs the graph for each element, for `plan.map` or many simulations.
+
+        `columns` holds the words of the inputs that vary, and `results` is by output, then by kept
+        step, then by element. With the `shape` of simulations, an error names one and its step.
         """
         program, size, first = self.program, results.shape[2], self.program.first_input
         shared = self._width or size * steps * self._estimate_ns > _SHARED_SWEEP_NS

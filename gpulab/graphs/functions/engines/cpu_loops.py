@@ -18,7 +18,8 @@ from gpulab.graphs.functions.engines import words
 # Entries of `control`. A thread's row fills two cache lines.
 STOP, CALLS, FAILED_TASK, FAILED_LANE, FAILED_STEP, FIRST_ELEMENT, THREAD, BUSY_NS = range(8)
 CONTROL_WORDS = 16
-# Entries of the `state` that threads share, each on a cache line of its own.
+# Entries of the `state` that threads share, each on a cache line of its own: the two ends of the
+# queue of ready batches, the number of batches that this step has left, and the step.
 HEAD, TAIL, LEFT, STEP = range(0, 32, 8)
 STATE_WORDS = 32
 
@@ -33,7 +34,7 @@ SERVICES = np.array(
 _CLOCK, _YIELD, _SLEEP = range(3)
 _YIELDS = 200  # a thread with nothing to do sleeps after this many looks, longer and longer
 _MAX_SLEEP_US = 500
-_BATCH_BITS = 23  # an entry of the queue holds a batch's number below its own
+_BATCH_BITS = 23  # the low bits of a queue's entry hold a batch, and the rest its own number
 
 
 def compiled(function: Any, **options: Any) -> Any:
@@ -92,6 +93,8 @@ def _stamped_batch(loop, first, count, values, reads, writes, control, clock, st
     return True
 
 
+# Keeps the step's outputs, and gives each input its next value. An input may feed another, so all
+# go through `carried`.
 @_helper
 def _end_step(step, values, first_result, outputs, sources, carried, streams, history, steps):  # type: ignore[no-untyped-def]
     row = step - steps + len(history)

@@ -73,6 +73,7 @@ class ThreadSeat:
         self.program, self.room, self.control = program, room, _NEW_CONTROL.copy()
 
     def overdue(self) -> bool:
+        """Whether a looping task must leave: the run is stopping, or its batch has timed out."""
         now = time.monotonic()
         if self._watched[0] != self.control[CALLS]:
             self._watched = int(self.control[CALLS]), now
@@ -106,7 +107,10 @@ def complete(
     threads: int,
     shape: tuple[int, ...] | None,
 ) -> None:
-    """With no `threads` of its own it costs least, but nothing can stop it."""
+    """Runs `work` to its end on that many new threads, and raises if a task failed.
+
+    With 0 it runs on the caller's thread, which costs least, but then nothing can stop it.
+    """
     if threads:
         runs.finish(ProgramRun(program, room, work, threads, shape).started())
         return

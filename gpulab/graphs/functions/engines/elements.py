@@ -22,6 +22,7 @@ _MAX_INLINE_INPUTS = 200  # a kernel's arguments may take 4 KiB
 
 
 def is_fused(program: TaskProgram, wiring: Wiring) -> bool:
+    """Whether the graph is written out as code. A larger one is read from a table of records."""
     return max(len(program.dag), len(wiring.outputs), len(wiring.feeds)) <= _MAX_FUSED_TASKS
 
 

@@ -80,6 +80,11 @@ class PersistentEngine:
             self._reset_values()
 
     def _reset_values(self) -> None:
+        """Makes the memory for values anew, with only the constants in it.
+
+        Dataflow tags each value with its step's epoch, which has 32 bits: see dataflow.cu. So this
+        is done again before the epochs run out.
+        """
         schedule, constants = self.schedule, self._job.constants
         if schedule.in_one_block:
             values = self.gpu.xp.zeros(schedule.table.home_count, "i8")

@@ -1,9 +1,10 @@
 """Where in one block each task runs, and where its results live.
 
-A home is reused once its value has been read for the last time, so that a graph of any length fits
-in shared memory. That memory serves half a warp at once only if its words lie in different banks,
-and in a wide, irregular graph those conflicts are most of the time. So neighbouring tasks write to
-different banks, and are chosen to read from different ones.
+A slot's home is the word of memory that holds its value. A home is reused once its value has been
+read for the last time, so that a graph of any length fits in shared memory. That memory serves half
+a warp at once only if its words lie in different banks, and in a wide, irregular graph those
+conflicts take most of the time. So neighbouring tasks write to different banks, and are chosen to
+read from different ones.
 """
 
 from typing import Any

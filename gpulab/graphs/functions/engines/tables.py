@@ -59,7 +59,10 @@ def record_units(program: TaskProgram, *, narrow: bool) -> int:
 
 
 def arrange(program: TaskProgram, lanes: int, kept: np.ndarray | None) -> Table:
-    """No round spans two levels. With `kept`, all other results make way once they have been read."""
+    """Deals the tasks out into rounds of `lanes`. No round spans two levels.
+
+    If `kept` is given, each result's home is reused after its last read, except for those slots.
+    """
     widths, levels = program.dag.widths, program.dag.levels
     rounds = costs.rounds(program, lanes)
     shifts = (np.cumsum(rounds) - rounds) * lanes - (np.cumsum(widths) - widths)
