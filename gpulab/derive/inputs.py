@@ -18,7 +18,10 @@ from gpulab.tileir.printer.specs import (
 
 
 class Input(NamedTuple):
-    """A run-time argument, or a part of a tuple or a dataclass. `place` is its first parameter's."""
+    """A run-time argument, or a part of a tuple or a dataclass.
+
+    `place` is the index of its first parameter among the program's. Gradients know inputs by it.
+    """
 
     name: str
     spec: ArraySpec | ListSpec | ScalarSpec

@@ -15,8 +15,8 @@ MAX_RUNS = 2**22
 
 class Sharing(Enum):
     ONCE = auto()  # no element is touched twice
-    BLOCK = auto()  # nor by two blocks
-    SHARED = auto()  # or nothing is known
+    BLOCK = auto()  # an element may be touched again, but only by the same block
+    SHARED = auto()  # two blocks may touch one element, or nothing is known
 
 
 class Ownership(NamedTuple):
@@ -29,7 +29,7 @@ class Unlisted(Exception):
 
 
 class LaunchNumbers(NamedTuple):
-    """Those of one launch. `parameters` has one for each of the program's own."""
+    """One launch's grid, and its value for each of the program's parameters."""
 
     grid: tuple[int, ...]
     parameters: Sequence[Any]
@@ -40,9 +40,10 @@ def _has_lanes(form: Form) -> bool:
 
 
 class Runs:
-    """Each time that an op runs: a block, and a value of each counter.
+    """Lists each time that an op runs in a launch: the block, and the value of each loop counter.
 
-    They are `exact` unless a condition has been passed over.
+    Runs that fail a condition in `when` are left out. If a condition can't be evaluated, its runs
+    stay in the list, and `exact` is False.
     """
 
     def __init__(self, numbers: LaunchNumbers, counters: Iterable[Form], when: Iterable[Form] = ()):
@@ -110,12 +111,13 @@ class Runs:
                 raise Unlisted
 
     def of(self, form: Form) -> np.ndarray:
+        """The form's value in each run."""
         self.require(form)
         return self._evaluated(form)
 
 
 def most_turns(counter: Form | None, numbers: LaunchNumbers) -> int | None:
-    """Of a loop, in any block. None if the data decides."""
+    """The most turns that a loop takes in any block, or None if they can't be listed."""
     if counter is None:
         return None
     outer = {atom for atom in counter.atoms() if atom.name == "counter"} - {counter.atom}
@@ -135,7 +137,7 @@ class Coverage(NamedTuple):
 
     @staticmethod
     def of(touch: object, tile: tuple[int, ...], loops: int) -> "Coverage | None":
-        """None unless it is a box of the whole array, with a lane for each element."""
+        """None unless the op touches a box of an unsliced array, with one lane for each element."""
         if not isinstance(touch, Touch) or touch.origin.terms or (box := touch.box()) is None:
             return None
         fits = math.prod(length for _, length in box) == math.prod(tile)
@@ -145,6 +147,10 @@ class Coverage(NamedTuple):
 def ownership_of(
     array: Array, coverages: Sequence[Coverage | None], numbers: LaunchNumbers
 ) -> Ownership:
+    """How the ops with these coverages share the array. One without a coverage makes it SHARED.
+
+    The array is cut into cells as large as the largest tile, and each op's runs are listed by cell.
+    """
     known = [
         coverage for coverage in coverages if coverage and len(coverage.box) == len(array.shape)
     ]

@@ -21,7 +21,11 @@ def parameters(p: Any) -> np.ndarray:
 
 
 def extra(args: Any) -> tuple:
-    """Each as a NumPy bool, int64 or float64, or as a new 1-D array of one of the last two."""
+    """Checks an integrand's `args`, and gives each in one of a few types, so that few compile.
+
+    A number becomes a NumPy bool, int64 or float64. An array becomes a new 1-D array of int64 or
+    float64.
+    """
     values = _on_host("`args`", args).tolist() if is_array(args) else args
     if not np.iterable(values) or isinstance(values, str | bytes | Mapping | Set):
         raise LaunchError(

@@ -11,7 +11,7 @@ from gpulab.runtime.backend import Device
 from gpulab.runtime.describing import describe, device_of, is_array, library_of
 from gpulab.runtime.transfer import to_numpy
 
-_LONGEST_ROW = 8  # in a tuple of arrays, before they look like columns
+_LONGEST_ROW = 8  # a few arrays that are longer than this were probably meant as columns
 
 
 def named_arrays(data: Any, columns: Any) -> dict[str, Any]:
@@ -58,9 +58,10 @@ def _device(name: str, value: Any) -> Device:
 
 
 def rows_of(arrays: dict[str, Any], device: Device, *, copy: bool = False) -> Any:
-    """Integers are widened, and no value is rounded. The device's `xp` may then use the rows.
+    """The data as one contiguous array of the device's `xp`, with a row for each event.
 
-    Without `copy`, they may share the memory of `data`.
+    Integers are widened, and no value is rounded. Without `copy`, the rows may share the memory of
+    `data`.
     """
     arrays = {name: masks.resolved(value) for name, value in arrays.items()}
     with device.working_on([*filter(is_array, arrays.values())], ours=True):

@@ -121,6 +121,7 @@ def minimize(
 def _alone(
     code: PythonCode, starts: np.ndarray, box: np.ndarray, device: Device
 ) -> verdicts.Ending:
+    """Minimises a function that takes no data. If a single start fails, it tries some near it."""
     part = device.backend.part_of(__package__)
 
     def search(starts: np.ndarray) -> verdicts.Ending:

@@ -35,16 +35,17 @@ class Mixture:
 
     @property
     def can_split(self) -> bool:
-        """One axis has none to be correlated with."""
+        """Whether there is room for another grid, and more than one axis to be correlated."""
         return self.shape[0] < _MOST_GRIDS and self.shape[1] > 1
 
     def refined(
         self, totals: np.ndarray, power: float, count: float, picks: np.ndarray | None
     ) -> "Mixture":
-        """The next round's, from a tally of weights to that power, worth `count` equal draws.
+        """The mixture for the next round.
 
-        Each column of `picks` has the uniform numbers of a draw that was chosen by weight. Without
-        them no grid is split.
+        `totals` is this round's tally of the weights, raised to `power`, and is worth `count` draws
+        of equal weight. Each column of `picks` has the uniform numbers of a draw that was chosen by
+        weight. Without them no grid is split.
         """
         masses = totals[:, 0, :, 0].sum(axis=1) / totals[:, 0, :, 0].sum()
         parts, room = [], _MOST_GRIDS - len(masses)
@@ -90,6 +91,7 @@ def _tally(places: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _refined(edges: np.ndarray, totals: np.ndarray, power: float, count: float) -> np.ndarray:
+    """One grid's new edges, which give each bin an equal share of the smoothed tally."""
     if count < 1:
         return edges
     dims, bins = totals.shape[:2]

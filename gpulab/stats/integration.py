@@ -15,7 +15,8 @@ from gpulab.stats.digits import with_error
 from gpulab.stats.grids import Mixture
 from gpulab.stats.proposals import DrawKey
 
-_LEAST_SQUARES = 5  # of the values over the largest of them, summed
+# If the sum of (value / largest value)² is below this, too few points carry the result.
+_LEAST_SQUARES = 5
 
 
 @dataclass(frozen=True)

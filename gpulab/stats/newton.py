@@ -1,9 +1,9 @@
 """A damped Newton search within bounds, by finite differences, as a machine that asks for values.
 
-It asks for `s[COUNT]` points; `point` gives each, and `advance` takes their values. So one text
-serves a CPU loop, a GPU thread, and a host that has the GPU sum over data. `s` holds its numbers,
-and `m` a row for each of its vectors and matrices. Nothing here allocates, which a GPU can't.
-Derivatives are in units of the steps, which are set so that each changes the function as much.
+It asks for `s[COUNT]` points; `point` gives each, and `advance` takes their values. So the same
+code serves a CPU loop, a GPU thread, and a host that has the GPU sum over data. `s` holds its
+numbers, and `m` a row for each of its vectors and matrices. Nothing here allocates, since a GPU
+thread can't. Derivatives are in units of the steps, which are sized to change the function equally.
 """
 
 import math
@@ -11,8 +11,21 @@ from typing import Any
 
 from gpulab.callbacks import numba_cache
 
+# The places in `s`, which has NUMBERS of them:
+#   VALUE     the function at X, the lowest point so far
+#   FLOOR     the function's scale, which keeps tolerances above 0 where VALUE is near 0
+#   ROWS      the number of rows of data, or 1
+#   TRIES     the attempts in this phase; STEPS counts the moves that were taken
+#   ALPHA     the multiple of MOVE to try; RADIUS limits the first try, in steps
+#   GAIN      the fall that MOVE promises; in the CROSS phase, the function at CENTRE
+#   DEFINITE  whether the Hessian was positive definite without damping
 PHASE, COUNT, VALUE, FLOOR, ROWS, TRIES, STEPS, ALPHA, RADIUS, GAIN, DEFINITE, NUMBERS = range(12)
+# The rows of `m`. Differences are taken a STEP to each side of CENTRE. HELD marks the parameters
+# that a bound stops, and SCALE gives the Hessian a unit diagonal. The Hessian has the rows from
+# HESSIAN on, and its Cholesky factor has as many after those.
 X, LOW, HIGH, STEP, CENTRE, SLOPE, MOVE, HELD, SCALE, HESSIAN = range(10)
+# The phases ask for the value at the start, differences along each axis, differences along each
+# pair of axes, and one point along the move. The last four end the search.
 FIRST, AXES, CROSS, LINE, CONVERGED, NOT_FINITE, STALLED, ENDLESS = range(8)
 MAX_STEPS = 500
 FIRST_STEP = 1e-4  # of a parameter's size, or of 1
@@ -38,6 +51,7 @@ def least_pivot(s: Any) -> float:
 
 @_part
 def point(s: Any, m: Any, number: int, out: Any) -> None:
+    """Writes to `out` the point of that `number`, among those that the phase asks for."""
     dims, phase = m.shape[1], s[PHASE]
     first = second = -1
     sign = 1.0 - 2.0 * (number & 1)
@@ -59,7 +73,10 @@ def point(s: Any, m: Any, number: int, out: Any) -> None:
 
 @_part
 def _moved(s: Any, m: Any, i: int) -> float:
-    """A far bound is approached in stages, since a model often degenerates there."""
+    """Parameter `i` after the move that is being tried.
+
+    A far bound is approached in stages, since a model often degenerates there.
+    """
     x, low, high, near = m[X, i], m[LOW, i], m[HIGH, i], 100 * m[STEP, i]
     low = low if x - low < near else x + 0.8 * (low - x)
     high = high if high - x < near else x + 0.8 * (high - x)
@@ -85,7 +102,11 @@ def _ask_axes(s: Any, m: Any) -> None:
 
 @_part
 def _take_axes(s: Any, m: Any, values: Any) -> int:
-    """0 if the differences will do, 1 if the steps have been changed, 2 if there are none."""
+    """Takes the slopes and the Hessian's diagonal from the values, and adjusts the steps.
+
+    It returns 0 if the differences will do, 1 if they must be taken again with the new steps, and 2
+    if no step gives finite values.
+    """
     dims, middle, outcome = m.shape[1], values[0], 0
     if s[FLOOR] == 0:  # the function's own scale, where that is below one for each row
         scale = abs(s[VALUE])
@@ -162,6 +183,7 @@ def _leave_saddle(m: Any) -> None:
 
 @_part
 def _choose_move(s: Any, m: Any) -> None:
+    """Solves for Newton's move, with as much damping as the Hessian needs, and asks to try it."""
     dims, small = m.shape[1], 1e-3 * target(s)
     damping, longest = 0.0, 1e-100
     for i in range(dims):
@@ -195,6 +217,7 @@ def _choose_move(s: Any, m: Any) -> None:
 
 @_part
 def _take_line(s: Any, m: Any, value: float) -> None:
+    """Accepts the move that gave this value, or shortens it, or ends the search."""
     dims, size = m.shape[1], s[FLOOR] + abs(s[VALUE])
     close = s[DEFINITE] and s[GAIN] < 1e-13 * size
     # A full step that gains far less than it promised has jumped across the minimum.
@@ -224,6 +247,7 @@ def _take_line(s: Any, m: Any, value: float) -> None:
 
 @_part
 def advance(s: Any, m: Any, values: Any) -> None:
+    """Takes the values at the points that were asked for, and goes on to the next phase."""
     dims, phase, ready = m.shape[1], s[PHASE], False
     if phase == FIRST:
         s[VALUE], s[RADIUS] = values[0], 5e3

@@ -42,7 +42,7 @@ def guarded(f: Callable[..., float]) -> PythonCode:
 
 
 def reporting(code: PythonCode, compiled_function: Callable[..., T]) -> Callable[..., T]:
-    """`compiled_function` calls `code` on the CPU. What that raises becomes a LaunchError."""
+    """Wraps a compiled function that calls `code` on the CPU, so that it raises LaunchErrors."""
 
     def call(*arguments: Any) -> T:
         try:
@@ -87,14 +87,14 @@ def try_once(code: PythonCode, *arguments: Any) -> None:
 
 
 def on_cpu(code: PythonCode, *argument_types: Any) -> Any:
-    """The dispatcher, known to give a number for these types."""
+    """The function's Numba dispatcher, after a check that it returns a number for these types."""
     require_result(code.return_type(argument_types), types.float64, code.definition)
     return code.dispatcher
 
 
 @contextmanager
 def working_on(device: Device) -> Iterator[Any]:
-    """Makes the device current, and gives its module of this package."""
+    """Makes the device current, and gives its backend's module: `on_cpu` or `on_cuda`."""
     device.refuse_capture("A fit, an integral or a sample")
     with device.current():
         yield device.backend.part_of(__package__)
@@ -134,7 +134,7 @@ def box(bounds: Any, *, open_ends: bool) -> np.ndarray:
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """Also takes 1e6."""
+    """The value as an int, if it is whole and in range. A float such as 1e6 will do."""
     number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(
         value, bool
     )

@@ -107,6 +107,7 @@ def _c_advance(s: Any, m: Any, dims: int, values: Any) -> None:
 
 @memoize
 def _ltoir(arch: str) -> list[bytes]:
+    """`point` and `advance` of newton.py as LTO-IR, under the names that fitting.cu calls."""
     from gpulab.callbacks import device_code
 
     array, index, objects = types.CPointer(types.float64), types.int64, []
@@ -130,7 +131,10 @@ def values_of(code: PythonCode, dims: int, gpu: Gpu) -> Sums:
 
 
 def _summing(code: PythonCode, data: Any, dims: int, gpu: Gpu) -> tuple[images.Image, int]:
-    """The blocks are the same for any number of points, so that equal points give equal sums."""
+    """The compiled kernels, and the number of blocks that share one sum.
+
+    That number doesn't depend on how many points there are, so equal points give equal sums.
+    """
     image = image_around(code, "fitting.cu", gpu.arch, dims, (data.dtype, data.shape[1:]))
     return image, min(-(-len(data) // (8 * _THREADS)), 8 * gpu.sms)
 

@@ -37,7 +37,11 @@ class DrawKey(NamedTuple):
 
 
 def _steps(count: int) -> np.ndarray:
-    """In units of 2**-64: the golden ratio, then the roots of the primes, less 5, which it holds."""
+    """The step of each axis for even draws, modulo 1 and in units of 2**-64.
+
+    They are the golden ratio and the square roots of the primes. 5 is left out, since the golden
+    ratio is made from its root.
+    """
     primes = [n for n in range(2, 8 * count) if n != 5 and all(n % k for k in range(2, n))]
     golden = math.isqrt(5 << 126) + 2**63
     roots = [math.isqrt(prime << 128) for prime in primes[: count - 1]]
@@ -49,7 +53,10 @@ STEPS = _steps(MAX_DIMS + 2)
 
 @_part
 def _uniform(key: Any, draw: Any, axis: Any, dims: int) -> Any:
-    """A draw has a number for each axis, then one for its score, and one that picks its grid."""
+    """One of a draw's uniform numbers, strictly between 0 and 1, from SplitMix64.
+
+    A draw has a number for each axis, then one for its score, and one that picks its grid.
+    """
     z = key.bits + _U((0 if key.even else draw) * (dims + 2) + axis) * _GAMMA
     z = (z ^ z >> _U(30)) * _MIX_1
     z = (z ^ z >> _U(27)) * _MIX_2
@@ -150,6 +157,8 @@ def _cpu_loop(code: PythonCode, kinds: tuple) -> Any:
 
 
 class CpuProposals:
+    """Makes draws on the CPU. A caller asks for at most `batch` of them at a time."""
+
     batch = 2**20
 
     def __init__(self, code: PythonCode, args: tuple, key: DrawKey) -> None:

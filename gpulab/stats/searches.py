@@ -16,7 +16,10 @@ _POINTS_AT_ONCE = 2**15
 
 @dataclass
 class Searches:
-    """`s` and `m` are newton.py's, for each start. They cover the `free` parameters of `base`."""
+    """The state of one search for each start: `s[i]` and `m[i]` are as in newton.py.
+
+    They vary only the parameters whose indices are in `free`. The rest keep their values in `base`.
+    """
 
     s: np.ndarray
     m: np.ndarray

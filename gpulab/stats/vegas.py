@@ -35,6 +35,11 @@ class Draws:
 
 
 class Sampler:
+    """Makes draws in order, checks the function's values, and adapts the mixture to them.
+
+    `drawn` is the number of the next draw. Unless it is `signed`, a negative value is an error.
+    """
+
     def __init__(
         self,
         code: PythonCode,
@@ -78,7 +83,7 @@ class Sampler:
         return LaunchError(f"The function is {shown} at {where}. {rule} within the bounds.")
 
     def adapt(self, budget: int, power: int) -> None:
-        """Follows the mean of that power of the weighted values, for `budget` draws at most.
+        """Fits the grids to the weighted values raised to `power`, in `budget` draws or fewer.
 
         It takes up to as many again while the grids are still on their way to a narrow peak.
         """
@@ -134,6 +139,7 @@ class Sampler:
 
 
 def _has_settled(counts: list[float]) -> bool:
+    """Whether the last three rounds have hardly raised the effective number of draws."""
     return len(counts) > 3 and counts[-1] < 1.03 * counts[-4]
 
 

@@ -72,7 +72,11 @@ class Ending:
         return bool(converged and rises and self.least_eigenvalue(self.loose) > _LEAST_EIGENVALUE)
 
     def covariance(self) -> np.ndarray:
-        """If a bound alone holds a parameter, it has no error, and the rest are given its value."""
+        """The inverse Hessian, in the user's parameters.
+
+        If the Hessian is singular or indefinite, the parameters that a bound holds get NaN, and the
+        others' errors are for those being fixed.
+        """
         kept = np.arange(self.m.shape[1])
         if self.least_eigenvalue(kept) <= newton.least_pivot(self.s):
             kept = self.loose
@@ -84,7 +88,7 @@ class Ending:
 
 
 def lowest(found: Searches, box: np.ndarray) -> Ending:
-    """One that converged also wins a tie within rounding."""
+    """The search that ended lowest. One that converged wins a tie within rounding."""
     values = found.s[:, VALUE]
     slack = 1e-10 * (found.s[:, FLOOR] + np.where(np.isfinite(values), abs(values), 0))
     ranks = values - slack * (found.s[:, PHASE] == CONVERGED)
@@ -94,7 +98,10 @@ def lowest(found: Searches, box: np.ndarray) -> Ending:
 
 
 def settled(first: Ending, make_sums: Callable[[], Sums]) -> Ending:
-    """The ending whose phase is the verdict. `make_sums` may compile, so it is called only in doubt."""
+    """Checks an ending, and searches on if it is in doubt. The result's phase is the verdict.
+
+    `make_sums` may compile, so it is called only when more values are needed.
+    """
     if first.s[PHASE] == newton.NOT_FINITE or first.s[VALUE] < -1e200:
         return first
     if first.is_clear():

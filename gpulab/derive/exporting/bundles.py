@@ -34,9 +34,10 @@ class Use:
 
 
 class Bundle:
-    """A value keeps the name that its user gave it, unless another has that already.
+    """The globals of the module that is being written, and the statements that define them.
 
-    `attributes` are all that the code spells. Of a class, only those are carried along.
+    A value keeps the name that its user gave it, unless another has that already. `attributes` has
+    each name that the carried code may use as an attribute. A class's other members are left out.
     """
 
     def __init__(self) -> None:
@@ -79,7 +80,7 @@ class Bundle:
             raise use.refusal(why) from None
 
     def apart(self) -> "Bundle":
-        """An empty one, in which to try whether something can be carried."""
+        """An empty bundle on the same sources, in which to try whether something can be carried."""
         trial = Bundle()
         trial.sheets, trial.arguments = self.sheets, self.arguments
         return trial
@@ -146,13 +147,19 @@ class Bundle:
             )
 
     def _defines(self, name: str, value: Any) -> bool:
-        """Else the name is an alias: the definition stands under its own name, if that is free."""
+        """Whether the function or class is defined under this name, and the name isn't an alias.
+
+        A definition stands under its own name if that is free.
+        """
         if id(value) not in self.defined and value.__name__ in self.values:
             self.defined[id(value)] = name
         return self.defined.get(id(value)) == name
 
     def numbers(self) -> set[float]:
-        """Those that the statements spell. In a function, those near 1 are indices and factors."""
+        """The numbers written in the statements, any of which may have been made from a length.
+
+        In a function, those near 1 are left out: they are taken for indices and factors.
+        """
         found: set[float] = set()
         for text in self.statements.values():
             [tree] = ast.parse(text).body

@@ -111,7 +111,7 @@ def _function_of(member: Any) -> FunctionType | None:
 
 
 def _is_written(bundle: "Bundle", function: FunctionType) -> bool:
-    """As opposed to made by `dataclass`, `Enum` or `NamedTuple`."""
+    """Whether the user wrote this method, rather than `dataclass`, `Enum` or `NamedTuple`."""
     code = function.__code__
     return not why_not_carried(function) and bool(bundle.sheet(code.co_filename).function(code))
 

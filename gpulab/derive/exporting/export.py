@@ -90,7 +90,7 @@ def _kernel_text(bundle: Bundle, kernel: Kernel, name: str, use: Use) -> str:
 
 
 class _Proof:
-    """Holds the exported text to the kernel that it came from."""
+    """Loads the exported text, and checks it against the kernel that it came from."""
 
     def __init__(self, source: str, bundle: Bundle, original: Kernel, use: Use) -> None:
         self._original, self._use = original, use

@@ -72,9 +72,10 @@ class _Fitter:
                 yield FreeLengths(group, step)
 
     def _step(self, group: Mapping[Length, int]) -> int:
-        """A grid or a loop that rounds down fits only multiples. Next to one, it misses the most.
+        """The number by whose multiples these lengths may change, or 0 if no power of two serves.
 
-        It is 0 if no power of two explains what fits.
+        A grid or a loop that rounds down fits only multiples of its tile. It misses the most at a
+        length next to a multiple, so those lengths are tried first.
         """
         worst = {side - length for length in group.values() for side in (-1, 1)}
         if all(self._fits(group, _GROWTH + gain) for gain in worst):
@@ -104,6 +105,7 @@ class _Fitter:
             return False
 
     def _fits(self, group: Mapping[Length, int], gain: int) -> bool:
+        """Whether no margin gets worse when each length in the group grows by `gain`."""
         lengths = self.lengths | self.integers | {n: x + gain for n, x in group.items()}
         try:
             grid = self.grid(self._args(lengths)) if callable(self.grid) else self.grid

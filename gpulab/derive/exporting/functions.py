@@ -70,6 +70,7 @@ class FunctionText:
         return dataclasses.replace(self._use, called=called, location=where, hidden=hidden)
 
     def _inspect(self, node: ast.AST) -> None:
+        """Notes the attributes that a node may name, and refuses a node that can't be exported."""
         match node:
             case ast.Attribute(attr=name) | ast.Constant(str(name)) | ast.keyword(str(name)):
                 self.bundle.attributes.add(name)
@@ -81,7 +82,10 @@ class FunctionText:
                         raise self._at(node, name).refusal("is imported inside a function")
 
     def _carry(self, name: ast.Name, hidden: frozenset[str]) -> None:
-        """Of `a.b.c`, it takes the first part that can stand alone."""
+        """Adds an outer name's value to the bundle, and renames it in the text if need be.
+
+        Of `a.b.c`, it takes the first of `a`, `a.b` and `a.b.c` that can stand alone.
+        """
         node: ast.AST = name
         wanted, value = name.id, self._scope.get(name.id, _ABSENT)
         arrays = self.bundle.arguments.get(id(self.function), {})
@@ -119,7 +123,11 @@ class FunctionText:
                 self._edits[node] = self.bundle.expression(value, self._at(node, ast.unparse(node)))
 
     def _annotations(self, is_kernel: bool) -> None:
-        """A kernel's say how it is compiled. Others are only read, so one that won't run is quoted."""
+        """Carries the annotations along.
+
+        A kernel's decide how it is compiled, so their values are kept. A helper's are only for the
+        reader, so one that wouldn't run in the export is quoted.
+        """
         nodes = {each.arg: each.annotation for each in scopes.parameters_of(self.node)}
         nodes["return"] = getattr(self.node, "returns", None)
         hints = typing.get_type_hints(self.function, include_extras=True) if is_kernel else {}

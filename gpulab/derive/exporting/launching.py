@@ -65,7 +65,7 @@ class LaunchWriter:
         return self.bundle.expression(value, self._named(name))
 
     def write(self) -> list[str]:
-        """Gives the parameters."""
+        """Adds `prepare` and `launch` to the bundle, and returns `parameters`."""
         numbers = self.bundle.numbers()
         grid, ending = self._grid()
         lines = [line for part in self._parts for line in self._structure(*part)]
@@ -145,7 +145,7 @@ class LaunchWriter:
         return _wrapped(f"{self._spell(guards._require)}(", given, ")")
 
     def _structure(self, name: str, annotation: Annotation, value: Any) -> Iterator[str]:
-        """Of tuples, lists and dataclasses: their lengths, and the constants among their parts."""
+        """The lines that test the length and the constants of a tuple, a list or a dataclass."""
         if name in self.call.args and name not in self.parameters:
             return
         if isinstance(value, list | tuple):
@@ -158,6 +158,7 @@ class LaunchWriter:
             yield self._need(f"{name} == {self._spell(value, name)}")
 
     def _shapes(self, free: list[FreeLengths]) -> Iterator[str]:
+        """The lines that test each array's dtype and shape, and how the free lengths relate."""
         groups = {length: group for group in free for length in group.lengths}
         order = [Length(a.name, axis) for a in self.call.arrays for axis in range(len(a.shape))]
         leader = lambda group: min(filter(order.__contains__, group.lengths), key=order.index)

@@ -57,7 +57,7 @@ def home_of(value: Any) -> tuple[ModuleType, str] | None:
 
 
 def why_not_carried(value: FunctionType | type) -> str | None:
-    """Of a function or a class that can't be imported."""
+    """Why this function's or class's source can't be copied into an export, or None if it can."""
     inner = cutile.unwrapped(value) if isinstance(value, FunctionType) else None
     module = inner.__globals__.get("__name__") if inner else value.__module__
     if is_ours(module) and not f"{module}.".startswith(_CARRIED_OF_OURS):

@@ -22,7 +22,7 @@ class LoadedExport:
         exec(compile(source, file, "exec"), self.names)
 
     def theirs(self, value: Any) -> Any:
-        """With the export's own classes, whose members aren't equal to the original's."""
+        """The value remade from the export's own classes, which are not equal to the original's."""
         if isinstance(value, type):
             return self.names.get(self._defined.get(id(value), ""), value)
         if isinstance(value, enum.Enum):

@@ -52,7 +52,7 @@ def _inside(node: ast.AST) -> list[ast.AST]:
 
 
 def free_names(node: ast.AST, bound: frozenset[str | None] = frozenset()) -> Iterator[ast.Name]:
-    """Of the inside of a function or a comprehension, at any depth."""
+    """The names that a function's body or a comprehension takes from outside, at any depth."""
     nodes = list(same_scope(_inside(node)))
     own = parameters_of(node) if isinstance(node, Function) else []
     binders = [*own, *(each for each in nodes if not isinstance(each, ast.arg))]
@@ -65,7 +65,7 @@ def free_names(node: ast.AST, bound: frozenset[str | None] = frozenset()) -> Ite
 
 
 def names_in(expression: ast.expr) -> list[ast.Name]:
-    """Those that it takes from where it stands."""
+    """The names that an expression takes from the scope in which it stands."""
     nothing = ast.arguments([], [], None, [], [], None, [])
     return list(free_names(ast.Lambda(nothing, expression)))
 

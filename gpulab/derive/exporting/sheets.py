@@ -16,7 +16,7 @@ Edits = Mapping[Any, str]  # the text that takes each node's place
 
 
 class Sheet:
-    """It is empty if there is no source. Lines count from 1, as in the tree."""
+    """One file's or cell's source, which is empty if there is none. Lines count from 1."""
 
     def __init__(self, file: str) -> None:
         text = "".join(linecache.getlines(file))
@@ -68,7 +68,7 @@ class Sheet:
         return number in self._comments and self.lines[number].lstrip().startswith("#")
 
     def cut(self, node: Function, edits: Edits) -> str:
-        """Without its decorators, and moved to the left margin."""
+        """The function's text with these edits and no decorators, moved to the left margin."""
         last, end = node.end_lineno or 0, node.end_col_offset
         margin = self.lines[node.lineno][: node.col_offset]
         if isinstance(node, ast.FunctionDef):

@@ -20,7 +20,7 @@ _MAX_DEPTH = 32
 
 
 class NoSpelling(Exception):
-    """Its argument goes on from the name of what holds the value, as in "holds itself"."""
+    """The value can't be written. The text ends a sentence about it, as "holds itself" does."""
 
 
 def literal(value: Any) -> str | None:
@@ -39,7 +39,10 @@ def tupled(items: list[str]) -> str:
 
 
 def spell(value: Any, named: Callable[[Any], str | None], depth: int = 0) -> str:
-    """`named` gives the name of a module, a function or a class, and None for anything else."""
+    """An expression that makes the value.
+
+    `named` gives the name of a module, a function or a class, and None for anything else.
+    """
     if text := literal(value) or named(value):
         return text
     if depth > _MAX_DEPTH:

@@ -28,7 +28,12 @@ class Length(NamedTuple):
 
 
 class _AxisWalk(NamedTuple):
-    """One access along one axis. `size` is that of the slice which it is in, made from `sizing`."""
+    """One access along one axis.
+
+    `start` is the `position` of its first lane. `size` is that of the array or slice which it is
+    in, made from the lengths `sizing`. It `is_bare` if its bounds are exact and no branch or mask
+    guards it.
+    """
 
     length: Length
     writes: bool
@@ -40,9 +45,10 @@ class _AxisWalk(NamedTuple):
 
 
 class Walks:
-    """`fixed` are the lengths of the arrays that have an access with no formula.
+    """A call's accesses, axis by axis.
 
-    `multiples` has what a length must stay a multiple of, lest a ragged tile do harm.
+    `fixed` are the lengths of the arrays that have an access with no formula. `multiples` has what
+    a length must stay a multiple of, since a partial tile at its end would do harm.
     """
 
     def __init__(self, call: TileCall) -> None:
@@ -90,7 +96,10 @@ class Walks:
         )
 
     def _guard_edges(self, op: Op, touch: Touch, walks: list[_AxisWalk]) -> None:
-        """An unchecked access would leave its array, and undefined padding may reach a sum."""
+        """Holds lengths to whole tiles where a partial tile would do harm.
+
+        An unchecked access would leave its array, and undefined padding may reach a sum.
+        """
         view, folds = op.attrs.get("view"), self.program.body.find(Kind.FOLD | Kind.MATMUL)
         undefined = view and view.padding is None and op.kind is Kind.LOAD and folds
         for walk, axis in zip(walks, touch.axes, strict=True):
@@ -98,7 +107,10 @@ class Walks:
                 self._hold(walk.length, (walk.position - walk.start).bounds[1] + 1)
 
     def _hold(self, length: Any, unit: int) -> None:
-        """Unless the call itself shows that the kernel is meant for other lengths."""
+        """Requires the length to stay a multiple of `unit`, if it is one in the call.
+
+        If it isn't, the call itself shows that the kernel is meant for other lengths.
+        """
         if length in self.lengths and self.lengths[length] % unit == 0:
             self.multiples[length] = math.lcm(unit, self.multiples.get(length, 1))
 
@@ -137,7 +149,12 @@ class Walks:
         return [{n: x for n, x in self.lengths.items() if n in group} for group in distinct]
 
     def margins(self, lengths: Mapping[Length, int], grid: tuple[int, ...]) -> dict[Any, int]:
-        """How far short of each axis's end the reads and the writes stop, and how far past it."""
+        """How badly the accesses fit these lengths and this grid. A margin of 0 or less is a fit.
+
+        Margins say how far short of an axis's end the reads and the writes stop, and by how many
+        tiles an unguarded access starts too far past it. The first call must be for the call's own
+        lengths, since it notes which accesses span their axes.
+        """
         grid = (*grid, 1, 1, 1)
 
         def known(atom: Atom) -> Form | None:

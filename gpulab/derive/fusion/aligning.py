@@ -12,7 +12,7 @@ from gpulab.tileir.printer.specs import ArraySpec
 
 
 def aligned(formula: ElementFormula, host: LaunchStage) -> ElementFormula:
-    """It is as it was where no such restatement is known."""
+    """The formula on the host's views of the memory that they share, or as it is if that fails."""
     for theirs in (host.arrays[extent] for extent in dict.fromkeys(host.targets.values())):
         for ours in dict.fromkeys(access.extent for access in formula.accesses):
             other = theirs.extent
@@ -52,7 +52,11 @@ def _transposed(
 
 
 def _reshaped(formula: ElementFormula, ours: Extent, theirs: Extent) -> ElementFormula | None:
-    """Contiguous arrays take the new shape. One that follows only the last axis still does."""
+    """The formula in the shape of `theirs`, or None if it can't take that.
+
+    Contiguous arrays take the new shape. An array that follows only the last axis, as a bias does,
+    stays as it is, so that axis must keep its length.
+    """
     old, new = formula.shape, theirs.shape
     if ours.shape != old or not (new and ours.in_row_order and theirs.in_row_order):
         return None

@@ -18,7 +18,10 @@ from gpulab.tileir.rewriting import Rewriter, rewrite
 
 
 class MergeCandidate:
-    """A call, with its survey if it can be merged. `timed` has its time beside that of its parts."""
+    """A call, with its survey if it can be merged.
+
+    For a merged call, `timed` says in words how long it took, and how long its parts did.
+    """
 
     def __init__(self, call: Call, survey: Survey | None = None, timed: str = "") -> None:
         self.call, self._given, self.timed = call, survey, timed
@@ -54,7 +57,10 @@ class MergeCandidate:
 
 
 def _zero_padded(stage: LaunchStage) -> LaunchStage:
-    """Undefined padding reads as zero in practice, and a sum may rely on that without knowing."""
+    """Gives zero padding to each load with undefined padding that may overhang its array.
+
+    Undefined padding reads as zero in practice, and a sum may rely on that without knowing.
+    """
     survey = Survey(stage)
     loads = [op for op in stage.targets if op.kind is Kind.LOAD and survey.place(op)]
     loose = [

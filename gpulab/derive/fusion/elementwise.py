@@ -129,6 +129,10 @@ class _FormulaFinder:
         return self.runs.of(form)
 
     def formula(self) -> ElementFormula:
+        """Walks back from the stores, and notes how each tile's axes run along the output's.
+
+        A tile that is used in two orientations gives a step for each.
+        """
         ops, writes = self.stage.program.body.ops, []
         wanted: dict[Value, dict[Along, None]] = defaultdict(dict)
         for op in self.stores:
@@ -176,7 +180,7 @@ class _FormulaFinder:
         return ElementNumber(argument.numbers[slot], value.type.element)
 
     def _step(self, op: Op, value: Value, along: Along) -> tuple[Step | Op, list]:
-        """With the operands that it needs, and how their axes run."""
+        """The step that gives this value, and the operands that it needs, each with its `Along`."""
         if (axis := self._own_index(value, along)) is not None:
             return ElementIndex(op, axis, value.type.element), []
         if op.kind is Kind.LOAD:
@@ -237,6 +241,9 @@ class _FormulaFinder:
         return ElementAccess(op, self.stage.arrays[place.extent], tuple(axes), tuple(fixed))
 
     def _follows(self, axis: int, index: np.ndarray, length: int, size: int) -> bool:
-        """The array must be long enough that no padding reaches the output."""
+        """Whether an axis of an array is tiled and indexed as this `axis` of the output is.
+
+        The array must also be long enough that no padding reaches the output.
+        """
         alike = length == self.tile[axis] and np.array_equal(index, self.index[axis])
         return alike and size >= self.shape[axis]

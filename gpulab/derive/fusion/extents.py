@@ -35,7 +35,7 @@ class Extent(NamedTuple):
 
     @property
     def axes(self) -> list[tuple[int, int]]:
-        """The stride and the length of each axis that is longer than 1, outermost first."""
+        """The stride and the length of each axis that is longer than 1, in the array's order."""
         return [(stride, n) for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]
 
     @property

@@ -16,7 +16,10 @@ from gpulab.tileir.rewriting import Rewriter, rewrite
 
 
 def forwarded(stage: LaunchStage) -> LaunchStage:
-    """No tile is loaded that was just loaded or stored, and none is stored only to be replaced."""
+    """Replaces each load of a tile that was just loaded or stored with that tile.
+
+    It also drops each store whose tile is stored again before anything reads it.
+    """
     survey = Survey(stage)
     sources: dict[Op, Op] = {}
     paddings: dict[Op, float] = {}  # for loads that had none, and now serve one that has

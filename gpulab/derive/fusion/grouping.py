@@ -52,7 +52,10 @@ def fuse(
     conflicts: Callable[[Sequence[Call]], Sequence[Collection[int]]],
     scratch: Sequence[Array],
 ) -> Fusion:
-    """`conflicts` gives, for each call, enough earlier ones to imply all that it must follow."""
+    """Merges launches in sweeps, until a sweep merges none. Messages call launches by their `keys`.
+
+    `conflicts` gives, for each call, enough earlier ones to imply all that it must follow.
+    """
     launches = candidates_of(calls)
     grouper = _Grouper(use := ScratchUse(launches, keys, scratch))
     for place in islice(use.idle(), 1):
@@ -80,6 +83,7 @@ def fuse(
 def require_written_first(
     calls: Sequence[Call], keys: Sequence[Hashable], scratch: Sequence[Array]
 ) -> None:
+    """Raises a GraphError if a launch is sure to read scratch that nothing has written."""
     ScratchUse(candidates_of(calls), keys, scratch)
 
 
@@ -91,6 +95,7 @@ class _Grouper:
         self._verdicts: dict[tuple, tuple[int | None, str]] = {}
 
     def sweep(self, groups: Sequence[MergedGroup], only_flows: bool) -> list[MergedGroup]:
+        """Merges each group with earlier ones, or with `only_flows` those that it reads from."""
         self.refusals = []
         done: list[MergedGroup] = []
         for group in groups:
@@ -159,7 +164,7 @@ class _Grouper:
         need: merging.Need,
         recorded: Sequence[MergeCandidate],
     ) -> MergeCandidate:
-        """The first way that is proved is the one that is judged."""
+        """Merges two groups in the first way that can be proved. No later way is timed."""
         surveys, failures = (first.launch.required(), second.launch.required()), []
         for way in merging.ways(*surveys, need):
             try:
@@ -181,6 +186,7 @@ class _Grouper:
         parts: Sequence[MergeCandidate],
         recorded: Sequence[MergeCandidate],
     ) -> MergeCandidate:
+        """Compiles the merged stage's variants, and has the backend choose one or refuse all."""
         apart, stages = [each.call for each in parts], [each.required().stage for each in parts]
         judge = apart[0].device.backend.part_of(__package__)
         calls, problem, origins = {}, "", [each.required().stage for each in recorded]

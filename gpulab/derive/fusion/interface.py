@@ -29,7 +29,7 @@ def misfit(**given):
 def named(
     arguments: Sequence[StageArgument], parts: Sequence[LaunchStage]
 ) -> dict[str, StageArgument]:
-    """A name that several share gets that of its launch, one of `parts`, before it."""
+    """Gives each argument a name of its own. A shared name is prefixed with that of its launch."""
     shared, labels = Counter(each.name for each in arguments), _labels(parts)
     found: dict[str, StageArgument] = {}
     for each in arguments:
@@ -51,7 +51,7 @@ def _labels(parts: Sequence[LaunchStage]) -> list[tuple[str, LaunchStage]]:
 
 
 def _takes(part: LaunchStage, argument: StageArgument) -> bool:
-    """The merged kernel may have another view of the array."""
+    """Whether the launch has this argument, of which the merged kernel may have another view."""
     if not argument.is_array:
         return argument in part.arguments
     alike = (each for each in part.arrays.values() if each.name == argument.name)
@@ -59,7 +59,7 @@ def _takes(part: LaunchStage, argument: StageArgument) -> bool:
 
 
 def misfit_source(specs: Mapping[str, ArraySpec | ScalarSpec | ConstantSpec]) -> str:
-    """Of the function `MISFIT`, which words the kernel's assertions."""
+    """The source of the function `MISFIT`, which words the merged kernel's failed assertions."""
     rows = (f'        "{name}": {{{_expected(spec)}}},' for name, spec in specs.items())
     return _MISFIT.format(rows="\n".join(rows))
 

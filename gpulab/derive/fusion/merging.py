@@ -1,6 +1,6 @@
 """The ways to make one stage of two, each with the proof that it changes no result.
 
-The first three put an elementwise stage, the guest, into the other, its host:
+The first two put an elementwise stage, the guest, into the other, its host:
 
 - `attached` runs it after or before an anchor: an access that meets each element exactly once.
 - `recomputed` computes it anew wherever the host loads its result, and stores nothing.
@@ -38,7 +38,7 @@ _NOT_ELEMENTWISE = {
 
 
 def ways(first: Survey, second: Survey, need: Need) -> Iterator[Callable[[], LaunchStage]]:
-    """The most promising first. Each raises Unfusable if it can't be proved."""
+    """The ways to try, the most promising first. Each raises Unfusable if it can't be proved."""
     kernels = first.stage.kernels + second.stage.kernels
     if follower := formula_of(second):
         yield partial(attached, first, aligned(follower, first.stage), kernels, after=True)
@@ -180,7 +180,7 @@ def attached(
 def _anchors(
     host: Survey, guest: ElementFormula, shared: Sequence[Extent], after: bool
 ) -> Iterator[tuple[Op, TilePlace, Along]]:
-    """Those on the arrays that pass between the two come first."""
+    """The host's accesses that can carry the guest. Those on `shared` arrays come first."""
     axes = {each.extent: each.axes for each in guest.accesses if each.spans(guest.shape)}
     targets = host.stage.targets
     ops = list(targets)[:: -1 if after else 1]
@@ -220,8 +220,11 @@ def _attached_at(
     place: TilePlace,
     along: Along,
 ) -> LaunchStage:
-    """Each run of the anchor's region has a tile of its own. An access to that very tile needs
-    only to be on the right side of the guest. Any other must also be proved to stay in its block.
+    """Puts the guest beside this anchor, to work on the anchor's tile.
+
+    Each run of the anchor's region has a tile of its own. So a host's access to that very tile need
+    only be on the right side of the guest: before it if the guest runs `after`, and else after it.
+    For any other access to a shared array, no element may be touched by two blocks.
     """
     stage, top = host.stage, host.stage.program.body
     paths = dict(_paths(top, {}))

@@ -75,7 +75,10 @@ class Survey:
         return labels
 
     def label(self, value: Value) -> Hashable:
-        """Integers with equal labels are equal wherever both are in scope. A number is its own."""
+        """A key that two integers share only if they are equal wherever both are in scope.
+
+        An integer whose value is known for this launch has that value as its label.
+        """
         return self._labels.get(value, value)
 
     def key(self, place: TilePlace) -> tuple:

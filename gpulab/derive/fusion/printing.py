@@ -50,9 +50,10 @@ _loaded = lru_cache(256)(kernel_from)
 
 
 def call_of(stage: LaunchStage, parts: Sequence[LaunchStage] = ()) -> Call:
-    """The proofs hold for these shapes and for the integers that steer it, so it asserts them.
+    """Prints and loads the stage's kernel, and binds it to the stage's arguments.
 
-    `parts` are the recorded launches that went into it, in their order.
+    The proofs hold only for these shapes and for the integers that steer its accesses, so the
+    kernel asserts them. `parts` are the recorded launches that went into it, in their order.
     """
     stage = _with_hidden_stops(stage)
     flow = Dataflow(stage.program)
@@ -88,7 +89,11 @@ def call_of(stage: LaunchStage, parts: Sequence[LaunchStage] = ()) -> Call:
 
 
 def _with_hidden_stops(stage: LaunchStage) -> LaunchStage:
-    """Static shapes would have the compiler unroll loops that were tuned as loops."""
+    """Hides from the compiler each loop's stop that depends only on the arguments.
+
+    The merged kernel's shapes are static, so it would otherwise unroll loops that were tuned as
+    loops.
+    """
     forms, runs = integer_forms(stage.program), Runs(stage.numbers._replace(grid=(1,)), ())
     stops: dict[Op, int] = {}
     for loop in stage.program.body.find(Kind.FOR):
@@ -125,7 +130,10 @@ def _tidied(
 
 
 def _stand_in(b: StageBuilder, gone: StageArgument, slot: int) -> Value:
-    """For a number of an argument that is dropped: an equal length of another, which reads better."""
+    """What replaces one number of an argument that the kernel doesn't take.
+
+    It is a constant, or the same length of another array if there is one, which reads better.
+    """
     number, element = gone.numbers[slot], gone.elements[slot]
     if gone.is_array and slot <= len(gone.extent.shape):
         for other in reversed(b.arguments):

@@ -40,7 +40,10 @@ def require_apart(stage: LaunchStage) -> None:
 
 
 def require_timeable(stage: LaunchStage) -> None:
-    """Before the plan has run, an array of indices or of counts may hold anything."""
+    """Refuses a launch that could hang or fault on arbitrary data.
+
+    It is timed before the plan has run, when an array of indices or of counts may hold anything.
+    """
     data = DataDependence(stage.program, lambda op: False)
     for loop in stage.program.body.find(Kind.LOOP):
         if loop in data.ops and _may_run_long(loop, data):

@@ -31,8 +31,9 @@ def keeps_zero(formula: ElementFormula, step: int) -> bool:
 
 
 class Retiler:
-    """Axis `a` of `place` runs along axis `along[a]` of the formula. Its accesses take the hints
-    of `anchor`, which were chosen for a tile of this shape.
+    """Writes a formula for the tile at `place`, whose axis `a` runs along the formula's `along[a]`.
+
+    The new accesses take the hints of `anchor`, which were chosen for a tile of this shape.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Retiler:
             self._hint()
 
     def _at(self, op: Op | None) -> None:
-        """The lines let the printer find the user's names."""
+        """Gives new ops this op's source line, from which the printer finds the user's names."""
         self.b.location, self.b.call_site = (op.location, op.call_site) if op else (None, None)
 
     def _hint(self) -> None:

@@ -55,7 +55,11 @@ class ScratchUse:
         return None
 
     def _follow(self, live: dict[Extent, list[int]]) -> dict[Extent, list[int]]:
-        """Goes backwards. `live` has the launches that may read each array before it is replaced."""
+        """Notes who may read what each launch writes, going from the last launch to the first.
+
+        `live` has, for each array, the later launches that may read it before it is overwritten.
+        The result is `live` at the start of a run.
+        """
         for place, launch in reversed(list(enumerate(self.launches))):
             written = [extent for extent in launch.written if self._among(extent)]
             self._readers[place] = {
@@ -72,7 +76,10 @@ class ScratchUse:
         return live
 
     def _require_written(self, extent: Extent, place: int) -> None:
-        """Refuses only what is certain. Where it isn't, the array's stores are kept."""
+        """Raises a GraphError if this launch is sure to read scratch that nothing has written.
+
+        Where that is in doubt, the array's stores are kept instead.
+        """
         launch, earlier = self.launches[place], self.launches[:place]
         if any(each.call.hidden_effects() for each in (*earlier, launch)):
             return

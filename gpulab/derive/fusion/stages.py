@@ -55,7 +55,10 @@ class StageArgument:
 
 @dataclass(frozen=True, eq=False)
 class LaunchStage:
-    """`kernels` has the name of each launch that went into it. `grid` has three lengths."""
+    """One launch, or several merged into one, as a program with its arguments and grid.
+
+    `kernels` has the name of each launch that went into it. `grid` has three lengths.
+    """
 
     program: Program
     arguments: Sequence[StageArgument]

@@ -18,9 +18,10 @@ _SUMMANDS = {"addf": ("x", "y"), "subf": ("x",), "fma": ("z",), "mmaf": ("acc",)
 
 
 class Activity:
-    """`inputs` count the program's parameters, and everything that it writes is an output.
+    """`values` are those that get a gradient, and `loads` are the loads of inputs among them.
 
-    Other kernels take care of the factors of `products`.
+    `inputs` are places among the program's parameters. Everything that the program writes counts as
+    an output. The factors of `products` get no gradient here, since other kernels compute theirs.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Activity:
         return self.flow.ancestors(values, self._users.__getitem__)
 
     def may_be_masked(self, product: Op) -> bool:
-        """Whether something later may leave out a part of it."""
+        """Whether a later select or masked write may leave out a part of the product."""
         later = self.descendants(product.results)
         masked = (op for op in self.program.body.find(WRITES) if "mask" in op.operands)
         chosen = (op for op in map(self.facts.producer.get, later) if op and op.kind is Kind.SELECT)
@@ -59,7 +60,10 @@ class Activity:
         return (op.kind is Kind.SELECT and modulo_of(self.facts, op.results[0])) or op
 
     def _sources(self, value: Value) -> Sequence[Value]:
-        """Those that a gradient passes back to. Integers count, so that bit casts can be found."""
+        """The values to which this one passes its gradient back.
+
+        Integers count too, so that a bit cast on the way can be found and refused.
+        """
         op = self.flow.producer.get(value)
         if op is None or op.kind in Kind.CONTROL:
             return self.flow.sources[value]

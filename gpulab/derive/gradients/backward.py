@@ -1,4 +1,4 @@
-"""`gl.grad`."""
+"""`gl.grad`: checks the names of inputs and outputs, and gives the backward pass as a callable."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,7 @@ _SMALLER_TILES = (
 
 
 class _Prepared(NamedTuple):
-    """What holds for all calls that compile alike. `read` and `written` have places."""
+    """What holds for all calls that compile alike. `read` and `written` have arrays' places."""
 
     planner: Planner
     wrt: tuple[str, ...]

@@ -29,9 +29,11 @@ class _Remains(Exception):
 
 @dataclass(frozen=True, eq=False)
 class _Drift:
-    """A value has `now * u + before * v` added, or if it `scales`, is multiplied by the exp of that.
+    """How a value changes when an unknown, u, is added to the maximum.
 
-    u is the unknown, and v that of the loop's last turn. `which` has each lane's element of them.
+    The value gains `now * u + before * v`, where v is the unknown of the loop's previous turn. If
+    it `scales`, it is multiplied by the exp of that instead. The unknown has an element for each of
+    the maximum's, and `which` says which of them each lane sees.
     """
 
     scales: bool
@@ -47,7 +49,7 @@ Drift = _Drift | None  # None for a value that stays as it is
 
 
 def with_constant_peaks(activity: Activity) -> Program:
-    """The ops that are `settled` pass no gradient on."""
+    """Marks each maximum or minimum that cancels as `settled`, so that it passes no gradient on."""
     ops = activity.facts.ops
     if not any(op.name in _EXPONENTIALS for op in ops):
         return activity.program
@@ -126,7 +128,10 @@ _OF_ONE: dict[bool, _Rules] = {
 
 
 class _Cancellation:
-    """That no output depends on `peak`. None depends on the `settled`, so those may stay as they are."""
+    """The proof that no output depends on the op `peak`.
+
+    The `settled` ops are already proved not to matter, so their results count as unchanged.
+    """
 
     def __init__(self, activity: Activity, peak: Op, settled: Collection[Op]) -> None:
         self.body, self.number = activity.program.body, activity.facts.number
@@ -141,7 +146,11 @@ class _Cancellation:
         return True
 
     def _run(self, ops: Sequence[Op], closed: bool = True) -> None:
-        """`closed` ops end with their region's exit, which no drift may pass."""
+        """Follows the drifts through these ops. A drift that reaches an exit fails the proof.
+
+        They are `closed` if they include their region's exit. Only then can a later loop be
+        followed.
+        """
         for place, op in enumerate(ops):
             if op is self.peak:  # it may be anything, whatever it is computed from
                 which = np.arange(op.type.size).reshape(op.type.shape)
@@ -173,7 +182,10 @@ class _Cancellation:
         self.drifts.update(zip(loop.results, first, strict=True))
 
     def _later_loop(self, loop: Op, rest: Sequence[Op]) -> None:
-        """Its first turn must take up the drifts. With no turns, the `rest` must."""
+        """A loop whose variables start with drifts must cancel them in its first turn.
+
+        It may also take no turns, so the `rest` of the ops must cancel them too.
+        """
         given = list(map(self.drifts.get, initial(loop)))
         _require(not any(self._turn(loop, given)))
         _require(not any(self._turn(loop, none := [None] * len(given))))

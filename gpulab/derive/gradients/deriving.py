@@ -50,7 +50,7 @@ class Derived:
 
 
 def derive(forward: Forward, recipe: Recipe) -> Derived | None:
-    """None if other kernels do all the work."""
+    """The derived kernel for this recipe, or None if launches of `product` do all the work."""
     reverser = Reverser(forward, recipe)
     candidates = list(reverser.given.all.values())
     program = reverser.program()

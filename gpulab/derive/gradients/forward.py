@@ -28,9 +28,11 @@ _SIGNS_OF_OFFSETS = ".get_raw_memory(", ".from_foreign(", ".strides["
 
 
 class Forward:
-    """It writes only the outputs in `of`, and has no jumps. Inputs are known by their places.
+    """The forward program, without jumps and with only the outputs in `of`, and its analyses.
 
-    If it is `by_offsets`, it reckons with its arrays' strides, so their twins need the same ones.
+    Arguments are known by their `Input.place`. An array's twin is the array that holds its
+    gradient, or for an output its seed. If the kernel is `by_offsets`, it computes addresses from
+    its arrays' strides, so their twins need the same strides.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class Forward:
         self._activities: dict[tuple[Op, ...], Activity] = {(): self.activity}
 
     def activity_beside(self, products: Sequence[Product]) -> Activity:
-        """What remains to do when other kernels take these."""
+        """What is left for the derived kernel when other kernels take these products."""
         if (ops := tuple(product.op for product in products)) not in self._activities:
             self._activities[ops] = Activity(self.program, self.wrt, ops)
         return self._activities[ops]

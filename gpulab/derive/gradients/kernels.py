@@ -102,7 +102,7 @@ def product_grid(args: dict) -> tuple[int, ...]:
 
 
 def product_tiles(shape: tuple[int, ...], bits: int, sms: int) -> tuple[Kernel, tuple[int, ...]]:
-    """For a result of this shape, from factors of so many bits."""
+    """The kernel and its (TM, TN, TK), for a result of this shape and factors of so many bits."""
     if bits == 16 and min(shape[-2:]) > 128 and math.prod(shape) >= sms * 128 * 128:
         return _LARGE, (128, 256, 64)
     return _SMALL, {16: (128, 64, 64), 19: (128, 64, 32)}.get(bits, (64, 64, 16))

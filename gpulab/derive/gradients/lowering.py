@@ -1,4 +1,4 @@
-"""Writes the ops that have no rule in terms of those that do, and sums of products in one way."""
+"""Rewrites ops that have no gradient rule with ops that do, and `acc += x @ y` as one `mma`."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,10 @@ def _added_product(activity: Activity, op: Op) -> tuple[Value, ...] | None:
 
 
 def _fold(b: Rewriter, op: Op) -> list[Value]:
-    """A tree that keeps the elements in order, as the function need not commute."""
+    """Writes a reduction or a scan as a tree of elementwise ops.
+
+    The tree keeps the elements in order, since the fold's function need not commute.
+    """
     shape, axis = op.inputs[0].type.shape, op.attrs["axis"]
     before, length, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     tiles = [Term(b, value) for value in b.inputs(op)]
@@ -87,6 +90,8 @@ def _combined(b: Rewriter, fold: Op, left: list[Term], right: list[Term]) -> lis
 
 
 def _scaled_product(b: Rewriter, op: Op) -> list[Value]:
+    """Writes an `mma` with block scales as a plain one, of factors that are scaled first."""
+
     def scaled(name: str, axis: int) -> Value:
         x, scale = (Term(b, b.new[op.operand(key)]).cast("f32") for key in (name, f"{name}_scale"))
         axis %= len(x.shape)

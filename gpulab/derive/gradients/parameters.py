@@ -1,4 +1,11 @@
-"""The parameters of a derived kernel: the forward's own, their twins, and room for saved values."""
+"""The parameters of a derived kernel. Each has one of these roles:
+
+- "argument": one of the forward's own.
+- "twin": the gradient of an input, or the seed of an output.
+- "blocks": the length of the forward's grid, along the axis on which a block takes many.
+- "tape": room to save one variable of a loop, at each turn of each block.
+- "product": the gradient of a matrix product, which is handed to the kernels for its factors.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -36,7 +43,7 @@ class DerivedParameter:
 
 
 def stored_type(element: str) -> str:
-    """One that every array library has."""
+    """The type in which to store such a value: one that every array library has."""
     return "f32" if element == "tf32" or FLOAT_BITS.get(element, 16) < 16 else element
 
 
@@ -52,12 +59,12 @@ def tape_bytes(loop: Op, slot: int) -> int:
 
 
 def product_type(product: Product) -> str:
-    """That in which the gradient of its sum is handed to the kernels for its factors."""
+    """The type in which a product's gradient is handed to the kernels for its factors."""
     return stored_type(factor_type(product.op.inputs[0].type.element))
 
 
 def product_bytes(product: Product, arrays: Mapping[int, Array], wrt: Collection[int]) -> int:
-    """For that gradient, and for the copies of its factors that hold no NaN."""
+    """The memory for a product's gradient, and for the copies of its factors that hold no NaN."""
     size = 0 if product.store else math.prod(product.shape(arrays))
     pairs = permutations((product.left.place, product.right.place)) if product.masked else ()
     factors = (arrays[other] for place, other in pairs if place in wrt)
@@ -65,6 +72,8 @@ def product_bytes(product: Product, arrays: Mapping[int, Array], wrt: Collection
 
 
 class DerivedParameters:
+    """Adds a derived kernel's parameters to its builder, and writes the accesses to tapes."""
+
     def __init__(self, b: Rewriter, forward: Forward, recipe: Recipe) -> None:
         self.b, self.forward = b, forward
         self.all: dict[tuple[Role, Any], DerivedParameter] = {}
@@ -97,7 +106,7 @@ class DerivedParameters:
         self._note(name, "twin", given.place, whole, values)
 
     def _array(self, name: str, role: Role, key: Any, element: str, rank: int) -> ArrayParameter:
-        """It is added when it is first asked for."""
+        """The array parameter with this role and key, which is added when it is first asked for."""
         if (role, key) not in self.all:
             _, pointer, shape, strides = self.b.array(element, rank)
             spec = ArraySpec(dtype_name(element), (None,) * rank, (None,) * rank)

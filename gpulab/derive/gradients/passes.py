@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     decision: Decision
     derived: Derived | None
     grid: tuple[int, ...]
-    blocks: int  # of the forward, along the axis on which a block takes many
+    blocks: int  # the length of the forward's grid, along the recipe's `axis`
     saved_bytes: int
 
 
@@ -62,9 +62,11 @@ def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
 
 
 class Pass:
-    """Inputs are known by their places. Arrays are layouts, with slots for owners.
+    """Writes `schedule`, for one layout and one kind of seeds. It allocates and launches nothing.
 
-    Unless all are tensors, the `schedule` is to be filled where `device.empty` may be called.
+    `arguments` and `seeds` are by place. The arrays here have no memory: each has a `ValueSlot` as
+    its owner. Unless all of the call's arrays are tensors, the schedule calls `device.empty`, so it
+    must be filled inside `device.working_on`.
     """
 
     def __init__(
@@ -103,13 +105,13 @@ class Pass:
         return self._new(shape, _dtype_of(element))
 
     def _new(self, shape: tuple[int, ...], dtype: np.dtype) -> ValueSlot:
-        """Of the library of the call's first array."""
+        """A slot for a new array, of the same library as the call's first array."""
         if self.all_tensors:
             return self.schedule.made(_empty_tensor, ValueSlot(0), shape, _torch_dtype(dtype))
         return self.schedule.made(self.device.empty, ValueSlot(0), shape, dtype)
 
     def _room(self, like: Any, element: str, fill: ValueSlot | float | None = None) -> _Room:
-        """For the twin of an array or a number."""
+        """A new twin for the array or the number `like`, filled with `fill` if that is given."""
         shape = like.shape if isinstance(like, Array) else (1,)
         if isinstance(like, Array) and self.forward.by_offsets:
             flat = self._empty((like.span,), element)
@@ -129,7 +131,10 @@ class Pass:
             self.schedule.launch(kernel[-(-size // kernels.LANES)], *values)
 
     def _seed(self, place: int, given: ValueSlot, kind: SeedKind) -> Any:
-        """The user's own, unless the kernel would change it or can't read it as it is."""
+        """The seed as the kernel takes it. A number becomes a filled array.
+
+        The user's array is copied only if the kernel would change it, or needs other strides.
+        """
         (_, element, sharing), out = self.twins[place], self.arguments[place]
 
         def prepared(like: Array, seed: ValueSlot, alike: bool) -> ValueSlot:
@@ -147,7 +152,7 @@ class Pass:
         return list(map(prepared, out, items, kind.alike))
 
     def _type(self, place: int) -> str:
-        """That in which a gradient is summed."""
+        """The type in which this input's gradient is summed."""
         element = self.forward.inputs[place].element
         if place in self.twins:
             return self.twins[place].element
@@ -197,7 +202,7 @@ class Pass:
         return clean
 
     def _factors(self, product: Product) -> None:
-        """Of `left @ right`, they are `d @ right.T` and `left.T @ d`."""
+        """Launches the factors' gradients. For `left @ right`: `d @ right.T` and `left.T @ d`."""
         left, right, store = product.left, product.right, product.store
         d = self.arrays[store.place] if store else self.handed[product]
         element = product.op.inputs[0].type.element

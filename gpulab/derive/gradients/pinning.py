@@ -21,7 +21,10 @@ def in_place(counter):
 
 
 def pinned(program: Program) -> Program:
-    """Each of its loops has a counter as its first variable."""
+    """Wraps each op that cuTile might hoist wrongly in a branch that is always taken.
+
+    Each loop of the program must have a counter as its first variable.
+    """
     counters = {
         op: loop.regions[0].parameters[0]
         for loop in program.body.find(Kind.LOOP)

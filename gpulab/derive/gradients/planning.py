@@ -20,8 +20,8 @@ from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device
 from gpulab.runtime.tile_call import TileCall
 
-# A block that takes many of the forward's is one of so many for each SM: the most, and with large
-# tapes the fewest.
+# When each block does the work of many of the forward's, so many are launched for each SM. The
+# number falls from the first towards the second, to keep all the tapes within _SMALL_TAPES bytes.
 BLOCKS_PER_SM, FEWEST_PER_SM = 12, 2
 _SMALL_TAPES = 2**28
 _KEPT = 256
@@ -30,6 +30,8 @@ Hints = tuple[tuple[str, Any], ...]
 
 
 class Planner:
+    """Keeps one forward program's derived kernels and plans. `seeded` has its outputs' places."""
+
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
         self.seeded = sorted({forward.places[op] for op in forward.writes})

@@ -1,7 +1,7 @@
 """Finds loops that multiply two whole arrays, whose gradients are two more such products.
 
-In the forward's own grid, every block would add to each tile of those. Kernels of their own exchange
-the loop with an axis of the grid, and write each tile once.
+On the forward's own grid, many blocks would add atomically to each tile of those gradients. So each
+is left to a launch of `kernels.product`, which writes each tile once.
 """
 
 import math
@@ -22,8 +22,8 @@ from gpulab.tileir.printer.arrays import Number
 class Factor(NamedTuple):
     """An access to tiles of the array at `place`.
 
-    `tile_index` is a batch's, the row's and the column's. Rows and columns are those of the product.
-    It is `flipped` if the array has them the other way.
+    `tile_index` has the index in the batch, if there is one, and then the row and the column as the
+    product sees them. The factor is `flipped` if the array has its rows and columns the other way.
     """
 
     op: Op
@@ -96,6 +96,7 @@ def _keeps_matrix(op: Op) -> bool:
 
 
 def _loaded(activity: Activity, value: Value) -> Factor | None:
+    """The load that gives this operand of an `mma`, if it is only cast or transposed since."""
     if len(_long(value.type.shape)) != 2 or 1 in value.type.shape[-2:]:
         return None
     flipped = False
@@ -114,6 +115,7 @@ def _loaded(activity: Activity, value: Value) -> Factor | None:
 
 
 def _stored(activity: Activity, loop: Op, slot: int) -> Factor | None:
+    """The store that takes this result of the loop, if nothing else uses or changes it."""
     facts, value = activity.facts, loop.results[slot]
     regions = [activity.program.body, *(region for op in facts.ops for region in op.regions)]
     beside = next(region.ops for region in regions if loop in region.ops)

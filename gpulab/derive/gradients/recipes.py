@@ -22,8 +22,8 @@ from gpulab.tileir.ir import BITS, Op
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.printer.specs import ScalarSpec
 
-# Of a loop whose length the data decides, a block saves as many turns as fit in so many bytes, within
-# these bounds.
+# A loop with an unknown number of turns saves its variables in a ring. One block's ring holds as
+# many turns as fit in RING_BYTES, within the bounds RING_TURNS.
 RING_BYTES, RING_TURNS = 2**18, (64, 4096)
 
 
@@ -39,9 +39,15 @@ class Twin(NamedTuple):
 class Recipe:
     """All that the derived source depends on.
 
-    A block takes many of the forward's along the grid's `axis`, and writes what it has summed for
-    `deferred` loads at its end. `taped` loops run backwards from saved values, which for `rings`
-    are so many at a time, and are computed again as they run out.
+    Attributes:
+        twins: How the kernel sees each seed and each gradient.
+        products: The matrix products whose factors' gradients are left to other kernels.
+        rank: The number of the grid's axes.
+        axis: The axis along which a block does the work of many of the forward's, or None.
+        deferred: The loads whose gradients a block sums in registers, and adds once at its end.
+        taped: The loops that run backwards, from variables that were saved at each turn.
+        rings: Those of them that save only so many turns at a time, with that number. Such a loop
+            runs again from its start whenever the saved turns are used up.
     """
 
     twins: tuple[Twin, ...]
@@ -54,7 +60,11 @@ class Recipe:
 
 
 class Decision(NamedTuple):
-    """`covered` gradients are written whole by the derived kernel, and `turns` are those to save."""
+    """A recipe, and the facts of one launch that don't change the source.
+
+    `covered` has the places of the gradients that the derived kernel writes whole, so they need no
+    zeros first. `turns` has the number of turns to save for each taped loop.
+    """
 
     recipe: Recipe
     covered: frozenset[int]
@@ -62,14 +72,17 @@ class Decision(NamedTuple):
 
 
 def result_type(element: str) -> str:
-    """That of an array's gradient. Eight bits would lose most of it."""
+    """The type of an array's gradient. Eight bits would lose most of it."""
     return element if BITS[element] >= 16 else "f32"
 
 
 def choose(
     forward: Forward, arrays: Mapping[int, Array], numbers: LaunchNumbers, seeds: Mapping[int, str]
 ) -> Decision:
-    """`arrays` lacks the lists, and `seeds` has each seed's type."""
+    """Decides how one launch is differentiated.
+
+    `arrays` has the array arguments by place, without lists. `seeds` has each seed's element type.
+    """
 
     def owners(ops: Sequence[Op]) -> dict[int, Ownership]:
         by_place: dict[int, list[Op]] = {}
@@ -169,7 +182,11 @@ def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tup
 
 @lru_cache(1024)
 def _is_fixed(activity: Activity, load: Op, axis: int) -> bool:
-    """Whether its address can be computed after the block's last turn, and is then safe to use."""
+    """Whether the load reads the same elements in all blocks along this axis of the grid.
+
+    Its gradient is then added at the kernel's end, outside any branch or loop. So a load inside one
+    counts only if it reads the tile at index 0, which is always safe.
+    """
     facts, body = activity.facts, activity.program.body
     first = "view" in load.attrs and all(facts.number(i) == 0 for i in load.operands["index"])
     if not (first or load in body.ops):

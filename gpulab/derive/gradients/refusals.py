@@ -16,7 +16,10 @@ def refusal(op: Op, reason: str) -> CompileError:
 
 
 def repeats(loop: Op) -> bool:
-    """cuTile writes a helper with an early `return` as a loop that doesn't."""
+    """Whether the loop can take a second turn.
+
+    cuTile writes a helper with an early `return` as a loop that can't.
+    """
     return any(exit.kind is Kind.CONTINUE for exit in exits_of(loop))
 
 

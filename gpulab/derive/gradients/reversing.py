@@ -25,7 +25,11 @@ Values = Sequence[Value]
 
 
 class Reverser(Rewriter):
-    """`gradients` has, for a value of the forward program, the sum that it has got so far."""
+    """Writes the whole backward program when it is constructed.
+
+    `gradients` has, for a value of the forward program, the sum that it has got so far. `sums` has
+    a made-up value for each deferred load, under which that load's gradient is summed.
+    """
 
     def __init__(self, forward: Forward, recipe: Recipe) -> None:
         super().__init__(lambda _, op: self._again(op))
@@ -52,6 +56,7 @@ class Reverser(Rewriter):
         return results
 
     def _kernel(self) -> None:
+        """Writes the body: one sweep, or a loop over the forward's blocks and then the sums."""
         body, axis = self.forward.program.body, self.recipe.axis
         if axis is None:
             self._sweep(body, ())
@@ -81,6 +86,7 @@ class Reverser(Rewriter):
     # The forward pass again.
 
     def _again(self, op: Op) -> Values | None:
+        """The rule for copying a forward op. It drops writes, and uses the forward's block ids."""
         if op.kind in WRITES:
             return zeros(self, op.results)
         if stand_in := self.grid.get(op.name):
@@ -105,6 +111,7 @@ class Reverser(Rewriter):
     # Sums of gradients.
 
     def _give(self, value: Value, term: Term | None) -> None:
+        """Adds a term to the value's gradient, if the value needs one."""
         if term and (value in self.activity.values or value in self.sums.values()):
             term = term.cast(wide(value.type.element))
             self.gradients[value] = (
@@ -119,6 +126,7 @@ class Reverser(Rewriter):
         return [self._named(*pair).value for pair in zip(values, whole, strict=True)]
 
     def _take(self, values: Values, gradients: Values) -> None:
+        """Sets the gradients of these values, in place of what they had."""
         self.gradients.update((v, Term(self, d)) for v, d in zip(values, gradients, strict=True))
 
     def _taken_by(self, ops: Sequence[Op]) -> list[Value]:
@@ -128,9 +136,10 @@ class Reverser(Rewriter):
     def _within(
         self, outer: Values, sums: Values | None, work: Callable[[], Values | None]
     ) -> Values:
-        """Does the work of a region, and returns what `outer` have then, and what it returns.
+        """Runs `work` as the body of a branch or a loop.
 
-        They start from `sums`, or from what they have outside it.
+        The gradients of the `outer` values start from `sums`, or else from what they are outside.
+        It returns those gradients as they are afterwards, followed by the results of `work`.
         """
         outside = self.gradients
         self.gradients = {value: outside[value] for value in outer if value in outside}
@@ -143,6 +152,7 @@ class Reverser(Rewriter):
     # Backwards.
 
     def _sweep(self, region: Region, seeds: Sequence[Term | None]) -> None:
+        """Runs a region forwards, and then backwards from `seeds`, the gradients of its results."""
         *ops, end = region.ops
         for op in ops:
             if op in self.recipe.taped:
@@ -206,7 +216,11 @@ class Reverser(Rewriter):
         return TwinAccess(self, self.facts, op, twin, element, table)
 
     def _seed(self, op: Op) -> Term:
-        """A store spends it, so that an earlier store to those elements gets none."""
+        """Reads the seed of the elements that this op writes.
+
+        If they may be stored more than once, it also zeroes that seed, so an earlier store gets
+        none.
+        """
         place, sharing = self._place(op), self.twins[self.forward.places[op]].sharing
         if op.kind is Kind.UPDATE or sharing is Sharing.ONCE:
             return place.read()
@@ -277,7 +291,10 @@ class Reverser(Rewriter):
         self._take(outer, values[:count])
 
     def _backwards(self, loop: Op, outer: Values, seeds: dict[int, Term]) -> dict[int, Term]:
-        """Returns the gradients of the changing variables' first values."""
+        """Takes a taped loop back, from its last turn to its first.
+
+        It returns the gradients of the changing variables' first values, by slot.
+        """
         start, stop, step = map(self._value, loop.inputs[:3])
         changing, count = self.activity.changing(loop), len(outer)
         variables = [carried(loop)[slot] for slot in changing]

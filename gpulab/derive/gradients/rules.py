@@ -47,7 +47,7 @@ def _integer_power(d: Term, result: Term, x: Term, n: Term) -> Gradients:
     return d.times(base.times(constant(d.b, n.number, x.element))), None
 
 
-# Each takes `d`, the result and the operands. None stands for an op that is flat between its steps.
+# Each takes `d`, the result and the operands. None marks a step function, whose gradient is 0.
 ELEMENTWISE: dict[str, Callable[..., Gradients] | None] = {
     "addf": lambda d, result, x, y: (d, d),
     "subf": lambda d, result, x, y: (d, -d),
@@ -129,7 +129,10 @@ def _cat(step: Reversal) -> Gradients:
 
 
 def _placed(part: Term, shape: Shape, tile: Term, whole: Shape, index: list[Term]) -> Term:
-    """Rows and columns are placed by a selection, which moves nothing between threads."""
+    """`tile`, of shape `whole`, with `part`, of that `shape`, inserted at `index`.
+
+    Rows and columns are placed by a selection, which moves nothing between threads.
+    """
     b, cut = part.b, [axis for axis, n in enumerate(shape) if n < whole[axis]]
     if not cut or any(shape[axis] > 1 for axis in cut):
         values = part.spread(shape), tile.spread(whole), *index
@@ -150,7 +153,7 @@ def _insert(step: Reversal) -> Gradients:
 
 
 def factor_type(element: str) -> str:
-    """That in which a gradient enters a product. In float16, small gradients would vanish."""
+    """The type in which a gradient enters a product. In float16, small gradients would vanish."""
     return {"f64": "f64", "f32": "f32", "tf32": "tf32", "f16": "tf32"}.get(element, "bf16")
 
 
@@ -174,7 +177,7 @@ def _product(step: Reversal) -> Gradients:
 
 
 def plain_fold(op: Op) -> Fold | None:
-    """What a reduction or a scan makes, if there is a rule for it."""
+    """The op's fold if it has a gradient rule: a sum, or for a reduction a maximum or a minimum."""
     [region] = op.regions
     step, end = region.ops[0], region.ops[-1]
     alone = set(step.inputs) == set(region.parameters) and end.inputs == step.results
@@ -204,7 +207,7 @@ def _scan(step: Reversal) -> Gradients:
     return [Term(b, sums)]
 
 
-# Operands past the end of what a rule returns are indices.
+# The rules for ops that aren't elementwise. A rule returns nothing for indices, which come last.
 WHOLE: dict[str, Callable[[Reversal], Gradients]] = {
     "reshape": _reshape,
     "broadcast": _broadcast,

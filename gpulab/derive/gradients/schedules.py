@@ -17,7 +17,10 @@ class ValueSlot:
 
 
 class PassSchedule:
-    """It starts from `count` given values. An operand is a slot, a list of slots, or a constant."""
+    """It is written once, and `filled` at each step with `count` given values.
+
+    An operand is a slot, a list of slots, or a constant.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count

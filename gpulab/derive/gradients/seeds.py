@@ -26,7 +26,7 @@ class SeedKind(NamedTuple):
 
 
 def checked_seed(output: Input, out: Any, seed: Any) -> tuple[Any, SeedKind]:
-    """As a schedule takes it. `out` is the output's array, or its list."""
+    """The seed as a schedule takes it, and its kind. `out` is the output's array, or its list."""
     if seed is None:
         raise LaunchError(
             f"`{output.name}` needs a seed: an array of its shape, or a number. To leave it out, "

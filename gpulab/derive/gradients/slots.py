@@ -13,9 +13,11 @@ from gpulab.runtime.tile_call import TileCall
 
 
 class ArgumentSlots:
-    """For the calls of one variant. A schedule is given their owners, their words, and the seeds.
+    """Finds each argument among the values of a call, for all the calls of one variant.
 
-    An array's words are its address, lengths and strides. A list has one word: a row for each array.
+    A schedule is given the call's `owners`, which are the user's arrays, then its `words`, and then
+    the seeds. An array's words are its address, lengths and strides. A list has one word, with such
+    a row for each of its arrays.
     """
 
     def __init__(self, forward: Forward, call: TileCall) -> None:
@@ -66,7 +68,7 @@ class ArgumentSlots:
         return {place: argument(at) for place, at in self._words.items()}
 
     def numbers(self, call: TileCall) -> LaunchNumbers:
-        """Addresses play no part."""
+        """The call's grid and parameters, with 0 for each address."""
         numbers: list[Any] = []
         for at in self._words.values():
             if isinstance(at, slice):

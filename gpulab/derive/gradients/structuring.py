@@ -32,7 +32,7 @@ def structured(program: Program) -> Program:
 
 
 def zeros(b: Rewriter, like: Values) -> list[Value]:
-    """For values that nothing will read."""
+    """Zeros of the same types, to stand for values that nothing will read."""
     return [
         b.op("int_to_ptr", b.constant(0, "i64"), element="ptr")
         if value.type.element == "ptr"
@@ -42,7 +42,7 @@ def zeros(b: Rewriter, like: Values) -> list[Value]:
 
 
 def _without_returns_in_loops(program: Program) -> Program:
-    """Each becomes a `break` with a flag. cuTile has done that in `for` loops."""
+    """Turns each `return` in a `while` into a `break` with a flag. cuTile does so in a `for`."""
     loops: list[Op] = []
 
     def leave(b: Rewriter) -> Values:
@@ -79,6 +79,7 @@ def _gives_array(op: Op) -> bool:
 
 
 def _can_end(ops: Sequence[Op], kinds: set[Kind]) -> bool:
+    """Whether running these ops may reach an exit of one of these kinds."""
     for place, op in enumerate(ops):
         if op.kind in Kind.EXIT:
             return op.kind in kinds
@@ -90,7 +91,10 @@ def _can_end(ops: Sequence[Op], kinds: set[Kind]) -> bool:
 
 class _Structurer(Rewriter):
     def block(self, ops: Sequence[Op], ends: Ends, like: Values) -> Values:
-        """Returns values of the same types as `like`."""
+        """Copies the ops without their jumps, and returns what `ends` makes of the exit they reach.
+
+        The results have the same types as `like`.
+        """
         for place, op in enumerate(ops):
             self.location, self.call_site = op.location, op.call_site
             if op.kind in Kind.EXIT:
@@ -140,7 +144,7 @@ class _Structurer(Rewriter):
         return self.if_(left, lambda: final, lambda: ends[Kind.YIELD](given))
 
     def _for(self, op: Op, bounds: Values) -> Values:
-        """Variables that never change aren't carried."""
+        """Writes either kind of loop as a `for`, which carries only the variables that change."""
         [region], state = op.regions, [self.new[value] for value in initial(op)]
         turns = [exit.inputs for exit in exits_of(op) if exit.kind is Kind.CONTINUE]
         places = [i for i, v in enumerate(carried(op)) if any(turn[i] is not v for turn in turns)]
@@ -168,7 +172,7 @@ class _Structurer(Rewriter):
         return merged(results)
 
     def _while(self, op: Op, end: Callable[[Values], Values], like: Values) -> Values:
-        """The whole turns, and then the part of one that leads to a `break`."""
+        """Writes a `for` loop for the whole turns, and then the last turn as far as its `break`."""
         [region] = op.regions
         if not _can_end(region.ops, {Kind.BREAK}):
             raise refusal(op, "this loop never ends.")
@@ -180,7 +184,7 @@ class _Structurer(Rewriter):
         return self.block(region.ops, {Kind.BREAK: end}, like)
 
     def _turns(self, loop: Op, zero: Value) -> Value:
-        """Runs the loop without its writes."""
+        """Counts a `while` loop's whole turns, by running it without its writes."""
         region: Region = loop.regions[0]
         exits = set(exits_of(loop))
 

@@ -23,9 +23,10 @@ def is_float(value: Value) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """It stands for any tile that `value` can be broadcast to.
+    """A value of the program being built. It stands for any tile that it can be broadcast to.
 
-    `number` is that of a constant, and `opposite` the term that it negates.
+    A constant has its `number`. A negation has its operand as `opposite`, so that `a + -b` can be
+    written as `a - b`.
     """
 
     b: Builder

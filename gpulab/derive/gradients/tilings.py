@@ -12,7 +12,11 @@ _SYMBOLS = "block", "lane", "parameter"
 
 
 class _TiledAxis(NamedTuple):
-    """The tile's index is the block's `along` the grid, or 0. `size` and `stride` are parameters."""
+    """One axis of an access, whose tiles have this `length`.
+
+    The tile's index is the block's along the grid's axis `along`, or 0 if that is None. `size` and
+    `stride` are places among the program's parameters.
+    """
 
     along: int | None
     length: int

@@ -17,7 +17,8 @@ _RELAXED = {"order": "relaxed", "scope": "device"}
 class TwinAccess:
     """The elements of the twin where `op` touches the array.
 
-    `twin` has the twin's parameter for each of the array's. A list's items come from a `table`.
+    `twin` maps each of the array's parameters to the twin's. With `table`, the argument is a list,
+    and its items' addresses are loaded from a table, so those loads are repeated too.
     """
 
     def __init__(
@@ -74,7 +75,10 @@ class TwinAccess:
         self.b.add(self._access("store", self.view, value=(self._whole(term),)), [])
 
     def add(self, term: Term) -> None:
-        """Atomically. A sum of whole tiles would use TMA, whose barriers can hang beside atomics."""
+        """Adds atomically, through pointers.
+
+        An atomic sum of whole tiles would use TMA, whose barriers can hang the GPU beside atomics.
+        """
         self._atomic("addf", term)
 
     def exchange(self, term: Term) -> Term:
@@ -90,7 +94,7 @@ class TwinAccess:
         return Term(self.b, old), next(iter(address.get("mask", ())), None)
 
     def _pointers(self, view: ViewType) -> dict[str, tuple[Value, ...]]:
-        """In the form that cuTile gives a gather, which the printer knows."""
+        """The tile's pointers and mask, in the form of cuTile's gather, which the printer knows."""
         b, tile = self.b, self.tile
         if not tile:
             return {"pointer": self.address["pointer"]}
