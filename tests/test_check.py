@@ -250,6 +250,34 @@ def test_a_step_that_is_negative_at_run_time():
     assert (finding.kind, finding.line) == ("undefined", 3)
 
 
+@gl.kernel
+def dot(x, y, z, out):
+    a = ct.load(x, (0,), (8,))
+    ct.store(z, (0,), ct.load(z, (0,), (8,)) + 1)
+    ct.store(out, (0,), ct.sum(a * ct.load(y, (0,), (8,))))
+
+
+@pytest.mark.parametrize("length", [5, 8])
+def test_a_finding_names_the_other_loads_that_need_padding(length):
+    x, y, z, out = (np.ones(n, "f4") for n in (length, 5, 5, 1))
+    [finding] = gl.check(dot[1].bind(x, y, z, out)).findings
+    assert finding.argument == "y" and "`z`" not in finding.message
+    other = f"The padding of `x` on line {finding.line - 2} is undefined too."
+    assert finding.message.endswith(other) == (length == 5)
+
+
+@gl.kernel
+def fill_by_rows(out):
+    ct.store(out, (ct.bid(0), ct.bid(1)), ct.ones((4, 4), ct.float32))
+
+
+@pytest.mark.parametrize(("grid", "swapped"), [((4, 2), True), ((2, 5), False)])
+def test_a_tile_outside_asks_about_the_order_only_if_the_other_would_fit(grid, swapped):
+    finding = gl.check(fill_by_rows[grid].bind(np.zeros((8, 16), "f4"))).findings[0]
+    assert finding.kind == "bounds" and "with ct.cdiv" in finding.message
+    assert ("in the wrong order?" in finding.message) == swapped
+
+
 def test_a_grid_of_no_axes_is_one_block(xp):
     call = add[()].bind(*add_call(256).values)
     assert gl.check(call, expect=lambda args: {"out": 3 * args["a"]})

@@ -88,7 +88,7 @@ class MadeUp(Plain):
         return load
 
     def _noted_store(self, op: Op) -> Transfer:
-        """Also an atomic, which finds zeros."""
+        """Notes a store or an atomic. An atomic's old values are zeros."""
         value = self.slot(op.operand("value"))
 
         def store(batch: Batch, site: Site) -> None:

@@ -31,8 +31,8 @@ class Checked:
     """`final(buffer)` marks the elements that hold the whole launch's answer. None is all.
 
     `padded` has the loads that made use of their padding, with its value. `skipped` marks, by
-    name, the elements that the data told the kernel to leave. `not_finite` and `first_nan` are the
-    watch's.
+    name, the elements that the data told the kernel to leave. `not_finite` and `first_nan` are
+    described in `Watch`.
     """
 
     findings: list[Finding]

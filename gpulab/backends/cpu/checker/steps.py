@@ -28,7 +28,7 @@ class OutOfWork(Exception):
 
 
 class Checking(Paired):
-    """A value's mark tells its undefined elements."""
+    """Lowers a program for a checked run. A value's mark tells which of its elements are undefined."""
 
     after_many_turns = 'Check its condition; if it is only long, pass ignore=["hang"].'
 
@@ -210,6 +210,8 @@ class Checking(Paired):
                 return None
             if pads and op not in watch.padded and site.elements.mask is not None:
                 watch.padded[op] = view.padding if view else _first(batch.values, fill)
+            if not pads and site.elements.mask is not None:
+                watch.unpadded.add(op)
             mark = merged(*marks(batch, "padding", "expected")) if pads else np.array(number, MARK)
             asked = None if mark is None else site.elements.mask
             return None if mark is None or asked is None else mark * ~asked

@@ -15,8 +15,9 @@ from gpulab.backends.cpu.dtypes import signed
 from gpulab.backends.cpu.ops.table import per_tile
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.sites import Site, Tiles, both
+from gpulab.results import listed
 from gpulab.runtime.arrays import Array
-from gpulab.tileir import Kind, Op
+from gpulab.tileir import Kind, Op, ViewType
 from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.effects import Access, accesses, may_be_hoisted
 from gpulab.tileir.padding import cure_for
@@ -39,6 +40,15 @@ def _orders_blocks(access: Access) -> bool:
     return access.op.attrs["order"] != "weak" and not sums
 
 
+def _would_fit_swapped(tile: tuple[int, ...], view: ViewType, buffer: Array) -> bool:
+    """Whether the tile would start inside the array if its last two indices changed places."""
+    if len(tile) < 2 or len(tile) != len(buffer.shape):
+        return False
+    swapped = *tile[:-2], tile[-1], tile[-2]
+    axes = zip(swapped, view.steps, view.order, strict=True)
+    return all(i * step < buffer.shape[axis] for i, step, axis in axes)
+
+
 class NotFinite(NamedTuple):
     """`block` is a place in the grid. The least of several is a NaN, in the first block."""
 
@@ -50,9 +60,10 @@ class NotFinite(NamedTuple):
 class Watch:
     """Keeps the first finding of each kind at each op.
 
-    `padded` has the loads that made use of their padding, with its value. `not_finite` has, for an
-    array's name, the first block that writes a NaN there, or else an infinity, and the element.
-    `first_nan` is the first block in which any value has one, if that is `sought`.
+    `padded` has the loads that made use of their padding, with its value, and `unpadded` those
+    that passed an edge with no such value. `not_finite` has, for an array's name, the first block
+    that writes a NaN there, or else an infinity, and the element. `first_nan` is the first block in
+    which any value has one, if that is `sought`.
     """
 
     def __init__(self, parameters: Parameters, blocks: int, ordering: Ordering | None) -> None:
@@ -62,6 +73,7 @@ class Watch:
         self.number_of = {op: number for number, op in enumerate(self.ops, 1)}
         self.findings: dict[tuple, Finding] = {}
         self.padded: dict[Op, float | None] = {}
+        self.unpadded: set[Op] = set()
         self.not_finite: dict[str, NotFinite] = {}
         self.sought, self.first_nan = False, blocks
         self.flow = Dataflow(parameters.program)
@@ -99,7 +111,9 @@ class Watch:
     def undefined(
         self, mark: np.ndarray, batch: Batch, op: Op, what: str, site: Site | None = None
     ) -> None:
+        """Reports the loads whose undefined values `op` uses. `what` says how it uses them."""
         for number in np.unique(mark[mark != 0]).tolist():
+            # Past the ops' own numbers, a mark is that of a hoisted load outside its array.
             outside, place = divmod(number - 1, len(self.ops))
             load = self.ops[place]
             name = self.parameters.targets[load][0].name
@@ -121,7 +135,18 @@ class Watch:
                 f"no defined value, and that value {what}{target} on "
                 f"{line_of(op.location, load.location)}. {cure}"
             )
+            message += self._hidden_by(load, op)
             self._report("undefined", load, name, message, element, index)
+
+    def _hidden_by(self, load: Op, op: Op) -> str:
+        """Where two undefined values meet, the mark keeps only the later load. This names the rest."""
+        feeding = self.flow.ancestors(op.inputs)
+        others = dict.fromkeys(
+            f"`{self.parameters.targets[each][0].name}` on {line_of(each.location, load.location)}"
+            for each in self.ops[: self.number_of[load] - 1]
+            if each in self.unpadded and each.results[0] in feeding
+        )
+        return f" The padding of {listed(list(others))} is undefined too." if others else ""
 
     def written(self, batch: Batch, site: Site, value: np.ndarray) -> None:
         """Takes the floats that an op writes."""
@@ -198,6 +223,8 @@ class Watch:
             problem, cure = "crosses the edge of", "Drop check_bounds=False"
         elif min(tile, default=0) < 0:
             cure = "An index doesn't count from the end: guard the access with `if`"
+        elif element and _would_fit_swapped(tile, view, buffer):
+            cure = f"Are the indices, or the grid's axes, in the wrong order? If not, s{cure[1:]}"
         message = (
             f"Block {index} {verb} {f'tile {tile}' if tile else 'a tile'}, which {problem} "
             f"`{buffer.name}` of shape {buffer.shape}: that is undefined on a GPU. {cure}."

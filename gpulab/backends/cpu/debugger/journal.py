@@ -21,7 +21,7 @@ _OVERHEAD_BYTES = 512  # of Python's objects, for each value
 
 
 def bytes_of(tap: Tap) -> int:
-    """At most: a number, and two bytes that mark it."""
+    """The most memory that one step of the tap takes: each element, and the marks beside it."""
     sizes = (value.type.size * (max(BITS[value.type.element] // 8, 1) + 3) for value in tap.values)
     return _OVERHEAD_BYTES * max(len(tap.values), 1) + sum(sizes)
 

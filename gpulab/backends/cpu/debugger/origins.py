@@ -21,7 +21,10 @@ _LAST_SERIAL = (1 << _RANK_SHIFT - _LANE_BITS) - 1
 
 
 class Rank(IntEnum):
-    """An infinity is given by a constant, padding or memory. A NaN is given only by memory."""
+    """How grave a value is. One that the kernel has made is graver than one that it was given.
+
+    An infinity counts as given if a constant, padding or memory holds it, and a NaN only if memory does.
+    """
 
     GIVEN_INFINITY = 1
     MADE_INFINITY = 2
@@ -64,7 +67,7 @@ def inheritance(op: Op) -> Callable[[Sequence[np.ndarray], Sequence[Mark]], Mark
 def marks_of(
     x: np.ndarray, shape: tuple[int, ...], inherited: Mark, serial: int, ranks: tuple[Rank, Rank]
 ) -> np.ndarray:
-    """For a tile that isn't all finite. `ranks` are those of a new infinity and of a new NaN."""
+    """The marks of a tile that isn't all finite. `ranks` are those of a new infinity and a new NaN."""
     x = whole(x, shape)
     nan, lanes = np.isnan(x), np.arange(x.size, dtype="i8").reshape(x.shape)
     rank = np.where(nan, int(ranks[1]), int(ranks[0])).astype("i8")

@@ -262,7 +262,7 @@ class Recording(Checking):
         return transfer
 
     def _remember(self, site: Site, origins: Mark, none: np.ndarray) -> None:
-        """So that a value which the block loads again keeps its origin."""
+        """Notes the origins of what is stored, so that a value that is loaded again keeps its own."""
         if origins is not None and site.buffer not in self._memory:
             self._memory[site.buffer] = zeros_for([site.buffer], site.buffer.span, "i8")
         if site.buffer in self._memory:
