@@ -75,7 +75,7 @@ def test_the_panel(lab):  # noqa: F811
     assert lab.save() - empty < 100_000
 
     cell = lab.run(1, GEMM.replace("T=64", "T=32"))
-    expect(cell).to_contain_text("the last edit (T=32)")
+    expect(cell).to_contain_text("after this edit (T=32)")
     expect(plot(cell, "Edits")).to_be_visible()
     open_tab(cell, "Memory")
     cell.get_by_label("bid(1)").fill("11")
@@ -287,6 +287,6 @@ def test_a_search_by_the_flag_or_the_button_goes_into_the_cell(lab):  # noqa: F8
         lab.theme(theme)
         lab.screenshot(f"auto-flag-{theme}".lower(), flagged)
         lab.screenshot(f"auto-button-{theme}".lower(), cell)
-    expect(lab.run(2)).to_contain_text("the last edit (")
+    expect(lab.run(2)).to_contain_text("after this edit (")
     expect(cell).not_to_contain_text("Error")
     assert "scale[8192]" not in cell.inner_text()

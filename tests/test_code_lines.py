@@ -97,12 +97,12 @@ def test_what_the_data_decides_is_not_guessed():
         LineWork(768, 3 * (63 + 64)),
     ]
     figures = counts(work, None, work, "")
-    assert figures["lines"][2]["cells"] == ["", "", "?"] and "? depends on" in figures["note"]
+    assert figures["lines"][2]["cells"] == ["", "?"] and "? depends on" in figures["note"]
 
 
 @pytest.mark.parametrize(("count", "text"), [(999, "999"), (999_999, "1M"), (2**37, "137G")])
 def test_a_count_is_short(count, text):
-    assert counts([0], None, {0: LineWork(count)}, "")["lines"][0]["cells"][1] == text
+    assert counts([0], None, {0: LineWork(count)}, "")["lines"][0]["cells"][0] == text
 
 
 def test_cuda_source_that_is_no_file_gets_its_instructions_counted(shell):

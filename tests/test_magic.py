@@ -189,7 +189,7 @@ def test_a_ratio_says_when_it_is_within_noise():
     assert comparison(edit(80, 100, 120), edit(90, 110, 130))[0] == "within noise"
     assert comparison(edit(100, 100), edit(110, 110)) == (
         "1.10× slower",
-        "than the last edit (T=8)",
+        "after this edit (T=8)",
     )
 
 
@@ -209,15 +209,15 @@ def test_earlier_edits_are_shown(shell):
     edits = open_tab(outcome.panels[0], "Timing").children[0].charts[-1]
     labels = [label for _, label in edits["y"]["ticks"]]
     assert labels == ["Cell 2", "Cell 4: 1 → 2", "Cell 5: T=8", "Cell 6: occupancy=2"]
-    assert "the last edit (occupancy=2)" in outcome.html
-    assert "the last edit (occupancy=2)" in outcome.text
+    assert "after this edit (occupancy=2)" in outcome.html
+    assert "after this edit (occupancy=2)" in outcome.text
 
 
 def test_a_run_time_number_is_an_edit(shell):
     cell = CELL.replace("bump", "stepped").replace("(x, T", "(x, step, T").replace("+ 1", "+ step")
     for step in (1.0, 2.0):
         outcome = shell.ok(f"%%tile\n{cell.replace('(x, 4)', f'(x, {step}, 4)')}")
-    assert "the last edit (step=2.0)" in outcome.text
+    assert "after this edit (step=2.0)" in outcome.text
 
 
 def test_tabs_work_from_the_snapshot_and_only_when_opened(xp, shell, monkeypatch):

@@ -100,7 +100,7 @@ def test_the_button_runs_a_kernel_and_then_its_edit(lab):  # noqa: F811
     expect(tabs).not_to_contain_text("GPU time")
 
     cell = lab.run(1, SCALE.replace("T=1024", "T=4096"))
-    expect(press(cell)).to_contain_text("the last edit (T=4096)")
+    expect(press(cell)).to_contain_text("after this edit (T=4096)")
     expect(plot(cell, "Edits on this adapter")).to_be_visible()
     expect(status_of(cell)).to_be_empty()
     pictures(lab, "page-run", cell)

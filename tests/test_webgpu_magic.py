@@ -32,7 +32,9 @@ def test_a_cell_runs_there_and_its_panel_has_that_time(webgpu, shell):
     assert "say nothing of the WebGPU shader" in outcome.text and "No findings" in outcome.text
     assert "threads in a block" in outcome.html and "registers" not in outcome.html + outcome.text
     [panel] = outcome.panels
-    assert open_tab(panel, "Code").language == "WGSL"
+    code = open_tab(panel, "Code")
+    assert code.language == "WGSL" and code.figures["columns"] == ["bytes", "FLOPs"]
+    assert "SASS" not in code.figures["note"]
     for title in panel.titles:
         assert "failed" not in str(getattr(open_tab(panel, title), "value", "")), title
 

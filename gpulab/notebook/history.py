@@ -71,15 +71,15 @@ def comparison(before: Edit, after: Edit) -> tuple[str, str]:
     old, new = before.timing, after.timing
     low, high = sorted((old.median_us, new.median_us))
     spread = sum(np.ptp(np.quantile(each.samples_us, (0.25, 0.75))) for each in (old, new))
-    clock = clock_of(new.device)
+    clock, edit = clock_of(new.device), f"after this edit ({after.change})"
     if high - low <= max(spread, clock.noise * high, clock.noise_us):
-        return "within noise", f"of the last edit ({after.change})"
+        return "within noise", edit
     way = "faster" if new.median_us < old.median_us else "slower"
-    return f"{high / low:.2f}× {way}", f"than the last edit ({after.change})"
+    return f"{high / low:.2f}× {way}", edit
 
 
 def _words(functions: Sequence[FunctionType]) -> list[str]:
-    """Of each body. A decorator's hints are among the settings."""
+    """The words of the functions, without comments or decorators, whose hints are settings."""
     words: list[str] = []
     for function in functions:
         text = re.sub(r"(?s)^\s*@.*?\bdef |#[^\n]*", "", "".join(own_lines(function)))

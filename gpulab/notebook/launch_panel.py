@@ -45,7 +45,7 @@ class LaunchPanel(Panel):
         self.show_summary()
 
     def inspect(self) -> None:
-        """It may take a compile, so the panel is first shown without."""
+        """Adds the compiler's figures. They may take a compile, so the panel is first shown without."""
 
         def give(found: Attempt) -> None:
             self.resources = found

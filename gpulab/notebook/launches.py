@@ -30,7 +30,7 @@ def snapshot_cap(device: Device) -> int:
 class Launch:
     """A kernel's first launch in a cell, or a recorded launch that was clicked.
 
-    `call` is on a snapshot, unless `no_data` says why there is none; then it is hollow.
+    `call` is on a snapshot, unless `no_data` says why there is none; then it has only the arrays' layouts.
     """
 
     _held: "WeakKeyDictionary[Launch, int]" = WeakKeyDictionary()  # oldest first
@@ -39,7 +39,7 @@ class Launch:
         self.count = 0
         self.host_seconds: float | None = None
         self.call: Any = call
-        self.kernel = kernel or call.kernel  # a copy's is pinned, and no variable holds that
+        self.kernel = kernel or call.kernel  # the user's own: a copy's is pinned to its globals
         self.no_data = no_data
         if no_data:
             return

@@ -73,6 +73,14 @@ def _size(count: int) -> str:
     return f"{count / 1024:.3g} KiB" if count >= 1024 else f"{count} B"
 
 
+def verdict(passed: bool | None, text: str) -> str:
+    """A line that begins with a tick, a cross, or for None a question mark."""
+    mark, color = {True: ("✓", GOOD), False: ("✗", BAD), None: ("?", WARN)}[passed]
+    return (
+        f'<div style="margin:4px 0"><b style="color:{color}">{mark}</b> <b>{prose(text)}</b></div>'
+    )
+
+
 def bullets(lines: Sequence[str]) -> str:
     items = "".join(f"<li>{escape(line)}</li>" for line in lines)
     return (
@@ -91,8 +99,8 @@ def code(text: str) -> str:
     return f'<pre style="{style};line-height:1.4;white-space:pre-wrap">{escape(text)}</pre>'
 
 
-def png_url(image: Image.Image) -> str:
-    image.save(png := io.BytesIO(), "png")
+def png_url(image: Image.Image, compress_level: int = 6) -> str:
+    image.save(png := io.BytesIO(), "png", compress_level=compress_level)
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 

@@ -48,7 +48,10 @@ def for_the_page(call: TileCall) -> TileCall:
 
 
 class PageJob:
-    """Of a call on the host. `updated` names the arrays that each launch changes for the next."""
+    """What a page needs to run a call whose arrays are on the host.
+
+    `updated` names the arrays that each launch changes for the next.
+    """
 
     def __init__(self, call: TileCall, adapter: PageAdapter) -> None:
         self.call, self.adapter = call, adapter
@@ -98,7 +101,7 @@ class PageJob:
 
     @property
     def parts(self) -> int:
-        """How many the answer comes in."""
+        """How many messages the answer takes."""
         return len(self._wanted)
 
     def answer(self, parts: Sequence[memoryview | bytes]) -> dict[str, Array]:

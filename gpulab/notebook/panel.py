@@ -91,7 +91,7 @@ class Panel:
         self._output.show(*self._summary())
 
     def add_cures(self) -> None:
-        """They take compiles, so the summary is first shown with only the causes."""
+        """Finding cures takes compiles, so the summary is first shown with only the causes."""
         if not self._shader and (found := self.resources.value):
             self.advice = attempt("Trying cures", lambda: found.advice)
             if self.advice.value != found.causes:

@@ -19,9 +19,7 @@ _BUTTON = (
 
 def findings_html(report: Report, brief: bool = False, token: str = "") -> str:
     """With an `Opener`'s token, a click on a finding goes to it."""
-    mark, color = ("✓", markup.GOOD) if report.ok else ("✗", markup.BAD)
-    html = '<div style="margin:4px 0">'
-    html += f'<b style="color:{color}">{mark}</b> <b>{escape(report.verdict)}</b></div>'
+    html = markup.verdict(report.ok, report.verdict)
     traced = report.traced_notes
     cards = [*report.findings]
     cards += [Finding("note", each.location, None, text) for text, each in traced.items()]

@@ -57,7 +57,7 @@ class CodeView(View):
         self._rows = {location: row for row, location in enumerate(lines)}
         languages = [*self._listings.languages, *["WGSL"] * bool(launch and launch.call.tiled)]
         source = [[location.line, text] for location, text in lines.items()]
-        self._of_shader = False  # then it opens on that, and SASS's counts would mislead
+        self._of_shader = False  # whether the launch runs WGSL, of which SASS's counts say nothing
         self._counts: Callable[[Counter[Location] | None], Figures] | None = None
         if isinstance(found, Profile):
             hottest = self._rows.get(next(iter(found.lines)), -1)
@@ -67,7 +67,10 @@ class CodeView(View):
             why = f"{work.problem} {why_no_profile}".strip()
             self._counts = partial(counts, lines, work=work.value, why=why)
             self._of_shader = bool(launch and attempt("", partial(own_shader, launch.call)).value)
-            start = {"figures": self._counts(None), "language": languages[-self._of_shader]}
+            if self._of_shader:
+                start = {"figures": self._counts(None), "language": "WGSL"}
+            else:
+                start = {"figures": self._counts(Counter()), "language": languages[0]}
         super().__init__(source=source, languages=languages, **start)
         self._list(None)
 
@@ -110,7 +113,7 @@ class CodeView(View):
 
 
 def code_view(launch: Launch, resources: Resources) -> CodeView:
-    """With a profile of the launch if there can be one."""
+    """The Code tab, with a profile of the launch if there can be one."""
     try:
         if require_gpu(launch.call).arch != resources.arch:
             raise Error(

@@ -1,13 +1,12 @@
 """The graph view as a picture that is saved with the notebook. It suits a light page and a dark one."""
 
-import base64
-import io
 from html import escape
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
 from gpulab.graphs.dag import Dag
+from gpulab.notebook.markup import png_url
 from gpulab.notebook.views.graph_scenes import COLOURS, DagScene, Timeline, colour_numbers
 
 _WIDTH, _HEIGHT = 900, 600  # of each half. It is shown at half its size, which smooths it
@@ -16,15 +15,13 @@ _GREY, _RED = (128, 128, 128, 70), (220, 50, 47, 255)
 
 
 def picture(scene: DagScene, timeline: Timeline | None) -> str:
-    """As HTML, with a legend."""
+    """The graph and any timeline beside it, as HTML with a legend."""
     image = Image.new("RGBA", ((2 * _WIDTH + 40 if timeline else _WIDTH), _HEIGHT))
     _draw_dag(ImageDraw.Draw(image), scene, timeline)
     if timeline:
         _draw_timeline(image, timeline)
-    file = io.BytesIO()
-    image.save(file, "png", compress_level=3)
     what = "The graph and its timeline" if timeline else "The graph"
-    source = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    source = png_url(image, compress_level=3)
     return f'<img alt="{what}" width="{image.width // 2}" src="{source}">{_legend(scene.dag)}'
 
 

@@ -24,7 +24,7 @@ _BINS = 240
 
 
 def colour_numbers(dag: Dag) -> np.ndarray:
-    """For each task. The functions past the ninth share the last colour."""
+    """Each task's colour. The functions past the ninth share the last colour."""
     return np.minimum(dag.functions, len(COLOURS) - 1)
 
 

@@ -47,7 +47,7 @@ class TabsHolder(Protocol):
 
 
 class ValuesTab:
-    """A panel's. `token` is for the HTML of the report that it listens to."""
+    """A panel's Values tab. A click on a finding opens it, if the finding's HTML has its `token`."""
 
     def __init__(self) -> None:
         self.token = ""

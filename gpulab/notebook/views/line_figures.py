@@ -61,24 +61,27 @@ def counts(
     work: Mapping[Location, LineWork] | None,
     why: str,
 ) -> Figures:
-    """`instructions` is None until they are counted, and `work` for a kernel that has no Tile IR."""
+    """`instructions` is None for a launch that runs no SASS, and `work` for one with no Tile IR."""
     lines = {}
     for row, location in enumerate(source):
-        cells = [f"{count:,}" if (count := (instructions or Counter())[location]) else ""]
+        cells = []
+        if instructions is not None:
+            cells.append(f"{instructions[location]:,}" if instructions[location] else "")
         if work is not None:
             done = work.get(location, LineWork())
             cells += [_amount(done.bytes_moved), _amount(done.flops)]
         if any(cells):
             lines[row] = {"cells": cells}
-    note = "Instructions are those in the SASS."
+    note = "Instructions are those in the SASS." * (instructions is not None)
     if work is not None:
         note += " Bytes and FLOPs are the whole launch's, padding included."
     if any("?" in line["cells"] for line in lines.values()):
         note += " ? depends on the data, or took too long to count."
     return {
         "title": "Counts, not times",
-        "note": f"{note} {why}",
-        "columns": ["instr.", *["bytes", "FLOPs"] * (work is not None)],
+        "note": f"{note} {why}".strip(),
+        "columns": ["instr."] * (instructions is not None)
+        + ["bytes", "FLOPs"] * (work is not None),
         "lines": lines,
         "sass": {},
     }

@@ -29,7 +29,7 @@ class _PageButton(View):
 
 @dataclass
 class _PageRun:
-    """One that a page has been given, and has not yet answered."""
+    """A job that a page has been given, and has not yet answered."""
 
     ticket: str
     job: PageJob

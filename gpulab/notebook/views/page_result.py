@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import ipywidgets
 
 from gpulab.measure.checking import Report
+from gpulab.measure.references import named
 from gpulab.notebook import markup
 from gpulab.notebook.history import Edit, comparison
 from gpulab.notebook.page_jobs import PageJob
@@ -13,7 +14,7 @@ from gpulab.notebook.page_reports import PageTimes
 from gpulab.notebook.views.base import Box, Charts, PlainHTML
 from gpulab.notebook.views.checks import finding_html
 from gpulab.notebook.views.timing import edits_chart
-from gpulab.results import clock_of, duration, listed, percent
+from gpulab.results import clock_of, duration, percent
 
 
 def result_view(
@@ -47,18 +48,11 @@ def result_view(
 
 def _verdict(report: Report, compared: Collection[str]) -> str:
     if not report.ok:
-        mark, color, text = (
-            "✗",
-            markup.BAD,
-            "Its answer differs from the CPU's, so its time wasn't kept.",
-        )
-    elif not compared:
-        mark, color, text = "?", markup.WARN, "Its answer wasn't checked. See the Checks tab."
-    else:
-        share = f", for {percent(report.coverage)} of the blocks" * (report.coverage < 1)
-        mark, color = "✓", markup.GOOD
-        text = f"Its answer agrees with the CPU's in {_names(compared)}{share}."
-    return f'<div><b style="color:{color}">{mark}</b> <b>{markup.prose(text)}</b></div>'
+        return markup.verdict(False, "Its answer differs from the CPU's, so its time wasn't kept.")
+    if not compared:
+        return markup.verdict(None, "Its answer wasn't checked. See the Checks tab.")
+    share = f", for {percent(report.coverage)} of the blocks" * (report.coverage < 1)
+    return markup.verdict(True, f"Its answer agrees with the CPU's in {named(compared)}{share}.")
 
 
 def _method(times: PageTimes, updated: Collection[str]) -> str:
@@ -68,9 +62,5 @@ def _method(times: PageTimes, updated: Collection[str]) -> str:
     count = len(times.samples_us)
     runs = f"the median of {count} runs" if count > 1 else "one run"
     runs += f" of {times.repeats:,} launches in a row" * (times.repeats > 1)
-    restored = f" Restoring {_names(updated)} before each launch isn't counted." if updated else ""
+    restored = f" Restoring {named(updated)} before each launch isn't counted." if updated else ""
     return f"Timed by {clock}: {runs}, with the caches warm.{restored}"
-
-
-def _names(names: Collection[str]) -> str:
-    return listed([f"`{name}`" for name in sorted(names)])

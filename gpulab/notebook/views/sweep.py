@@ -8,9 +8,7 @@ from gpulab.notebook.views.checks import findings_html
 
 
 def sweep_html(sweep: Sweep, token: str) -> str:
-    mark, color = ("✓", markup.GOOD) if sweep.ok else ("✗", markup.BAD)
-    html = f'<div style="margin:4px 0"><b style="color:{color}">{mark}</b> '
-    html += f"<b>{escape(sweep.verdict)}</b></div>"
+    html = markup.verdict(sweep.ok, sweep.verdict)
     html += "".join(_tried(sweep, name) for name in sweep.tiles)
     if sweep.failure and sweep.failure.report is not None:
         html += findings_html(sweep.failure.report, token=token)
