@@ -126,11 +126,11 @@ def test_zarr_reads_the_files_that_are_laid_out(location, checksum):
     sizes = np.array(
         [len(data) if part.any() else -1 for data, part in zip(encoded, parts, strict=True)]
     )
-    bindery = shards.Bindery(chunks, sizes, chain_of(array))
-    data = np.zeros(bindery.total, "u1")
-    for start, size, each in zip(bindery.starts, sizes, encoded, strict=True):
+    layout = shards.FileLayout(chunks, sizes, chain_of(array))
+    data = np.zeros(layout.total, "u1")
+    for start, size, each in zip(layout.starts, sizes, encoded, strict=True):
         data[start:][: max(size, 0)] = each[: max(size, 0)]
-    made = bindery.finished(data)
+    made = layout.finished(data)
     files.write(array.store_path, {shards.key_of(array, file): x for file, x in made.items()})
     assert_equal(array[:], values)
     assert [file for file, x in made.items() if x is None] == (
@@ -154,7 +154,7 @@ def test_a_device_packs_as_the_host_does_or_leaves_it_to_the_host(xp, target):
         packing, values = Packing(array, "x", {}), smooth(rng, 20, "f8").clip(33, 60)
         values[3] = pick(rng, 50, 50, 50, -3e4, 127, *[np.nan, np.inf, 1e30] * (source[0] == "f"))
         values = values.astype(source)
-        if (got := packing.where_they_are(xp.asarray(values), xp)) is not None:
+        if (got := packing.packed_on_device(xp.asarray(values), xp)) is not None:
             packed += 1
             assert got.dtype == target
             assert_equal(got, packing(values).astype(target))

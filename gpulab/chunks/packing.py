@@ -70,7 +70,7 @@ class Packing:
         return ", ".join([str(self.dtype), *(f"{key}={value}" for key, value in self.cf.items())])
 
     @np.errstate(all="ignore")
-    def where_they_are(self, values: Any, xp: Any) -> Any:
+    def packed_on_device(self, values: Any, xp: Any) -> Any:
         """Packs the values on their own device, with `xp`, to the same numbers as a call gives.
 
         None means that the host must pack them, and refuse any that don't fit.

@@ -111,7 +111,7 @@ class _ChunkWriter:
         if isinstance(self.chain, str) or coder.why_not_encoded(self.chain):
             return None
         with device.current():
-            if (stored := self.packing.where_they_are(chunk, device.xp)) is None:
+            if (stored := self.packing.packed_on_device(chunk, device.xp)) is None:
                 return None
             return coder.encoded(stored, corner, self.chain, self.keeps_empty, device)
 

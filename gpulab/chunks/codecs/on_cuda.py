@@ -157,9 +157,9 @@ def encoded(
         moves.run("cut", chain, rows, values, gpu, used)
         sizes = nvcomp.compress(sources, chain.nbytes, targets, gpu)
         kept = used.get().astype(bool) | keeps_empty
-        bindery = shards.Bindery(chunks, np.where(kept, sizes, -1), chain)
-        files, data = xp.empty(bindery.total, "u1"), lanes.pinned_bytes(bindery.total)
-        moves.copy(targets[kept], sizes[kept], files.data.ptr + bindery.starts[kept], gpu)
+        layout = shards.FileLayout(chunks, np.where(kept, sizes, -1), chain)
+        files, data = xp.empty(layout.total, "u1"), lanes.pinned_bytes(layout.total)
+        moves.copy(targets[kept], sizes[kept], files.data.ptr + layout.starts[kept], gpu)
         files.get(stream, out=data, blocking=False)
         del plain, packed, used, files
-    return bindery.finished(data)
+    return layout.finished(data)

@@ -70,7 +70,7 @@ def entries(index: np.ndarray, sharding: Sharding) -> np.ndarray:
     return index.view(sharding.index_dtype).astype(np.int64).reshape(-1, 2)
 
 
-class Bindery:
+class FileLayout:
     """Lays out, one after another, the files of whole shards or chunks.
 
     `sizes` are the chunks' encoded sizes, and -1 for one that needn't be stored. Put each at its
