@@ -57,6 +57,18 @@ def test_wrt_and_of_choose(xp):
     np.testing.assert_allclose(wide(found["x"]), 2 * np.resize(wide(call.args["w"]), 20))
 
 
+def test_a_number_seeds_a_float64_output_with_all_its_bits(xp):
+    @gl.kernel
+    def same(x, out):
+        ct.store(out, (0,), ct.load(x, (0,), (4,)))
+
+    back = gl.grad(same[1].bind(xp.ones(4), xp.ones(4)))
+    for seed in (0.1, -1e-60, 1e60, 5e-324, 2**40 + 1, 0, -np.inf):
+        assert back({"out": seed})["x"].tolist() == [seed] * 4
+    fill, _ = back.calls({"out": 0.1})
+    assert re.search(r"st\.global", gl.inspect(fill, arch="sm_90").ptx)
+
+
 def test_empty_arrays_give_zeros(xp):
     found = gl.grad(scaled_call(0))({"out": 1, "total": 1})
     assert found["x"].shape == (0,) and not found["w"].any() and found["by"] == 0
@@ -95,6 +107,7 @@ def test_bad_names_are_refused(options, words):
         ({"out": np.zeros(19, "f4"), "total": 1}, r"shape \(20,\), but its seed has \(19,\)"),
         ({"out": np.zeros(20, "i4"), "total": 1}, "must hold floats"),
         ({"out": np.zeros(20, "f4")[::-1], "total": 1}, r"`seeds\['out'\]` has a negative stride"),
+        ({"out": 10**400, "total": 1}, "`out` is too large for a float"),
         ({"out": [0.0] * 20, "total": 1}, "an array or a number, not a list"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import struct
 
 import cuda.tile as ct
 
@@ -14,6 +15,17 @@ LANES = 4096
 def fill(out: ct.IndexedWithInt64, value: float) -> None:
     tile = ct.full((LANES,), value, ct.float32).astype(out.dtype)
     ct.store(out, (ct.bid(0),), tile, allow_tma=False)
+
+
+@Kernel
+def fill_float64(out: ct.IndexedWithInt64, bits: ct.ScalarInt64) -> None:
+    """A float argument has only 32 bits, so the value comes as the integer from `bits_of`."""
+    tile = ct.bitcast(ct.full((LANES,), bits, ct.int64), ct.float64)
+    ct.store(out, (ct.bid(0),), tile, allow_tma=False)
+
+
+def bits_of(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0]
 
 
 def elements(x: ct.Array) -> tuple:

@@ -119,7 +119,10 @@ class Pass:
         else:
             array = self._empty(shape, element)
             room = _Room(array, math.prod(shape), array if len(shape) == 1 else None)
-        if fill is not None:
+        if isinstance(fill, ValueSlot) and element == "f64":
+            bits = self.schedule.made(kernels.bits_of, fill)
+            self._over(room.size, kernels.fill_float64, self._flat(room), bits)
+        elif fill is not None:
             self._over(room.size, kernels.fill, self._flat(room), fill)
         return room
 

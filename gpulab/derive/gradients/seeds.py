@@ -33,7 +33,10 @@ def checked_seed(output: Input, out: Any, seed: Any) -> tuple[Any, SeedKind]:
             "name the other outputs in gl.grad's `of`."
         )
     if isinstance(seed, Real):
-        return float(seed), SeedKind(result_type(output.element), None)
+        try:
+            return float(seed), SeedKind(result_type(output.element), None)
+        except OverflowError:
+            raise LaunchError(f"The seed for `{output.name}` is too large for a float.") from None
     if not isinstance(out, list):
         element, alike = _kind(out, seed)
         return seed, SeedKind(element, (alike,))
