@@ -36,6 +36,8 @@ def test_any_callable_and_a_baseline(xp):
     assert timing.bytes_moved is timing.flops is timing.gb_per_s is timing.tflops is None
     with pytest.raises(gl.LaunchError, match="takes a Call or a function, not NoneType"):
         gl.bench(None)
+    with pytest.raises(gl.LaunchError, match="takes a Call or a function, not ndarray"):
+        gl.bench(add_call(), baseline=x + 1)
 
 
 def test_each_run_of_an_update_in_place_starts_from_the_inputs(xp):

@@ -185,6 +185,16 @@ def test_it_pickles():
     assert pickle.loads(pickle.dumps(bell))(1) == bell(1)
 
 
+def test_a_keyword_only_parameter_is_named():
+    with pytest.raises(gl.CompileError, match="`c` is keyword-only"):
+        gl.cfunc("float64(float64)")(define("def f(x, *, c=2.0): return x * c")["f"])
+
+
+def test_a_name_that_cpp_reserves_is_changed():
+    function = gl.cfunc("float64(float64)")(define("def register(x): return x")["register"])
+    assert function.declaration == "double register_(double);"
+
+
 @pytest.mark.parametrize(
     ("body", "words", "line"),
     [

@@ -167,6 +167,14 @@ def test_todays_globals_are_used(xp):
     assert area() == pytest.approx(30)
 
 
+def test_an_array_that_is_a_default_is_read_as_it_is_today(xp):
+    table = np.ones(1)
+    area = lambda: gl.integrate(lambda x, t=table: t[0], [(0, 2)], samples=1000).value
+    assert area() == pytest.approx(2)
+    table[0] = 5
+    assert area() == pytest.approx(10)
+
+
 @pytest.mark.parametrize(
     ("f", "bounds", "truth", "samples"),
     [

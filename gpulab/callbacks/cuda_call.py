@@ -34,9 +34,6 @@ _GRID_LIMITS, _BLOCK_LIMITS, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 10
 class CudaKernel:
     """`kernel[grid, block](...)` launches it. A third entry gives dynamic shared bytes."""
 
-    # Whether a pointer may take an array with gaps. The kernel then needs its strides too.
-    strided = False
-
     def __init__(
         self,
         module: "CudaModule",
@@ -137,7 +134,7 @@ class CudaCall(NativeCall):
             return value
         if parameter.kind == "function":
             raise parameter.refusal(f"a {type(value).__name__}", "Pass a gl.cfunc or an address.")
-        self._arrays.append(parameter.array(value, strided=self.kernel.strided))
+        self._arrays.append(parameter.array(value))
         return self._arrays[-1].address
 
     def replace(self, **changes: Any) -> Self:

@@ -16,7 +16,7 @@ from gpulab.backends.cuda import gpus, images
 from gpulab.callbacks import pointers
 from gpulab.callbacks.numba_errors import require_result
 from gpulab.callbacks.parameters import Parameter
-from gpulab.callbacks.python_code import PythonCode, c_type, declaration
+from gpulab.callbacks.python_code import PythonCode, c_type, casting_call, declaration
 from gpulab.errors import CompileError, DeviceError, LaunchError
 from gpulab.frontend import pickling
 from gpulab.runtime import devices
@@ -24,8 +24,16 @@ from gpulab.runtime.backend import backend_named
 from gpulab.runtime.describing import is_array
 
 _EXAMPLE = 'Write it as @gl.cfunc("float64(float64, CPointer(float64))").'
-_KEYWORDS = {"auto", "bool", "char", "const", "default", "delete", "do", "double", "float", "int"}
-_KEYWORDS |= {"long", "main", "new", "short", "signed", "switch", "template", "this", "union"}
+# The names that Python allows for a function, and C++ doesn't.
+_KEYWORDS = """
+    alignas alignof and_eq asm auto bitand bitor bool case catch char char8_t char16_t char32_t
+    co_await co_return co_yield compl concept const const_cast consteval constexpr constinit decltype
+    default delete do double dynamic_cast enum explicit export extern false float friend goto inline
+    int long main mutable namespace new noexcept not_eq nullptr operator or_eq private protected
+    public register reinterpret_cast requires short signed sizeof static static_assert static_cast
+    struct switch template this thread_local throw true typedef typeid typename union unsigned using
+    virtual void volatile wchar_t xor xor_eq
+""".split()  # noqa: SIM905
 
 
 def cfunc(signature: Any) -> Callable[[Callable[..., Any]], "CFunction"]:
@@ -210,16 +218,8 @@ def _parsed(signature: Any) -> Any:
 
 def _with_declared_types(code: PythonCode, signature: Any) -> PythonCode:
     """Casts the arguments and the result, so that the types also hold for a compiled caller."""
-    casts = {}
-
-    def cast(expression: str, to: Any) -> str:
-        if not isinstance(to, types.Number | types.Boolean):
-            return expression
-        casts[f"to_{to}"] = np.dtype(str(to)).type
-        return f"to_{to}({expression})"
-
     names = [f"a{i}" for i in range(len(signature.args))]
-    body = cast(f"f({', '.join(map(cast, names, signature.args))})", signature.return_type)
+    body, casts = casting_call(names, signature)
     return code.adapted(", ".join(names), body, **casts)
 
 

@@ -144,7 +144,8 @@ class CudaModule:
 
     def __getstate__(self) -> dict[str, Any]:
         # The functions are compiled again only if another architecture is asked for.
-        return vars(self) | {"_link": pickling.dumps(self._link), "fingerprint": self.source}
+        link = self._link if isinstance(self._link, bytes) else pickling.dumps(self._link)
+        return vars(self) | {"_link": link}
 
     def __repr__(self) -> str:
         return f"<CudaModule of {', '.join(self.names) or 'no kernels'}>"

@@ -27,6 +27,10 @@ _REWORDINGS = [
     (r"^<ufunc '(\w+)'>", "`np.{0}` can't be compiled for the GPU."),
     (r"arg mismatch: i8\*", "The GPU has no `@` or np.dot here. Loop over the elements."),
     (r"reflected list.*?variable '(\w+)'", "`{0}` is a list. Make it a tuple or a NumPy array."),
+    (
+        r"Cannot bind .*? to signature '\([^\n]*?\*, (\w+)",
+        "`{0}` is keyword-only, which compiled code can't pass. Drop the `*` before it.",
+    ),
     (r"yield in a closure", "A generator can't be compiled. Write a for loop."),
     (r"NameError: name '(\w+)' is not defined", "`{0}` is not defined."),
     (

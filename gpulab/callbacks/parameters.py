@@ -76,8 +76,8 @@ class Parameter:
         except (OverflowError, FloatingPointError):
             raise self.refusal("a number that is too large for it") from None
 
-    def array(self, value: Any, *, strided: bool = False) -> Array:
-        """Describes an array that this pointer can walk. `strided` allows gaps."""
+    def array(self, value: Any) -> Array:
+        """Describes an array that this pointer can walk."""
         if not isinstance(value, Array) and not is_array(value):
             raise self.refusal(_what(value), "Pass an array, or None for a null pointer.")
         masks.refuse_mask(f"`{self.name}`", value)
@@ -91,7 +91,7 @@ class Parameter:
         fits = self.dtype is None or array.dtype == self.dtype
         if not fits and not (self.kind == "char" and array.dtype.itemsize == 1):
             raise self.refusal(f"an array of {array.dtype}", "Convert it with .astype.")
-        if not strided and not (array.dense and array.span == array.size):
+        if not (array.dense and array.span == array.size):
             raise self.refusal("an array with gaps or repeats", "Pass a contiguous copy.")
         if array.address % self.alignment:
             raise self.refusal(f"an array that isn't aligned to {self.alignment} B", "Pass a copy.")

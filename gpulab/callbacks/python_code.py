@@ -70,6 +70,19 @@ def declaration(signature: Any, symbol: str) -> str:
     return f"{c_type(signature.return_type)} {symbol}({', '.join(map(c_type, signature.args))})"
 
 
+def casting_call(names: Sequence[str], signature: Any) -> tuple[str, dict[str, Any]]:
+    """The source of `f(names)` with the signature's casts, and the types that this source names."""
+    casts = {}
+
+    def cast(expression: str, to: Any) -> str:
+        if not isinstance(to, numba.types.Number | numba.types.Boolean):
+            return expression
+        casts[f"to_{to}"] = np.dtype(str(to)).type
+        return f"to_{to}({expression})"
+
+    return cast(f"f({', '.join(map(cast, names, signature.args))})", signature.return_type), casts
+
+
 def plain_function(function: Any) -> FunctionType:
     """The Python function itself, also from under Numba's decorators or `gl.cfunc`."""
     function = getattr(function, "py_func", function)
@@ -95,7 +108,7 @@ class PythonCode:
         self.definition = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         self.frozen = Frozen(function)
         self.function = self.frozen.function
-        # Each global array, by its id, with the copy that the compiled code uses.
+        # Each global or default array, by its id, with the copy that the compiled code uses.
         self._arrays: dict[int, tuple[np.ndarray, np.ndarray]] = (
             dict(earlier._arrays) if earlier else {}
         )
@@ -215,6 +228,20 @@ class PythonCode:
                 )
         return None
 
+    def _held(self, value: Any) -> Any:
+        """The value, with each array replaced by the copy that `stale` compares it with."""
+        if type(value) is tuple:
+            return tuple(map(self._held, value))
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise CompileError(
+                f"{self.name} uses a masked array, and compiled code can't see a mask. "
+                "Use .compressed() or .filled(value) outside the function.",
+                self.definition,
+            )
+        if isinstance(value, np.ndarray):
+            return self._arrays.setdefault(id(value), (value, np.array(value, order="C")))[1]
+        return value
+
     def _decorated(self, decorate: Callable[[FunctionType], Any], twins: Mapping[Any, Any]) -> Any:
         """Fresh copies of the function and its helpers, each decorated and calling the others.
 
@@ -223,8 +250,11 @@ class PythonCode:
         copies = {}
         for old in self.frozen.functions:
             cells = tuple(CellType() for _ in old.__closure__ or ())
-            copies[old] = FunctionType(old.__code__, {}, old.__name__, old.__defaults__, cells)
-            copies[old].__module__, copies[old].__kwdefaults__ = old.__module__, old.__kwdefaults__
+            defaults = self._held(old.__defaults__)  # Numba reads them when it decorates
+            copies[old] = FunctionType(old.__code__, {}, old.__name__, defaults, cells)
+            copies[old].__module__ = old.__module__
+            if keywords := old.__kwdefaults__:
+                copies[old].__kwdefaults__ = {name: self._held(x) for name, x in keywords.items()}
             numba_internals.claim(copies[old])
         decorated = {**twins, **{old: decorate(new) for old, new in copies.items()}}
 
@@ -233,14 +263,6 @@ class PythonCode:
                 return decorated.get(value, value)
             if type(value) is tuple:
                 return tuple(map(swapped, value))
-            if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-                raise CompileError(
-                    f"{self.name} uses a masked array, and compiled code can't see a mask. "
-                    "Use .compressed() or .filled(value) outside the function.",
-                    self.definition,
-                )
-            if isinstance(value, np.ndarray):
-                return self._arrays.setdefault(id(value), (value, np.array(value, order="C")))[1]
             if isinstance(value, ModuleType):
                 if value.__name__.endswith("(frozen)"):
                     module = ModuleType(value.__name__)
@@ -249,7 +271,7 @@ class PythonCode:
             elif isinstance(inner := getattr(value, "python_code", None), PythonCode):
                 self.functions += [f for f in inner.functions if f not in self.functions]
                 return inner._decorated(decorate, twins)
-            return value
+            return self._held(value)
 
         for old, new in copies.items():
             new.__globals__.update({k: swapped(v) for k, v in old.__globals__.items()})
@@ -261,6 +283,7 @@ class PythonCode:
 
 def _surroundings(function: FunctionType) -> list[Any]:
     values = [function.__globals__, *(function.__defaults__ or ())]
+    values += (function.__kwdefaults__ or {}).values()
     with suppress(ValueError):
         values += [cell.cell_contents for cell in function.__closure__ or ()]
     return values

@@ -5,12 +5,10 @@ from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-from numba import types
 from numba.extending import is_jitted
 
 from gpulab.callbacks import numba_internals
-from gpulab.callbacks.python_code import PythonCode
+from gpulab.callbacks.python_code import PythonCode, casting_call
 from gpulab.frontend.freezing import Frozen
 
 
@@ -52,17 +50,10 @@ def _with_declared_types(dispatcher: Any, function: FunctionType) -> FunctionTyp
     """If `njit` was given one signature, its casts still apply."""
     if (signature := numba_internals.declared_signature(dispatcher)) is None:
         return function
-    namespace: dict[str, Any] = {"f": function, "__name__": function.__module__}
-
-    def cast(expression: str, to: Any) -> str:
-        if not isinstance(to, types.Number | types.Boolean):
-            return expression
-        namespace[f"to_{to}"] = np.dtype(str(to)).type
-        return f"to_{to}({expression})"
-
     names = list(inspect.signature(function).parameters)
-    call = f"f({', '.join(map(cast, names, signature.args))})"
-    casting = eval(f"lambda {', '.join(names)}: {cast(call, signature.return_type)}", namespace)
+    body, casts = casting_call(names, signature)
+    namespace = {"f": function, "__name__": function.__module__, **casts}
+    casting = eval(f"lambda {', '.join(names)}: {body}", namespace)
     code = function.__code__
     casting.__code__ = casting.__code__.replace(
         co_filename=code.co_filename, co_firstlineno=code.co_firstlineno
