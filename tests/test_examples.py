@@ -46,6 +46,12 @@ def test_layer_norm(xp):
     assert_clean(layer_norm.bind(x, weight, bias, 0 * x), out=expected)
 
 
+def test_attention_refuses_fewer_keys_than_queries():
+    q, k = np.zeros((1, 40, 16), "f2"), np.zeros((1, 20, 16), "f2")
+    with pytest.raises(gl.LaunchError, match="40 queries and only 20 keys"):
+        attention.bind(q, k, k, q.copy())
+
+
 @pytest.mark.parametrize("tiles", [{}, {"TQ": 64, "TK": 32}, {"TQ": 64, "TK": 128}])
 def test_attention(xp, tiles):
     q, k, v, out = (bf16(3, 200, 48, seed=seed) for seed in range(4))
@@ -61,7 +67,9 @@ def test_stencil(xp):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bins"), [("i4", 16), ("i4", 256), ("i4", 300), ("i8", 200), ("u1", 256), ("i1", 256)]
+    ("dtype", "bins"),
+    [("i4", 16), ("i4", 256), ("i8", 200), ("u1", 256), ("i1", 256)]
+    + [(dtype, 300) for dtype in ("i4", "u1", "u2", "u8")],
 )
 def test_histogram(xp, dtype, bins):
     x = np.random.default_rng(0).integers(-30, 320, 70_001)

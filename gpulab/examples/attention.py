@@ -56,6 +56,10 @@ def grid(args: dict) -> int:
 
 
 def bind(q: ct.Array, k: ct.Array, v: ct.Array, out: ct.Array) -> gl.Call:
+    if k.shape[1] < q.shape[1]:  # only the causal mask keeps the keys' padding out of the softmax
+        raise gl.LaunchError(
+            f"There are {q.shape[1]} queries and only {k.shape[1]} keys. Each query needs its own key."
+        )
     scale = math.log2(math.e) / math.sqrt(q.shape[2])  # for exp2
     call = attention[grid].bind(q, k, v, out, scale, D=row_tile(q.shape[2]), TQ=128, TK=128)
     return call.replace(num_worker_warps=8)

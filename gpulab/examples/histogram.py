@@ -15,7 +15,9 @@ def histogram(x: ct.Array, counts: ct.Array, T: ct.Constant[int]) -> None:
     """For any number of bins, with one atomic for each value."""
     # Blocks add to different rows of `counts`, so that fewer of them wait on one address.
     row = ct.bid(0) % counts.shape[0]
-    values = ct.gather(x, ct.bid(0) * T + ct.arange(T, dtype=ct.int32), padding_value=-1)
+    places = ct.bid(0) * T + ct.arange(T, dtype=ct.int32)
+    wide = ct.int64 if ct.static_eval(x.dtype.bitwidth > 32) else ct.int32
+    values = ct.where(places < x.shape[0], ct.gather(x, places).astype(wide), -1)
     ct.atomic_add(counts, (row, values), 1, memory_order=RELAXED)
 
 
