@@ -10,6 +10,7 @@ import numpy as np
 import gpulab as gl
 from gpulab.derive.source import kernel_from, source_of
 from gpulab.measure.copies import Copy
+from gpulab.runtime.devices import host
 
 COUNTED = re.compile(r"(?<![.\w])(UTMA\w+|UBLK\w+|[A-Z]+MMA)\b")
 
@@ -20,7 +21,7 @@ def printed(call, source=None):
 
 def outcome(call):
     """What a launch on the CPU leaves in copies of the arrays, and what it prints."""
-    copy = Copy(call, everything=True, to_host=True).call
+    copy = Copy(call, everything=True, to=host()).call
     with contextlib.redirect_stdout(io.StringIO()) as text:
         copy()
     return {a.name: np.array(a.bits()).tobytes() for a in copy.arrays}, text.getvalue()

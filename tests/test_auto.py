@@ -211,9 +211,9 @@ def test_the_budget_holds_in_the_first_two_rounds(xp, clock, monkeypatch, trial_
 def test_a_slow_compile_is_not_waited_for_past_the_budget(xp, clock, monkeypatch):
     over, compile_ = threading.Event(), GuidedSearch._compile
 
-    def slowly(search, index, choosy):
+    def slowly(search, index, may_skip):
         if not index:
-            return compile_(search, index, choosy)
+            return compile_(search, index, may_skip)
         over.wait()
         return "Too late."
 

@@ -9,6 +9,7 @@ from support import marked_lines, run
 
 import gpulab as gl
 from gpulab.measure.copies import Copy
+from gpulab.runtime.devices import host
 
 RECORDED = np.load(Path(kernels.__file__).with_suffix(".npz"))
 
@@ -49,10 +50,10 @@ def test_each_mistake_is_found_at_its_line(xp, name):
     kernel, grid, args, kind = mistakes.CASES[name]
     call = gl.kernel(kernel)[grid].bind(*args)
     if xp is not np:
-        from gpulab.measure.copies import arrays_on, regions
+        from gpulab.measure.copies import arrays_on, memory_spans
 
-        call = call.on(arrays_on({region: xp.asarray(region.memory()) for region in regions(call)}))
-    before = Copy(call, everything=True, to_host=True).arrays
+        call = call.on(arrays_on({span: xp.asarray(span.memory()) for span in memory_spans(call)}))
+    before = Copy(call, everything=True, to=host()).arrays
     report = gl.check(call)
     if kind is None:
         assert report.ok, report

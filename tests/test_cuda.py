@@ -7,7 +7,7 @@ from ipython_shell import open_tab
 from support import assert_equal
 
 import gpulab as gl
-from gpulab.measure.copies import hollow
+from gpulab.measure.copies import without_data
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime.call import intercepted
 
@@ -69,8 +69,13 @@ def test_a_call_knows_its_grid_and_its_effects(xp, module):
     with intercepted(lambda call, proceed: seen.append(call)):
         module["apply"][4, 256](*call.args.values())
     assert repr(seen) == "[<Call apply[4](x=float64[1000], out=float64[1000], n=1000)>]"
-    again = pickle.loads(pickle.dumps(hollow(call))).on(call.args)
+    again = pickle.loads(pickle.dumps(without_data(call))).on(call.args)
     assert gl.inspect(again) == gl.inspect(call)
+
+
+def test_a_module_that_is_pickled_twice_keeps_its_functions(module):
+    again = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(module))))
+    assert (again.link.keys(), again.fingerprint) == (module.link.keys(), module.fingerprint)
 
 
 def test_inspect_shows_the_function_inlined(xp, module):

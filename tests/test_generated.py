@@ -17,6 +17,7 @@ import gpulab as gl
 from gpulab.measure import timing
 from gpulab.measure.copies import Copy
 from gpulab.measure.steps import Step
+from gpulab.runtime.devices import host
 from gpulab.tileir import Kind
 
 pytest.importorskip("anywidget")
@@ -66,7 +67,7 @@ def test_a_generated_kernel(xp, shell, problems, seed):
     assert measured.flops is not None
     assert gl.inspect(call).blocks_per_sm >= 1
     assert_round_trip(call, compiled=seed < COMPILED)
-    on_host = Copy(call, to_host=True).call
+    on_host = Copy(call, to=host()).call
     on_host()
     [written] = (array for array in on_host.arrays if array.name == "out")
     right = np.array(written.bits()).view(written.dtype)

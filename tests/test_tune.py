@@ -12,6 +12,7 @@ from support import add, add_call, assert_equal, cover, define, matmul_call, nor
 
 import gpulab as gl
 from gpulab import events
+from gpulab.examples import softmax
 from gpulab.measure.judging import Judge
 from gpulab.measure.search import Search, TrialDone
 
@@ -208,6 +209,13 @@ def test_a_fixed_grid_is_named_and_a_stray_trial_is_not_ok(xp):
         "The grid is fixed at (4,), and doesn't follow T" in t.message for t in tuning.trials
     )
     assert "give it as a function" in tuning.verdict
+
+
+def test_the_grid_is_not_blamed_for_a_tile_that_no_longer_covers_its_row(xp):
+    x = gl.asarray(normal(4, 100))
+    tuning = gl.tune(softmax.bind(x, xp.zeros_like(x)), {"N": [64]})
+    assert statuses(tuning) == ["wrong"]
+    assert "grid is fixed" not in tuning.verdict + tuning.trials[0].message
 
 
 def test_the_cache_sees_a_class_that_the_kernel_reads():

@@ -3,14 +3,14 @@
 import numpy as np
 
 import gpulab as gl
-from gpulab.measure.copies import Copy, arrays_on, regions
+from gpulab.measure.copies import Copy, arrays_on, memory_spans
 
 
 def moved(call, device):
     """The call on WebGPU arrays, with the same strides, alignment and aliasing."""
-    memory = {region: region.allocate(device) for region in regions(call)}
-    for region, copy in memory.items():
-        region.copy_to(copy)
+    memory = {span: span.allocate(device) for span in memory_spans(call)}
+    for span, copy in memory.items():
+        span.copy_to(copy)
     return call.on(arrays_on(memory))
 
 

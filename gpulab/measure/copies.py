@@ -69,12 +69,12 @@ class MemorySpan:
         return {a.name: typed(self.view(memory, a, "u"), a.dtype) for a in self.arrays}
 
 
-def hollow(call: C) -> C:
+def without_data(call: C) -> C:
     """The call without its data: it holds only its arrays' layouts. `Call.on` gives it arrays."""
     return call.on({array.name: replace(array, owner=None) for array in call.arrays})
 
 
-def regions(call: Call, containing: Iterable[Array] | None = None) -> list[MemorySpan]:
+def memory_spans(call: Call, containing: Iterable[Array] | None = None) -> list[MemorySpan]:
     """The spans of memory of the call's arrays, or only those that hold one of `containing`."""
     wanted = set(call.arrays if containing is None else containing)
     return [
@@ -85,9 +85,7 @@ def regions(call: Call, containing: Iterable[Array] | None = None) -> list[Memor
 
 
 def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:
-    return {
-        name: view for region, copy in memory.items() for name, view in region.views(copy).items()
-    }
+    return {name: view for span, copy in memory.items() for name, view in span.views(copy).items()}
 
 
 def assign(target: Any, source: Any) -> None:
@@ -96,8 +94,8 @@ def assign(target: Any, source: Any) -> None:
         target[...] = device_of(target).asarray(source)
 
 
-def _must_copy(region: MemorySpan, to: Device, written: set[Array]) -> bool:
-    return region.arrays[0].device is not to or not written.isdisjoint(region.arrays)
+def _must_copy(span: MemorySpan, to: Device, written: set[Array]) -> bool:
+    return span.arrays[0].device is not to or not written.isdisjoint(span.arrays)
 
 
 def host_arguments(call: TileCall, wanted: Iterable[Array]) -> list[Argument]:
@@ -109,10 +107,10 @@ def host_arguments(call: TileCall, wanted: Iterable[Array]) -> list[Argument]:
     written, memory = call.effects().written, {}
     with call.device.current():
         call.device.wait()
-        for region in regions(call, wanted):
-            if _must_copy(region, host(), written):
-                memory[region] = region.allocate(host())
-                region.copy_to(memory[region])
+        for span in memory_spans(call, wanted):
+            if _must_copy(span, host(), written):
+                memory[span] = span.allocate(host())
+                span.copy_to(memory[span])
     copies = {name: describe(name, view) for name, view in arrays_on(memory).items()}
 
     def moved(argument: Any) -> Any:
@@ -134,38 +132,30 @@ def require_repeatable(call: Call) -> None:
 class Copy(Generic[C]):
     """A call on copies of its arrays, so that launching `call` leaves the original's unchanged.
 
-    The copies are on the original's device, or on the host with `to_host`, or on the device `to`.
-    An array that is already there and that the kernel only reads is shared, unless `everything` is
-    true.
+    The copies are on the original's device, or on the device `to`. An array that is already there
+    and that the kernel only reads is shared, unless `everything` is true.
     """
 
-    def __init__(
-        self,
-        original: C,
-        *,
-        everything: bool = False,
-        to_host: bool = False,
-        to: Device | None = None,
-    ) -> None:
+    def __init__(self, original: C, *, everything: bool = False, to: Device | None = None) -> None:
         require_repeatable(original)
         original.device.refuse_capture(_MEASURING)
-        self.device = host() if to_host else to or original.device
+        self.device = to or original.device
         written = original.effects().written
         with original.device.current():
             original.device.wait()
             self._memory = {
-                region: region.allocate(self.device)
-                for region in regions(original)
-                if everything or _must_copy(region, self.device, written)
+                span: span.allocate(self.device)
+                for span in memory_spans(original)
+                if everything or _must_copy(span, self.device, written)
             }
             self._changing = [r for r in self._memory if not written.isdisjoint(r.arrays)]
-            for region, memory in self._memory.items():
-                region.copy_to(memory)
+            for span, memory in self._memory.items():
+                span.copy_to(memory)
             self.arrays = arrays_on(self._memory)
             original.device.wait()
         self.call = original.on(self.arrays)
 
     def reset(self) -> None:
         """Puts back what a launch may have changed, in order with the work of the device's `xp`."""
-        for region in self._changing:
-            region.copy_to(self._memory[region])
+        for span in self._changing:
+            span.copy_to(self._memory[span])

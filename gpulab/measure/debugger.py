@@ -22,6 +22,7 @@ from gpulab.frontend.probes import Probed, probed
 from gpulab.measure.copies import Copy
 from gpulab.results import listed
 from gpulab.runtime.arrays import Argument
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 
 Block = tuple[int, ...]
@@ -75,7 +76,7 @@ class Debugger:
     def __init__(self, call: TileCall) -> None:
         self.name: str = call.kernel.__name__
         self.grid = call.grid
-        self._first = Copy(call, everything=True, to_host=True).call
+        self._first = Copy(call, everything=True, to=host()).call
         self._playing = forking.Lock()
 
     @cached_property
@@ -90,7 +91,7 @@ class Debugger:
     def recording(self) -> Recording:
         return Recording(self.probed, padded(self.grid), self._copy.call.binding.arguments)
 
-    def rest(self) -> None:
+    def release(self) -> None:
         """Frees the working copy of the arrays and the recording. Both come back on demand."""
         for name in ("_copy", "recording"):
             vars(self).pop(name, None)

@@ -14,7 +14,7 @@ from gpulab.runtime.tile_call import TileCall
 @contextmanager
 def moved_to(device: Device, call: TileCall) -> Iterator[TileCall]:
     """Yields the call on copies on `device`, and copies its outputs back if nothing is raised."""
-    written = [array for array in call.arrays if array in call.effects().written]
+    written = list(filter(call.effects().written.__contains__, call.arrays))
     if locked := [array.name for array in written if array.read_only]:
         raise LaunchError(f"The kernel writes `{locked[0]}`, which is read-only. Pass a copy.")
     call.require_unmoved()

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.backends.cpu.tracing import steering_arrays
-from gpulab.measure.copies import regions
+from gpulab.measure.copies import memory_spans
 from gpulab.runtime.backend import Device
 from gpulab.runtime.tile_call import TileCall
 
@@ -35,9 +35,9 @@ def replaceable(call: TileCall) -> frozenset[str]:
     steering, read = steering_arrays(Parameters.of(call)), call.effects().read
     return frozenset(
         array.name
-        for region in regions(call, read)
-        if steering.isdisjoint(region.arrays) and len({a.dtype for a in region.arrays}) == 1
-        for array in region.arrays
+        for span in memory_spans(call, read)
+        if steering.isdisjoint(span.arrays) and len({a.dtype for a in span.arrays}) == 1
+        for array in span.arrays
     )
 
 

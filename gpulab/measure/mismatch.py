@@ -14,7 +14,7 @@ from gpulab.measure import closeness
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
 from gpulab.measure.debugger import Origin
 from gpulab.measure.expecting import Expected
-from gpulab.measure.origins import Origins
+from gpulab.measure.origins import OriginFinder
 from gpulab.measure.tile_map import visitors_of, writers_of
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
@@ -38,7 +38,7 @@ class Comparer:
 
     def __init__(self, call: TileCall, precision: Precision, checked: Checked) -> None:
         self.call, self.precision, self.checked = call, precision, checked
-        self.origins = Origins(call, checked)
+        self.origins = OriginFinder(call, checked)
         self.unordered = {buffer.name for buffer in Parameters.of(call).unordered()}
         self.findings: list[Finding] = []
         self.notes: list[str] = []

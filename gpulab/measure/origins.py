@@ -12,7 +12,7 @@ from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import subscript
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import DeviceError, Error
-from gpulab.measure.copies import Copy, regions
+from gpulab.measure.copies import Copy, memory_spans
 from gpulab.measure.debugger import Block, Debugger, Origin
 from gpulab.measure.tile_map import writers_of
 from gpulab.runtime.arrays import Array
@@ -22,7 +22,7 @@ from gpulab.runtime.transfer import numbers, to_numpy
 MAX_KEPT_BYTES = 256 << 20  # of the arrays that a report keeps, so that a finding can open Values
 
 
-class Origins:
+class OriginFinder:
     """Finds the origins for one launch. `problems` says why any of them couldn't be found."""
 
     def __init__(self, call: TileCall, checked: Checked) -> None:
@@ -35,10 +35,10 @@ class Origins:
 
     def to_keep(self) -> Debugger | None:
         """A debugger for the report to keep, or None if its copy of the arrays is too large."""
-        if sum(region.size for region in regions(self._call)) > MAX_KEPT_BYTES:
+        if sum(span.size for span in memory_spans(self._call)) > MAX_KEPT_BYTES:
             return None
         with suppress(DeviceError):  # there is no room for it
-            self._debugger.rest()
+            self._debugger.release()
             return self._debugger
         return None
 

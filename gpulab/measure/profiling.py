@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from gpulab.backends.cuda.cubin import routine_offsets
 from gpulab.backends.cuda.watching import Watched, require_gpu, taking_turns, watch
 from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.measure.copies import Copy, arrays_on, hollow, require_repeatable
+from gpulab.measure.copies import Copy, arrays_on, require_repeatable, without_data
 from gpulab.measure.listings import Listings
 from gpulab.measure.resources import inspect
 from gpulab.measure.safe import explained
@@ -146,7 +146,7 @@ def profile(call: Call) -> Profile:
             worker.output()
             try:
                 watched = worker.call(
-                    _watch, shipment, hollow(call), listings.cubin, listings.symbol
+                    _watch, shipment, without_data(call), listings.cubin, listings.symbol
                 )
             except Fault as fault:
                 raise explained(fault, worker.output()) from None

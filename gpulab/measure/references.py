@@ -12,6 +12,7 @@ from gpulab.measure.expecting import Expected
 from gpulab.measure.mismatch import Comparer
 from gpulab.results import listed
 from gpulab.runtime.arrays import Argument, Array
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
 from gpulab.tileir.counts import DataDependence
@@ -25,7 +26,7 @@ class Reference:
     def __init__(
         self, call: TileCall, precision: Precision | None = None, limit_turns: bool = True
     ) -> None:
-        self._call, self._copy, self._runs = call, Copy(call, to_host=True), 0
+        self._call, self._copy, self._runs = call, Copy(call, to=host()), 0
         self.checked = check_launch(call.program(), padded(call.grid), self._fresh, limit_turns)
         precision = precision or Precision.of(call.program(), None, None)
         self.comparer = Comparer(call, precision, self.checked)

@@ -11,7 +11,7 @@ from gpulab.backends.cuda.native_call import NativeCall, require_shared
 from gpulab.backends.cuda.tiles import binary_of
 from gpulab.errors import Location
 from gpulab.measure.advice import Concern, concerns, native_concerns
-from gpulab.measure.copies import hollow
+from gpulab.measure.copies import without_data
 from gpulab.measure.cures import Cures
 from gpulab.measure.line_work import LineWork, work_by_line
 from gpulab.measure.listings import Listings, NativeListings
@@ -127,7 +127,7 @@ def inspect(call: Call, *, arch: str | None = None) -> Resources:
     if tiled := call.tiled:
         resources = _of_tile_call(target, tiled)
         # Cures are compiled later, when the globals may have changed, and must keep no array alive.
-        cures = Cures(layout := hollow(tiled), partial(_of_tile_call, target))
+        cures = Cures(layout := without_data(tiled), partial(_of_tile_call, target))
         found_concerns = tuple(concerns(cures, resources, *card))
         return replace(resources, concerns=found_concerns, count_work=partial(work_by_line, layout))
     assert isinstance(call, NativeCall)

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from gpulab.errors import LaunchError, Location
-from gpulab.measure.copies import arrays_on, assign, hollow
+from gpulab.measure.copies import arrays_on, assign, without_data
 from gpulab.measure.shipping import Shipment, shipped
 from gpulab.runtime import tensors
 from gpulab.runtime.call import Call
@@ -35,18 +35,18 @@ def launch_safely(call: Call) -> None:
         with shipped(call) as shipment:
             worker.output()
             try:
-                worker.call(_launch, shipment, hollow(call), set(written))
+                worker.call(_launch, shipment, without_data(call), set(written))
             except Fault as fault:
                 raise explained(fault, worker.output()) from None
             finally:
                 sys.stdout.write(worker.output())
             tensors.note_writes([call.owners[i] for i in call.prepare().written])
             with call.device.current():
-                for region in shipment.regions:
-                    for sent in (a for a in region.arrays if a.name in written and a.size):
+                for span in shipment.spans:
+                    for sent in (a for a in span.arrays if a.name in written and a.size):
                         assign(
                             written[sent.name].bits(),
-                            region.view(shipment.stored(region), sent, "i"),
+                            span.view(shipment.stored(span), sent, "i"),
                         )
                 call.device.wait()
 
@@ -64,6 +64,6 @@ def _launch(shipment: Shipment, call: Call, written: set[str]) -> None:
     memory = shipment.unpack()
     call.on(arrays_on(memory)).start()
     shipment.device.wait()
-    for region, copy in memory.items():
-        if any(array.name in written for array in region.arrays):
-            assign(shipment.stored(region), copy)
+    for span, copy in memory.items():
+        if any(array.name in written for array in span.arrays):
+            assign(shipment.stored(span), copy)

@@ -12,6 +12,7 @@ from gpulab.backends.cpu.checker import Finding
 from gpulab.backends.cuda.toolchain import compiler_pool
 from gpulab.errors import Error, LaunchError
 from gpulab.measure import trials
+from gpulab.measure.auto.sizes import needs_no_other_grid
 from gpulab.measure.compilers import compiler_for
 from gpulab.measure.judging import Judge, Judging
 from gpulab.measure.shipping import shipped
@@ -168,17 +169,17 @@ class Search:
     def _untuned(self) -> Candidate:
         return Candidate.of(self.call, self.compiler.compile(self.call) if self.timed else None)
 
-    def _compile(self, index: int, choosy: bool) -> Candidate | str:
-        """The candidate, or if `choosy`, perhaps the reason why it can't be the fastest."""
+    def _compile(self, index: int, may_skip: bool) -> Candidate | str:
+        """The candidate. With `may_skip`, it may be the reason why that can't be the fastest."""
         call = self.calls[index]
         if isinstance(call, Error):
             raise call
-        if choosy and (reason := self.compiler.too_large(call)):
+        if may_skip and (reason := self.compiler.too_large(call)):
             return reason  # these are also the slowest to compile
         self._require_inside(call)
-        limit = self.patience_s if choosy else _COMPILE_TIMEOUT_S
+        limit = self.patience_s if may_skip else _COMPILE_TIMEOUT_S
         binary = self.compiler.compile(call, timeout_s=limit)
-        if choosy and (reason := self.compiler.wasteful(call)):
+        if may_skip and (reason := self.compiler.wasteful(call)):
             return reason
         if not self.timed:
             call.prepare()
@@ -198,6 +199,8 @@ class Search:
         if callable(call.given_grid) or not changed:
             return ""
         with suppress(Error):  # the untuned call may not compile
+            if needs_no_other_grid(self.call, call):
+                return ""
             strays = self.strays.get(_work_of(call)) and not first_stray(self.call)
             if strays or traffic_of(call).bytes_moved != traffic_of(self.call).bytes_moved:
                 return (

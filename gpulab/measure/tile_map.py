@@ -13,6 +13,7 @@ from gpulab.errors import Location
 from gpulab.frontend.grids import Grid, padded
 from gpulab.measure.copies import Copy
 from gpulab.runtime.arrays import Array
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Op
 from gpulab.tileir.effects import accesses
@@ -60,7 +61,7 @@ def touches_of(call: TileCall, block: Grid, has_data: bool) -> tuple[dict[str, T
         return found, ""
     if not has_data:
         return found, "Some addresses depend on data that wasn't kept, and are left out."
-    copy = Copy(call, to_host=True).call
+    copy = Copy(call, to=host()).call
     watch(padded(call.grid), Parameters.of(copy), observe, block)
     return found, "Some addresses depend on the data: this is the block running alone."
 

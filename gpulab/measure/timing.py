@@ -8,7 +8,7 @@ from typing import Any
 
 from gpulab.backends.cpu import quietly
 from gpulab.errors import LaunchError
-from gpulab.measure.copies import Copy, regions
+from gpulab.measure.copies import Copy, memory_spans
 from gpulab.measure.roofline import FindRoof, unit_of
 from gpulab.measure.traffic import traffic_of
 from gpulab.results import Result, clock_of, duration, percent, significant
@@ -115,7 +115,7 @@ def bench(
         >>> timing = gl.bench(softmax.bind(x, gl.xp.empty_like(x)), baseline=lambda: gl.xp.exp(x))
         >>> microseconds, speedup = timing.median_us, timing.speedup
     """
-    for job in (call, baseline or call):
+    for job in (call, call if baseline is None else baseline):
         if not callable(job):
             raise LaunchError(
                 f"gl.bench takes a Call or a function, not {type(job).__name__}. "
@@ -133,7 +133,7 @@ def bench(
 
 def updates_in_place(call: Call) -> bool:
     read, written = call.effects()
-    return any(not read.isdisjoint(region.arrays) for region in regions(call, written))
+    return any(not read.isdisjoint(span.arrays) for span in memory_spans(call, written))
 
 
 def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:

@@ -15,7 +15,7 @@ from gpulab.backends.cuda import tiles
 from gpulab.backends.cuda.toolchain import Binary
 from gpulab.measure import closeness, fresh
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
-from gpulab.measure.copies import arrays_on, assign, hollow, regions
+from gpulab.measure.copies import arrays_on, assign, memory_spans, without_data
 from gpulab.measure.expecting import Expected
 from gpulab.measure.shipping import Shipment
 from gpulab.runtime.arrays import Array
@@ -42,7 +42,7 @@ class Candidate:
     `unordered` the order of atomics may decide what stands where.
     """
 
-    hollow: TileCall
+    layout: TileCall
     binary: Binary | None
     written: frozenset[str]
     write_only: frozenset[str]
@@ -52,11 +52,13 @@ class Candidate:
     @classmethod
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
         read, written = call.effects()
-        unread = (region for region in regions(call, written) if read.isdisjoint(region.arrays))
-        write_only = (array for region in unread for array in region.arrays if array in written)
+        unread = (span for span in memory_spans(call, written) if read.isdisjoint(span.arrays))
+        write_only = (array for span in unread for array in span.arrays if array in written)
         parameters = Parameters.of(call)
         groups = written, write_only, parameters.steered(), parameters.unordered()
-        return cls(hollow(call), binary, *(frozenset(a.name for a in each) for each in groups))
+        return cls(
+            without_data(call), binary, *(frozenset(a.name for a in each) for each in groups)
+        )
 
 
 def _poison(array: Array) -> int:
@@ -86,9 +88,9 @@ class _Bench:
         """A bench with those inputs random, and no answers yet. It works in the same memory."""
         other = copy.copy(self)
         other.original, other.answers, other.unsteady = dict(self.original), {}, []
-        for seed, region in enumerate(self.original):
-            if (first := region.arrays[0]).name in names:
-                other.original[region] = memory = region.allocate(self.device)
+        for seed, span in enumerate(self.original):
+            if (first := span.arrays[0]).name in names:
+                other.original[span] = memory = span.allocate(self.device)
                 fresh.fill(memory, self.device, first.dtype, draw, seed)
         return other
 
@@ -98,16 +100,16 @@ class _Bench:
         return sum(int((~self.comparing.xp.isfinite(x)).sum()) for x in floats)
 
     def prepared(self, candidate: Candidate) -> TileCall:
-        call = candidate.hollow.on(self.arrays)
+        call = candidate.layout.on(self.arrays)
         if candidate.binary:
             tiles.adopt(call, self.device.arch, candidate.binary)
         call.prepare()
         return call
 
     def restore(self, names: frozenset[str] | None = None) -> None:
-        for region, memory in self.working.items():
-            if names is None or any(array.name in names for array in region.arrays):
-                assign(memory, self.original[region])
+        for span, memory in self.working.items():
+            if names is None or any(array.name in names for array in span.arrays):
+                assign(memory, self.original[span])
 
     def run(self, candidate: Candidate) -> TileCall:
         call = self.prepared(candidate)
@@ -243,7 +245,7 @@ def allow_for_rounding(model: Candidate, further: bool = False) -> None:
     """Gives each answer the slack that this call's rounding explains, or with `further` adds it."""
     bench = _current()
     if bench.precision.atol is None:
-        noise = closeness.noise_of(model.hollow.on(arrays_on(bench.original)))
+        noise = closeness.noise_of(model.layout.on(arrays_on(bench.original)))
         for name, (values, tolerance) in bench.answers.items():
             slack = closeness.slack_for(noise, name, values)
             if further and tolerance.slack is not None:

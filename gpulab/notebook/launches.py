@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulab.errors import DeviceError, Error
-from gpulab.measure.copies import Copy, hollow, regions
+from gpulab.measure.copies import Copy, memory_spans, without_data
 from gpulab.measure.elsewhere import moved_to
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime.backend import Device
@@ -44,7 +44,7 @@ class Launch:
         if no_data:
             return
         try:
-            self._make_room(size := sum(region.size for region in regions(call)))
+            self._make_room(size := sum(span.size for span in memory_spans(call)))
             self.call = Copy(call, everything=True).call
             self._held[self] = size
         except Error as error:
@@ -64,7 +64,7 @@ class Launch:
             others.pop(0).drop("The snapshot made room for newer ones. Run the cell again.")
 
     def drop(self, reason: str) -> None:
-        self.call, self.no_data = hollow(self.call), reason
+        self.call, self.no_data = without_data(self.call), reason
         self.kernel = self.call.kernel
         self._held.pop(self, None)
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, submission_of
 from gpulab.errors import DeviceError, LaunchError
-from gpulab.measure.copies import Copy, regions
+from gpulab.measure.copies import Copy, memory_spans
 from gpulab.notebook.page_reports import PageAdapter
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.describing import describe
+from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
 
 MAX_BYTES = 64 << 20
@@ -32,18 +33,18 @@ class Stretch(NamedTuple):
 def for_the_page(call: TileCall) -> TileCall:
     """The call on the host, with zeros in the arrays that it only writes, so that they needn't be sent."""
     read, written = call.effects()
-    if (size := sum(region.size for region in regions(call, read | written))) > MAX_BYTES:
+    if (size := sum(span.size for span in memory_spans(call, read | written))) > MAX_BYTES:
         raise LaunchError(
             f"The arrays span {-(-size >> 20):,} MiB, and a run in the page is capped at "
             f"{MAX_BYTES >> 20} MiB. Launch the kernel on smaller arrays, or on contiguous slices."
         )
     if 0 in call.grid:
         raise LaunchError("The grid is empty, so there is nothing to run.")
-    copy = Copy(call, to_host=True).call
+    copy = Copy(call, to=host()).call
     read, written = copy.effects()
-    for region in regions(copy, written):
-        if read.isdisjoint(region.arrays):
-            region.memory()[...] = 0
+    for span in memory_spans(copy, written):
+        if read.isdisjoint(span.arrays):
+            span.memory()[...] = 0
     return copy
 
 
@@ -58,8 +59,8 @@ class PageJob:
         self._submission = submission_of(call, adapter.capabilities)
         self._storages = self._submission.storages
         read, written = call.effects()
-        changing = [r for r in regions(call, written) if not read.isdisjoint(r.arrays)]
-        self.updated = {a.name for region in changing for a in region.arrays if a in written}
+        changing = [r for r in memory_spans(call, written) if not read.isdisjoint(r.arrays)]
+        self.updated = {a.name for span in changing for a in span.arrays if a in written}
         self._returned: list[tuple[int, int, Array]] = []  # each with its storage and its offset
         self._wanted: list[Stretch] = []
 

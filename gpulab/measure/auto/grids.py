@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from gpulab.measure.auto.reach import Footing, Numbers, footings, place_of
+from gpulab.measure.auto.reach import MemoryOp, Numbers, memory_ops, place_of
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
 from gpulab.tileir.touches import Form, Touch
@@ -80,7 +80,7 @@ def _formulas(
     A product has several counts where the kernel splits one block id among an array's axes.
     """
     arrays = Numbers(call).arrays
-    for each in sorted(footings(call.program()), key=lambda each: each.op.kind is Kind.LOAD):
+    for each in sorted(memory_ops(call.program()), key=lambda each: each.op.kind is Kind.LOAD):
         array, steps = arrays.get(each.array), _steps(each, block)
         if not steps or not array or array.name not in call.args:
             continue
@@ -98,7 +98,7 @@ def _formulas(
             yield tuple(counts)
 
 
-def _steps(each: Footing, block: int) -> dict[int, int]:
+def _steps(each: MemoryOp, block: int) -> dict[int, int]:
     """For each axis along which that block id moves the tile, by how much."""
     if not isinstance(each.touch, Touch):
         return {}
@@ -116,6 +116,6 @@ def _step(position: Form, block: int) -> int:
     return min(filter(lambda n: n > 0, steps), default=0)
 
 
-def _step_in(probe: TileCall, like: Footing, block: int, axis: int) -> int:
-    same = (each for each in footings(probe.program()) if place_of(each.op) == place_of(like.op))
+def _step_in(probe: TileCall, like: MemoryOp, block: int, axis: int) -> int:
+    same = (each for each in memory_ops(probe.program()) if place_of(each.op) == place_of(like.op))
     return next((_steps(each, block).get(axis, 0) for each in same if each.array == like.array), 0)

@@ -65,7 +65,7 @@ def length_of(position: Form) -> int:
 
 
 @dataclass(frozen=True)
-class Footing:
+class MemoryOp:
     """What is known of one memory op without a launch's numbers.
 
     `array` is the number of its pointer's parameter, or -1. If `padding_counts`, what it loads past
@@ -81,16 +81,16 @@ class Footing:
     padding_counts: bool
 
 
-_known: WeakKeyDictionary[Program, list[Footing]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Program, list[MemoryOp]] = WeakKeyDictionary()
 
 
-def footings(program: Program) -> list[Footing]:
+def memory_ops(program: Program) -> list[MemoryOp]:
     if program not in _known:
-        _known[program] = list(_footings(program))
+        _known[program] = list(_memory_ops(program))
     return _known[program]
 
 
-def _footings(program: Program) -> Iterator[Footing]:
+def _memory_ops(program: Program) -> Iterator[MemoryOp]:
     flow, known = Dataflow(program), accesses(program)
     dependence = DataDependence(program, lambda op: False)
     # No edge of an array holds back the lanes of these.
@@ -109,7 +109,7 @@ def _footings(program: Program) -> Iterator[Footing]:
             for inner in argument.atoms()
         )
         array, lengths = min(known[op].parameters, default=-1), tuple(map(length_of, positions))
-        yield Footing(op, array, known[op].tile, touch, lengths, linear, counts)
+        yield MemoryOp(op, array, known[op].tile, touch, lengths, linear, counts)
 
 
 def _padding(load: Op, flow: Dataflow) -> float:
@@ -149,7 +149,7 @@ class Reach(NamedTuple):
 
 
 def reach_of(call: TileCall) -> Reach:
-    numbers, found = Numbers(call), footings(call.program())
+    numbers, found = Numbers(call), memory_ops(call.program())
     reach = Reach({}, {}, set(), all(each.linear for each in found))
     for each in found:
         array = numbers.arrays.get(each.array)
@@ -165,7 +165,7 @@ def reach_of(call: TileCall) -> Reach:
     return reach
 
 
-def _add(reach: Reach, key: tuple, each: Footing, touch: Touch, numbers: Numbers) -> None:
+def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Numbers) -> None:
     runs = math.prod(numbers.grid) * math.prod(map(numbers.turns, touch.counters))
     tiles = 1
     for axis, (position, _, limit) in enumerate(touch.axes):
@@ -190,7 +190,7 @@ def _add(reach: Reach, key: tuple, each: Footing, touch: Touch, numbers: Numbers
 
 def deciding_words(call: TileCall) -> list[int]:
     """The places, in `call.words`, of the lists, lengths, strides and numbers that a reach depends on."""
-    known = (each.touch for each in footings(call.program()) if isinstance(each.touch, Touch))
+    known = (each.touch for each in memory_ops(call.program()) if isinstance(each.touch, Touch))
     forms = (x for touch in known for x in (*touch.counters, *chain(*touch.axes)) if x)
     used = {atom.number for form in forms for atom in form.atoms() if atom.name == "parameter"}
     places: list[int] = []

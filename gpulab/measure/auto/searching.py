@@ -118,11 +118,11 @@ class GuidedSearch(Search):
                 self.candidates.pop(index, None)
                 self._record(index, "skipped", None, f"`{name}` changes the answer.")
 
-    def _compile(self, index: int, choosy: bool) -> Candidate | str:
+    def _compile(self, index: int, may_skip: bool) -> Candidate | str:
         call = self.calls[index]
         if isinstance(call, TileCall) and (reason := reach_of(call).differs_from(self.reach)):
             return reason
-        return super()._compile(index, choosy)
+        return super()._compile(index, may_skip)
 
     def _require_inside(self, call: TileCall) -> None:
         """A candidate with the untuned call's exact reach is in bounds if that call is."""

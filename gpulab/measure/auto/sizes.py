@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpulab.errors import Error
 from gpulab.measure.auto.folds import own_fold
 from gpulab.measure.auto.grids import DerivedGrid, derived_grid
-from gpulab.measure.auto.reach import Footing, Numbers, footings, place_of, reach_of
+from gpulab.measure.auto.reach import MemoryOp, Numbers, memory_ops, place_of, reach_of
 from gpulab.results import listed
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir.printer import PRINTED
@@ -88,28 +88,36 @@ def _neighbours(call: TileCall) -> dict[str, list[TileCall]]:
     return found
 
 
-Changes = list[tuple[Footing, int]]  # accesses, each with an axis
+Changes = list[tuple[MemoryOp, int]]  # accesses, each with an axis
 
 
 def _changes(call: TileCall, other: TileCall) -> Changes:
     """Where the two calls' tiles differ in length."""
-    theirs = {(place_of(x.op), x.array): x.lengths or x.tile for x in footings(other.program())}
+    theirs = {(place_of(x.op), x.array): x.lengths or x.tile for x in memory_ops(other.program())}
     return [
         (each, axis)
-        for each in footings(call.program())
+        for each in memory_ops(call.program())
         for axis, length in enumerate(each.lengths or each.tile)
         if theirs.get((place_of(each.op), each.array), ())[axis : axis + 1] not in ((), (length,))
     ]
 
 
-def _movers(each: Footing, axis: int) -> list | None:
+def _movers(each: MemoryOp, axis: int) -> list | None:
     """The block ids and counters that move the tile along an axis. None if that isn't known."""
     if not (isinstance(each.touch, Touch) and each.lengths):
         return None
     return [a for a in each.touch.axes[axis].position.atoms() if a.name in ("block", "counter")]
 
 
-def _name(call: TileCall, each: Footing) -> str:
+def needs_no_other_grid(call: TileCall, other: TileCall) -> bool:
+    """Whether the calls' tiles differ only along axes that no block id moves them along."""
+    movers = [_movers(each, axis) for each, axis in _changes(call, other)]
+    return bool(movers) and all(
+        atoms is not None and all(atom.name != "block" for atom in atoms) for atoms in movers
+    )
+
+
+def _name(call: TileCall, each: MemoryOp) -> str:
     array = Numbers(call).arrays.get(each.array)
     return array.name if array else "a list"
 
@@ -164,7 +172,7 @@ def _literals(call: TileCall, changed: set[tuple]) -> Iterator[str]:
     """A note on the tile sizes that no constant sets, and that therefore can't be tuned."""
     found = [
         (each.op.location, length)
-        for each in footings(call.program())
+        for each in memory_ops(call.program())
         for axis, length in enumerate(each.lengths)
         if length > 1 and (each.op, axis) not in changed and _movers(each, axis)
     ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.measure.auto.reach import Numbers, footings, place_of
+from gpulab.measure.auto.reach import Numbers, memory_ops, place_of
 from gpulab.measure.roofline import unit_of
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Region
@@ -55,7 +55,7 @@ class Work:
 
 def work_of(call: TileCall) -> Work:
     program, numbers = call.program(), Numbers(call)
-    found = {each.op: each for each in footings(program)}
+    found = {each.op: each for each in memory_ops(program)}
     counters = [c for x in found.values() if isinstance(x.touch, Touch) for c in x.touch.counters]
     turns = {c.atom.number: max(numbers.turns(c), 1) for c in counters if c.atom}
 

@@ -7,14 +7,14 @@ import ipywidgets
 
 from gpulab.graphs.dag import brief
 from gpulab.graphs.launches.recording import LaunchDag
-from gpulab.measure.copies import hollow
+from gpulab.measure.copies import without_data
 from gpulab.notebook.attempts import Attempt, answer, attempt
 from gpulab.notebook.launch_panel import LaunchPanel
 from gpulab.notebook.launches import Launch
 from gpulab.notebook.views.base import Box, close_all, note
 
 _MAX_NOTES = 8
-_MAX_HOLLOW = 256
+_MAX_LAYOUTS = 256
 _GONE = "Its plan and its arrays are gone. Keep the plan in a variable to time or check it."
 
 
@@ -50,9 +50,11 @@ class LaunchDetails(Box):
         self.dag = dag
         self.save: Callable[[], None] = lambda: None
         self._panel: LaunchPanel | None = None
-        calls = {task: dag.calls.get(task) for task in range(min(len(dag), _MAX_HOLLOW))}
-        self._hollow = {
-            task: attempt("", partial(hollow, call)).value for task, call in calls.items() if call
+        calls = {task: dag.calls.get(task) for task in range(min(len(dag), _MAX_LAYOUTS))}
+        self._layouts = {
+            task: attempt("", partial(without_data, call)).value
+            for task, call in calls.items()
+            if call
         }
 
     def select(self, task: int) -> None:
@@ -83,7 +85,7 @@ class LaunchDetails(Box):
     def _open(self, task: int) -> LaunchPanel | None:
         if call := self.dag.calls.get(task):
             launch = Launch(call)
-        elif layout := self._hollow.get(task):
+        elif layout := self._layouts.get(task):
             launch = Launch(layout, no_data=_GONE)
         else:
             return None
