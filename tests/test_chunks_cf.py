@@ -11,6 +11,7 @@ xr = pytest.importorskip("xarray")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 PACKED = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768}
+SCALED_FLOAT = {"dtype": "f4", "scale_factor": 2.0, "_FillValue": -9999.0}
 
 
 @pytest.fixture
@@ -123,6 +124,9 @@ def target_with(zarr, encoding, zarr_format=3):
         (PACKED, 700.0, "has 700.0, which doesn't fit int16, scale_factor=0.01"),
         (PACKED, np.inf, "has inf"),
         (PACKED, 280 - 327.68, "would read back as nan"),
+        (SCALED_FLOAT, -19998.0, "has -19998.0, .* would read back as nan"),
+        (SCALED_FLOAT, -19998.0001, "would read back as nan"),
+        ({"dtype": "f8", "add_offset": 280.0, "missing_value": -1.0}, 279, "read back as nan"),
         ({"dtype": "i4"}, np.nan, "has NaN.*no _FillValue"),
         ({"dtype": "u1"}, -1, "has -1, which doesn't fit uint8"),
         ({"dtype": "i8"}, 2.0**70, "doesn't fit int64"),
@@ -148,6 +152,8 @@ def test_a_value_that_does_not_fit_is_refused(zarr, encoding, value, message, za
         ({"dtype": "i8", "_FillValue": -9}, [1, 2], [1, 2]),
         ({"dtype": "i1", "_Unsigned": "true"}, np.array([200, 1], "u1"), [200, 1]),
         (PACKED, [281, 282], [281, 282]),
+        (SCALED_FLOAT, [np.nan, -9999], [np.nan, -9999]),
+        ({"dtype": "f4", "_FillValue": 1e20}, [1e20, 1], [np.nan, 1]),
     ],
 )
 def test_values_that_fit_come_back(zarr, encoding, values, wanted):
@@ -297,6 +303,22 @@ def test_a_real_value_that_is_the_fill_value_is_refused(zarr, tmp_path):
     rain.encoding = {"dtype": "i2", "_FillValue": 0}
     with pytest.raises(gl.LaunchError, match=r"has 0\.0, .* read back as nan"):
         gl.to_zarr(rain, tmp_path / "rain")
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f8"])
+def test_a_time_that_packs_to_the_fill_value_is_refused(zarr, dtype):
+    attributes = {"units": "days since 2000-01-02", "missing_value": -1}
+    target = zarr.create_array({}, shape=2, dtype=dtype, attributes=attributes)
+    days = da.from_array(np.array(["NaT", "2000-01-03"], "M8[ns]"))
+    assert_equal(gl.to_zarr(days, target)[:], [-1, 1])
+    with pytest.raises(gl.LaunchError, match=r"has 2000-01-01.* would read back as"):
+        gl.to_zarr(days - np.timedelta64(2, "D"), target)
+
+
+def test_nan_is_kept_if_a_float_target_cannot_hold_its_fill_value(zarr):
+    target = zarr.create_array({}, shape=2, dtype="f4", attributes={"missing_value": 1e20})
+    gl.to_zarr(da.from_array(np.array([np.nan, 1])), target)
+    assert_equal(gl.from_zarr(target), [np.nan, 1])
 
 
 def test_undecoded_times_keep_their_units(zarr):

@@ -161,6 +161,18 @@ def test_a_device_packs_as_the_host_does_or_leaves_it_to_the_host(xp, target):
     assert packed > 10
 
 
+@pytest.mark.filterwarnings("ignore:.*multiple fill values")
+@pytest.mark.parametrize("target", ["i2", "f4", "f8"])
+@pytest.mark.parametrize("fill", [{"_FillValue": -9999}, {"missing_value": [-1, -9999]}], ids=str)
+def test_neither_packs_a_value_to_a_fill_value(xp, target, fill):
+    array = zarr.create_array({}, shape=(1,), dtype=target, attributes={"scale_factor": 2} | fill)
+    packing, sound, lost = Packing(array, "x", {}), np.array([np.nan, 4]), np.array([-19998.0, 4])
+    assert_equal(packing.packed_on_device(xp.asarray(sound), xp), packing(sound))
+    assert packing.packed_on_device(xp.asarray(lost), xp) is None
+    with pytest.raises(gl.LaunchError, match="would read back as nan"):
+        packing(lost)
+
+
 @pytest.fixture
 def encodings(monkeypatch):
     """The shapes that the GPU has encoded."""

@@ -41,6 +41,9 @@ class Packing:
         self.undecoded = any(key in attrs for key in FILLS)
         self.fills = {key: self.cf[key] for key in FILLS if key in self.cf}
         self.scaled = any(key in self.cf for key in _SCALING)
+        # `missing_value` may list several. Only the first is written, but a reader masks them all.
+        listed = np.ravel(target.attrs["missing_value"]) if "missing_value" in self.cf else ()
+        self.masked = [*self.fills.values(), *(number.item() for number in listed[1:])]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Rounds, but refuses a value that would read back as another."""
@@ -89,11 +92,13 @@ class Packing:
         missing, fills = xp.isnan(values), list(self.fills.values())
         if dtype.kind == "f":
             fits = xp.isfinite(stored := stored.astype(dtype)) | ~xp.isfinite(values)
+            for fill in self.masked if self.scaled else ():
+                fits &= stored != dtype.type(fill)
         else:
             stored = xp.rint(stored) if stored.dtype.kind == "f" else stored
             number, limits = stored.astype(np.float64), np.iinfo(dtype)
             fits = (number >= max(limits.min, -(2**52))) & (number <= min(limits.max, 2**52))
-            for fill in fills:
+            for fill in self.masked:
                 fits = (fits & (number != float(fill))) | missing
         # CuPy has this reduction compiled already, whereas `all` takes it many seconds.
         if not fits.view("u1").min() or not all(_holds(dtype, fill) for fill in fills):
@@ -119,7 +124,11 @@ class Packing:
             values = values.astype(np.float64)
         stored = self._encoded(values, self.time if timed else {})
         if self.dtype.kind in "fc":
-            return stored, stored, np.isfinite(stored) | ~np.isfinite(values)
+            back, kept = stored, np.isfinite(stored) | ~np.isfinite(values)
+            if self.masked and (self.scaled or timed):
+                lost = np.isin(stored, self.masked) & ~np.isnan(values)
+                back, kept = np.where(lost, np.nan, stored), kept & ~lost
+            return stored, back, kept
         back = self._decoded(stored, self.time if timed else {})
         kept = (back == values) | np.isnan(back) & np.isnan(values)
         if not timed:
@@ -129,7 +138,7 @@ class Packing:
             kept |= abs(np.subtract(back, values, dtype=np.float64)) <= room
             if not self.scaled:
                 # The fill value itself means "missing". But 0 is Zarr's default, and a likely value.
-                marks = [x for x in self.fills.values() if x or self.undecoded or kind in "biu"]
+                marks = [x for x in self.masked if x or self.undecoded or kind in "biu"]
                 kept |= np.isin(values, marks)
         return stored, back, kept
 
@@ -144,6 +153,9 @@ class Packing:
         from gpulab.chunks import xarray_internals
 
         encoding = {**self.cf, **time, "dtype": self.dtype}
+        for key, fill in self.fills.items():
+            if self.dtype.kind == "f" and not _holds(self.dtype, fill):
+                del encoding[key]  # rounded, it would read back as a number, so NaN stays NaN
         if "_FillValue" in encoding:  # xarray refuses two that differ
             encoding.pop("missing_value", None)
         stored, attrs = xarray_internals.packed(values, encoding)
@@ -154,7 +166,10 @@ class Packing:
     def _decoded(self, stored: np.ndarray, time: Mapping[str, Any]) -> np.ndarray:
         import xarray as xr
 
-        dataset = xr.Dataset({"values": ("x", stored, {**self.cf, **time})})
+        attrs = {**self.cf, **time}
+        if len(self.masked) > len(self.fills):
+            attrs["missing_value"] = self.masked
+        dataset = xr.Dataset({"values": ("x", stored, attrs)})
         return xr.decode_cf(dataset, decode_timedelta=bool(time))["values"].values
 
 
