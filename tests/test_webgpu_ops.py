@@ -367,6 +367,16 @@ def count_up(out, n, step):
     ct.store(out, (0,), total)
 
 
+@pytest.mark.parametrize("step", [0, -1])
+def test_a_step_that_is_not_positive_ends_the_loop_and_the_checker_reports_it(webgpu, step):
+    source = "@gl.kernel\ndef k(out, step):\n    for i in range(5, 9, step):\n        ct.atomic_add(out, 0, i)\n"
+    out = gl.asarray(np.zeros(1, "i4"), device="webgpu")
+    call = define(source)["k"][1].bind(out, step)
+    assert [(each.kind, each.line) for each in gl.check(call).findings] == [("hang", 3)]
+    call()
+    assert gl.to_numpy(out).tolist() == [5]
+
+
 def test_a_long_loop_is_right_or_is_reported(webgpu):
     call = count_up[1].bind(integers(1), 70_000, 1)
     assert_agrees(call.replace(n=2**31 - 1, step=2**30), webgpu)
