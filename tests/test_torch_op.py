@@ -501,6 +501,18 @@ def test_bad_outputs_are_refused_before_the_launch(outputs, words):
     assert not x.any()
 
 
+def test_outputs_that_overlap_are_refused():
+    def sharing(args):
+        squares = torch.zeros(8)
+        return {"squares": squares, "total": squares[:1], "largest": torch.zeros(1).int()}
+
+    with pytest.raises(gl.LaunchError, match="`total` shares its memory"):
+        gl.torch_op(summary[1], outputs=sharing)(leaf(8))
+    y = gl.torch_op(exp[1], outputs=lambda args: {"out": args["x"].new_empty(1).expand(5)})(leaf(5))
+    with pytest.raises(gl.LaunchError, match="the output `out` may share memory"):
+        y.sum().backward()
+
+
 def test_outputs_must_keep_their_names_and_their_own_errors_come_through():
     op = gl.torch_op(exp[1], outputs=lambda a: {"out" if len(a["x"]) > 4 else "x": torch.empty(5)})
     op(torch.zeros(5))

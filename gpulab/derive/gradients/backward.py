@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from gpulab.derive.gradients import kernels
 from gpulab.derive.gradients.forward import Forward
-from gpulab.derive.gradients.planning import Hints, Planner, arrays_in
+from gpulab.derive.gradients.overlaps import require_apart
+from gpulab.derive.gradients.planning import Hints, Planner
 from gpulab.derive.gradients.schedules import Launch
 from gpulab.derive.gradients.seeds import checked_seed
 from gpulab.derive.gradients.slots import ArgumentSlots
@@ -31,12 +32,12 @@ _SMALLER_TILES = (
 
 
 class _Prepared(NamedTuple):
-    """What holds for all calls that compile alike. `read` and `written` have arrays' places."""
+    """What holds for all calls that compile alike. The two sets have arrays' places."""
 
     planner: Planner
     wrt: tuple[str, ...]
     of: tuple[str, ...]
-    read: set[int]
+    only_read: set[int]
     written: set[int]
 
 
@@ -68,7 +69,7 @@ class Backward:
         self.call, self.wrt, self.of = call, prepared.wrt, prepared.of
         self._planner, self._slots = prepared.planner, slots
         if slots.overlap:
-            _require_apart(call, prepared)
+            require_apart(prepared.planner.forward, call, prepared.only_read, prepared.written)
         self._hints: Hints = ()
         self._plan = prepared.planner.plan(slots, call)
         self.saved_bytes = self._plan.usual.saved_bytes
@@ -156,18 +157,6 @@ class Backward:
             return schedule.filled(given)
 
 
-def _require_apart(call: TileCall, prepared: _Prepared) -> None:
-    arguments = dict(zip(prepared.planner.forward.inputs, call.binding.arguments, strict=True))
-    arrays = lambda places: [x for place in places for x in arrays_in(arguments[place])]
-    for out in arrays(prepared.written):
-        for x in arrays(prepared.read - prepared.written):
-            if x.address < out.end and out.address < x.end:
-                raise LaunchError(
-                    f"The call has no gradient: `{out.name}` shares memory with `{x.name}`, "
-                    "which it may overwrite. Give it an array of its own."
-                )
-
-
 @uncompiled
 def grad(call: Call, wrt: Names = None, of: Names = None) -> Backward:
     """Derives the backward pass of a call, and doesn't make the call itself.
@@ -240,7 +229,7 @@ def _prepared(call: TileCall, wrt: Sequence[str] | None, of: Sequence[str] | Non
     if not inputs:
         raise LaunchError(f"{spec.name} reads no floats, so it has no gradient.")
     names = lambda chosen: tuple(x.name for x in chosen)
-    return _Prepared(Planner(forward), names(inputs), names(outputs), read, written)
+    return _Prepared(Planner(forward), names(inputs), names(outputs), read - written, written)
 
 
 def _chosen(what: str, names: Sequence[str] | None, among: list[Input], kind: str) -> list[Input]:

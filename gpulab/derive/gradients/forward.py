@@ -38,7 +38,7 @@ class Forward:
     def __init__(
         self, program: Program, spec: KernelSpec, wrt: Collection[int], of: Collection[int]
     ) -> None:
-        self.spec, self.wrt = spec, wrt
+        self.spec, self.wrt, self.of = spec, wrt, of
         self.inputs = {each.place: each for each in inputs_of(spec)}
         known = accesses(program)
         outputs = [op for op in program.body.find(WRITES) if set(known[op].parameters) & set(of)]

@@ -8,6 +8,7 @@ import psutil
 
 from gpulab.derive.gradients.deriving import Derived, derive
 from gpulab.derive.gradients.forward import Forward
+from gpulab.derive.gradients.overlaps import require_own_elements
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
 from gpulab.derive.gradients.passes import Layout, Pass, sms_of
 from gpulab.derive.gradients.recipes import Recipe, choose, result_type
@@ -15,7 +16,6 @@ from gpulab.derive.gradients.schedules import PassSchedule
 from gpulab.derive.gradients.seeds import SeedKind
 from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.errors import LaunchError
-from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Device
 from gpulab.runtime.tile_call import TileCall
@@ -63,19 +63,10 @@ class SizedPlan:
     def __init__(self, planner: Planner, slots: ArgumentSlots, call: TileCall) -> None:
         self._planner, self._slots, self._numbers = planner, slots, slots.numbers(call)
         self.arguments = slots.arguments(call.words)
-        self._require_own_elements()
+        if slots.self_overlap:
+            require_own_elements(planner.forward, self.arguments)
         self._schedules: dict[tuple, PassSchedule] = {}
         self.usual = self._layout(planner.usual_types)
-
-    def _require_own_elements(self) -> None:
-        forward = self._planner.forward
-        for place in (*forward.wrt, *self._planner.seeded) if forward.by_offsets else ():
-            for x in arrays_in(self.arguments[place]):
-                if may_overlap_itself(x.shape, x.strides):
-                    raise LaunchError(
-                        f"The kernel reckons with strides, so a gradient needs those of `{x.name}`, "
-                        "whose elements share memory. Pass a contiguous copy."
-                    )
 
     def schedule(self, seeds: tuple[SeedKind, ...], hints: Hints) -> PassSchedule:
         """`seeds` has one for each of the planner's `seeded`."""
@@ -116,12 +107,6 @@ class SizedPlan:
                 loop.location,
             )
         return Layout(decision, derived, launched, grid[axis], total + handed)
-
-
-def arrays_in(argument: Any) -> list[Array]:
-    """Those that aren't empty."""
-    items = argument if isinstance(argument, list) else [argument]
-    return [x for x in items if isinstance(x, Array) and x.size]
 
 
 @cache

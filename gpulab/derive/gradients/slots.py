@@ -7,6 +7,7 @@ from typing import Any
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.schedules import ValueSlot
 from gpulab.derive.ownership import LaunchNumbers
+from gpulab.frontend.constraints import may_overlap_itself
 from gpulab.runtime.arrays import Array, overlapping_groups
 from gpulab.runtime.tensors import is_tensor
 from gpulab.runtime.tile_call import TileCall
@@ -18,12 +19,16 @@ class ArgumentSlots:
     A schedule is given the call's `owners`, which are the user's arrays, then its `words`, and then
     the seeds. An array's words are its address, lengths and strides. A list has one word, with such
     a row for each of its arrays.
+
+    The variant settles whether any spans `overlap`, and whether an array may have a `self_overlap`.
+    So only such calls pay for the closer tests.
     """
 
     def __init__(self, forward: Forward, call: TileCall) -> None:
         self.device, self.first_seed = call.device, len(call.owners) + len(call.words)
         self.all_tensors = all(map(is_tensor, call.owners))
         self.overlap = any(len(group) > 1 for group in overlapping_groups(call.arrays))
+        self.self_overlap = any(may_overlap_itself(x.shape, x.strides) for x in call.arrays)
         self._kinds = [(array.name, array.dtype) for array in call.arrays]
         self._words: dict[int, int | slice] = {}  # of each input
         self._sizes: list[int] = []
