@@ -590,6 +590,12 @@ def test_bad_input_is_refused_before_anything_runs(message):
         REFUSED[message](print)
 
 
+@pytest.mark.parametrize("option", ["constants", "depth", "boundary", "drop_axis", "coarsen"])
+def test_an_array_in_place_of_an_option_is_refused(option):
+    with pytest.raises(gl.LaunchError, match=f"`{option}`|no axis array"):
+        gl.map_chunks(print, X, **{option: np.array([1, 1])})
+
+
 def test_a_chunk_that_is_too_large_gets_a_chunking_that_fits(xp, monkeypatch):
     if xp is np:
         monkeypatch.setenv("GPULAB_CHUNK_MB", "1000")

@@ -94,6 +94,17 @@ def test_a_mistake_is_named_and_leaves_nothing(message, tmp_path):
     assert not contents(tmp_path)
 
 
+def test_an_array_in_place_of_an_option_is_refused():
+    stored, pair = gl.to_zarr(X, {}), np.array([2, 3])
+    with pytest.raises(gl.LaunchError, match="`zarr_format` is array"):
+        gl.to_zarr(X, {}, zarr_format=pair)
+    with pytest.raises(gl.LaunchError, match="a Zarr array already"):
+        gl.to_zarr(X, stored, compressors=pair)
+    for option in ("device", "decoder"):
+        with pytest.raises(gl.LaunchError, match=f"`{option}` is array"):
+            gl.from_zarr(stored, **{option: pair})
+
+
 def test_a_path_that_holds_anything_is_refused(tmp_path):
     for zarr_format in (2, 3):
         zarr.create_array(

@@ -81,7 +81,7 @@ def map_chunks(
         )
     if not arrays:
         raise LaunchError("gl.map_chunks needs at least one array.")
-    if not callable(constants) and not isinstance(constants or {}, Mapping):
+    if not callable(constants) and not isinstance(constants, Mapping | None):
         raise LaunchError(
             '`constants` maps names to values, as in constants={"T": 256}, or is a function that '
             "gives them for a chunk's place."

@@ -44,9 +44,9 @@ def from_zarr(
         >>> float(gl.to_numpy(ds["t"].mean("time")))
         2.5
     """
-    if decoder not in ("auto", "host"):
+    if not isinstance(decoder, str) or decoder not in ("auto", "host"):
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
-    if device not in list(_TO_HOST):
+    if not isinstance(device, str | None) or device not in _TO_HOST:
         raise LaunchError(f'`device` is {device!r}. Give "cpu", or None for that of gl.xp.')
     return _sources().lazy(source, chunks, decoder == "host", _TO_HOST[device], decode_times)
 

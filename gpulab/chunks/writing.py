@@ -2,6 +2,7 @@
 
 import math
 from importlib import import_module
+from numbers import Real
 from typing import Any
 
 from gpulab.errors import Error, LaunchError
@@ -54,12 +55,13 @@ def to_zarr(
         array = import_module("xarray").DataArray(array)
     targets = import_module("gpulab.chunks.targets")
     if not isinstance(target, zarr.Array):
-        if zarr_format not in (None, 2, 3):
+        if not isinstance(zarr_format, Real | None) or zarr_format not in (None, 2, 3):
             raise LaunchError(f"`zarr_format` is {zarr_format!r}. Give 2 or 3.")
         return targets.create(
             array, target, progress, chunks, shards, compressors, zarr_format or 3
         )
-    if any(option is not None for option in (chunks, shards, zarr_format)) or compressors != "auto":
+    automatic = isinstance(compressors, str) and compressors == "auto"
+    if not automatic or any(option is not None for option in (chunks, shards, zarr_format)):
         raise LaunchError(
             "`target` is a Zarr array already, so it has its chunks, shards and format."
         )
