@@ -48,7 +48,5 @@ class OpInfo:
     flops: int = 0  # for each element; comparisons, casts, signs and selections count for nothing
     rounds: Literal["once", "roughly"] | None = None  # "once" is the exact result, rounded
     fold: Fold | None = None
-    absorbs: int | None = (
-        None  # an operand's value that decides the result alone, as 0 in a product
-    )
+    absorbs: int | None = None  # an operand that decides the result alone, as 0 in a product
     moves: int = 0  # how many of the first operands have their elements moved; indices follow
