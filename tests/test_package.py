@@ -141,6 +141,22 @@ def test_the_examples_in_the_docs_run(xp, shell, page, monkeypatch):
 
 
 @pytest.mark.smoke
+def test_each_link_between_the_pages_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    pages = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *(ROOT / "docs").glob("*.md")]
+    broken = []
+    for page in pages:
+        text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+
+
 def test_a_saved_notebook_with_widget_state_grows_little_for_each_panel():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     load, cell, *_ = code_blocks("README.md")

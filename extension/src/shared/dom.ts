@@ -26,6 +26,9 @@ export const html = <Tag extends keyof HTMLElementTagNameMap>(
 export const svg = (tag: keyof SVGElementTagNameMap, attributes: Attributes, ...children: Child[]): SVGElement =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+/** A message, with its `names` set as code. */
+export const prose = (text: string): Child[] => text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
+
 export function whenThemeChanges(update: () => void): MutationObserver {
   const observer = new MutationObserver(update);
   observer.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });

@@ -6,8 +6,7 @@ import { type Loading, page } from "../shared/page";
 import { drawChart, type Drawn, type Library, runScript } from "./charts/bokeh";
 import { type Chart, heightOf } from "./charts/chart";
 
-/** The answer's buffer is Bokeh's script. */
-/** `charts` is JSON. */
+/** `charts` is JSON, and the answer's buffer is Bokeh's script. */
 type Charts = Model<{ charts: string }, "bokeh", "bokeh">;
 
 const ASK_AGAIN_MS = 3000;

@@ -1,14 +1,12 @@
 /** The source with its variables, and one of them as a heat map. */
 
-import { type Child, html } from "../shared/dom";
+import { html, prose } from "../shared/dom";
 import { keepListening, type Model, type Widget } from "../shared/model";
 import { page } from "../shared/page";
 import type { Question, Row, Scene, State } from "./values/state";
 import { tilePane } from "./values/tile";
 
 type Values = Model<State, Question, Scene>;
-
-const prose = (text: string): Child[] => text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
 
 /** Only one question is on its way at a time, so a drag of the slider never builds a queue. */
 function asker(model: Values, draw: (scene: Scene) => void, busy: (waiting: boolean) => void) {

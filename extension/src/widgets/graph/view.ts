@@ -1,6 +1,6 @@
 /** The graph view: the two panes, the replay's controls, and the tip under the pointer. */
 
-import { type Attributes, html } from "../../shared/dom";
+import { type Attributes, html, prose } from "../../shared/dom";
 import { follow, setTrait } from "../../shared/model";
 import { clamp, counted, timeText } from "../../shared/numbers";
 import { DagPane } from "./dag";
@@ -12,9 +12,6 @@ const STATES = ["waiting", "ready", "running", "done"];
 const REPLAY_MS = 6000, SCRUB_STEPS = 1000;
 
 const entry = (name: string, attributes: Attributes) => html("span", {}, html("i", attributes), name);
-
-/** With its `names` set as code. */
-const prose = (text: string) => text.split("`").map((part, n) => (n % 2 ? html("code", {}, part) : part));
 
 export class GraphView {
   readonly element: HTMLElement;
