@@ -416,6 +416,42 @@ def test_a_dataset_beside_a_mask(climate):
     assert result.attrs == {"title": "test"}
 
 
+def minus(x, y, out):
+    out[...] = x - y
+
+
+@pytest.mark.parametrize("name", ["w", "v", None])
+@pytest.mark.parametrize("dims", [("x",), ("t", "x")])
+def test_a_dataset_keeps_its_variables_beside_any_data_array(name, dims):
+    variables = {"u": ("x", normal(4), {"units": "m"}), "v": ("x", np.ones(4, "f4")), "crs": 1}
+    dataset = xr.Dataset(variables, {"x": [0, 2, 4, 6]})
+    other = xr.DataArray(normal(*[4] * len(dims)), {"crs": 2}, dims, name, {"units": "kg"})
+    for inputs, sign in ((dataset, other), 1), ((other, dataset), -1):
+        result = gl.map_chunks(minus, *inputs)
+        wanted = sign * (dataset[["u", "v"]] - other.drop_vars("crs")).transpose(*dims)
+        xr.testing.assert_equal(result.compute(), wanted.assign(crs=1))
+        assert (result.u.attrs, result.v.attrs) == ({"units": "m"}, {})
+        halved = gl.map_chunks(print, *inputs, coarsen={"x": 2})
+        assert_equal(halved.x.values, [1, 5])
+
+
+def test_dimensions_match_by_name_whatever_comes_first(lazy):
+    def scaled(k, x, y, out):
+        out[...] = k * (x - y)
+
+    a = xr.DataArray(normal(3, 3), dims=("y", "x"))
+    k = normal(2, 1, 3)
+    for first, other in (k, a.T), (lazy(k, (1, 1, 3)), a.T.variable), (k, a.isel(x=0)):
+        result = gl.map_chunks(scaled, first, a, other)
+        assert_equal(result.compute(), k * (a - other).values)
+    assert not gl.map_chunks(minus, a, a.T.variable).values.any()
+
+
+def test_multi_indexes_whose_levels_differ_in_name():
+    a = xr.DataArray(normal(2, 2), dims=("y", "x")).stack(cell=("y", "x"))
+    xr.testing.assert_identical(gl.map_chunks(minus, a, a.rename(y="row")).compute(), a - a)
+
+
 @gl.kernel
 def climatology(x, month, out):
     total = count = ct.zeros(TILE, ct.float32)
@@ -572,6 +608,16 @@ REFUSED = {
     "different lengths along 'dim_0'": lambda f: gl.map_chunks(f, *map(xr.DataArray, (X, X[0]))),
     r"\(2, 4, 6\), which doesn't broadcast to": lambda f: gl.map_chunks(
         f, xr.DataArray(X), np.stack([X, X])
+    ),
+    "different lengths along 'dim_1'": lambda f: gl.map_chunks(
+        f, X, *map(xr.DataArray, (X, X[:, :1]))
+    ),
+    "Input 1 is a Dataset, but input 0": lambda f: gl.map_chunks(f, X, xr.Dataset()),
+    "Variable 'u': Another of the Datasets": lambda f: gl.map_chunks(
+        f, xr.Dataset({"u": 1}), xr.Dataset({"v": 1})
+    ),
+    "'u' is a variable of the Dataset": lambda f: gl.map_chunks(
+        f, xr.Dataset({"u": 1}), xr.DataArray(X[0], dims="u")
     ),
     "`output_sizes` maps axes": lambda f: gl.map_chunks(f, X, output_sizes=3),
     "`output_sizes` is 0 along axis 1": lambda f: gl.map_chunks(f, X, output_sizes={1: 0}),

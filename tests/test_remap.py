@@ -207,6 +207,15 @@ def test_xarray_takes_the_grid_of_the_indices(model):
     assert_equal(bare.values, result.tas.values)
 
 
+def test_the_indices_names_never_cost_a_dataset_its_data(model):
+    at = xr.DataArray([0.0, 1], dims="p", name="tas")
+    result = gl.remap(model.assign(member=1), at.assign_coords(member=2), at)
+    assert (set(result), result.member) == ({"tas", "height", "days"}, 2)
+    for name in ("tas", "days"):
+        with pytest.raises(gl.LaunchError, match=f"'{name}' is a variable of the Dataset"):
+            gl.remap(model, at, at.assign_coords({name: ("p", [7, 8])}))
+
+
 def test_xarray_matches_interp(model):
     rows, columns = xr.DataArray([0.5, 7.25], dims="y"), xr.DataArray([3.0, 4.5, 29], dims="x")
     expected = model.tas.interp(lat=rows, lon=columns).drop_vars(["lat", "lon"])

@@ -14,10 +14,20 @@ def among(attributes: Mapping[Any, Any]) -> dict[str, str]:
     return {key: attributes[key] for key in _LINKS if isinstance(attributes.get(key), str)}
 
 
+def _words(link: str) -> list[str]:
+    """A colon ends the word before it, however it is spaced."""
+    return link.replace(" :", ":").replace(":", ": ").split()
+
+
 def _names(key: str, link: str) -> list[str]:
     """In "area: cell_area" the first word is a role, but in "crs: x y" it is a variable."""
-    words = link.replace(" :", ":").replace(":", ": ").split()
-    return [word.rstrip(":") for word in words if key == "grid_mapping" or not word.endswith(":")]
+    return [w.rstrip(":") for w in _words(link) if key == "grid_mapping" or not w.endswith(":")]
+
+
+def projections(variable: Any) -> list[str]:
+    """The variables that its `grid_mapping` names. In "crs: x y", that is the first."""
+    link = (among(variable.attrs) | among(variable.encoding)).get("grid_mapping", "")
+    return [word.rstrip(":") for word in _words(link) if ":" not in link or word.endswith(":")]
 
 
 def named_by(variables: Mapping[Hashable, Any]) -> set[str]:

@@ -61,7 +61,8 @@ def map_chunks(
         output_sizes: {axis: length}. `f` sees these axes whole, and `out` has these lengths.
 
     Returns:
-        A lazy array of the inputs' kind, or a Dask array for Zarr's and NumPy's.
+        A lazy array of the inputs' kind, or a Dask array for Zarr's and NumPy's. It is an xarray
+        object only if the first input is.
 
     Example:
         >>> import dask.array as da
@@ -126,9 +127,9 @@ def map_chunks(
 
     if library_of(arrays[0]) == "xarray":
         return import_module("gpulab.chunks.on_xarray").mapped(arrays, mapper)
-    return mapper([getattr(x, "data", x) if library_of(x) == "xarray" else x for x in arrays], ())[
-        0
-    ]
+    if "xarray" in map(library_of, arrays):
+        arrays = import_module("gpulab.chunks.on_xarray").unlabelled(arrays)
+    return mapper(arrays, ())[0]
 
 
 def _common_chunks(arrays: Sequence[Any], shape: tuple[int, ...]) -> Chunks:

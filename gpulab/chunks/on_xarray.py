@@ -1,6 +1,6 @@
 """Keeps xarray's dimensions, coordinates, indexes and attributes around a mapped array."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
@@ -19,35 +19,57 @@ def mapped(arrays: Sequence[Any], mapper: Mapper) -> xr.DataArray | xr.Dataset:
         raise LaunchError(
             f"Input 0 is a {type(arrays[0]).__name__}. Give a DataArray or a Dataset."
         )
+    arrays = _with_variables_as_arrays(arrays)
     given = {name for x in arrays if isinstance(x, xr.DataArray) for name in x.coords}
     if datasets := [x for x in arrays if isinstance(x, xr.Dataset)]:
         result = _dataset(datasets[0], arrays, mapper)
         variables, given = result.variables, set(datasets[0].variables)
     else:
-        result = _array(arrays, mapper, None)
+        lead = max((x for x in arrays if isinstance(x, xr.DataArray)), key=lambda x: x.ndim)
+        result = _array(arrays, mapper, lead, None)
         variables = {**result.coords.variables, None: result.variable}
     cf_links.unlink(variables, given - variables.keys())
     return result
 
 
-def _array(arrays: Sequence[Any], mapper: Mapper, variable: Hashable) -> xr.DataArray:
+def unlabelled(arrays: Sequence[Any]) -> list[Any]:
+    """For a result with no labels: the bare arrays, with the DataArrays' axes matched by name."""
+    for number, array in enumerate(arrays):
+        if isinstance(array, xr.Dataset):
+            raise LaunchError(
+                f"Input {number} is a Dataset, but input 0 has no labels. Make input 0 a DataArray, "
+                "or give one of the Dataset's variables."
+            )
+    arrays = _with_variables_as_arrays(arrays)
+    return _bare(arrays, list(common_sizes([x for x in arrays if isinstance(x, xr.DataArray)])))
+
+
+def _with_variables_as_arrays(arrays: Sequence[Any]) -> list[Any]:
+    """An `xarray.Variable` names its dimensions too."""
+    return [xr.DataArray(x) if isinstance(x, xr.Variable) else x for x in arrays]
+
+
+def _bare(arrays: Sequence[Any], dims: Sequence[Hashable]) -> list[Any]:
+    cubed = any(map(_is_cubed, arrays))
+    return [laid_out(x, dims, not cubed) if isinstance(x, xr.DataArray) else x for x in arrays]
+
+
+def _array(
+    arrays: Sequence[Any], mapper: Mapper, like: xr.DataArray, variable: Hashable
+) -> xr.DataArray:
+    """The result has `like`'s name and attributes."""
     labelled = [x for x in arrays if isinstance(x, xr.DataArray)]
     sizes = common_sizes(labelled)
     for number, array in enumerate(arrays):
         require_fit(array, sizes, f"Input {number}")
-    cubed = any(map(_is_cubed, arrays))
-    bare = [
-        laid_out(x, list(sizes), not cubed) if isinstance(x, xr.DataArray) else x for x in arrays
-    ]
-    data, axes = mapper(bare, list(sizes), variable)
+    data, axes = mapper(_bare(arrays, list(sizes)), list(sizes), variable)
     by_name = dict(zip(sizes, axes, strict=True))
     dims = [name for name, axis in by_name.items() if not axis.dropped]
     gone = [name for name, a in by_name.items() if a.dropped or a.size not in (None, sizes[name])]
-    lead = max(labelled, key=lambda array: array.ndim)
     coordinates = _coordinates(
         common_coordinates(labelled).drop_dims(gone, errors="ignore"), by_name
     )
-    return labelled_like(lead, data, coordinates, dims)
+    return labelled_like(like, data, coordinates, dims)
 
 
 def labelled_like(
@@ -83,11 +105,12 @@ def common_sizes(arrays: Sequence[xr.DataArray]) -> dict[Hashable, int]:
 
 
 def common_coordinates(arrays: Sequence[xr.DataArray]) -> xr.Dataset:
-    """Those of the array with the most dimensions, and the others' along any that it lacks."""
-    lead = max(arrays, key=lambda array: array.ndim)
-    found = lead.coords.to_dataset()
+    """Those of the array with the most dimensions, and any others that lie along a dimension."""
+    found = max(arrays, key=lambda array: array.ndim).coords.to_dataset()
     for coords in (array.coords for array in arrays):
-        known = [n for n in coords if n in found.coords or set(coords[n].dims) <= set(lead.dims)]
+        known = {name for name in coords if name in found.coords or not coords[name].ndim}
+        for name in known & coords.xindexes.keys():  # a MultiIndex can't lose only some levels
+            known.update(coords.xindexes.get_all_coords(name))
         if len(known) < len(coords):
             found = found.assign_coords(coords.to_dataset().drop_vars(known).coords)
     return found
@@ -144,17 +167,20 @@ def numeric_ranks(dataset: xr.Dataset) -> dict[Hashable, int]:
     return ranks
 
 
-def _dataset(first: xr.Dataset, datasets: Sequence[Any], mapper: Mapper) -> xr.Dataset:
+def _dataset(first: xr.Dataset, inputs: Sequence[Any], mapper: Mapper) -> xr.Dataset:
     """Maps the data that has the most dimensions. The other variables stay, if their axes do."""
-    ranks, results = numeric_ranks(first), {}
-    for name in (name for name, rank in ranks.items() if rank == max(ranks.values())):
-        if any(isinstance(other, xr.Dataset) and name not in other for other in datasets):
-            raise LaunchError(f"One of the Datasets has no variable {name!r}.")
-        try:
-            arrays = [d[name] if isinstance(d, xr.Dataset) else d for d in datasets]
-            results[name] = _array(arrays, mapper, name)
-        except Error as error:
-            raise type(error)(f"Variable {name!r}: {error.message}", error.location) from None
+
+    def one(name: Hashable) -> xr.DataArray:
+        if any(isinstance(x, xr.Dataset) and name not in x for x in inputs):
+            raise LaunchError("Another of the Datasets lacks it.")
+        arrays = [x[name] if isinstance(x, xr.Dataset) else x for x in inputs]
+        result = _array(arrays, mapper, first[name], name)
+        # Such as `crs`, which is data or a coordinate by how a file was opened.
+        doubled = [n for n in result.coords if n in first.data_vars and n not in result.xindexes]
+        return result.drop_vars(doubled)
+
+    ranks = numeric_ranks(first)
+    results = each_variable((name for name in ranks if ranks[name] == max(ranks.values())), one)
     changed = {
         d
         for name, result in results.items()
@@ -162,12 +188,38 @@ def _dataset(first: xr.Dataset, datasets: Sequence[Any], mapper: Mapper) -> xr.D
         if result.sizes.get(d) != first.sizes[d]
     }
     kept = first.drop_vars(list(results)).drop_dims(changed, errors="ignore")
+    return merged(first, kept, results, "The results don't line up. Give axes by name")
+
+
+def each_variable(
+    names: Iterable[Hashable], make: Callable[[Hashable], xr.DataArray]
+) -> dict[Hashable, xr.DataArray]:
+    """What `make` gives for each name. An error names its variable."""
+    results = {}
+    for name in names:
+        try:
+            results[name] = make(name)
+        except Error as error:
+            raise type(error)(f"Variable {name!r}: {error.message}", error.location) from None
+    return results
+
+
+def merged(
+    like: xr.Dataset, kept: xr.Dataset, results: Mapping[Hashable, xr.DataArray], misfit: str
+) -> xr.Dataset:
+    """`kept` and the results, with `like`'s attributes. `misfit` starts the error if they clash."""
+    labels = {name for result in results.values() for name in (*result.dims, *result.coords)}
+    if taken := [name for name in (*results, *kept.data_vars) if name in labels]:
+        raise LaunchError(
+            f"{taken[0]!r} is a variable of the Dataset, and a dimension or a coordinate of another "
+            "input. Rename one of them."
+        )
     try:
-        merged = xr.merge([kept, *results.values()], compat="override", join="exact").copy()
+        dataset = xr.merge([kept, *results.values()], compat="override", join="exact").copy()
     except ValueError as error:
-        raise LaunchError(f"The results don't line up. Give axes by name: {error}") from None
-    merged.attrs, merged.encoding = dict(first.attrs), dict(first.encoding)
-    return merged
+        raise LaunchError(f"{misfit}: {error}") from None
+    dataset.attrs, dataset.encoding = dict(like.attrs), dict(like.encoding)
+    return dataset
 
 
 def _unaligned(name: Hashable, one: Any, other: Any) -> LaunchError:

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from gpulab.chunks import cf_links, on_xarray
-from gpulab.errors import Error, LaunchError
+from gpulab.errors import LaunchError
 
 # Takes bare indices, and gives the function that remaps a bare array.
 Remapper = Callable[[Any, Any], Callable[[Any], Any]]
@@ -62,7 +62,7 @@ class _NewGrid:
             raise LaunchError(
                 f"The indices have the dimension {shared[0]!r}, which `x` keeps. Rename it."
             )
-        gone = [*_projections(x), *self.coordinates.coords, *dims]
+        gone = [*cf_links.projections(x), *self.coordinates.coords, *dims]
         kept = x.coords.to_dataset().drop_dims(old, errors="ignore")
         coords = kept.drop_vars(gone, errors="ignore").assign_coords(self.coordinates.coords).coords
         result = on_xarray.labelled_like(x, data, coords, leading + dims)
@@ -87,7 +87,7 @@ class _NewGrid:
         for attributes in (result.attrs, result.encoding):
             attributes.pop("grid_mapping", None)
         for index in self.indices[::-1]:
-            if set(_projections(index)) <= set(result.coords):
+            if set(cf_links.projections(index)) <= set(result.coords):
                 for ours, theirs in (
                     (result.attrs, index.attrs),
                     (result.encoding, index.encoding),
@@ -105,25 +105,14 @@ class _NewGrid:
                 f"Variable {first!r} ends in the dimensions {old}, and {name!r} in {grids[name]}. "
                 "Transpose the Dataset, or remap them apart."
             )
-        results = {}
-        for name in (name for name in ranks if set(old) <= set(x[name].dims)):
-            try:
-                results[name] = self.array(x[name].transpose(..., *old))
-            except Error as error:
-                raise type(error)(f"Variable {name!r}: {error.message}", error.location) from None
-        gone = {name for variable in results for name in _projections(x[variable])}
-        kept = x.drop_dims(old).drop_vars([*gone, *self.coordinates.coords], errors="ignore")
-        try:
-            merged = xr.merge([kept, *results.values()], compat="override", join="exact").copy()
-        except ValueError as error:
-            raise LaunchError(f"The new grid doesn't fit the other variables: {error}") from None
-        merged.attrs, merged.encoding = dict(x.attrs), dict(x.encoding)
+        results = on_xarray.each_variable(
+            (name for name in ranks if set(old) <= set(x[name].dims)),
+            lambda name: self.array(x[name].transpose(..., *old)),
+        )
+        gone = {name for variable in results for name in cf_links.projections(x[variable])}
+        # Single numbers, such as a projection, give way to the new grid's. Other data never does.
+        gone |= {n for n in self.coordinates.coords if n not in x.data_vars or not x[n].ndim}
+        kept = x.drop_dims(old).drop_vars(gone, errors="ignore")
+        merged = on_xarray.merged(x, kept, results, "The new grid doesn't fit the other variables")
         cf_links.unlink(merged.variables, x.variables.keys() - merged.variables.keys())
         return merged
-
-
-def _projections(array: xr.DataArray) -> list[str]:
-    """The variables that its `grid_mapping` names. In "crs: x y", that is the first."""
-    link = (cf_links.among(array.attrs) | cf_links.among(array.encoding)).get("grid_mapping", "")
-    words = link.replace(" :", ":").replace(":", ": ").split()
-    return [word.rstrip(":") for word in words if ":" not in link or word.endswith(":")]
