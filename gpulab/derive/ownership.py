@@ -1,7 +1,7 @@
 """Which blocks of one launch touch each element of an array. It lists the tiles, and counts."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -144,6 +144,14 @@ class Coverage(NamedTuple):
         return Coverage(touch, box, loops) if fits else None
 
 
+class _Cells(NamedTuple):
+    """For each run of an op inside the array, its cell and its block."""
+
+    cells: np.ndarray
+    blocks: np.ndarray
+    whole: bool  # every run fills its tile
+
+
 def ownership_of(
     array: Array, coverages: Sequence[Coverage | None], numbers: LaunchNumbers
 ) -> Ownership:
@@ -164,7 +172,8 @@ def ownership_of(
         listed = [_cells(array, coverage, cell, numbers) for coverage in known]
     except Unlisted:
         return Ownership(Sharing.SHARED)
-    cells, blocks = (np.concatenate([each[key] for each in listed]) for key in ("cells", "blocks"))
+    cells = np.concatenate([each.cells for each in listed])
+    blocks = np.concatenate([each.blocks for each in listed])
     order = np.argsort(cells, kind="stable")
     again = np.diff(cells[order]) == 0
     if np.diff(blocks[order])[again].any():
@@ -172,7 +181,7 @@ def ownership_of(
     if again.any() or any(len(coverage.touch.counters) < coverage.loops for coverage in known):
         return Ownership(Sharing.BLOCK)
     count = math.prod(-(-n // length) for n, length in zip(array.shape, cell, strict=True))
-    whole = len(tiles) == 1 and all(each["whole"] for each in listed)
+    whole = len(tiles) == 1 and all(each.whole for each in listed)
     return Ownership(Sharing.ONCE, whole and len(cells) == count)
 
 
@@ -187,8 +196,7 @@ def _edge(touch: Touch, test: Form) -> tuple[int, Form] | None:
 
 def _cells(
     array: Array, coverage: Coverage, cell: tuple[int, ...], numbers: LaunchNumbers
-) -> Mapping[str, Any]:
-    """Which cell of the array each run lies in, its block, and whether it fills its whole tile."""
+) -> _Cells:
     touch = coverage.touch
     edges = {test: edge for test in touch.when if (edge := _edge(touch, test))}
     runs = Runs(numbers, touch.counters, (test for test in touch.when if test not in edges))
@@ -208,4 +216,4 @@ def _cells(
         whole &= bool(np.all(limit == size))
         inside &= (start >= 0) & (start < size)
         cells = cells * -(-size // width) + start // width
-    return {"cells": cells[inside], "blocks": runs.blocks[inside], "whole": whole}
+    return _Cells(cells[inside], runs.blocks[inside], whole)

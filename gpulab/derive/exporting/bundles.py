@@ -13,7 +13,7 @@ from typing import Any
 from gpulab.derive.exporting import classes, functions
 from gpulab.derive.exporting.libraries import USUAL_NAMES, can_import, home_of, why_not_carried
 from gpulab.derive.exporting.ordering import module_text
-from gpulab.derive.exporting.sheets import Sheet
+from gpulab.derive.exporting.source_files import SourceFile
 from gpulab.derive.exporting.values import NoSpelling, literal, spell
 from gpulab.errors import CompileError, Location
 
@@ -43,7 +43,7 @@ class Bundle:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.attributes: set[str] = set()
-        self.sheets: dict[str, Sheet] = {}
+        self.source_files: dict[str, SourceFile] = {}
         self.statements: dict[str, str] = {}
         self.imports: set[str] = set()
         self.defined: dict[int, str] = {}  # the names of functions and classes, by their ids
@@ -51,10 +51,10 @@ class Bundle:
         self._waiting: deque[tuple[str, Use]] = deque()
         self._classes: list[tuple[str, Use]] = []
 
-    def sheet(self, file: str) -> Sheet:
-        if file not in self.sheets:
-            self.sheets[file] = Sheet(file)
-        return self.sheets[file]
+    def source_file(self, file: str) -> SourceFile:
+        if file not in self.source_files:
+            self.source_files[file] = SourceFile(file)
+        return self.source_files[file]
 
     def name(self, wanted: str, value: Any, use: Use) -> str:
         """A global that holds the value. `complete` will define it."""
@@ -82,7 +82,7 @@ class Bundle:
     def apart(self) -> "Bundle":
         """An empty bundle on the same sources, in which to try whether something can be carried."""
         trial = Bundle()
-        trial.sheets, trial.arguments = self.sheets, self.arguments
+        trial.source_files, trial.arguments = self.source_files, self.arguments
         return trial
 
     def can_carry(self, value: Any, use: Use) -> bool:
@@ -137,12 +137,12 @@ class Bundle:
             else:
                 self.statements[name] = functions.definition(self, name, value, use)
         else:
-            sheet = self.sheet(use.location.file)
-            original = sheet.binding(use.called, sheet.tree.body)
+            source = self.source_file(use.location.file)
+            original = source.binding(use.called, source.tree.body)
             written = getattr(original, "value", None)
             if isinstance(written, ast.Constant) and literal(written.value) != literal(value):
                 original = None  # its comment is of another value
-            self.statements[name] = sheet.commented(
+            self.statements[name] = source.commented(
                 original, f"{name} = {self.expression(value, use)}"
             )
 

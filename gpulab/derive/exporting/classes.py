@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpulab.derive.exporting.functions import FunctionText
 from gpulab.derive.exporting.libraries import home_of, why_not_carried
-from gpulab.derive.exporting.sheets import Sheet, strings_in
+from gpulab.derive.exporting.source_files import SourceFile, strings_in
 from gpulab.derive.exporting.values import literal
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _DATACLASS_DEFAULTS = {"init": True, "eq": True, "order": False, "frozen": False
 
 def definition(bundle: "Bundle", name: str, kind: type, use: "Use") -> str:
     spell = lambda value: bundle.expression(value, use)
-    sheet, node = _source(bundle, kind, use)
+    source, node = _source(bundle, kind, use)
     is_named_tuple = kind.__bases__ == (tuple,) and hasattr(kind, "_fields")
     bases = (
         [typing.NamedTuple] if is_named_tuple else [b for b in kind.__bases__ if b is not object]
@@ -54,14 +54,14 @@ def definition(bundle: "Bundle", name: str, kind: type, use: "Use") -> str:
         elif not is_special and not (function and issubclass(kind, tuple | enum.Enum)):
             fields[key] = f" = {bundle.expression(member, own)}"
     statements = node.body if node else []
-    lines = [sheet.commented(sheet.binding(key, statements), key + x) for key, x in fields.items()]
+    lines = [source.commented(source.binding(k, statements), k + x) for k, x in fields.items()]
     docstring = literal(ast.get_docstring(node)) if node and ast.get_docstring(node) else ""
     parts = [
         f'""{docstring}""' if docstring and docstring[0] == '"' else docstring,
         "\n".join(lines),
     ]
     body = "\n\n".join(filter(None, [*parts, *methods])) or "pass"
-    return f"{sheet.commented(node, head)}\n{_indented(body)}"
+    return f"{source.commented(node, head)}\n{_indented(body)}"
 
 
 def _fields(
@@ -113,19 +113,21 @@ def _function_of(member: Any) -> FunctionType | None:
 def _is_written(bundle: "Bundle", function: FunctionType) -> bool:
     """Whether the user wrote this method, rather than `dataclass`, `Enum` or `NamedTuple`."""
     code = function.__code__
-    return not why_not_carried(function) and bool(bundle.sheet(code.co_filename).function(code))
+    if why_not_carried(function):
+        return False
+    return bool(bundle.source_file(code.co_filename).function(code))
 
 
-def _source(bundle: "Bundle", kind: type, use: "Use") -> tuple[Sheet, ast.ClassDef | None]:
+def _source(bundle: "Bundle", kind: type, use: "Use") -> tuple[SourceFile, ast.ClassDef | None]:
     module = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    for file in filter(None, (module, use.location.file, *list(bundle.sheets))):
-        sheet = bundle.sheet(file)
+    for file in filter(None, (module, use.location.file, *list(bundle.source_files))):
+        source = bundle.source_file(file)
         found = [
-            n for n in sheet.parents if isinstance(n, ast.ClassDef) and n.name == kind.__name__
+            n for n in source.parents if isinstance(n, ast.ClassDef) and n.name == kind.__name__
         ]
         if len(found) == 1:
-            return sheet, found[0]
-    return sheet, None
+            return source, found[0]
+    return source, None
 
 
 def _indented(text: str) -> str:

@@ -112,8 +112,8 @@ class _Fitter:
             sizes = tuple(map(operator.index, grid if isinstance(grid, tuple | list) else [grid]))
         except Exception:  # the user's function, on what are no real arrays
             return False
-        after = self.walks.margins(lengths, sizes)
-        return all(after[key] <= max(margin, 0) for key, margin in self.walks.own_margins.items())
+        margins = zip(self.walks.own_margins, self.walks.margins(lengths, sizes), strict=True)
+        return all(after <= max(before, 0) for before, after in margins)
 
     def _args(self, lengths: Mapping[Length, int]) -> dict[str, Any]:
         arrays = {array.name: array for array in self.call.arrays}

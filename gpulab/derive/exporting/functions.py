@@ -35,8 +35,9 @@ def definition(bundle: "Bundle", name: str, function: FunctionType, use: "Use") 
 class FunctionText:
     def __init__(self, bundle: "Bundle", function: FunctionType, use: "Use") -> None:
         code = function.__code__
-        self.bundle, self.function, self.sheet = bundle, function, bundle.sheet(code.co_filename)
-        if (node := self.sheet.function(code)) is None:
+        self.bundle, self.function = bundle, function
+        self.source = bundle.source_file(code.co_filename)
+        if (node := self.source.function(code)) is None:
             raise use.refusal("has no source in a file or a notebook cell")
         self.node, self._use = node, use
         self._edits: dict[ast.AST, str] = {}
@@ -56,17 +57,17 @@ class FunctionText:
         hidden = scopes.bound_names(node)
         for each in scopes.free_names(node):
             self._carry(each, hidden)
-        text = self.sheet.cut(node, self._edits)
+        text = self.source.cut(node, self._edits)
         if isinstance(node, ast.Lambda):
             text = f"({text})" if "\n" in text else text
             for decorator in decorators:
                 text = f"{decorator}({text})"
             return f"{name} = {text}"
         head = "".join(f"@{each}\n" for each in decorators)
-        return f"{self.sheet.above(node)}{head}def {name}{text[text.index('(') :]}"
+        return f"{self.source.above(node)}{head}def {name}{text[text.index('(') :]}"
 
     def _at(self, node: Any, called: str, hidden: frozenset[str] = frozenset()) -> "Use":
-        where = Location(self.sheet.file, node.lineno)
+        where = Location(self.source.file, node.lineno)
         return dataclasses.replace(self._use, called=called, location=where, hidden=hidden)
 
     def _inspect(self, node: ast.AST) -> None:
@@ -90,7 +91,7 @@ class FunctionText:
         wanted, value = name.id, self._scope.get(name.id, _ABSENT)
         arrays = self.bundle.arguments.get(id(self.function), {})
         while True:
-            use, above = self._at(name, ast.unparse(node), hidden), self.sheet.parents[node]
+            use, above = self._at(name, ast.unparse(node), hidden), self.source.parents[node]
             if value is _ABSENT:
                 raise use.refusal("is not defined")
             if id(value) in arrays:

@@ -1,7 +1,7 @@
 """How far a call's accesses go along each axis, at its own lengths or at others."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gpulab.derive.source import general_program
@@ -44,6 +44,13 @@ class _AxisWalk(NamedTuple):
     is_bare: bool
 
 
+class _WalkEnd(NamedTuple):
+    """Where a walk ends, beside the end of its axis."""
+
+    short: int  # the elements that it leaves out
+    tiles_past: int | None  # how far past the end its last tile starts, if it `is_bare`
+
+
 class Walks:
     """A call's accesses, axis by axis.
 
@@ -57,7 +64,6 @@ class Walks:
         self.lengths = {Length(a.name, i): n for a in call.arrays for i, n in enumerate(a.shape)}
         self.words: list[Any] = []  # for each of the program's parameters, a length or a number
         self.multiples: dict[Length, int] = {}
-        self._spans: dict[int, bool] = {}
         self.integers: dict[Length, int] = {}
         owners = self._lay_out()
         self.fixed: set[Length] = set()
@@ -76,7 +82,9 @@ class Walks:
         for op in self.program.body.find(Kind.ASSUME):
             given = dict(zip(self.program.body.parameters, self.words, strict=True))
             self._hold(given.get(op.inputs[0]), op.attrs["divisor"])
-        self.own_margins = self.margins(self.lengths | self.integers, call.grid)
+        own = self.lengths | self.integers, call.grid
+        self._spanning = [end.short <= 0 for end in self._ends(*own)]
+        self.own_margins = self.margins(*own)
 
     def _walk(self, length: Length, axis: TouchedAxis, touch: Touch, writes: bool) -> _AxisWalk:
         start = axis.position.replaced(lambda atom: constant(0) if atom.name == "lane" else None)
@@ -148,13 +156,26 @@ class Walks:
         distinct = {frozenset(group): None for group in groups.values()}
         return [{n: x for n, x in self.lengths.items() if n in group} for group in distinct]
 
-    def margins(self, lengths: Mapping[Length, int], grid: tuple[int, ...]) -> dict[Any, int]:
+    def margins(self, lengths: Mapping[Length, int], grid: tuple[int, ...]) -> list[int]:
         """How badly the accesses fit these lengths and this grid. A margin of 0 or less is a fit.
 
         Margins say how far short of an axis's end the reads and the writes stop, and by how many
-        tiles an unguarded access starts too far past it. The first call must be for the call's own
-        lengths, since it notes which accesses span their axes.
+        tiles an unguarded access starts too far past it. They always come in the same order.
         """
+        margins: list[int] = []
+        nearest: dict[tuple[Length, bool], int] = {}
+        ends = zip(self.walks, self._ends(lengths, grid), self._spanning, strict=True)
+        for walk, (short, tiles_past), spanning in ends:
+            key = walk.length, walk.writes
+            nearest[key] = min(short, nearest.get(key, short))
+            # An access that spans the axis in the call must go on doing so, but for a tail.
+            if spanning:
+                margins.append(short - _LONGEST_TAIL)
+            if tiles_past is not None:
+                margins.append(tiles_past - _HALO_TILES)
+        return [*margins, *nearest.values()]
+
+    def _ends(self, lengths: Mapping[Length, int], grid: tuple[int, ...]) -> Iterator[_WalkEnd]:
         grid = (*grid, 1, 1, 1)
 
         def known(atom: Atom) -> Form | None:
@@ -165,18 +186,12 @@ class Walks:
                 return symbol("block", atom.number, 0, max(grid[atom.number] - 1, 0))
             return constant(grid[atom.number]) if atom.name == "blocks" else None
 
-        margins: dict[Any, int] = {}
-        for place, walk in enumerate(self.walks):
+        for walk in self.walks:
             last = (walk.size.replaced(known).bounds[1] if walk.size else lengths[walk.length]) - 1
             lag = min(dict(walk.start.terms).get((), 0), 0)  # as for a left neighbour
             short = last - walk.position.replaced(known).bounds[1] + lag
-            key = walk.length, walk.writes
-            margins[key] = min(short, margins.get(key, short))
-            # An access that spans the axis in the call must go on doing so, but for a tail.
-            if self._spans.setdefault(place, short <= 0):
-                margins[place, "alone"] = short - _LONGEST_TAIL
             if walk.is_bare:
                 tile = (walk.position - walk.start).bounds[1] + 1
-                past = walk.start.replaced(known).bounds[1] - last
-                margins[place] = past // tile - _HALO_TILES
-        return margins
+                yield _WalkEnd(short, (walk.start.replaced(known).bounds[1] - last) // tile)
+            else:
+                yield _WalkEnd(short, None)

@@ -24,6 +24,8 @@ from gpulab.tileir.printer.user_names import UserNames
 from gpulab.tileir.rewriting import Rewriter, rewrite, without_dead_code
 from gpulab.tileir.touches import Form, loop_counters, touches
 
+# In the IR every access has strides or offsets. Only the printer finds which of them are plain
+# indices, so its source is searched for those that are left.
 _SIGNS_OF_OFFSETS = ".get_raw_memory(", ".from_foreign(", ".strides["
 
 

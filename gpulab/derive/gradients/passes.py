@@ -61,7 +61,7 @@ def each_of(given: Any, function: Callable[..., Any], *others: Any) -> Any:
     )
 
 
-class Pass:
+class ScheduleWriter:
     """Writes `schedule`, for one layout and one kind of seeds. It allocates and launches nothing.
 
     `arguments` and `seeds` are by place. The arrays here have no memory: each has a `ValueSlot` as

@@ -10,7 +10,7 @@ from gpulab.derive.gradients.deriving import Derived, derive
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.overlaps import require_own_elements
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
-from gpulab.derive.gradients.passes import Layout, Pass, sms_of
+from gpulab.derive.gradients.passes import Layout, ScheduleWriter, sms_of
 from gpulab.derive.gradients.recipes import Recipe, choose, result_type
 from gpulab.derive.gradients.schedules import PassSchedule
 from gpulab.derive.gradients.seeds import SeedKind
@@ -75,8 +75,8 @@ class SizedPlan:
             layout = self.usual if types == planner.usual_types else self._layout(types)
             derived = planner.derived(layout.decision.recipe, hints) if hints else layout.derived
             given = self._slots, self.arguments, dict(zip(planner.seeded, seeds, strict=True))
-            schedule = Pass(planner.forward, layout._replace(derived=derived), *given).schedule
-            self._schedules[seeds, hints] = schedule
+            writer = ScheduleWriter(planner.forward, layout._replace(derived=derived), *given)
+            schedule = self._schedules[seeds, hints] = writer.schedule
         return schedule
 
     def _layout(self, types: tuple[str, ...]) -> Layout:

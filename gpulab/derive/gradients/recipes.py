@@ -131,7 +131,7 @@ def choose(
     turns = {loop: most_turns(forward.counters[loop], numbers) for loop in taped}
     rings = {loop: _ring(activity, loop) for loop in taped if turns[loop] is None}
     shared = [op for op in activity.loads if read[forward.places[op]].sharing is Sharing.SHARED]
-    axis, deferred = _stride(activity, shared, numbers.grid)
+    axis, deferred = _shortened_axis(activity, shared, numbers.grid)
     # Beside a whole product, a bias's atomics cost less than a loop over blocks does in registers.
     if products and not (scalars or taped) and _are_few(forward, deferred):
         deferred = []
@@ -172,7 +172,9 @@ def _ring(activity: Activity, loop: Op) -> int:
     return 1 << min(max(fit, RING_TURNS[0]), RING_TURNS[1]).bit_length() - 1
 
 
-def _stride(activity: Activity, loads: Sequence[Op], grid: Sequence[int]) -> tuple[int, list[Op]]:
+def _shortened_axis(
+    activity: Activity, loads: Sequence[Op], grid: Sequence[int]
+) -> tuple[int, list[Op]]:
     """The axis along which most atomics can be saved, and the loads that don't move along it."""
     fixed = [[op for op in loads if _is_fixed(activity, op, axis)] for axis in range(len(grid))]
     saving = lambda axis: (sum(op.type.size for op in fixed[axis]) * (grid[axis] > 1), grid[axis])

@@ -15,7 +15,7 @@ from gpulab.derive.exporting.scopes import Function, body_of
 Edits = Mapping[Any, str]  # the text that takes each node's place
 
 
-class Sheet:
+class SourceFile:
     """One file's or cell's source, which is empty if there is none. Lines count from 1."""
 
     def __init__(self, file: str) -> None:
