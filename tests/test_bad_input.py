@@ -1,7 +1,7 @@
 import cuda.tile as ct
 import numpy as np
 import pytest
-from support import add, marked_lines
+from support import add, define, marked_lines
 
 import gpulab as gl
 
@@ -134,6 +134,33 @@ def test_a_tile_size_that_is_no_power_of_two(xp):
         gl.CompileError, match=r"line \d+: tile size 100 is not a power of two. Use 128"
     ):
         add[3](a, a, a, T=100)
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("t = ct.load(x, (0, 0), (8, x.shape[1]))", "ct.Constant[int]"),
+        ("t = ct.arange(x.shape[0], dtype=ct.int32)", "ct.Constant[int]"),
+        ("t = np.exp(t)", "ct.exp for np.exp"),
+        ("t = np.sum(t)", "ct.exp for np.exp"),
+        ("t = x + x", "with ct.load"),
+        ("t = t.T", "Use ct.transpose(tile)."),
+        ("t = t.sum()", "Use ct.sum."),
+        ("t = sum(t)", "Use ct.sum."),
+        ("for _ in range(x.shape[0]): t = ct.sum(t)", "keeps its dtype and shape"),
+        ("t = t if t > 0 else -t", "use ct.where"),
+        ("for n in (1, 2): t += n", "ct.static_iter"),
+        ("ct.store(x, (0, 0), t.astype(ct.float64))", ".astype(array.dtype)"),
+        ("ct.store(x, (0, 0), ct.sum(t, 1))", "shape (8,) doesn't fit an array with 2 axes"),
+        ("ct.store(x, (0, 0), t[None])", "shape (1, 8, 8) doesn't fit an array with 2 axes"),
+    ],
+)
+def test_a_habit_from_numpy_gets_its_remedy(xp, line, remedy):
+    body = f"t = ct.load(x, (0, 0), (8, 8))\n    {line}\n    ct.store(x, (0, 0), t)"
+    kernel = define(f"@gl.kernel\ndef k(x):\n    {body}\n", np=np)["k"]
+    with pytest.raises(gl.CompileError) as caught:
+        kernel[1](xp.ones((8, 8), "f4"))
+    assert remedy in caught.value.message and caught.value.line in (4, 5)
 
 
 def test_an_error_in_a_helper_points_at_the_helper():

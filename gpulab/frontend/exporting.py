@@ -12,6 +12,7 @@ import cuda.tile as ct
 from gpulab import tileir
 from gpulab.errors import CompileError, Location
 from gpulab.frontend import cutile
+from gpulab.frontend.remedies import with_remedy
 from gpulab.tileir.container import in_cutile
 
 _NOT_A_POWER_OF_TWO = re.compile(
@@ -110,4 +111,4 @@ def _reworded(message: str, function: FunctionType) -> str:
             f"linalg.{found[1]} works on whole arrays, from the host. "
             f"Inside a kernel, use linalg.tile_{found[1].removesuffix('_graph')} on a tile."
         )
-    return message
+    return with_remedy(message)

@@ -117,7 +117,7 @@ class Launcher:
 
     @uncompiled
     def bind(self, /, *args: Any, **kwargs: Any) -> TileCall:
-        """The same launch, not yet made."""
+        """The same launch as a `gl.Call`, not yet made, as in `gl.check(add[4].bind(a, b, out))`."""
         return TileCall(self.kernel, self.grid, self.kernel.ordered(args, kwargs))
 
 

@@ -51,6 +51,12 @@ def _require_possible(op: Op) -> None:
                 op.location,
             )
     view = op.attrs.get("view")
+    if view and len(view.tile) != (rank := len(op.operands["shape"])):
+        raise Impossible(
+            f"A tile of shape {view.tile} doesn't fit an array with {rank} "
+            f"{'axis' if rank == 1 else 'axes'}. Give it as many, with .reshape or as in t[:, None].",
+            op.location,
+        )
     if view and view.padding and math.isinf(view.padding) and view.element.endswith(("fn", "fnu")):
         raise Impossible(
             f"{view.element} has no infinity to pad with. Use ZERO or NAN.", op.location
