@@ -334,3 +334,34 @@ def test_an_estimate_keeps_the_given_sizes_in_a_tie(monkeypatch):
     tuning = gl.tune(launcher.bind(normal(100, 70), empty(70), TR=128, TC=16), "auto")
     assert any(trial.estimate and trial.config["TC"] < 4 for trial in tuning.trials)
     assert tuning.best.args["TC"] == 16
+
+
+ROWS = "t = ct.exp(ct.load(x, (ct.bid(0), 0), (T, 8), padding_mode=ZERO))"
+STORE = "ct.store(out, (ct.bid(0), 0), t)"
+
+
+@pytest.mark.parametrize(
+    ("body", "rows_mix"),
+    [
+        ("t -= ct.sum(t, 1, keepdims=True)", False),
+        ("t = ct.sum(t[:, None, :] * ct.ones((1, 8, 8), ct.float32), 2)", False),
+        ("t = ct.cumsum(t.transpose(), 0).transpose()", False),
+        ("t = t @ ct.ones((8, 8), ct.float32)", False),
+        ("t -= ct.sum(t, 0, keepdims=True)", True),
+        ("t -= ct.sum(t)", True),
+        ("t -= ct.sum(ct.sum(t, 1), 0)", True),
+        ("t = ct.cumsum(t.transpose(), 1).transpose()", True),
+        ("t = ct.ones((T, T), ct.float32) @ t", True),
+        ("t -= ct.sum(t @ ct.ones((8, 8), ct.float32), 0)", True),
+        ("t = ct.cumsum(t.reshape((8, T)), 1).reshape((T, 8))", True),
+        ("s = t * 0\n    for _ in range(x.shape[1]): s += t\n    t -= ct.sum(s, 0)", True),
+    ],
+)
+def test_tiles_may_overhang_along_an_axis_that_nothing_folds(body, rows_mix):
+    source = (
+        f"@gl.kernel\ndef k(x, out, T: ct.Constant[int]):\n    {ROWS}\n    {body}\n    {STORE}\n"
+    )
+    grid = lambda args: ct.cdiv(48, args["T"])
+    call = define(source, ZERO=ZERO)["k"][grid].bind(normal(48, 8), np.zeros((48, 8), "f4"), 16)
+    why = reach_of(call.replace(T=32)).differs_from(reach_of(call))
+    assert ("past the edge of `x`" in why) == rows_mix

@@ -16,6 +16,7 @@ from support import add, add_call, cover, define, matmul_call, normal, wide
 
 import gpulab as gl
 from gpulab.examples import attention, gemm, histogram, layer_norm, softmax, stencil, twist
+from gpulab.measure.auto.sizes import tile_sizes
 from gpulab.tileir.identity import same_code
 
 SEEDS = int(os.environ.get("GPULAB_SEEDS", "3"))
@@ -403,6 +404,11 @@ def accepted(call, lengths, *extra):
         except ValueError:
             continue
     return found
+
+
+def test_a_grid_that_the_tuner_derived_is_exported_as_a_function():
+    text = gl.export(tile_sizes(add[4].bind(*add_call(1024).values)).call)
+    assert 'ct.cdiv(args["out"].shape[0], args["T"])' in text and "grid is fixed" not in text
 
 
 def test_a_grid_is_held_to_the_lengths_that_it_follows():

@@ -13,6 +13,7 @@ from gpulab.derive.exporting.loading import LoadedExport
 from gpulab.errors import CompileError, LaunchError
 from gpulab.frontend import cutile, exporting
 from gpulab.frontend.build import Arguments
+from gpulab.measure.auto.grids import DerivedGrid
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.kernel import Kernel, as_kernel
 from gpulab.runtime.tile_call import TileCall, require_tiled
@@ -49,6 +50,8 @@ def export(what: ct.kernel | Call, /) -> str:
             f"{'None' if what is None else f'a {type(what).__name__}'}."
         )
     call = require_tiled(what, "export") if isinstance(what, Call) else None
+    if call and isinstance(call.given_grid, DerivedGrid):
+        call = TileCall(call.kernel, call.given_grid.as_function(), call.values)
     kernel = call.kernel if call else as_kernel(what)
     if call:
         kernel.build().bytecode(call.binding)  # so that the kernel's own errors come first

@@ -1,11 +1,15 @@
 """Turns a grid of plain numbers into a function of the tile sizes, where the accesses allow."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import cuda.tile as ct
+
+from gpulab import cache
+from gpulab.cpython import remember_source
 from gpulab.measure.auto.reach import MemoryOp, Numbers, memory_ops, place_of
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
@@ -60,6 +64,14 @@ class DerivedGrid:
         ]
         text = f"({', '.join(sizes)})" if sizes[1:] else sizes[0]
         return f"lambda args: {text}"
+
+    def as_function(self) -> Callable[[Mapping[str, Any]], Any]:
+        """A plain function with the same sizes, whose source can be read."""
+        text = f"def grid(args):\n    return {self.source('ct').partition(': ')[2]}\n"
+        namespace: dict[str, Any] = {"__name__": "grid", "ct": ct}
+        remember_source(file := f"<grid {cache.key(text)}>", text.splitlines(True))
+        exec(compile(text, file, "exec"), namespace)
+        return namespace["grid"]
 
 
 def derived_grid(call: TileCall, probes: Mapping[str, TileCall]) -> DerivedGrid | None:

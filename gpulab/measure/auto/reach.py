@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpulab.frontend.grids import padded
+from gpulab.measure.auto.mixing import mixed_axes
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Program
@@ -69,7 +70,7 @@ class MemoryOp:
     """What is known of one memory op without a launch's numbers.
 
     `array` is the number of its pointer's parameter, or -1. If `padding_counts`, what it loads past
-    an edge may reach the answer.
+    an edge may reach the answer, except along the array's `harmless` axes.
     """
 
     op: Op
@@ -79,6 +80,7 @@ class MemoryOp:
     lengths: tuple[int, ...]  # of a touch's axes
     linear: bool  # then the bounds of its positions are exact
     padding_counts: bool
+    harmless: frozenset[int]
 
 
 _known: WeakKeyDictionary[Program, list[MemoryOp]] = WeakKeyDictionary()
@@ -96,6 +98,7 @@ def _memory_ops(program: Program) -> Iterator[MemoryOp]:
     # No edge of an array holds back the lanes of these.
     loose = [op for op, access in known.items() if access.writes and dependence.steers(op)]
     steering = flow.ancestors(value for op in loose for value in address_inputs(op))
+    mixed = mixed_axes(flow)
     for op, touch in touches(program).items():
         positions = [axis.position for axis in touch.axes] if isinstance(touch, Touch) else []
         counts = op.kind is Kind.LOAD and (
@@ -109,7 +112,11 @@ def _memory_ops(program: Program) -> Iterator[MemoryOp]:
             for inner in argument.atoms()
         )
         array, lengths = min(known[op].parameters, default=-1), tuple(map(length_of, positions))
-        yield MemoryOp(op, array, known[op].tile, touch, lengths, linear, counts)
+        view, harmless = op.attrs.get("view"), set()
+        if counts and view and op.results[0] not in steering:
+            harmless = {a for i, a in enumerate(view.order) if (op.results[0], i) not in mixed}
+        tile = known[op].tile
+        yield MemoryOp(op, array, tile, touch, lengths, linear, counts, frozenset(harmless))
 
 
 def _padding(load: Op, flow: Dataflow) -> float:
@@ -143,7 +150,8 @@ class Reach(NamedTuple):
             return f"It touches other elements of `{keys[0][0]}` than the untuned call."
         if keys := [key for key, n in self.excess.items() if n and n != given.excess.get(key)]:
             return (
-                f"Its tiles go past the edge of `{keys[0][0]}`, where that may change the answer."
+                f"Its tiles go past the edge of `{keys[0][0]}`, where that may change the answer. "
+                "To try it all the same, give a space."
             )
         return ""
 
@@ -172,7 +180,7 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
         (low, high), length = position.span(numbers), each.lengths[axis]
         if limit is not None:
             size, viewed = limit.span(numbers)[1], "view" in each.op.attrs
-            if each.padding_counts and high >= size:
+            if each.padding_counts and axis not in each.harmless and high >= size:
                 reach.excess[*key, axis] = -size % length if viewed else high + 1 - size
             if viewed and each.linear and not touch.when and runs and high - length + 1 >= size:
                 reach.excess[*key, axis, "a whole tile"] = 1
@@ -186,6 +194,27 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
                 reach.spans[name] = min(low, before[0]), max(high, before[1])
     if each.op.kind is not Kind.LOAD and not each.linear and round(runs) < tiles:
         reach.gaps.add(key)
+
+
+def unread_part(call: TileCall) -> str:
+    """Says so if the loads of an array certainly stop short of its end, and else gives ""."""
+    reach, numbers = reach_of(call), Numbers(call)
+    for number, array in numbers.arrays.items():
+        own = [each for each in memory_ops(call.program()) if each.array in (number, -1)]
+        if all(each.op.kind is Kind.LOAD and _is_plain(each) for each in own):
+            for axis, length in enumerate(array.shape):
+                span = reach.spans.get((array.name, Kind.LOAD, axis))
+                if span and span[1] + 1 < length:
+                    return (
+                        f"Part of `{array.name}` is never read: along axis {axis}, the loads stop "
+                        f"after {span[1] + 1:,} of its {length:,} elements."
+                    )
+    return ""
+
+
+def _is_plain(each: MemoryOp) -> bool:
+    """Whether the op's positions have exact bounds, and count from the array's own start."""
+    return isinstance(each.touch, Touch) and each.linear and not each.touch.origin.terms
 
 
 def deciding_words(call: TileCall) -> list[int]:
