@@ -278,6 +278,27 @@ def test_a_tile_outside_asks_about_the_order_only_if_the_other_would_fit(grid, s
     assert ("in the wrong order?" in finding.message) == swapped
 
 
+@pytest.mark.parametrize("length", [100, 2000])
+def test_an_index_that_counts_elements_is_told_so(length):
+    source = "@gl.kernel\ndef k(out):\n    ct.store(out, (32 * ct.bid(0),), ct.ones((32,), ct.float32))\n"
+    call = define(source)["k"][ct.cdiv(length, 32)].bind(np.zeros(length, "f4"))
+    assert "counts tiles, not elements" in gl.check(call).findings[0].message
+
+
+@gl.kernel
+def squared_distance(x, y, out):
+    a, b = ct.load(x, (0,), (8,), padding_mode=ZERO), ct.load(y, (0,), (8,), padding_mode=ZERO)
+    ct.store(out, (0,), ct.sum((a - b) ** 2))
+
+
+@pytest.mark.parametrize("length", [7, 9])
+def test_a_mismatch_names_the_part_of_an_input_that_is_never_read(length):
+    call = squared_distance[1].bind(normal(length), normal(7), np.zeros(1, "f4"))
+    [finding] = gl.check(call, expect={"out": [99.0]}).findings
+    unread = "Part of `x` is never read: along axis 0, the loads stop after 8 of its 9 elements."
+    assert (unread in finding.message, "pads with" in finding.message) == (length > 8, length < 8)
+
+
 def test_a_grid_of_no_axes_is_one_block(xp):
     call = add[()].bind(*add_call(256).values)
     assert gl.check(call, expect=lambda args: {"out": 3 * args["a"]})

@@ -112,7 +112,7 @@ def test_the_cell_may_replace_a_bad_space(shell, line):
 @pytest.mark.parametrize("flag", ["--check", "--tune", "--check --quiet"])
 def test_a_flag_with_no_launch_says_so(shell, flag):
     assert (
-        f"No kernel ran in this cell, so {flag.split()[0]}"
+        f"This cell launched no kernel itself, so {flag.split()[0]}"
         in shell.ok(f"%%tile {flag}\n{KERNEL}").text
     )
     assert shell.ok(f"%%tile\n{KERNEL}").bundles == []

@@ -104,7 +104,7 @@ def check(
         >>> assert gl.check(softmax.bind(x, gl.xp.empty_like(x)), expect=reference)
     """
     call = require_tiled(call, "check")
-    ignored = {ignore} if isinstance(ignore, str) else set(ignore or ())
+    ignored = {ignore} if isinstance(ignore, str) else set(() if ignore is None else ignore)
     if unknown := ignored - set(KINDS):
         raise LaunchError(
             f"`ignore` names {unknown.pop()!r}, but the kinds are {', '.join(KINDS)}."

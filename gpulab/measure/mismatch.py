@@ -11,6 +11,7 @@ from gpulab.backends.cpu.noise import Noise
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import Location
 from gpulab.measure import closeness
+from gpulab.measure.auto.reach import unread_part
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
 from gpulab.measure.debugger import Origin
 from gpulab.measure.expecting import Expected
@@ -27,6 +28,7 @@ _HEAT_CELLS = 64
 _AMPLIFIED = (
     "If the kernel amplifies rounding, as an iteration may, give gl.check `rtol` and `atol`."
 )
+_MASK = "If it does, mask those elements with ct.where."
 _UNDEFINED = (
     "Look for undefined behaviour, such as an integer overflow or a false assumption. With none, "
     "the compiler may be at fault: see whether other hints or tiles change the GPU's answer."
@@ -159,20 +161,25 @@ class Comparer:
                 pattern = (
                     f"The wrong values are {abs(offset):.3g} too {'high' if offset > 0 else 'low'}."
                 )
-        return " ".join(filter(None, (pattern, self._padding(store))))
+        unread = unread_part(self.call)
+        return " ".join(filter(None, (pattern, unread, self._padding(store, guess=not unread))))
 
-    def _padding(self, store: Location | None) -> str:
-        """Names a load whose padding may spoil a later result, such as a maximum, with a cure."""
+    def _padding(self, store: Location | None, guess: bool) -> str:
+        """Names a load whose padding may spoil a later result, such as a maximum, with a cure.
+
+        Without `guess`, the padding must be known to spoil it.
+        """
         flow = Dataflow(self.call.program())
+        # A kernel that masks has probably dealt with what can't be followed.
+        guess = guess and all(op.kind is not Kind.SELECT for op in flow.ops)
         for load, value in self.checked.padded.items():
             spoiled = value is not None and spoiled_by(flow, load, value)
-            # A kernel that masks has probably dealt with what can't be followed.
-            if spoiled and (spoiled.certain or all(op.kind is not Kind.SELECT for op in flow.ops)):
+            if spoiled and (spoiled.certain or guess):
                 return (
                     f"The load on {line_of(load.location, store)} pads with {value:g}, and that "
                     f"{'counts' if spoiled.certain else 'may count'} in the {spoiled.what} "
                     f"on {line_of(spoiled.op.location, store)}. "
-                    f"{cure_for(flow, load)}"
+                    f"{cure_for(flow, load) if spoiled.certain else _MASK}"
                 )
         return ""
 

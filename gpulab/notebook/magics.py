@@ -135,8 +135,8 @@ class Magics:
             asked = [("check", "check")] * flags.check
             for flag, verb in asked + [("auto" if flags.auto else "tune", "tune")] * tunes:
                 _remark(
-                    f"No kernel ran in this cell, so --{flag} had nothing to {verb}. "
-                    f"Launch one here, or use gl.{verb}(kernel[grid].bind(...))."
+                    f"This cell launched no kernel itself, so --{flag} had nothing to {verb}. "
+                    f"Launch one here, or drop the flag and use gl.{verb}(kernel[grid].bind(...))."
                 )
         if tunes:
             namespace = self.shell.user_ns

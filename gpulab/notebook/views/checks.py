@@ -19,8 +19,9 @@ _BUTTON = (
 
 def findings_html(report: Report, brief: bool = False, token: str = "") -> str:
     """With an `Opener`'s token, a click on a finding goes to it."""
-    html = markup.verdict(report.ok, report.verdict)
     traced = report.traced_notes
+    # A NaN in the answer is no finding, but it doesn't earn a tick either.
+    html = markup.verdict(None if report.ok and traced else report.ok, report.verdict)
     cards = [*report.findings]
     cards += [Finding("note", each.location, None, text) for text, each in traced.items()]
     html += "".join(

@@ -40,13 +40,25 @@ def _orders_blocks(access: Access) -> bool:
     return access.op.attrs["order"] != "weak" and not sums
 
 
-def _would_fit_swapped(tile: tuple[int, ...], view: ViewType, buffer: Array) -> bool:
-    """Whether the tile would start inside the array if its last two indices changed places."""
-    if len(tile) < 2 or len(tile) != len(buffer.shape):
-        return False
-    swapped = *tile[:-2], tile[-1], tile[-2]
-    axes = zip(swapped, view.steps, view.order, strict=True)
-    return all(i * step < buffer.shape[axis] for i, step, axis in axes)
+def _cure_for_stray(tile: tuple[int, ...], view: ViewType, buffer: Array) -> str:
+    """For a tile that lies wholly outside. `tile` is its index, or empty if that isn't known."""
+    if min(tile, default=0) < 0:
+        return (
+            "An index counts tiles, and not from the end: guard the access with `if`, or read "
+            "neighbouring elements with ct.gather"
+        )
+    if tile and len(tile) == len(buffer.shape):
+        steps = np.array(view.steps)
+        counts = -(-np.take(buffer.shape, view.order) // steps)
+        # A grid that is too large strays first at the edge, and not so far beyond it.
+        if ((tile > counts) & (steps > 1)).any() and not (tile % steps).any():
+            return "The index counts tiles, not elements: don't multiply it by the tile's size"
+        if len(tile) > 1 and ((*tile[:-2], tile[-1], tile[-2]) < counts).all():
+            return (
+                "Are the indices, or the grid's axes, in the wrong order? If not, size the grid "
+                "and the loops with ct.cdiv"
+            )
+    return "Size the grid and the loops with ct.cdiv"
 
 
 class NotFinite(NamedTuple):
@@ -218,13 +230,9 @@ class Watch:
             self._report("bounds", op, None, f"{message} Check the index.", None, index)
             return
         verb = "writes" if self.accesses[op].writes else "reads"
-        problem, cure = "lies wholly outside", "Size the grid and the loops with ct.cdiv"
+        problem, cure = "lies wholly outside", _cure_for_stray(tile, view, buffer)
         if any(op.attrs["inbounds"]):
             problem, cure = "crosses the edge of", "Drop check_bounds=False"
-        elif min(tile, default=0) < 0:
-            cure = "An index doesn't count from the end: guard the access with `if`"
-        elif element and _would_fit_swapped(tile, view, buffer):
-            cure = f"Are the indices, or the grid's axes, in the wrong order? If not, s{cure[1:]}"
         message = (
             f"Block {index} {verb} {f'tile {tile}' if tile else 'a tile'}, which {problem} "
             f"`{buffer.name}` of shape {buffer.shape}: that is undefined on a GPU. {cure}."
