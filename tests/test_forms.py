@@ -221,8 +221,9 @@ def test_a_tracer_that_would_leave_the_launch_out_is_refused(xp, way):
     model(x)
     with pytest.raises(gl.LaunchError, match="make_fx would leave"):
         make_fx(model)(x)
-    with pytest.raises(gl.LaunchError, match=r"jit\.trace would leave"):
-        torch.jit.trace(model, x)
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none
+        with pytest.raises(gl.LaunchError, match=r"jit\.trace would leave"):
+            torch.jit.trace(model, x)
 
 
 def test_a_jax_array_with_no_memory_is_refused():
