@@ -7,11 +7,19 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 
 def remember_source(file: str, lines: list[str]) -> None:
     """`inspect`, tracebacks and `linecache` then find these lines under a name that no file has."""
     linecache.cache[file] = sum(map(len, lines)), None, lines, file
+
+
+def run_source(source: str, file: str, names: dict[str, Any]) -> dict[str, Any]:
+    """Runs a module's text in `names`, and returns those. Its lines are remembered under `file`."""
+    remember_source(file, [f"{line}\n" for line in source.split("\n")])
+    exec(compile(source, file, "exec"), names)
+    return names
 
 
 def start_daemon(work: Callable[[], None]) -> None:

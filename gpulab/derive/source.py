@@ -36,9 +36,7 @@ def source_of(call: Call) -> str:
 def kernel_from(source: str) -> Kernel:
     """Runs printed source, and returns the kernel that it defines."""
     file = f"<printed {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    cpython.remember_source(file, source.splitlines(True))  # cuTile reads it
-    namespace: dict[str, Any] = {"__name__": PRINTED}
-    exec(compile(source, file, "exec"), namespace)
+    namespace = cpython.run_source(source, file, {"__name__": PRINTED})
     kernels = [value for value in namespace.values() if isinstance(value, ct.kernel)]
     if len(kernels) != 1:
         raise CompileError(f"The source must define one kernel, not {len(kernels)}.")

@@ -15,11 +15,9 @@ class LoadedExport:
 
     def __init__(self, source: str, bundle: Bundle, original: str) -> None:
         self._defined = bundle.defined
-        self.names: dict[str, Any] = {"__name__": "exported"}
         digest = hashlib.sha256(source.encode()).hexdigest()[:12]
         file = os.path.join(os.path.dirname(original), f"<exported {digest}>")
-        cpython.remember_source(file, [f"{line}\n" for line in source.split("\n")])
-        exec(compile(source, file, "exec"), self.names)
+        self.names = cpython.run_source(source, file, {"__name__": "exported"})
 
     def theirs(self, value: Any) -> Any:
         """The value remade from the export's own classes, which are not equal to the original's."""

@@ -9,7 +9,7 @@ from typing import Any
 import cuda.tile as ct
 
 from gpulab import cache
-from gpulab.cpython import remember_source
+from gpulab.cpython import run_source
 from gpulab.measure.auto.reach import MemoryOp, Numbers, memory_ops, place_of
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind
@@ -68,10 +68,7 @@ class DerivedGrid:
     def as_function(self) -> Callable[[Mapping[str, Any]], Any]:
         """A plain function with the same sizes, whose source can be read."""
         text = f"def grid(args):\n    return {self.source('ct').partition(': ')[2]}\n"
-        namespace: dict[str, Any] = {"__name__": "grid", "ct": ct}
-        remember_source(file := f"<grid {cache.key(text)}>", text.splitlines(True))
-        exec(compile(text, file, "exec"), namespace)
-        return namespace["grid"]
+        return run_source(text, f"<grid {cache.key(text)}>", {"__name__": "grid", "ct": ct})["grid"]
 
 
 def derived_grid(call: TileCall, probes: Mapping[str, TileCall]) -> DerivedGrid | None:
