@@ -43,6 +43,13 @@ def test_we_can_tell_when_a_call_would_be_traced():
     assert pytorch.unwatched(pytorch.is_watched)() is False
 
 
+def test_the_public_sign_of_a_tracer_is_not_needed_beside_the_private_one(monkeypatch):
+    monkeypatch.delattr(torch.jit, "is_tracing")
+    pytorch._signs_of_tracers.cache_clear()
+    pytorch.refuse_tracers()
+    assert not any(sign() for sign in pytorch._signs_of_tracers())
+
+
 def test_opcheck_calls_an_operator_through_its_wrapper():
     double = torch.library.custom_op(
         "gpulab_tests::double",

@@ -89,7 +89,7 @@ def is_watched() -> bool:
 @cache
 def _signs_of_tracers() -> tuple[Callable[[], Any], Callable[[], Any]]:
     return _private("_C._len_torch_dispatch_stack", lambda: True), _private(
-        "_C._is_tracing", _modules["torch"].jit.is_tracing
+        "_C._is_tracing", lambda: _modules["torch"].jit.is_tracing()
     )
 
 
