@@ -284,3 +284,10 @@ def test_a_list_is_checked_whole_and_swapped_axes_get_a_warning():
     with pytest.warns(UserWarning, match=r"shape \(5, 3\).*transpose") as caught:
         assert plan.iterate(3, streams={"on": np.ones((5, 3), int)}).shape == (3, 3)
     assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize("steps", [np.array([2, 3]), np.array(2.5)], ids=str)
+def test_an_array_that_is_no_integer_is_refused_as_the_steps(steps):
+    plan = gl.Graph({"x": 1.0, "y": (abs, "x")}).compile("y", engine="cpu")
+    with pytest.raises(gl.GraphError, match="number of steps must be an int"):
+        plan.iterate(steps)

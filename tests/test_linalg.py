@@ -368,6 +368,7 @@ EYE = np.eye(4)
         (lambda: linalg.cholesky_graph([[1.0]]), "in place"),
         (lambda: linalg.cholesky_graph(np.broadcast_to(1.0, (4, 4))), "read-only"),
         (lambda: linalg.cholesky_graph(EYE, block=0), "from 1 to"),
+        (lambda: linalg.cholesky_graph(EYE, block=np.array([2, 4])), "`block` is array"),
         (lambda: linalg.cholesky_graph(np.eye(100), block=1), "171,700 launches"),
     ],
 )

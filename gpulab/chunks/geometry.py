@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from gpulab.errors import LaunchError
+from gpulab.frontend.integers import is_integer
 
 BOUNDARIES = ("none", "reflect", "nearest", "periodic")
 Chunks = tuple[tuple[int, ...], ...]
@@ -53,19 +54,10 @@ class ChunkPlace(tuple):
         return super().__getitem__(axis)
 
 
-def _is_whole(value: Any) -> bool:
-    """Every NumPy array has `__index__`, so only a call tells."""
-    try:
-        operator.index(value)
-    except TypeError:
-        return False
-    return True
-
-
 def axis_number(axis: Any, names: Sequence[Hashable], rank: int) -> int:
     if isinstance(axis, str) and axis in names:
         return list(names).index(axis)
-    if _is_whole(axis) and -rank <= axis < rank:
+    if is_integer(axis) and -rank <= axis < rank:
         return operator.index(axis) % rank
     known = f"the dimensions are {', '.join(map(str, names))}" if names else f"there are {rank}"
     raise LaunchError(f"There is no axis {axis!r}: {known}.")
@@ -118,11 +110,11 @@ def _axis(
     name: str, length: int, dropped: bool, depth: Any, boundary: Any, factor: Any, size: Any
 ) -> Axis:
     sides = tuple(depth) if isinstance(depth, tuple | list) else (depth, depth)
-    if len(sides) != 2 or not all(_is_whole(side) and side >= 0 for side in sides):
+    if len(sides) != 2 or not all(is_integer(side) and side >= 0 for side in sides):
         raise LaunchError(
             f"`depth` is {depth!r} along axis {name}. Give a whole number, 0 or more."
         )
-    if not _is_whole(factor) or factor < 1:
+    if not is_integer(factor) or factor < 1:
         raise LaunchError(
             f"`coarsen` is {factor!r} along axis {name}. Give a whole number, 1 or more."
         )
@@ -132,7 +124,7 @@ def _axis(
             f"`boundary` is {boundary!r}. Give a number, or one of {', '.join(BOUNDARIES)}."
         )
     if size is not None:
-        if not _is_whole(size) or size < 1:
+        if not is_integer(size) or size < 1:
             raise LaunchError(
                 f"`output_sizes` is {size!r} along axis {name}. Give a whole number, 1 or more."
             )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import cuda.tile as ct
 
 from gpulab.errors import LaunchError
+from gpulab.frontend.integers import is_integer
 from gpulab.graphs.launches.recording import MAX_LAUNCHES
 from gpulab.linalg.batched import refuse_gradient, require_matrices
 from gpulab.linalg.tiles import tile_cholesky
@@ -82,7 +83,7 @@ def cholesky_graph(a: Any, *, block: int = 128) -> "Graph":
         raise LaunchError(f"`a` has shape {array.shape}. For a batch, use linalg.cholesky.")
     if array.read_only or array.span < array.size:
         raise LaunchError("`a` is read-only or repeats its elements. Pass a copy.")
-    if not hasattr(block, "__index__") or not 1 <= block <= MAX_BLOCK:
+    if not is_integer(block) or not 1 <= block <= MAX_BLOCK:
         raise LaunchError(f"`block` is {block!r}. Give a whole number from 1 to {MAX_BLOCK}.")
     n = array.shape[0]
     steps = ct.cdiv(n, block := int(block))

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpulab import forking
 from gpulab.errors import DeviceError, GraphError, LaunchError
+from gpulab.frontend.integers import is_integer
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.graphs.dag import brief
 from gpulab.graphs.functions import columns, lowering, values
@@ -233,7 +234,7 @@ class FunctionPlan(Plan):
 
 def _kept_steps(steps: Any, keep: Any) -> tuple[int, int]:
     """The number of steps, and of those that are returned."""
-    if not hasattr(steps, "__index__") or operator.index(steps) < 0:
+    if not is_integer(steps) or operator.index(steps) < 0:
         raise GraphError(f"The number of steps must be an int, 0 or more, not {brief(steps)}.")
     if (steps := operator.index(steps)) > _MAX_STEPS:
         raise GraphError(f"{steps:,} steps are too many: the limit is {_MAX_STEPS:,}.")
