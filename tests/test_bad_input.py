@@ -1,3 +1,5 @@
+import re
+
 import cuda.tile as ct
 import numpy as np
 import pytest
@@ -193,9 +195,10 @@ def test_a_kernel_with_no_source():
         gl.kernel(space["kernel"])[1](np.zeros(1))
 
 
-def test_an_unknown_dtype():
-    with pytest.raises(gl.Error, match="Unknown dtype 'float9'"):
-        gl.asarray([1], "float9")
+@pytest.mark.parametrize("dtype", ["float9", "f4,,", ("f4", -1)])
+def test_an_unknown_dtype(dtype):
+    with pytest.raises(gl.Error, match=re.escape(f"Unknown dtype {dtype!r}")):
+        gl.asarray([1], dtype)
 
 
 def test_a_fault_of_cutiles_own_is_named_as_such():

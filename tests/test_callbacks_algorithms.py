@@ -284,6 +284,8 @@ def overwrite(p):
         (lambda: gl.minimize(math.sin, [0]), "Expected a Python function"),
         (lambda: gl.integrate(lambda x: x, [(0, 1)]), "float64 is needed"),
         (lambda: gl.integrate(root, [(0, math.inf)]), "finite"),
+        (lambda: gl.integrate(root, [(0, 1e200)] * 2), "volume .* 1e400"),
+        (lambda: gl.sample(root, [(0, 1e-6)] * 64, 9), "volume .* 1e-384"),
         (lambda: gl.integrate(root, [(0, 1)], samples=10), "from 1,000"),
         (lambda: gl.integrate(root, [(0, 1)], seed=-1), "seed"),
         (lambda: gl.sample(root, [(0, 1)], 2.5), "whole number"),

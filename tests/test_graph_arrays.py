@@ -174,6 +174,8 @@ def test_bad_arrays_are_refused():
     graph = gl.Graph({"x": 1.0, "row": ROW, "r": (item, "row", 0)})
     with pytest.raises(gl.GraphError, match=r"'row'.*is a ndarray"):
         graph.compile("r", inputs=["row"])
+    with pytest.raises(gl.GraphError, match="`feed` gives 'x' a list"):
+        graph.compile("r").iterate(2, feed={"x": ["r"]})
     with pytest.raises(gl.GraphError, match="'row' would feed it an array"):
         graph.compile("r", inputs=["x"]).iterate(2, feed={"x": "row"})
     assert gl.get({"r": (item, np.ma.array(ROW), 1)}, "r") == 20

@@ -291,6 +291,7 @@ def test_bad_input(tmp_path):
         (tmp_path / "bare/t", {"chunks": 0}, "`chunks` is 0 along axis 0"),
         (tmp_path / "bare/t", {"chunks": {"time": 3}}, "no axis 'time'"),
         (tmp_path / "bare/t", {"device": "host"}, "`device` is 'host'"),
+        (tmp_path / "bare/t", {"decode_times": VALUES}, "`decode_times` is an array"),
         (tmp_path / "bare/t", {"decoder": "cpu"}, 'Give "auto" or "host"'),
     ]:
         with pytest.raises(gl.LaunchError, match=message):

@@ -38,11 +38,7 @@ def drafted(
     The files are in the order in which to write them.
     """
     files: dict[str, Any] = {}
-    codecs = (
-        {}
-        if isinstance(compressors, str) and compressors == "auto"
-        else {"compressors": compressors}
-    )
+    codecs = {} if compressors == "auto" else {"compressors": compressors}
     if zarr_format == 3 and isinstance(compressors, Codec):
         raise LaunchError(
             f"`compressors` is numcodecs' {type(compressors).__name__}, which is for zarr_format=2. "

@@ -7,6 +7,7 @@ from typing import Any
 from gpulab.chunks.writing import require_zarr
 from gpulab.errors import LaunchError
 from gpulab.results import table
+from gpulab.runtime.describing import is_array
 
 _TO_HOST = {None: False, "cpu": True}  # by the option `device`
 
@@ -48,6 +49,8 @@ def from_zarr(
         raise LaunchError(f'`decoder` is {decoder!r}. Give "auto" or "host".')
     if not isinstance(device, str | None) or device not in _TO_HOST:
         raise LaunchError(f'`device` is {device!r}. Give "cpu", or None for that of gl.xp.')
+    if is_array(decode_times):
+        raise LaunchError("`decode_times` is an array. Give True or False.")
     return _sources().lazy(source, chunks, decoder == "host", _TO_HOST[device], decode_times)
 
 

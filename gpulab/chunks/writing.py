@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from gpulab.errors import Error, LaunchError
-from gpulab.runtime.describing import library_of
+from gpulab.runtime.describing import is_array, library_of
 
 
 def require_zarr() -> Any:
@@ -51,6 +51,10 @@ def to_zarr(
     """
     zarr = require_zarr()
     _require_writable(array)
+    if is_array(progress):
+        raise LaunchError("`progress` is an array. Give True or False.")
+    if is_array(compressors):
+        raise LaunchError("`compressors` is an array. Give Zarr's codecs, or None.")
     if library_of(array) == "xarray" and not hasattr(array, "coords"):
         array = import_module("xarray").DataArray(array)
     targets = import_module("gpulab.chunks.targets")
@@ -60,8 +64,7 @@ def to_zarr(
         return targets.create(
             array, target, progress, chunks, shards, compressors, zarr_format or 3
         )
-    automatic = isinstance(compressors, str) and compressors == "auto"
-    if not automatic or any(option is not None for option in (chunks, shards, zarr_format)):
+    if compressors != "auto" or any(option is not None for option in (chunks, shards, zarr_format)):
         raise LaunchError(
             "`target` is a Zarr array already, so it has its chunks, shards and format."
         )

@@ -66,7 +66,7 @@ def dtype_from(dtype: Any) -> np.dtype:
         dtype = dtype.name
     try:
         return named_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise LaunchError(
             f"Unknown dtype {dtype!r}. Use one of NumPy's, or {', '.join(NARROW)}."
         ) from None

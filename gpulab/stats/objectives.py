@@ -1,5 +1,7 @@
 """What fits, integrals and samples share: a function of a 1-D array, on either backend."""
 
+import math
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +132,11 @@ def box(bounds: Any, *, open_ends: bool) -> np.ndarray:
             raise LaunchError(f"bounds[{axis}] is {pairs[axis]}. Both ends must be finite.")
         if not (a < b or (open_ends and a == b and np.isfinite(a))):
             raise LaunchError(f"bounds[{axis}] is {pairs[axis]}. Its low must be below its high.")
+    if not open_ends and not sys.float_info.min <= math.prod((high - low).tolist()) < math.inf:
+        raise LaunchError(
+            f"The volume within `bounds` is about 1e{np.log10(high - low).sum():.0f}, which "
+            "float64 can't hold. Give the variables other units."
+        )
     return found
 
 

@@ -111,7 +111,7 @@ class _Reader:
         chain = lines or (None,)
         if opcode not in _NAMES:
             name, reason = REFUSED.get(opcode, (f"number {opcode}", "it is new to gpulab"))
-            raise CompileError(f"The Tile IR op {name} can't run on a CPU: {reason}.", chain[0])
+            raise CompileError(f"gpulab can't read the Tile IR op {name}: {reason}.", chain[0])
         op = Op(_NAMES[opcode], location=chain[0], call_site=chain[-1])
         types, operands = self.fields(op, place)
         operands.pop("token", None)

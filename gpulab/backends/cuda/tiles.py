@@ -52,7 +52,7 @@ def _explain(call: TileCall) -> None:
     except Impossible as error:
         raise CompileError(error.message, error.location) from None
     except CompileError:
-        return  # it only can't run on a CPU
+        return  # our reader lacks an op, which is no mistake of the kernel's
 
 
 class TileCode(GpuCode):

@@ -214,7 +214,10 @@ class WebGpuArray(OwnArray):
         )
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __rpow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __rpow__ = __pos__ = _refuse
+    __floordiv__ = __mod__ = __divmod__ = __lshift__ = __rshift__ = __abs__ = _refuse
+    __rfloordiv__ = __rmod__ = __rdivmod__ = __rlshift__ = __rrshift__ = __invert__ = _refuse
+    __and__ = __or__ = __xor__ = __rand__ = __ror__ = __rxor__ = _refuse
     # Python would compare identities, so that `x == 0` were quietly False.
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __hash__ = object.__hash__

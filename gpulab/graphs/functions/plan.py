@@ -183,7 +183,9 @@ class FunctionPlan(Plan):
 
         The graph is lowered again if the feed names a key that the plan doesn't compute.
         """
-        flat_keys(list(feed.values()))
+        for key, source in feed.items():
+            if flat_keys(source) != [source]:
+                raise GraphError(f"`feed` gives {brief(key)} a list. Give one key.")
         if (name := (frozenset(feed.items()), streamed)) not in self._feeds:
             program = self.engines.program
             if not all(source in program.values for source in feed.values()):

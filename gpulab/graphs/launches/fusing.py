@@ -15,7 +15,7 @@ from gpulab.runtime.backend import Device
 from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, is_array
 
-_TOO_FAR = f"they are {grouping.WINDOW} launches apart, or more"
+_TOO_FAR = f"they are more than {grouping.WINDOW} launches apart"
 
 
 def scratch_arrays(scratch: Sequence[Any], device: Device) -> list[Array]:
