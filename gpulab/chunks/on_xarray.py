@@ -25,8 +25,7 @@ def mapped(arrays: Sequence[Any], mapper: Mapper) -> xr.DataArray | xr.Dataset:
         result = _dataset(datasets[0], arrays, mapper)
         variables, given = result.variables, set(datasets[0].variables)
     else:
-        lead = max((x for x in arrays if isinstance(x, xr.DataArray)), key=lambda x: x.ndim)
-        result = _array(arrays, mapper, lead, None)
+        result = _array(arrays, mapper, _leading(arrays), None)
         variables = {**result.coords.variables, None: result.variable}
     cf_links.unlink(variables, given - variables.keys())
     return result
@@ -47,6 +46,11 @@ def unlabelled(arrays: Sequence[Any]) -> list[Any]:
 def _with_variables_as_arrays(arrays: Sequence[Any]) -> list[Any]:
     """An `xarray.Variable` names its dimensions too."""
     return [xr.DataArray(x) if isinstance(x, xr.Variable) else x for x in arrays]
+
+
+def _leading(arrays: Sequence[Any]) -> xr.DataArray:
+    """The first of the DataArrays with the most dimensions."""
+    return max((x for x in arrays if isinstance(x, xr.DataArray)), key=lambda x: x.ndim)
 
 
 def _bare(arrays: Sequence[Any], dims: Sequence[Hashable]) -> list[Any]:
@@ -105,8 +109,8 @@ def common_sizes(arrays: Sequence[xr.DataArray]) -> dict[Hashable, int]:
 
 
 def common_coordinates(arrays: Sequence[xr.DataArray]) -> xr.Dataset:
-    """Those of the array with the most dimensions, and any others that lie along a dimension."""
-    found = max(arrays, key=lambda array: array.ndim).coords.to_dataset()
+    """Those of the leading array, and any others that lie along a dimension."""
+    found = _leading(arrays).coords.to_dataset()
     for coords in (array.coords for array in arrays):
         known = {name for name in coords if name in found.coords or not coords[name].ndim}
         for name in known & coords.xindexes.keys():  # a MultiIndex can't lose only some levels

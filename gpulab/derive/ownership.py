@@ -1,13 +1,16 @@
 """Which blocks of one launch touch each element of an array. It lists the tiles, and counts."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulab.runtime.arrays import Array
+from gpulab.tileir.effects import accesses
+from gpulab.tileir.ir import Op, Program
+from gpulab.tileir.kinds import Kind
 from gpulab.tileir.touches import Atom, Form, Touch
 
 MAX_RUNS = 2**22
@@ -142,6 +145,15 @@ class Coverage(NamedTuple):
             return None
         fits = math.prod(length for _, length in box) == math.prod(tile)
         return Coverage(touch, box, loops) if fits else None
+
+
+def coverages_of(program: Program, touched: Mapping[Op, object]) -> dict[Op, Coverage | None]:
+    """For each memory op, given the program's `touches`."""
+    loops, found = [{*op.walk()} for op in program.body.find(Kind.LOOP)], accesses(program)
+    return {
+        op: Coverage.of(touch, found[op].tile, sum(op in each for each in loops))
+        for op, touch in touched.items()
+    }
 
 
 class _Cells(NamedTuple):

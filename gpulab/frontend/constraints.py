@@ -85,6 +85,7 @@ def of_list(
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """What the compiler is told. Unlike `Extent`'s test, it also suspects an axis of length 1."""
     axes = sorted(zip(strides, shape, strict=True))
     nested = all(outer >= inner * n for (inner, n), (outer, _) in itertools.pairwise(axes))
     return 0 in strides or not nested

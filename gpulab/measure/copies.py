@@ -84,6 +84,16 @@ def memory_spans(call: Call, containing: Iterable[Array] | None = None) -> list[
     ]
 
 
+def spanned_bytes(call: Call, containing: Iterable[Array] | None = None) -> int:
+    return sum(span.size for span in memory_spans(call, containing))
+
+
+def written_spans(call: Call, *, also_read: bool) -> list[MemorySpan]:
+    """Of the spans that a launch writes, those that it also reads, or else those that it doesn't."""
+    read, written = call.effects()
+    return [s for s in memory_spans(call, written) if read.isdisjoint(s.arrays) != also_read]
+
+
 def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:
     return {name: view for span, copy in memory.items() for name, view in span.views(copy).items()}
 

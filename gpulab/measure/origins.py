@@ -12,7 +12,7 @@ from gpulab.backends.cpu.checker import Checked
 from gpulab.backends.cpu.checker.findings import subscript
 from gpulab.backends.cpu.parameters import Parameters
 from gpulab.errors import DeviceError, Error
-from gpulab.measure.copies import Copy, memory_spans
+from gpulab.measure.copies import Copy, spanned_bytes
 from gpulab.measure.debugger import Block, Debugger, Origin
 from gpulab.measure.tile_map import writers_of
 from gpulab.runtime.arrays import Array
@@ -35,7 +35,7 @@ class OriginFinder:
 
     def to_keep(self) -> Debugger | None:
         """A debugger for the report to keep, or None if its copy of the arrays is too large."""
-        if sum(span.size for span in memory_spans(self._call)) > MAX_KEPT_BYTES:
+        if spanned_bytes(self._call) > MAX_KEPT_BYTES:
             return None
         with suppress(DeviceError):  # there is no room for it
             self._debugger.release()

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpulab.backends.cpu import quietly
 from gpulab.errors import LaunchError
-from gpulab.measure.copies import Copy, memory_spans
+from gpulab.measure.copies import Copy, written_spans
 from gpulab.measure.roofline import FindRoof, unit_of
 from gpulab.measure.traffic import traffic_of
 from gpulab.results import Result, clock_of, duration, percent, significant
@@ -132,8 +132,7 @@ def bench(
 
 
 def updates_in_place(call: Call) -> bool:
-    read, written = call.effects()
-    return any(not read.isdisjoint(span.arrays) for span in memory_spans(call, written))
+    return bool(written_spans(call, also_read=True))
 
 
 def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulab.errors import DeviceError, Error
-from gpulab.measure.copies import Copy, memory_spans, without_data
+from gpulab.measure.copies import Copy, spanned_bytes, without_data
 from gpulab.measure.elsewhere import moved_to
 from gpulab.measure.safe import launch_safely
 from gpulab.runtime.backend import Device
@@ -44,7 +44,7 @@ class Launch:
         if no_data:
             return
         try:
-            self._make_room(size := sum(span.size for span in memory_spans(call)))
+            self._make_room(size := spanned_bytes(call))
             self.call = Copy(call, everything=True).call
             self._held[self] = size
         except Error as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, submission_of
 from gpulab.errors import DeviceError, LaunchError
-from gpulab.measure.copies import Copy, memory_spans
+from gpulab.measure.copies import Copy, spanned_bytes, written_spans
 from gpulab.notebook.page_reports import PageAdapter
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.describing import describe
@@ -33,7 +33,7 @@ class Stretch(NamedTuple):
 def for_the_page(call: TileCall) -> TileCall:
     """The call on the host, with zeros in the arrays that it only writes, so that they needn't be sent."""
     read, written = call.effects()
-    if (size := sum(span.size for span in memory_spans(call, read | written))) > MAX_BYTES:
+    if (size := spanned_bytes(call, read | written)) > MAX_BYTES:
         raise LaunchError(
             f"The arrays span {-(-size >> 20):,} MiB, and a run in the page is capped at "
             f"{MAX_BYTES >> 20} MiB. Launch the kernel on smaller arrays, or on contiguous slices."
@@ -41,10 +41,8 @@ def for_the_page(call: TileCall) -> TileCall:
     if 0 in call.grid:
         raise LaunchError("The grid is empty, so there is nothing to run.")
     copy = Copy(call, to=host()).call
-    read, written = copy.effects()
-    for span in memory_spans(copy, written):
-        if read.isdisjoint(span.arrays):
-            span.memory()[...] = 0
+    for span in written_spans(copy, also_read=False):
+        span.memory()[...] = 0
     return copy
 
 
@@ -58,8 +56,7 @@ class PageJob:
         self.call, self.adapter = call, adapter
         self._submission = submission_of(call, adapter.capabilities)
         self._storages = self._submission.storages
-        read, written = call.effects()
-        changing = [r for r in memory_spans(call, written) if not read.isdisjoint(r.arrays)]
+        written, changing = call.effects().written, written_spans(call, also_read=True)
         self.updated = {a.name for span in changing for a in span.arrays if a in written}
         self._returned: list[tuple[int, int, Array]] = []  # each with its storage and its offset
         self._wanted: list[Stretch] = []

@@ -5,6 +5,7 @@ a generated function, which puts all else that `Binding` checks or assumes into 
 key's first launch needs a `Binding`. tests/test_forms.py checks that the two agree.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -142,7 +143,7 @@ class _Writer:
             self.key.append(f"{v}.hex()" if isinstance(value, float) else v)  # 0.0 equals -0.0
         elif isinstance(value, float):
             self.words.append(
-                f"{v} if abs({v}) <= {_FLOAT_LIMIT} else {self.given(_narrowed)}({v})"
+                f"{v} if abs({v}) <= {_FLOAT_LIMIT} else {self.given(as_float32)}({v})"
             )
         else:
             limit = 2**63 if annotation.wide else 2**31
@@ -217,9 +218,9 @@ def _plain(name: str, value: Any) -> Any:
     return binding.map_leaves(binding.plain_scalar, name, value)
 
 
-def _narrowed(number: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.float32(number))
+def as_float32(number: float) -> float:
+    """Beyond float32's range it is infinite."""
+    return ctypes.c_float(number).value
 
 
 def _sharing(spans: Sequence[tuple[int, int]]) -> frozenset[tuple[int, int]]:

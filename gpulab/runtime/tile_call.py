@@ -8,7 +8,6 @@ from gpulab.errors import LaunchError
 from gpulab.frontend.grids import MAX_BLOCKS, sizes_of
 from gpulab.frontend.hinting import HINTS
 from gpulab.frontend.pytorch import uncompiled
-from gpulab.runtime import tensors
 from gpulab.runtime.arrays import Argument, Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.binding import Binding, map_leaves
@@ -97,8 +96,8 @@ class TileCall(Call):
         return Effects(*read_and_written(program, targets_of(program, self.binding.arguments)))
 
     def prepare(self) -> Executable:
-        if self._places:
-            tensors.require_unmoved(self._places)
+        if self._places:  # so that a first launch doesn't pay for the call
+            self.require_unmoved()
         build, executable = self.variant.ready
         if build is None or build.stale():
             build, executable = self.kernel.build(), self.device.compile(self)

@@ -196,19 +196,21 @@ class Container:
         count = cursor.varint()
         return {self.string(cursor): self.attribute(cursor) for _ in range(count)}
 
+    def _debug(self) -> tuple[tuple[int, ...], Cursor]:
+        """The `places`, and a cursor at the table that they index."""
+        cursor = self._section(_DEBUG)
+        cursor.integers("I", aligned=True)
+        return cursor.integers("Q", aligned=True), cursor
+
     @cached_property
     def places(self) -> tuple[int, ...]:
         """For the function and then each op, a number for the expression that it comes from."""
-        cursor = self._section(_DEBUG)
-        cursor.integers("I", aligned=True)
-        return cursor.integers("Q", aligned=True)
+        return self._debug()[0]
 
     @cached_property
     def call_chains(self) -> list[tuple[Location, ...]]:
         """For the function and then each op, the user's lines that led to it, innermost first."""
-        cursor = self._section(_DEBUG)
-        cursor.integers("I", aligned=True)
-        numbers = cursor.integers("Q", aligned=True)
+        numbers, cursor = self._debug()
         chains: list[tuple[Location, ...]] = [()]
         for entry in map(Cursor, cursor.table("I")):
             tag, chain = entry.byte(), tuple[Location, ...]()

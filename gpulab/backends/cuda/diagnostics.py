@@ -10,7 +10,7 @@ _ERROR = re.compile(
     re.M,
 )
 _UNCLOSED = re.compile(r'^At end of source: error.*"}"\n(.+?)\((\d+)\): note.*"{"', re.M)
-_SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
+TOO_MUCH_SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max")
 _CONSTANT = re.compile(r"too much global constant data \((0x\w+) bytes, (0x\w+) max")
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'")
 
@@ -22,7 +22,7 @@ class Unresolved(CompileError):
 def failure(log: str, file: str = "") -> CompileError:
     if found := _UNDEFINED.search(log):
         return Unresolved(found[1])
-    if found := _SHARED.search(log):
+    if found := TOO_MUCH_SHARED.search(log):
         return CompileError(
             f"A kernel declares {int(found[1], 16):,} B of shared memory, and the limit is "
             f"{int(found[2], 16):,}. For more, use `extern __shared__` and give the size at the launch."

@@ -8,7 +8,7 @@ from typing import Any
 from gpulab.backends.cuda import architectures
 from gpulab.backends.cuda.gpus import Gpu
 from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.runtime import devices, tensors
+from gpulab.runtime import devices
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.backend import Executable
 from gpulab.runtime.call import Call
@@ -36,8 +36,7 @@ class NativeCall(Call):
         return self._arrays
 
     def prepare(self) -> Executable:
-        if self._places:
-            tensors.require_unmoved(self._places)
+        self.require_unmoved()
         if self._executable is None:
             device = self.device
             self._executable = self.load(device) if isinstance(device, Gpu) else self.load_on_host()

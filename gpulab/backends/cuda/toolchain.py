@@ -20,6 +20,7 @@ import psutil
 from cuda import pathfinder
 
 from gpulab import cache, cores, forking
+from gpulab.backends.cuda.diagnostics import TOO_MUCH_SHARED
 from gpulab.errors import CompileError, DeviceError, Location
 from gpulab.tileir.identity import identity_of
 
@@ -28,7 +29,6 @@ LIBRARIES = ("nvrtc", "nvvm")
 CURE = "In gpulab's folder, run: pip install ."  # it knows which versions go together
 _TIMEOUT_S = 300.0
 _ERROR = re.compile(r'(?:"(?P<file>[^"]+)":(?P<line>\d+):\d+.*?)?error\s*:\s*(?P<message>.*)')
-_SHARED = re.compile(r"too much shared data \((0x\w+) bytes, (0x\w+) max\)")
 # tileiras drops what its ptxas has said.
 _CAUSES = {
     "failed to compile Tile IR program": ". It gives no reason. A known cause is tiles that need "
@@ -134,7 +134,7 @@ def run_on(tool: str, data: bytes, *flags: str) -> str:
 
 
 def _failure(tool: str, output: str, status: int) -> CompileError:
-    if sizes := _SHARED.search(output):
+    if sizes := TOO_MUCH_SHARED.search(output):
         needed, limit = (int(size, 16) for size in sizes.groups())
         return CompileError(
             f"The kernel needs {needed:,} B of shared memory, and a block may have {limit:,}. "

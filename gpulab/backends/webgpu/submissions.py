@@ -1,6 +1,5 @@
 """A launch as plain data, which wgpu or a browser can carry out: a shader, buffers and dispatches."""
 
-import ctypes
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from gpulab.frontend.grids import padded
 from gpulab.runtime.arrays import Array, overlapping_groups
 from gpulab.runtime.binding import Part, is_run_time_number, parts_of
 from gpulab.runtime.describing import is_array
+from gpulab.runtime.forms import as_float32
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Program
 from gpulab.tileir.effects import accesses
@@ -119,7 +119,8 @@ def submission_of(
             )
         words.update(zip(places, pointers, strict=True))
         storages.append(storage)
-    numbers = [_narrowed(words.get(place, 0)) for place in range(len(slots))]
+    given = (words.get(place, 0) for place in range(len(slots)))
+    numbers = [as_float32(number) if isinstance(number, float) else number for number in given]
     binding_of = {place: number for number, places in enumerate(sharing) for place in places}
     parameters = tuple(
         ParameterFacts(slot.name, binding_of.get(place), slot.aligns and number % RUN == 0)
@@ -135,11 +136,6 @@ def submission_of(
         if slot.scalar
     )
     return Submission(shader, (*storages,), (*_dispatches(call.grid, formats, numbers),), scalars)
-
-
-def _narrowed(number: float) -> float:
-    """A float beyond float32's range is infinite, as on the other backends."""
-    return ctypes.c_float(number).value if isinstance(number, float) else number
 
 
 def _slots(call: TileCall) -> Iterator[_Passed]:

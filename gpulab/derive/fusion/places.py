@@ -9,8 +9,7 @@ import numpy as np
 
 from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.stages import LaunchStage
-from gpulab.derive.ownership import Coverage, Ownership, Runs, Unlisted, ownership_of
-from gpulab.tileir.effects import accesses
+from gpulab.derive.ownership import Coverage, Ownership, Runs, Unlisted, coverages_of, ownership_of
 from gpulab.tileir.ir import INTEGER_BITS, Op, Value
 from gpulab.tileir.kinds import Kind
 from gpulab.tileir.rewriting import Rewriter
@@ -99,16 +98,15 @@ class Survey:
         index = op.operands["index"]
         return TilePlace(extent, tuple(index[i] for i in order), tuple(view.tile[i] for i in order))
 
-    def _coverage(self, op: Op) -> Coverage | None:
-        program = self.stage.program
-        loops = sum(op in loop.walk() for loop in program.body.find(Kind.LOOP))
-        return Coverage.of(self.touches[op], accesses(program)[op].tile, loops)
+    @cached_property
+    def _coverages(self) -> dict[Op, Coverage | None]:
+        return coverages_of(self.stage.program, self.touches)
 
     def ownership(self, ops: Sequence[Op]) -> Ownership:
         """Of the one array that these ops touch."""
         if (key := tuple(ops)) not in self._ownership:
             array = self.stage.arrays[self.stage.targets[ops[0]]].value
-            coverages = [*map(self._coverage, ops)]
+            coverages = [self._coverages[op] for op in ops]
             self._ownership[key] = ownership_of(array, coverages, self.stage.numbers)
         return self._ownership[key]
 

@@ -12,7 +12,7 @@ from gpulab.derive.gradients.products import Product, find_products
 from gpulab.derive.gradients.structuring import structured, zeros
 from gpulab.derive.gradients.tilings import GridTiling
 from gpulab.derive.inputs import inputs_of
-from gpulab.derive.ownership import Coverage
+from gpulab.derive.ownership import Coverage, coverages_of
 from gpulab.tileir.counts import address_inputs, control_inputs
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.ir import Op, Program, Value
@@ -66,13 +66,7 @@ class Forward:
 
     @cached_property
     def coverages(self) -> dict[Op, Coverage | None]:
-        loops = [{*op.walk()} for op in self.program.body.find(Kind.LOOP)]
-        return {
-            op: Coverage.of(
-                touch, accesses(self.program)[op].tile, sum(op in each for each in loops)
-            )
-            for op, touch in touches(self.program).items()
-        }
+        return coverages_of(self.program, touches(self.program))
 
     @cached_property
     def tilings(self) -> dict[Op, GridTiling | None]:
