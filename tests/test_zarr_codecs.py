@@ -21,7 +21,7 @@ import numcodecs  # noqa: E402
 from zarr_stores import DTYPES, pick, seeded_store, smooth  # noqa: E402
 
 from gpulab.chunks.codecs import files, frames, moves, on_cuda, shards  # noqa: E402
-from gpulab.chunks.codecs.chains import chain_of  # noqa: E402
+from gpulab.chunks.codecs.chains import chain_or_reason  # noqa: E402
 from gpulab.chunks.codecs.fetching import fetched  # noqa: E402
 from gpulab.chunks.packing import Packing  # noqa: E402
 
@@ -31,7 +31,7 @@ VALUES = smooth(np.random.default_rng(0), (96, 200), "f4")
 
 def all_pieces(array):
     chunks = shards.chunks_in([slice(0, n) for n in array.shape], array.chunks)
-    return fetched(array, chain_of(array), chunks, files.plain_bytes)
+    return fetched(array, chain_or_reason(array), chunks, files.plain_bytes)
 
 
 def decoded_by_frames(pieces, chain):
@@ -62,7 +62,7 @@ def shuffled(data, kind, element, size):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_frames_of_seeded_chunks_hold_their_bytes(seed):
     for array in zarr.open_group(seeded_store(seed, zarr.storage.MemoryStore())).array_values():
-        chain = chain_of(array)
+        chain = chain_or_reason(array)
         if (
             isinstance(chain, str)
             or chain.options.get("checksum")
@@ -87,7 +87,12 @@ def test_no_damage_sends_the_gpu_outside_its_buffers(codec):
     array = zarr.create_array(
         {}, data=VALUES, chunks=VALUES.shape, zarr_format=2, compressors=codec
     )
-    chain, sound, rng, refused = chain_of(array), all_pieces(array), np.random.default_rng(0), 0
+    chain, sound, rng, refused = (
+        chain_or_reason(array),
+        all_pieces(array),
+        np.random.default_rng(0),
+        0,
+    )
     for _ in range(150):
         pieces = sound._replace(data=sound.data.copy())
         pieces.data[rng.integers(40, size=2)] = rng.integers(256, size=2)
@@ -106,7 +111,7 @@ def test_two_zstd_frames_in_one_chunk_are_left_to_the_host(xp):
     halves = b"".join(numcodecs.Zstd().encode(half) for half in np.split(VALUES, 2))
     files["c/0/0"] = type(files["c/0/0"]).from_bytes(halves)
     with pytest.raises(frames.Irregular):
-        frames.frames_in(all_pieces(array), chain_of(array))
+        frames.frames_in(all_pieces(array), chain_or_reason(array))
     assert_equal(gl.from_zarr(array), VALUES)
 
 
@@ -126,7 +131,7 @@ def test_zarr_reads_the_files_that_are_laid_out(location, checksum):
     sizes = np.array(
         [len(data) if part.any() else -1 for data, part in zip(encoded, parts, strict=True)]
     )
-    layout = shards.FileLayout(chunks, sizes, chain_of(array))
+    layout = shards.FileLayout(chunks, sizes, chain_or_reason(array))
     data = np.zeros(layout.total, "u1")
     for start, size, each in zip(layout.starts, sizes, encoded, strict=True):
         data[start:][: max(size, 0)] = each[: max(size, 0)]

@@ -7,7 +7,7 @@ import numpy as np
 import zarr
 
 from gpulab.chunks.codecs import coder_for, on_cpu
-from gpulab.chunks.codecs.chains import chain_of
+from gpulab.chunks.codecs.chains import chain_or_reason
 from gpulab.chunks.stores import present
 from gpulab.chunks.unpacking import Unpacking
 from gpulab.runtime import devices
@@ -36,7 +36,7 @@ class RegionReader:
     ) -> None:
         self.array, self.unpacking = array, unpacking
         self.placement = placement if unpacking else ON_HOST
-        self.chain, self.shape, self.ndim = chain_of(array), array.shape, array.ndim
+        self.chain, self.shape, self.ndim = chain_or_reason(array), array.shape, array.ndim
         self.dtype = unpacking.dtype if unpacking else np.dtype(array.dtype)
 
     def home(self) -> Device:

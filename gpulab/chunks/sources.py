@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from gpulab.chunks import lineage
 from gpulab.chunks.claim import is_unfinished, listed
 from gpulab.chunks.codecs import coder_for
-from gpulab.chunks.codecs.chains import chain_of, codec_names
+from gpulab.chunks.codecs.chains import chain_or_reason, codec_names
 from gpulab.chunks.layout import ChunkLayout
 from gpulab.chunks.packing import FILLS, cf_attributes
 from gpulab.chunks.regions import ON_HOST, Placement, RegionReader
@@ -67,7 +67,7 @@ def reasons(source: Any) -> dict[str, tuple[list[str], str | None, str | None]]:
         arrays = {name: (x, _why_on_host(dataset, name, x)) for name, x in members.items()}
     found = {}
     for name, (array, why) in arrays.items():
-        chain = why or chain_of(array)
+        chain = why or chain_or_reason(array)
         asked = coder.why_not_decoded, coder.why_not_encoded
         reading, writing = (chain if isinstance(chain, str) else ask(chain) for ask in asked)
         found[name] = codec_names(array), reading, writing

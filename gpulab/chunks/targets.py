@@ -8,7 +8,7 @@ import zarr
 
 from gpulab.chunks.claim import Claim
 from gpulab.chunks.codecs import coder_for, files
-from gpulab.chunks.codecs.chains import chain_of
+from gpulab.chunks.codecs.chains import chain_or_reason
 from gpulab.chunks.codecs.shards import Index, key_of
 from gpulab.chunks.drafts import Part, drafted
 from gpulab.chunks.mapping import library_for
@@ -94,7 +94,7 @@ class _ChunkWriter:
     def __init__(self, claim: Claim, part: Part) -> None:
         self.claim, self.path, self.packing = claim, part.path, part.packing
         self.array = array_at(located({}), part.array)  # only the metadata has to travel
-        self.chain, self.keeps_empty = chain_of(part.array), keeps_empty_chunks(part.array)
+        self.chain, self.keeps_empty = chain_or_reason(part.array), keeps_empty_chunks(part.array)
 
     def __call__(self, chunk: Any, corner: Sequence[int]) -> None:
         chunk = unmasked(chunk, self.packing.label)

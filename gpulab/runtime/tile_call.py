@@ -93,7 +93,7 @@ class TileCall(Call):
 
     def effects(self) -> Effects:
         program = self.program()
-        return Effects(*read_and_written(program, targets_of(program, self.binding.arguments)))
+        return Effects(*read_and_written(program, arrays_touched(program, self.binding.arguments)))
 
     def prepare(self) -> Executable:
         if self._places:  # so that a first launch doesn't pay for the call
@@ -111,7 +111,7 @@ class TileCall(Call):
         return executable
 
 
-def targets_of(
+def arrays_touched(
     program: Program, arguments: Sequence[Argument], tables: Iterable[Array] = ()
 ) -> dict[Op, list[Array]]:
     """The arrays that each memory op may touch, including the `tables` that describe lists."""

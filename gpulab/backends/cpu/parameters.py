@@ -7,7 +7,7 @@ import numpy as np
 from gpulab.backends.cpu.dtypes import dtype_of
 from gpulab.runtime.arrays import Argument, Array, overlapping_groups
 from gpulab.runtime.describing import describe
-from gpulab.runtime.tile_call import TileCall, targets_of
+from gpulab.runtime.tile_call import TileCall, arrays_touched
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence
 from gpulab.tileir.effects import accesses, read_and_written
@@ -34,7 +34,7 @@ class Parameters:
                 table = describe("", np.array([self._words(item) for item in argument], np.int64))
                 tables.append(table)
                 self._numbers += [self._words(table)[0], len(argument)]
-        self.tables, self.targets = set(tables), targets_of(program, arguments, tables)
+        self.tables, self.targets = set(tables), arrays_touched(program, arguments, tables)
         self.read, self.written = read_and_written(program, self.targets)
         self.writers = [op for op, access in accesses(program).items() if access.writes]
         # The groups of overlapping arrays that the kernel changes.

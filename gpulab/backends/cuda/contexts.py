@@ -10,7 +10,7 @@ from gpulab.backends.cuda import driver
 
 @cache
 def primary(device: int) -> int:
-    return int(driver.checked(driver.api().cuDevicePrimaryCtxRetain(driver.handle_of(device))))
+    return int(driver.checked(driver.api().cuDevicePrimaryCtxRetain(driver.device_handle(device))))
 
 
 def is_current(device: int) -> bool:

@@ -49,7 +49,7 @@ def why_no_driver() -> str | None:
     return None
 
 
-def handle_of(index: int) -> Any:
+def device_handle(index: int) -> Any:
     if reason := why_no_driver():
         raise DeviceError(f"This needs a GPU, but {reason}.")
     return checked(api().cuDeviceGet(index))

@@ -86,7 +86,7 @@ class Gpu(Device):
 
     @cache  # noqa: B019 (a device is never dropped)
     def memory_bytes(self) -> int:
-        return checked(driver.api().cuDeviceTotalMem(driver.handle_of(self.index)))
+        return checked(driver.api().cuDeviceTotalMem(driver.device_handle(self.index)))
 
     def spare_bytes(self) -> int:
         """What CuPy could still allocate."""
@@ -118,7 +118,7 @@ class Gpu(Device):
         return results.as_cupy("array", x)
 
     def asarray(self, x: Any, dtype: np.dtype | None = None) -> Any:
-        return transfer.sent(x, dtype, self)
+        return transfer.on_gpu(x, dtype, self)
 
     def to_numpy(self, x: Any) -> np.ndarray:
         self.refuse_capture("gl.to_numpy")
@@ -148,7 +148,7 @@ def gpu(index: int) -> Gpu:
 
 
 def _described(index: int) -> Gpu:
-    device, cuda = driver.handle_of(index), driver.api()
+    device, cuda = driver.device_handle(index), driver.api()
 
     def ask(name: str) -> int:
         attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -31,7 +31,7 @@ def pinned_bytes(count: int) -> np.ndarray:
     return pinned((count,), "u1")
 
 
-def sent(array: np.ndarray) -> Any:
+def from_pinned(array: np.ndarray) -> Any:
     """A copy of a pinned array, on the current stream. Keep the array until that has finished."""
     cupy = driver.cupy()
     (copy := cupy.empty(array.shape, array.dtype)).set(array, cupy.cuda.get_current_stream())

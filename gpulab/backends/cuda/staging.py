@@ -9,7 +9,7 @@ import numpy as np
 
 from gpulab import forking
 from gpulab.backends.cuda import contexts, driver
-from gpulab.backends.cuda.lanes import as_torchs_too, lane, pinned, sent
+from gpulab.backends.cuda.lanes import as_torchs_too, from_pinned, lane, pinned
 from gpulab.backends.cuda.narrowing import typed
 
 # Results stay in pinned memory, which saves a copy, while their users hold less than this.
@@ -38,7 +38,7 @@ def _staged(
             np.copyto(copy, chunk.view(copy.dtype))
     size = sum(chunk.nbytes for chunk in chunks) + math.prod(shape) * dtype.itemsize
     with lane(device, size) as stream:
-        inputs = list(map(sent, staged))
+        inputs = list(map(from_pinned, staged))
         out, result = cupy.zeros(shape, _bits(dtype)), pinned(shape, _bits(dtype))
         work(
             *(typed(x, chunk.dtype) for x, chunk in zip(inputs, chunks, strict=True)),

@@ -30,7 +30,7 @@ def fetched(x: Any, device: int) -> np.ndarray:
         return array.bits().get().view(array.dtype)
 
 
-def sent(x: Any, wanted: np.dtype | None, gpu: Device) -> Any:
+def on_gpu(x: Any, wanted: np.dtype | None, gpu: Device) -> Any:
     """`gl.asarray` for a GPU. Data that is already there stays off the host wherever it can."""
     ours, narrows = library_of(x) == "cupy", wanted is not None and wanted.name in NARROW
     here = device_of(x) is gpu

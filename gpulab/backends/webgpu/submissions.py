@@ -27,7 +27,7 @@ _FORMATS = {"i64": "q", "f32": "f"}
 
 
 @dataclass(frozen=True)
-class Portion:
+class StoragePiece:
     """The `size` bytes from `address`, which hold `arrays`. They lie at `offset` in their binding.
 
     The offset and the address are equal modulo `BINDING_ALIGNMENT`. So a binding with one piece and
@@ -46,7 +46,7 @@ class Storage:
 
     size: int
     writable: bool
-    pieces: tuple[Portion, ...] = ()
+    pieces: tuple[StoragePiece, ...] = ()
     prefix: bytes = b""
 
 
@@ -209,7 +209,9 @@ def _storage(
     for arrays in together.values():
         address = min(array.address for array in arrays)
         offset = _rounded_up(end, BINDING_ALIGNMENT) + address % BINDING_ALIGNMENT
-        pieces.append(Portion((*arrays,), address, max(a.end for a in arrays) - address, offset))
+        pieces.append(
+            StoragePiece((*arrays,), address, max(a.end for a in arrays) - address, offset)
+        )
         start_of |= {a: (offset + a.address - address) // a.dtype.itemsize for a in arrays}
         end = offset + pieces[-1].size
     table: list[int] = []

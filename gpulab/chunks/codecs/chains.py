@@ -71,7 +71,7 @@ def codec_names(array: Any) -> list[str]:
     return names(_codecs(array))
 
 
-def chain_of(array: Any) -> Chain | str:
+def chain_or_reason(array: Any) -> Chain | str:
     """The chain, or why only Zarr itself can read and write the array."""
     dtype = np.dtype(array.dtype)
     if dtype.kind not in "biufc":

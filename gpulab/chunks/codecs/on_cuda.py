@@ -118,7 +118,7 @@ def _decoded(array: Any, chain: Chain, region: Region, gpu: Device) -> Any:
         lanes.lane(gpu.index, len(pieces.data) + size + nvcomp.work_bytes(size)) as stream,
         _watched(array, chain, region, gpu),
     ):
-        data, decoded = lanes.sent(pieces.data), xp.empty(size, "u1")
+        data, decoded = lanes.from_pinned(pieces.data), xp.empty(size, "u1")
         bases = np.array([[data.data.ptr], [0], [decoded.data.ptr], [0]])
         sources, sizes, targets, _ = found.of_kind(frames.RAW) + bases
         moves.copy(sources, sizes, targets, gpu)

@@ -11,7 +11,7 @@ from gpulab.derive.fusion.extents import Extent
 from gpulab.derive.fusion.places import TileStarts
 from gpulab.errors import GraphError
 from gpulab.runtime.arrays import Array
-from gpulab.runtime.tile_call import targets_of
+from gpulab.runtime.tile_call import arrays_touched
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.kinds import Kind
 
@@ -116,7 +116,7 @@ def _may_write_first(launch: MergeCandidate, extent: Extent) -> bool:
     if (tiled := launch.call.tiled) is None or 0 in tiled.grid:
         return tiled is not None or any(map(extent.overlaps, launch.written))
     program = tiled.program()
-    targets = targets_of(program, tiled.binding.arguments)
+    targets = arrays_touched(program, tiled.binding.arguments)
     for op in accesses(program):
         touched = [Extent.of(array) for array in targets[op]]
         if op.kind is Kind.STORE and any(map(extent.overlaps, touched)):

@@ -36,7 +36,7 @@ def sms_of(device: Device) -> int:
     return getattr(device, "sms", architecture(DEFAULT).sms)
 
 
-class Layout(NamedTuple):
+class BackwardLayout(NamedTuple):
     """All of a backward pass that holds for any arrays of the same shapes and strides."""
 
     decision: Decision
@@ -72,7 +72,7 @@ class ScheduleWriter:
     def __init__(
         self,
         forward: Forward,
-        layout: Layout,
+        layout: BackwardLayout,
         slots: ArgumentSlots,
         arguments: Mapping[int, Any],
         seeds: Mapping[int, SeedKind],

@@ -10,7 +10,7 @@ from gpulab.derive.gradients.deriving import Derived, derive
 from gpulab.derive.gradients.forward import Forward
 from gpulab.derive.gradients.overlaps import require_own_elements
 from gpulab.derive.gradients.parameters import product_bytes, tape_bytes
-from gpulab.derive.gradients.passes import Layout, ScheduleWriter, sms_of
+from gpulab.derive.gradients.passes import BackwardLayout, ScheduleWriter, sms_of
 from gpulab.derive.gradients.recipes import Recipe, choose, result_type
 from gpulab.derive.gradients.schedules import PassSchedule
 from gpulab.derive.gradients.seeds import SeedKind
@@ -79,7 +79,7 @@ class SizedPlan:
             schedule = self._schedules[seeds, hints] = writer.schedule
         return schedule
 
-    def _layout(self, types: tuple[str, ...]) -> Layout:
+    def _layout(self, types: tuple[str, ...]) -> BackwardLayout:
         planner, device, grid = self._planner, self._slots.device, self._numbers.grid
         arrays = {place: x for place, x in self.arguments.items() if isinstance(x, Array)}
         seeds = dict(zip(planner.seeded, types, strict=True))
@@ -88,7 +88,7 @@ class SizedPlan:
         products = decision.recipe.products
         handed = sum(product_bytes(each, arrays, planner.forward.wrt) for each in products)
         if derived is None or axis is None or 0 in grid:
-            return Layout(decision, derived, grid, 0, handed)
+            return BackwardLayout(decision, derived, grid, 0, handed)
         tapes = [parameter.key for parameter in derived.parameters if parameter.role == "tape"]
         sizes = {tape: tape_bytes(*tape) * max(decision.turns[tape[0]], 1) for tape in tapes}
         each, sms = sum(sizes.values()), sms_of(device)
@@ -106,7 +106,7 @@ class SizedPlan:
                 "use smaller tiles.",
                 loop.location,
             )
-        return Layout(decision, derived, launched, grid[axis], total + handed)
+        return BackwardLayout(decision, derived, launched, grid[axis], total + handed)
 
 
 @cache

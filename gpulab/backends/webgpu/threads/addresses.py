@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpulab.backends.webgpu.threads import narrow
-from gpulab.backends.webgpu.threads.bindings import Route
+from gpulab.backends.webgpu.threads.bindings import MemoryRoute
 from gpulab.backends.webgpu.threads.layouts import Index, axis_bits, picked, split_number
 from gpulab.backends.webgpu.threads.nodes import TRUE, Expr, high, low
 from gpulab.backends.webgpu.threads.tiles import TileValues
@@ -21,7 +21,7 @@ class Address(NamedTuple):
     active: Expr
 
 
-def addresses(tiles: TileValues, op: Op, route: Route) -> Callable[[Index], Address]:
+def addresses(tiles: TileValues, op: Op, route: MemoryRoute) -> Callable[[Index], Address]:
     """A function from an element's index to its address. Ask for the first element of a run."""
     pointer = tiles[op.operand("pointer")]
     if not (view := op.attrs.get("view")):

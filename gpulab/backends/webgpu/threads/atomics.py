@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from gpulab.backends.webgpu.threads import narrow
 from gpulab.backends.webgpu.threads.addresses import addresses
-from gpulab.backends.webgpu.threads.bindings import Route
+from gpulab.backends.webgpu.threads.bindings import MemoryRoute
 from gpulab.backends.webgpu.threads.code import (
     Assign,
     Body,
@@ -79,7 +79,7 @@ def _swapping(memory: Memory, mode: str, element: str) -> Subroutine:
     return Subroutine(f"{mode}_{element}_{memory.name}", [address, *operands], body, result)
 
 
-def lower_update(tiles: TileValues, op: Op, route: Route, result_used: bool) -> None:
+def lower_update(tiles: TileValues, op: Op, route: MemoryRoute, result_used: bool) -> None:
     memory, element, mode = route.memory, route.element, op.attrs.get("mode", "cas")
     operands = [op.operand(name) for name in ("expected", "value") if name in op.operands]
     given = operands if "view" in op.attrs else op.inputs

@@ -7,7 +7,7 @@ from gpulab.backends.webgpu.capabilities import FLOAT_ATOMICS, INT64_ATOMICS, Ca
 from gpulab.backends.webgpu.threads import narrow
 from gpulab.backends.webgpu.threads.code import Memory
 from gpulab.backends.webgpu.threads.interface import RUN, Signature
-from gpulab.backends.webgpu.threads.layouts import RUN_BITS, Spread, axis_bits
+from gpulab.backends.webgpu.threads.layouts import RUN_BITS, TileLayout, axis_bits
 from gpulab.errors import CompileError
 from gpulab.tileir import Kind, Op, Program, Value
 from gpulab.tileir.dataflow import Dataflow
@@ -21,7 +21,7 @@ _KEEPS_MULTIPLES = {
 
 
 @dataclass(frozen=True)
-class Route:
+class MemoryRoute:
     """How one memory op reaches its `memory`.
 
     `order` has the bits of an element's number, from the nearest in memory to the farthest.
@@ -34,8 +34,8 @@ class Route:
     order: tuple[int, ...]
     run_bits: int
 
-    def layout(self, thread_bits: int) -> Spread:
-        return Spread.along(self.order, thread_bits, self.run_bits)
+    def layout(self, thread_bits: int) -> TileLayout:
+        return TileLayout.along(self.order, thread_bits, self.run_bits)
 
     def suits(self, nearest: list[int]) -> bool:
         """Whether neighbouring threads stay close in memory.
@@ -55,7 +55,7 @@ def is_atomic(op: Op) -> bool:
 
 def routes_of(
     program: Program, signature: Signature, capabilities: Capabilities, threads: int
-) -> tuple[list[Memory], dict[Op, Route]]:
+) -> tuple[list[Memory], dict[Op, MemoryRoute]]:
     """Each binding's memory, and each op's route."""
     aligned, known = _multiples(program, signature), accesses(program)
     by_binding: dict[int, list[Op]] = defaultdict(list)
@@ -72,7 +72,7 @@ def routes_of(
             element = element_of(op)
             # Word by word, it is better that neighbouring threads take neighbouring elements.
             runs = op in in_runs and (memory.width > 1 or narrow.bytes_of(element) < 4)
-            routes[op] = Route(memory, element, _order(op, known[op].tile), RUN_BITS * runs)
+            routes[op] = MemoryRoute(memory, element, _order(op, known[op].tile), RUN_BITS * runs)
     return memories, routes
 
 

@@ -18,7 +18,7 @@ from gpulab.backends.webgpu.threads.code import (
 )
 from gpulab.backends.webgpu.threads.layouts import (
     Index,
-    Spread,
+    TileLayout,
     branching,
     log2,
     number_of,
@@ -81,7 +81,7 @@ class Held:
         self,
         group: Workgroup,
         body: Body,
-        layout: Spread,
+        layout: TileLayout,
         nodes: Sequence[Expr],
         name: str | None = None,
         first_only: bool = False,

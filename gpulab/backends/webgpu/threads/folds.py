@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from gpulab.backends.webgpu.threads.constants import constant_elements
-from gpulab.backends.webgpu.threads.layouts import Index, Spread, axis_bits, changed, is_set
+from gpulab.backends.webgpu.threads.layouts import Index, TileLayout, axis_bits, changed, is_set
 from gpulab.backends.webgpu.threads.nodes import Expr, select
 from gpulab.backends.webgpu.threads.scalars import ELEMENTWISE
 from gpulab.backends.webgpu.threads.tiles import TileValues
@@ -46,7 +46,7 @@ def _combiner(tiles: TileValues, op: Op) -> Callable[[Row, Row], Row]:
     return combine
 
 
-def _next_bits(layout: Spread, bits: list[int], in_order: bool) -> list[int]:
+def _next_bits(layout: TileLayout, bits: list[int], in_order: bool) -> list[int]:
     """Those of the axis's `bits` that the next step folds: all of registers, or all of threads.
 
     Registers come first where the order is free, since they need no other thread.
@@ -110,7 +110,7 @@ def lower_scan(tiles: TileValues, op: Op) -> None:
         tiles.give(value, tile)
 
 
-def _hold(tiles: TileValues, op: Op, layout: Spread, rows: list[Row], last: bool) -> list:
+def _hold(tiles: TileValues, op: Op, layout: TileLayout, rows: list[Row], last: bool) -> list:
     names = (tiles.names.of_result(value) if last else None for value in op.results)
     columns = zip(zip(*rows, strict=True), names, strict=True)
     return [tiles.held(layout, nodes, name) for nodes, name in columns]

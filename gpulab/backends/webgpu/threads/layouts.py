@@ -87,23 +87,24 @@ def branching(index: Index, places: Sequence[int], get: Elements) -> Expr:
 
 
 @dataclass(frozen=True)
-class Spread:
-    """A layout. `threads` has, for each bit of a thread's number, the element's bit that it gives.
+class TileLayout:
+    """Which thread holds which element.
 
-    Threads that differ only where it has None hold the same elements.
+    `threads` has, for each bit of a thread's number, the element's bit that it gives. Threads that
+    differ only where it has None hold the same elements.
     """
 
     bits: int
     threads: tuple[int | None, ...]
 
     @classmethod
-    def along(cls, order: Sequence[int], thread_bits: int, run_bits: int = 0) -> "Spread":
+    def along(cls, order: Sequence[int], thread_bits: int, run_bits: int = 0) -> "TileLayout":
         """Neighbouring threads take neighbouring runs of the elements, whose bits are in `order`."""
         taken = (*order[run_bits:], *[None] * thread_bits)
         return cls(len(order), taken[:thread_bits])
 
     @classmethod
-    def plain(cls, size: int, thread_bits: int) -> "Spread":
+    def plain(cls, size: int, thread_bits: int) -> "TileLayout":
         bits = log2(size)
         return cls.along(range(bits), thread_bits, RUN_BITS * (bits >= thread_bits + RUN_BITS))
 
@@ -127,19 +128,21 @@ class Spread:
         spare = sum(1 << bit for bit, place in enumerate(self.threads) if place is None)
         return (thread & spare).eq(0) if spare else TRUE
 
-    def moved(self, bits: int, places: Mapping[int, int]) -> "Spread":
+    def moved(self, bits: int, places: Mapping[int, int]) -> "TileLayout":
         """For a tile with these `bits`, in whose `places` some of this tile's bits go."""
-        return Spread(bits, tuple(None if p is None else places.get(p) for p in self.threads))
+        return TileLayout(bits, tuple(None if p is None else places.get(p) for p in self.threads))
 
-    def without(self, gone: Sequence[int]) -> "Spread":
+    def without(self, gone: Sequence[int]) -> "TileLayout":
         kept = [place for place in range(self.bits) if place not in gone]
         return self.moved(len(kept), {old: new for new, old in enumerate(kept)})
 
-    def keeping(self, together: Sequence[int] = ()) -> "Spread":
+    def keeping(self, together: Sequence[int] = ()) -> "TileLayout":
         """A layout with the bits `together` in registers.
 
         Threads that would hold the same elements take over other bits from the registers.
         """
         free = [place for place in self.registers if place not in together]
         threads = [None if place in together else place for place in self.threads]
-        return Spread(self.bits, tuple(free.pop() if p is None and free else p for p in threads))
+        return TileLayout(
+            self.bits, tuple(free.pop() if p is None and free else p for p in threads)
+        )

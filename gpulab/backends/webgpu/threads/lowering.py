@@ -186,7 +186,7 @@ class _ThreadLowering:
         layout = self.tiles.preferences.layout(*op.inputs)
         self.tiles.body += self.reports.assertion(op, self.tiles.nodes(op.inputs[0], layout))
 
-    def _for_all(self, value: Value) -> Expr:
+    def _uniform_scalar(self, value: Value) -> Expr:
         """A scalar that decides a jump, in a form that a compiler can see is the same for all.
 
         WGSL allows a barrier only where control flow is provably uniform.
@@ -238,7 +238,7 @@ class _ThreadLowering:
         return body
 
     def _if(self, op: Op) -> None:
-        condition, end = self._for_all(op.inputs[0]), self._join(op.results)
+        condition, end = self._uniform_scalar(op.inputs[0]), self._join(op.results)
         branches = (self._within(each, {Kind.YIELD: end}) for each in op.regions)
         self.tiles.body.append(When(condition, *branches))
         self.unordered |= self._touches(op.walk())
@@ -262,7 +262,7 @@ class _ThreadLowering:
 
     def _for(self, op: Op) -> None:
         tiles, counter = self.tiles, op.regions[0].parameters[0]
-        start, stop, step = map(self._for_all, op.inputs[:3])
+        start, stop, step = map(self._uniform_scalar, op.inputs[:3])
         before = lambda x, y: apply("ult" if op.attrs["unsigned"] else "lt", x, y)
         variable = _Kept(tiles.body, tiles.names.of_counter(op) or "turn", start)
         again = self._join(carried(op), initial(op))
@@ -272,7 +272,7 @@ class _ThreadLowering:
             body.append(When(~before(now, stop), [Jump("break")]))
             self._take(again, carried(op))
             if flag := break_flag(op):
-                body.append(When(self._for_all(flag), [Jump("break")]))
+                body.append(When(self._uniform_scalar(flag), [Jump("break")]))
             # A step that wraps, or isn't positive, ends the loop: a shader must not hang.
             later = (
                 now + step if step.known == 1 else select(before(now, now + step), now + step, stop)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 
-from gpulab.backends.webgpu.threads.bindings import Route
-from gpulab.backends.webgpu.threads.layouts import RUN_BITS, Spread, axis_bits, log2
+from gpulab.backends.webgpu.threads.bindings import MemoryRoute
+from gpulab.backends.webgpu.threads.layouts import RUN_BITS, TileLayout, axis_bits, log2
 from gpulab.backends.webgpu.threads.moves import PLACES
 from gpulab.tileir import Kind, Op, TileType, Value
 from gpulab.tileir.dataflow import Dataflow, carried
@@ -17,7 +17,7 @@ class _Strength(IntEnum):
     PRODUCT = 4
 
 
-def product_layout(tile: TileType, thread_bits: int) -> Spread:
+def product_layout(tile: TileType, thread_bits: int) -> TileLayout:
     """A thread gets a patch that is nearly square, so that it reads the fewest operands."""
     *batch, rows, columns = (list(bits) for bits in axis_bits(tile.shape))
     batch_bits = [place for bits in batch for place in bits][:thread_bits]
@@ -32,27 +32,27 @@ def product_layout(tile: TileType, thread_bits: int) -> Spread:
     rows, columns = rows[:down], columns[run : run + across]
     # Four neighbours form a square. An NVIDIA GPU then serves their reads in half the cycles.
     order = [*rows[:1], *columns, *rows[1:], *batch_bits, *[None] * thread_bits]
-    return Spread(log2(tile.size), tuple(order[:thread_bits]))
+    return TileLayout(log2(tile.size), tuple(order[:thread_bits]))
 
 
 class Preferences:
     """Loads and products have layouts of their own, which flow to what is computed from them."""
 
-    def __init__(self, flow: Dataflow, routes: Mapping[Op, Route], thread_bits: int) -> None:
+    def __init__(self, flow: Dataflow, routes: Mapping[Op, MemoryRoute], thread_bits: int) -> None:
         self._flow, self._routes, self._thread_bits = flow, routes, thread_bits
-        self._best: dict[Value, tuple[_Strength, Spread]] = {}
+        self._best: dict[Value, tuple[_Strength, TileLayout]] = {}
         while sum(map(self._improve, flow.ops)):
             pass
 
-    def of(self, *values: Value) -> Spread | None:
+    def of(self, *values: Value) -> TileLayout | None:
         """For tiles of one size."""
         found = self._strongest(values)
         return found[1] if found else None
 
-    def layout(self, *values: Value) -> Spread:
-        return self.of(*values) or Spread.plain(values[0].type.size, self._thread_bits)
+    def layout(self, *values: Value) -> TileLayout:
+        return self.of(*values) or TileLayout.plain(values[0].type.size, self._thread_bits)
 
-    def _strongest(self, values: Iterable[Value]) -> tuple[_Strength, Spread] | None:
+    def _strongest(self, values: Iterable[Value]) -> tuple[_Strength, TileLayout] | None:
         known = (self._best[value] for value in values if value in self._best)
         return max(known, key=lambda each: each[0], default=None)
 
@@ -64,7 +64,7 @@ class Preferences:
                 self._best[value], improved = found, True
         return improved
 
-    def _find(self, op: Op, value: Value) -> tuple[_Strength, Spread] | None:
+    def _find(self, op: Op, value: Value) -> tuple[_Strength, TileLayout] | None:
         if op.kind is Kind.MATMUL:
             return _Strength.PRODUCT, product_layout(value.type, self._thread_bits)
         if op.kind in Kind.CONTROL:

@@ -28,7 +28,7 @@ from gpulab.backends.webgpu.threads.interface import RUN
 from gpulab.backends.webgpu.threads.layouts import (
     RUN_BITS,
     Index,
-    Spread,
+    TileLayout,
     axis_bits,
     bits_of,
     log2,
@@ -51,7 +51,7 @@ class _Staged:
     `row` those that pick a vector in its row.
     """
 
-    def __init__(self, tiles: TileValues, op: Op, name: str, result: Spread) -> None:
+    def __init__(self, tiles: TileValues, op: Op, name: str, result: TileLayout) -> None:
         self.tiles, self.value = tiles, op.operand(name)
         self.signed = op.attrs.get("signed" if name == "x" else "signed_rhs")
         *batch, rows, columns = axis_bits(op.type.shape)

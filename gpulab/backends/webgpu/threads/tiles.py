@@ -11,7 +11,7 @@ from functools import cache
 
 from gpulab.backends.webgpu.threads.code import Body, pinned
 from gpulab.backends.webgpu.threads.exchange import Held, Workgroup
-from gpulab.backends.webgpu.threads.layouts import Elements, Index, Spread
+from gpulab.backends.webgpu.threads.layouts import Elements, Index, TileLayout
 from gpulab.backends.webgpu.threads.nodes import Expr
 from gpulab.backends.webgpu.threads.preferences import Preferences, is_broadcast
 from gpulab.tileir import Kind, Op, Program, Value
@@ -39,7 +39,7 @@ class TileValues:
     def scalar(self, value: Value) -> Expr:
         return self[value](())
 
-    def nodes(self, value: Value, layout: Spread) -> list[Expr]:
+    def nodes(self, value: Value, layout: TileLayout) -> list[Expr]:
         return list(map(self[value], layout.indices(self.thread)))
 
     @contextmanager
@@ -48,7 +48,7 @@ class TileValues:
         yield body
         self.body = outer
 
-    def held(self, layout: Spread, nodes: Sequence[Expr], name: str | None = None) -> Held:
+    def held(self, layout: TileLayout, nodes: Sequence[Expr], name: str | None = None) -> Held:
         return Held(self.group, self.body, layout, nodes, name)
 
     def give(self, value: Value, elements: Elements, cost: int = _CHEAP) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from gpulab.backends.webgpu.threads import narrow
 from gpulab.backends.webgpu.threads.addresses import Address, addresses
 from gpulab.backends.webgpu.threads.atomics import part_of_word, store_part
-from gpulab.backends.webgpu.threads.bindings import Route, is_atomic
+from gpulab.backends.webgpu.threads.bindings import MemoryRoute, is_atomic
 from gpulab.backends.webgpu.threads.code import Body, Section, Write, guarded, load
 from gpulab.backends.webgpu.threads.exchange import Held
 from gpulab.backends.webgpu.threads.layouts import (
@@ -24,7 +24,7 @@ from gpulab.backends.webgpu.threads.tiles import TileValues
 from gpulab.tileir import Op
 
 
-def lower_load(tiles: TileValues, op: Op, route: Route) -> None:
+def lower_load(tiles: TileValues, op: Op, route: MemoryRoute) -> None:
     [value], group = op.results, tiles.group
     tiles.body += [loads := Section(), later := Section()]
     direct, layout = _loader(tiles, op, route, loads.body), tiles.preferences.layout(value)
@@ -44,7 +44,7 @@ def lower_load(tiles: TileValues, op: Op, route: Route) -> None:
     tiles.define(op, element)
 
 
-def _loader(tiles: TileValues, op: Op, route: Route, body: Body) -> Elements:
+def _loader(tiles: TileValues, op: Op, route: MemoryRoute, body: Body) -> Elements:
     memory, size = route.memory, narrow.bytes_of(route.element)
     address_of, run = cache(addresses(tiles, op, route)), route.order[: route.run_bits]
     item_bits = log2(memory.item_bytes // 4)
@@ -79,7 +79,7 @@ def _loader(tiles: TileValues, op: Op, route: Route, body: Body) -> Elements:
     return element
 
 
-def lower_store(tiles: TileValues, op: Op, route: Route) -> None:
+def lower_store(tiles: TileValues, op: Op, route: MemoryRoute) -> None:
     value, run = op.operand("value"), route.order[: route.run_bits]
     given = op.inputs if "view" not in op.attrs else (value,)
     layout = tiles.preferences.of(*given)
@@ -101,7 +101,7 @@ def lower_store(tiles: TileValues, op: Op, route: Route) -> None:
         tiles.body += guarded(layout.is_first(tiles.thread) & active, body)
 
 
-def _writes(route: Route, address: Address, elements: list[Expr]) -> Body:
+def _writes(route: MemoryRoute, address: Address, elements: list[Expr]) -> Body:
     memory, size = route.memory, narrow.bytes_of(route.element)
     codes = [narrow.encoded(x, route.element) for x in elements]
     if size * len(codes) < 4:

@@ -12,7 +12,7 @@ from gpulab import cores
 from gpulab.graphs import runs
 from gpulab.graphs.functions import costs
 from gpulab.graphs.functions.engines import batching, cpu_loops, cpu_runs
-from gpulab.graphs.functions.engines.cpu_runs import LaneValues, ProgramRun, ThreadSeat
+from gpulab.graphs.functions.engines.cpu_runs import LaneValues, ProgramRun, ThreadPart
 from gpulab.graphs.functions.program import TaskProgram, Wiring
 from gpulab.runtime.transfer import to_numpy
 
@@ -91,9 +91,9 @@ class CpuEngine:
             runs.finish(run.started())
             self._measured_ns, begin = run.busy_ns / (end - begin), end
 
-        def alone(seat: ThreadSeat) -> None:
+        def alone(part: ThreadPart) -> None:
             began = time.perf_counter_ns()
-            cpu_loops.iterate(seat.control, *self._tables, room.values, *given, begin)
+            cpu_loops.iterate(part.control, *self._tables, room.values, *given, begin)
             self._measured_ns = (time.perf_counter_ns() - began) / (steps - begin)
 
         if begin < steps:
@@ -102,15 +102,15 @@ class CpuEngine:
 
     def _sharing(
         self, given: tuple, begin: int, end: int, stamps: np.ndarray = _NO_STAMPS
-    ) -> Callable[[ThreadSeat], None]:
+    ) -> Callable[[ThreadPart], None]:
         """Each thread's work in those steps."""
         graph, state = self._graph, np.zeros(cpu_loops.STATE_WORDS, "i8")
         state[cpu_loops.STEP] = begin
         pending, queue = np.zeros((2, len(graph.batches)), "i8")
         tables = graph.batches, *self._tables[1:]
         rest = graph.needs, graph.starts, graph.followers, pending, queue, state, cpu_loops.SERVICES
-        return lambda seat: cpu_loops.share(
-            seat.control, *tables, seat.room.values, *given, end, *rest, stamps
+        return lambda part: cpu_loops.share(
+            part.control, *tables, part.room.values, *given, end, *rest, stamps
         )
 
     def run(self, inputs: np.ndarray) -> np.ndarray:
@@ -120,9 +120,9 @@ class CpuEngine:
         room = LaneValues(self.program, 1).given(inputs)
         stamps, threads = np.zeros((3, len(self.program.dag)), "i8"), self._threads(1)
 
-        def alone(seat: ThreadSeat) -> None:
+        def alone(part: ThreadPart) -> None:
             clock = cpu_loops.CLOCK_ADDRESS
-            cpu_loops.trace(seat.control, *self._tables, room.values, clock, stamps)
+            cpu_loops.trace(part.control, *self._tables, room.values, clock, stamps)
 
         given = *self._wires, _NO_STREAMS, np.empty((0, 0), "i8"), 1
         work = self._sharing(given, 0, 1, stamps) if threads > 1 else alone
@@ -163,11 +163,11 @@ class CpuEngine:
         ]
         rest = np.array(rows, "i8"), results, steps, np.zeros(cpu_loops.STATE_WORDS, "i8"), portion
 
-        def work(seat: ThreadSeat) -> None:
-            if seat.control[cpu_loops.THREAD]:
-                seat.room = LaneValues(program, lanes).given(inputs)
+        def work(part: ThreadPart) -> None:
+            if part.control[cpu_loops.THREAD]:
+                part.room = LaneValues(program, lanes).given(inputs)
             wires = self.wiring.outputs, moves, np.empty((len(moves), lanes), "i8")
-            cpu_loops.sweep(seat.control, *tables, seat.room.values, *wires, *rest)
+            cpu_loops.sweep(part.control, *tables, part.room.values, *wires, *rest)
 
         room = LaneValues(program, lanes).given(inputs)
         cpu_runs.complete(

@@ -35,8 +35,8 @@ _this_thread = threading.local()
 
 @ctypes.CFUNCTYPE(ctypes.c_int)
 def _stopped() -> bool:
-    seat = getattr(_this_thread, "seat", None)
-    return seat is not None and seat.overdue()
+    part = getattr(_this_thread, "part", None)
+    return part is not None and part.overdue()
 
 
 binding.add_symbol(guards.WATCHDOG, ctypes.cast(_stopped, ctypes.c_void_p).value)
@@ -63,7 +63,7 @@ class LaneValues:
         return self
 
 
-class ThreadSeat:
+class ThreadPart:
     """One thread's part in a run."""
 
     stack: guards.CpuStack | None = None
@@ -103,7 +103,7 @@ class ThreadSeat:
 def complete(
     program: TaskProgram,
     room: LaneValues,
-    work: Callable[[ThreadSeat], None],
+    work: Callable[[ThreadPart], None],
     threads: int,
     shape: tuple[int, ...] | None,
 ) -> None:
@@ -114,47 +114,47 @@ def complete(
     if threads:
         runs.finish(ProgramRun(program, room, work, threads, shape).started())
         return
-    work(seat := ThreadSeat(program, room))
-    if seat.control[FAILED_TASK] >= 0:
-        raise seat.failure(shape)[1]
+    work(part := ThreadPart(program, room))
+    if part.control[FAILED_TASK] >= 0:
+        raise part.failure(shape)[1]
 
 
 class ProgramRun(runs.CpuRun):
-    """Up to `threads` threads each call `work` with a seat. Each seat starts with `room`."""
+    """Up to `threads` threads each call `work` with a part. Each part starts with `room`."""
 
     def __init__(
         self,
         program: TaskProgram,
         room: LaneValues,
-        work: Callable[[ThreadSeat], None],
+        work: Callable[[ThreadPart], None],
         threads: int,
         shape: tuple[int, ...] | None = None,
     ) -> None:
         self.program, self._room, self._work, self._shape = program, room, work, shape
-        self._seats = [ThreadSeat(program, room) for _ in range(threads)]
-        self._failed: list[ThreadSeat] = []  # the first one stopped the others
+        self._parts = [ThreadPart(program, room) for _ in range(threads)]
+        self._failed: list[ThreadPart] = []  # the first one stopped the others
 
     @property
     def busy_ns(self) -> int:
         """The time that all threads have spent in tasks, if their loop counts it."""
-        return sum(int(seat.control[BUSY_NS]) for seat in self._seats)
+        return sum(int(part.control[BUSY_NS]) for part in self._parts)
 
     def started(self) -> "ProgramRun":
-        first, *helpers = (partial(self._sit, number) for number in range(len(self._seats)))
+        first, *helpers = (partial(self._take_part, number) for number in range(len(self._parts)))
         self.begin(first, helpers)
         return self
 
-    def _sit(self, number: int) -> None:
-        seat = _this_thread.seat = self._seats[number]
-        seat.control[THREAD], seat.stack = number, guards.CpuStack()
-        self._work(seat)
-        if seat.control[FAILED_TASK] >= 0:
-            self._failed.append(seat)
+    def _take_part(self, number: int) -> None:
+        part = _this_thread.part = self._parts[number]
+        part.control[THREAD], part.stack = number, guards.CpuStack()
+        self._work(part)
+        if part.control[FAILED_TASK] >= 0:
+            self._failed.append(part)
             self.stop()
 
     def stop(self) -> None:
-        for seat in self._seats:
-            seat.control[STOP] = seat.control[STOP] or INTERRUPTED
+        for part in self._parts:
+            part.control[STOP] = part.control[STOP] or INTERRUPTED
 
     def failure(self) -> tuple[int, Error] | None:
         return self._failed[0].failure(self._shape) if self._failed else None
@@ -165,5 +165,5 @@ class ProgramRun(runs.CpuRun):
         def value_of(task: int) -> Any:
             return program.result(task, words[program.writes[task] :])
 
-        where = "cpu", "cpu", "thread", len(self._seats)
+        where = "cpu", "cpu", "thread", len(self._parts)
         return Trace(program.dag, *where, *from_clock(self.stamps), value_of)
