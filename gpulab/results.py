@@ -15,8 +15,10 @@ class Result:
         return str(self)
 
     def _ipython_display_(self) -> None:
+        from gpulab.notebook.cell_runs import cell_runs
         from gpulab.notebook.showing import show
 
+        cell_runs()  # which gives cells their names, if `%load_ext gpulab` hasn't
         show(self)
 
 

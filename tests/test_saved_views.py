@@ -114,3 +114,14 @@ def test_trials_charts_and_findings_are_in_an_html_export(tmp_path):
         assert part in page
     assert re.search(r'alt="\d+ runs?, median', page)
     assert not re.search(r"Tabs\(|TuningView|&lt;Charts|Working…", page)
+
+
+def test_a_finding_names_its_cell_though_the_extension_is_not_loaded(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    cell = """import cuda.tile as ct, numpy as np, gpulab as gl
+@gl.kernel
+def clash(x):
+    ct.store(x, 0, ct.full(4, ct.bid(0), ct.int32))
+gl.check(clash[2].bind(np.zeros(4, "i4")))"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
+    assert "Cell 1, line 4" in nbformat.writes(nbclient.execute(notebook, cwd=str(tmp_path)))

@@ -4,10 +4,12 @@
     python docs/images/make.py -k graph   # one
 
 It needs what the browser tests need, and borrows their fixtures, so pytest runs each `draw_`
-function. twist.png is from an H100, and isn't made here.
+function. twist.png shows a GPU's results. To make it, save a notebook with the README's two cells
+on a GPU, and name that file in GPULAB_TWIST.
 """
 
 import io
+import os
 import re
 import sys
 from pathlib import Path
@@ -18,7 +20,7 @@ from playwright.sync_api import expect
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import window_attention
-from jupyter_lab import lab, open_tab, server  # noqa: F401
+from jupyter_lab import DEAD_WIDGET, lab, open_tab, server  # noqa: F401
 
 FOLDER = Path(__file__).parent
 MAX_BYTES = 60_000
@@ -42,6 +44,15 @@ def save(name, part):
     file = FOLDER / f"{name}.png"
     picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(file, optimize=True)
     assert file.stat().st_size < MAX_BYTES
+
+
+@pytest.mark.skipif("GPULAB_TWIST" not in os.environ, reason="GPULAB_TWIST names no notebook")
+def draw_twist(lab):  # noqa: F811
+    lab.allow(DEAD_WIDGET)
+    lab.open_text(Path(os.environ["GPULAB_TWIST"]).read_text())
+    output = lab.cell(1).locator(".jp-Cell-outputArea")
+    expect(output).to_contain_text("the roof is")
+    save("twist", output)
 
 
 def draw_concepts(lab):  # noqa: F811

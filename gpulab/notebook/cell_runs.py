@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython import get_ipython
 
+from gpulab.errors import source_namers
 from gpulab.notebook.cells import current_number
 
 
@@ -65,6 +66,10 @@ class CellRuns:
         digits = "".join(filter(str.isdecimal, named[1])) if named else ""
         return int(digits) if digits else None
 
+    def name_of(self, file: str) -> str | None:
+        count = self.count_of(file)
+        return None if count is None else f"Cell {count}"
+
     def run_of(self, file: str) -> CellRun | None:
         return self._runs.get(self.count_of(file) or -1)
 
@@ -73,5 +78,6 @@ def cell_runs(shell: Any = None) -> CellRuns:
     """Results are displayed without `%load_ext gpulab` too, so the first use begins to follow."""
     shell = shell or get_ipython()
     if "gpulab_runs" not in shell.meta:
-        shell.meta["gpulab_runs"] = CellRuns(shell)
+        shell.meta["gpulab_runs"] = runs = CellRuns(shell)
+        source_namers[:] = [runs.name_of]
     return shell.meta["gpulab_runs"]

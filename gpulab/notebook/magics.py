@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from gpulab import errors, events
+from gpulab import events
 from gpulab.backends.cuda.architectures import architecture
 from gpulab.errors import Error
 from gpulab.measure.tuning import TuningDone, TuningStarted
@@ -75,10 +75,6 @@ class Magics:
             # An error's output has no metadata, so an empty one beside it tells where to mark.
             problem = Problem(type(error).__name__, error.message, place_of(error.location))
             show_static("", "", Record(problems=[problem]))
-
-    def name_of(self, file: str) -> str | None:
-        count = self.runs.count_of(file)
-        return None if count is None else f"Cell {count}"
 
     def header(self, magic: str, line: str) -> str:
         """The magic's own line, after any blank ones that IPython has dropped."""
@@ -195,6 +191,5 @@ def register(shell: Any) -> None:
     shell.events.register("post_run_cell", magics.after_cell)
     shell.register_magic_function(magics.tile, "cell", "tile")
     shell.register_magic_function(magics.cuda, "cell", "cuda")
-    errors.source_namers[:] = [magics.name_of]
     shell.input_transformers_post.append(partial(with_await, shell))
     events.subscribe(follow_tuning)
