@@ -115,7 +115,8 @@ class Region:
 class Program:
     """One kernel. Its values are numbered from 0 to `value_count - 1`.
 
-    `hints` are by architecture, or under "default", as those of a load or a store are.
+    `hints` are by architecture, or under "default", as those of a load or a store are. They have
+    the bytecode's names, such as "num_worker_warps_per_cta".
     """
 
     body: Region

@@ -64,9 +64,8 @@ def _threads(program: Program, largest: int, most: int) -> int:
     """
     each = 32 if program.body.find(Kind.MATMUL) else 4
     threads, crowded = min(max(largest // each, _FEWEST_THREADS), _USUAL_THREADS), 64
-    for hints in program.hints.values():
-        if warps := hints.get("num_worker_warps"):
-            threads, crowded = 32 * warps, 128
+    if warps := program.hints.get("default", {}).get("num_worker_warps_per_cta"):
+        threads, crowded = 32 * warps, 128
     return 2 ** log2(min(max(threads, largest // crowded), most))
 
 
