@@ -361,9 +361,10 @@ def test_a_kernel_that_was_pickled():
     ] == (1,)
 
 
-def test_the_kernels_own_errors_come_first():
+@pytest.mark.parametrize("start", ["f = lambda t: t", "f = {0: abs,\n 1: lambda t: t}[1]"])
+def test_the_kernels_own_errors_come_first(start):
     with pytest.raises(gl.CompileError, match="calls a lambda from outside"):
-        gl.export(styled("f = lambda t: t", "f(t)")[1].bind(zeros(4)))
+        gl.export(styled(start, "f(t)")[1].bind(zeros(4)))
 
 
 def test_an_export_that_would_differ_is_refused():

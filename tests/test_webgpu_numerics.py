@@ -12,6 +12,7 @@ from support import define
 from test_numerics import recorded
 from webgpu_runs import answer, moved
 
+import gpulab as gl
 from gpulab.runtime.arrays import named_dtype
 
 DIRECTED = ("=RZ", "=RM", "=RP", "=RA")
@@ -87,3 +88,30 @@ def test_the_recorded_answers(webgpu, key):
         bad = np.flatnonzero((got != right) & ~excused)
         wrong += [f"{case}: x={x[i]} y={y[i]}: {got[i]}, not {right[i]}" for i in bad[:2]]
     assert not wrong, "\n".join(wrong)
+
+
+@gl.kernel
+def modulo(x, y, out):
+    ct.store(out, 0, ct.load(x, 0, 1024) % ct.load(y, 0, 1024))
+
+
+def remainders(x, y, device):
+    return answer(moved(modulo[1].bind(x, y, np.zeros_like(x)), device))["out"]
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [("f4", 36), ("f8", 78)])
+def test_a_remainder_is_exact_or_else_nan(webgpu, dtype, reach):
+    random = np.random.default_rng(0)
+    y = random.uniform(1, 2, 1024) * 2.0 ** random.integers(-40, 40, 1024)
+    signs = random.choice([-1, 1], (2, 1024))
+    near = y * 2.0 ** random.uniform(-2, reach - 0.01, 1024)
+    x, y = (signs * [near, y]).astype(dtype)
+    np.testing.assert_array_equal(remainders(x, y, webgpu), x % y)
+    far = (y * 2.0**reach * random.uniform(1.01, 1000, 1024)).astype(dtype)
+    assert np.isnan(remainders(far, y, webgpu)).all()
+    powers = (2.0 ** np.floor(np.log2(abs(y)))).astype(dtype)
+    assert not remainders(far, powers, webgpu).any()
+    edges = [0, 1e9, 3e9, 7, 2, np.inf, -np.inf, np.nan]
+    x, y = (np.resize(each, 1024).astype(dtype) for each in np.meshgrid(edges, edges))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(remainders(x, y, webgpu), x % y)

@@ -101,7 +101,7 @@ def _reworded(message: str, function: FunctionType) -> str:
             "an inner loop that starts from constants and needs its outer loop only for its bounds "
             "or inside a branch. Put that loop under an `if` that tests the outer loop's counter."
         )
-    if not message:
+    if not message or re.search(r"\(<unknown>, line \d+\)$", message):  # it misread a lambda's line
         return (
             "cuTile can't compile this, and doesn't say why. If it calls a lambda from outside, write "
             "that with `def`. If it has a `while` whose test never changes, mend that."

@@ -101,7 +101,7 @@ class Panel:
         if self.launch.no_data:
             raise Error(f"There is nothing to tune on. {self.launch.no_data}")
         if not (tiled := self.launch.call.tiled):
-            raise Error(f"--tune takes a tile kernel, and {self.name} is written in CUDA C++.")
+            raise Error(f"Only a tile kernel can be tuned, and {self.name} is in CUDA C++.")
         return tune_as(tiled, original, namespace, space)
 
     def _tune_snapshot(self) -> Tuning:

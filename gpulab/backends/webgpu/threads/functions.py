@@ -101,12 +101,25 @@ def root(x: Expr) -> Expr:
 
 
 @subroutine
+def _short_remainder(x: Expr, y: Expr) -> Expr:
+    """Of numbers that aren't negative. It is exact while the quotient has half a float's digits."""
+    count = apply("floor", divide(x, y))  # llvmpipe's `trunc` is wrong for an f64 past 2**24
+    head = (_bits(y) & -(2 ** (_FRACTION_BITS[y.type] // 2 + 1))).bitcast(y.type)
+    rest = _less(_less(x, count, head), count, y - head)
+    rest = select(rest < 0, rest + y, select(rest >= y, rest - y, rest))
+    return select(x < y, x, rest)
+
+
+@subroutine
 def remainder(x: Expr, y: Expr) -> Expr:
-    count = apply("trunc", divide(abs(x), abs(y)))
-    head = (_magnitude(y) & -(2 ** (_FRACTION_BITS[y.type] // 2 + 1))).bitcast(y.type)
-    rest = _less(_less(abs(x), count, head), count, abs(y) - head)
-    rest = select(rest < 0, rest + abs(y), select(rest >= abs(y), rest - abs(y), rest))
-    return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
+    """A long division of three steps. Past their reach it is NaN, or 0 by a power of two."""
+    fraction = _FRACTION_BITS[y.type]
+    base, rest = 2.0 ** ((fraction + 1) // 2), abs(x)
+    for place in (2, 1, 0):
+        rest = _short_remainder(rest, abs(y) * base**place)
+    divides = (_bits(y) & 2**fraction - 1).eq(0) & (abs(y) > 0) & _is_finite(x)
+    rest = select(abs(x) >= abs(y) * base**3, select(divides, x.like(0), math.nan), rest)
+    return _with_sign_of(x, rest)
 
 
 def _scaled(reduced: Expr, power: Expr) -> Expr:
