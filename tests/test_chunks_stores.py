@@ -98,6 +98,8 @@ def test_an_array_in_place_of_an_option_is_refused():
     stored, pair = gl.to_zarr(X, {}), np.array([2, 3])
     with pytest.raises(gl.LaunchError, match="`zarr_format` is array"):
         gl.to_zarr(X, {}, zarr_format=pair)
+    with pytest.raises(gl.LaunchError, match="a Zarr array already"):
+        gl.to_zarr(X, stored, compressors=None)
     for option in ("compressors", "progress"):
         for target in ({}, stored):
             with pytest.raises(gl.LaunchError, match=f"`{option}` is an array"):

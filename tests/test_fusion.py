@@ -245,6 +245,20 @@ def test_a_long_chain_that_swaps_two_scratch_arrays(xp):
     assert [source(call).count("ct.store(") for call in plan.calls] == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("apart", "why"), [(64, []), (65, ["they are more than 64 launches apart"])]
+)
+def test_launches_merge_up_to_64_apart(apart, why):
+    x, t, out, *others = (np.ones((4, 16), "f4") for _ in range(apart + 2))
+    with gl.Graph.record() as graph:
+        EXP(x, t)
+        for each in others:
+            EXP(each, each)
+        EXP(t, out)
+    plan = graph.compile(fuse=True)
+    assert (len(plan.calls), plan.dag.refusals) == (apart + len(why), why)
+
+
 def test_two_chains_that_use_one_scratch_array_in_turn_come_apart(xp):
     def launch(x, y, b, t, first, second):
         for a, out in ((x, first), (y, second)):

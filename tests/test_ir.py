@@ -5,12 +5,13 @@ from pathlib import Path
 
 import cuda.tile as ct
 import numpy as np
+import pytest
 
 import gpulab as gl
 from gpulab.backends.cpu.lowering import FIXED_SLOTS
 from gpulab.backends.cpu.ops import PURE, floats
 from gpulab.backends.cpu.plain import Plain
-from gpulab.tileir import Kind
+from gpulab.tileir import Kind, reader
 from gpulab.tileir.table import OPS
 
 PACKAGE = Path(gl.__file__).parent
@@ -95,3 +96,16 @@ def test_the_users_advice_to_the_compiler_is_kept_and_changes_no_result():
     assert gl.bench(call).bytes_moved == 256
     call()
     assert (out == x).all()
+
+
+def test_an_op_that_the_reader_lacks_is_refused_at_its_line(monkeypatch):
+    @gl.kernel
+    def hyperbolic(x):
+        ct.store(x, 0, ct.cosh(ct.load(x, 0, 2)))
+
+    monkeypatch.delitem(reader._NAMES, OPS["cosh"].opcode)
+    with pytest.raises(
+        gl.CompileError, match=r"can't read the Tile IR op .* new to gpulab"
+    ) as caught:
+        hyperbolic[1](np.ones(2, "f4"))
+    assert "ct.cosh" in caught.value.location.text

@@ -109,6 +109,14 @@ def test_the_cell_may_replace_a_bad_space(shell, line):
     assert "T=4" in shell.ok(f"%%tile --quiet --tune space\n{CELL}{line}").text
 
 
+@pytest.mark.parametrize("flag", ["--tune", "--auto"])
+def test_a_launch_that_is_no_tile_kernel_is_not_tuned(shell, flag):
+    outcome = shell.run(
+        f"%%tile {flag} --quiet\nfrom gpulab import linalg\nlinalg.cholesky(np.eye(3))"
+    )
+    assert "Only a tile kernel can be tuned, and cholesky" in f"{outcome.text}{outcome.error}"
+
+
 @pytest.mark.parametrize("flag", ["--check", "--tune", "--check --quiet"])
 def test_a_flag_with_no_launch_says_so(shell, flag):
     assert (
