@@ -9,6 +9,7 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 from cases import kernels
+from generated import generate
 from programs import EXAMPLES, launched, recorded
 from round_trip import assert_round_trip, outcome, printed
 from support import add, define, increment, marked_lines, normal
@@ -21,6 +22,7 @@ from gpulab.tileir import Kind
 from gpulab.tileir.builder import Builder
 from gpulab.tileir.printer import ArraySpec, KernelSpec, print_kernel
 from gpulab.tileir.printer.rules import RULES
+from gpulab.tileir.rewriting import rewrite
 from gpulab.tileir.table import OPS, REFUSED
 
 
@@ -300,6 +302,59 @@ def test_a_load_stays_below_the_early_return_that_guards_it():
     for each in (call, printed(call, assert_round_trip(call))):
         [helper] = each.program().body.find(Kind.WHILE)
         assert helper.regions[0].find(Kind.LOAD)
+
+
+HOISTED = """
+total = ct.load(y, (0, 0), (8, 8))
+for i in range(n):
+    for j in range(ct.load(k, (1,), ())):
+        total = total * ct.exp(ct.load(x, (0, 0), (8, 8)))
+ct.store(y, (0, 0), total)
+"""
+
+
+def test_hoisted_loads_go_back_into_their_loops():
+    call = call_of(HOISTED)
+    assert [op.hoisted for op in general_program(call)[0].body.find(Kind.LOAD)] == [0, 1, 2]
+    assert code_of(assert_round_trip(call)) == HOISTED.strip()
+
+
+@pytest.mark.parametrize(
+    "inside, between, after",
+    [
+        ("ct.store(x, (0, 0), total)", "", ""),
+        ("", "ct.store(x, (0, 0), total)", ""),
+        (
+            "",
+            "total = total + ct.load(y, (0, 0), (8, 8), memory_order=ACQUIRE, memory_scope=GPU)",
+            "",
+        ),
+        ("", "if ct.sum(first) > 0: return", ""),
+        ("", "", "total = total + first"),
+    ],
+)
+def test_a_load_that_a_rewrite_has_pinned_stays_before_the_loop(inside, between, after):
+    call = call_of(f"""
+        ACQUIRE, GPU = ct.MemoryOrder.ACQUIRE, ct.MemoryScope.DEVICE
+        total = ct.load(y, (0, 0), (8, 8))
+        first = ct.load(x, (0, 0), (8, 8))
+        {between}
+        for i in range(n):
+            total = total * first
+            {inside}
+        {after}
+        ct.store(y, (0, 0), total)
+    """)
+    program, spec = general_program(call)
+    marked = rewrite(program)
+    marked.body.find(Kind.LOAD)[1].hoisted = 1
+    assert print_kernel(marked, spec) == print_kernel(program, spec)
+
+
+@pytest.mark.parametrize("seed", [194, 213, 382])
+def test_a_hoisted_load_or_an_unchanged_variable_leaves_the_registers_alone(seed):
+    space = define(generate(seed).source)
+    assert_round_trip(space["kernel"][space["grid"]].bind(*space["arguments"]), compiled=True)
 
 
 def test_parameters_may_take_the_names_of_globals():

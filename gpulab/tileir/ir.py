@@ -59,7 +59,10 @@ class Value:
 
 @dataclass(eq=False)
 class Op:
-    """`location` is the innermost line of the user's code, and `call_site` the kernel's own."""
+    """`location` is the innermost line of the user's code, and `call_site` the kernel's own.
+
+    `hoisted` counts the loops that cuTile has moved a load out of, where its tokens tell.
+    """
 
     name: str
     results: tuple[Value, ...] = ()
@@ -68,6 +71,7 @@ class Op:
     regions: tuple["Region", ...] = ()
     location: Location | None = None
     call_site: Location | None = None
+    hoisted: int = 0
     info: OpInfo = field(init=False, repr=False)
     kind: Kind = field(init=False, repr=False)
 

@@ -29,6 +29,14 @@ class _TensorView:
     operands: dict[str, tuple[Value, ...]]
 
 
+@dataclass(frozen=True)
+class _LoadToken:
+    """cuTile joins it to the others where the load was written, and may then hoist the load."""
+
+    load: Op
+    depth: int
+
+
 def read_program(bytecode: bytes) -> Program:
     """The one kernel in `bytecode`."""
     return read_container(Container(bytecode))
@@ -69,9 +77,9 @@ class _Reader:
         self.cursor = container.functions()
         self.debug = zip(container.places[1:], container.call_chains[1:], strict=True)
         self.place_of: dict[Value, int] = {}
-        # What each of the bytecode's value numbers means here. None is a token.
+        # What each of the bytecode's value numbers means here. Most tokens are None.
         self.scope: list[Any] = []
-        self.value_count = 0
+        self.value_count = self.depth = 0
         self.extents: dict[int, Op] = {}
 
     def program(self) -> Program:
@@ -102,7 +110,9 @@ class _Reader:
         cursor, outer = self.cursor, len(self.scope)
         cursor.byte()  # the number of blocks, always one
         parameters = self.define([self.container.types[n] for n in cursor.varints()], place)
+        self.depth += 1
         ops = [op for _ in range(cursor.varint()) for op in self.op()]
+        self.depth -= 1
         del self.scope[outer:]  # value numbers are used again after a region
         return Region(parameters, ops)
 
@@ -114,7 +124,8 @@ class _Reader:
             raise CompileError(f"gpulab can't read the Tile IR op {name}: {reason}.", chain[0])
         op = Op(_NAMES[opcode], location=chain[0], call_site=chain[-1])
         types, operands = self.fields(op, place)
-        operands.pop("token", None)
+        for token in filter(None, operands.pop("token", ())):
+            token.load.hoisted = self.depth - token.depth
         if op.kind is Kind.ASSUME:
             [value], op.attrs = operands["x"], op.attrs["assumption"]
             self.scope.append(value)
@@ -132,6 +143,8 @@ class _Reader:
                 operands = view.operands | operands
             op.operands = {key: tuple(filter(None, group)) for key, group in operands.items()}
             op.results = self.define(types, place)
+            if op.kind is Kind.LOAD and op.attrs["order"] == "weak":
+                self.scope[-1] = _LoadToken(op, self.depth)
             _require_possible(op)
             return [] if op.kind is Kind.TOKEN else [op]
         return []

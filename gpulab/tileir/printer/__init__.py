@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from gpulab.tileir.ir import Program
 from gpulab.tileir.printer import header, naming, text, tidy, views
 from gpulab.tileir.printer.rules import RULES
+from gpulab.tileir.printer.sinking import with_loads_in_their_loops
 from gpulab.tileir.printer.specs import ArraySpec, ConstantSpec, KernelSpec, ListSpec, ScalarSpec
 from gpulab.tileir.printer.writer import Rule, SourceWriter
 
@@ -30,6 +31,7 @@ def print_kernel(
     that `rules` may call, by name. `complaint` names one that words a failed assertion: it gets the
     parameters in question as keywords.
     """
+    program = with_loads_in_their_loops(program)
     writer = SourceWriter(program, rules)
     head = header.write(writer, spec, complaint)
     views.note_list_items(writer)

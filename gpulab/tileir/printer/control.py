@@ -145,7 +145,8 @@ def counted_loop(w: SourceWriter, op: Op) -> None:
     counter = w.variable_for(region.parameters[0], dtype, w.user_names.of_counter(op), "i")
     counter.joins = True
     turns = parsed(call("range", *bounds))
-    w.statements.append(Statement("for", [counter], [turns], [w.block(region)]))
+    kept = [slot.variable for slot in slots]
+    w.statements.append(Statement("for", [counter], [turns], [w.block(region)], carried=kept))
     for result, value in zip(op.results, carried(op), strict=True):
         if value not in jumps.flags:
             w.spellings[result] = w.spellings[value]
@@ -155,7 +156,5 @@ def open_loop(w: SourceWriter, op: Op) -> None:
     jumps = jumps_of(w.facts, op)
     turns = _slots(w, op, carried(op), jumps.flags)
     _exits(w, op, jumps, turns, _slots(w, op, op.results, jumps.flags))
-    loop = Statement("while", blocks=[w.block(op.regions[0])], impact=Impact.WRITES)
-    if all(exit.kind is Kind.BREAK for exit in exits_of(op)):
-        loop.unchanged = [slot.variable for slot in turns]
-    w.statements.append(loop)
+    blocks, kept = [w.block(op.regions[0])], [slot.variable for slot in turns]
+    w.statements.append(Statement("while", blocks=blocks, impact=Impact.WRITES, carried=kept))

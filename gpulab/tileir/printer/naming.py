@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from gpulab.tileir.printer.header import Header
 from gpulab.tileir.printer.statements import (
     Block,
-    Statement,
     Variable,
     key_of,
     keys_in,
@@ -67,9 +66,6 @@ class Names:
         self._block_of = {t: id(b) for b in _blocks(body) for s in b for t in s.targets}
         assigned = dict.fromkeys(v for s in statements for v in (*s.targets, *s.parameters))
         self._groups = {variable: [variable] for variable in assigned}
-        for s in statements:
-            for variable in filter(assigned.__contains__, s.unchanged):
-                self._keep_in_loop(variable, s)
         for s in reversed(statements):
             for target, value in zip(s.targets, s.values, strict=False) if s.form == "copy" else ():
                 if (source := variables.get(key_of(value) or "")) in assigned:
@@ -100,19 +96,6 @@ class Names:
         if first is not second and len(names) <= 1 and not self._clash(first, second):
             first += second
             self._groups.update(dict.fromkeys(second, first))
-
-    def _keep_in_loop(self, variable: Variable, loop: Statement) -> None:
-        """Gives the variable the name of one that the loop assigns.
-
-        Otherwise cuTile would hoist its users out of the loop, above the tests that guard them.
-        """
-        variable.name = None
-        for s in walk(loop.blocks[0]):
-            for target in s.targets:
-                if target.type == variable.type and not target.local and s.form != "for":
-                    self._merge(target, variable)
-                if len(self._groups[variable]) > 1:
-                    return
 
     def _may_share(self, group: list[Variable], holders: list[Variable]) -> bool:
         """cuTile lets a name change its type only where no paths join."""

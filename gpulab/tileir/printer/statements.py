@@ -37,7 +37,7 @@ class Statement:
     """A `let` has one value, and a `copy` one for each target. A `for` has its counter as target.
 
     `parameters` are those of a `def`, or of a lambda in a `let`.
-    `unchanged` are the variables of a `while` that never repeats.
+    `carried` are the variables that a loop hands from turn to turn.
     `problem` is raised unless the statement turns out to be dead.
     """
 
@@ -47,7 +47,7 @@ class Statement:
     blocks: list[list["Statement"]] = field(default_factory=list)
     impact: Impact = Impact.NOTHING
     parameters: list[Variable] = field(default_factory=list)
-    unchanged: list[Variable] = field(default_factory=list)
+    carried: list[Variable] = field(default_factory=list)
     problem: CompileError | None = None
 
 

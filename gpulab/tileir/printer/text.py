@@ -132,7 +132,7 @@ class _Typesetter:
                         self.target(s.targets[0]) if used or "_" in self.names.values() else "_"
                     )
                     yield from self.line(indent, f"for {counter} in ", s.values[0], ":")
-                    yield from self.suite(s.blocks[0], indent, "continue")
+                    yield from self.loop_body(s, s.blocks[0], indent)
                 case "while":
                     yield from self.open_loop(s, indent)
                 case "def":
@@ -163,4 +163,20 @@ class _Typesetter:
             yield from self.line(indent, "while ", body.pop(0).values[0], ":")
         else:
             yield f"{indent}while True:"
+        yield from self.loop_body(s, body, indent)
+
+    def loop_body(self, loop: Statement, body: Block, indent: str) -> Iterator[str]:
+        """cuTile carries only the variables that a loop assigns.
+
+        It would hoist the users of any other out of the loop, even above the tests that guard them.
+        """
+        assigned = {name for s in walk(body) for name in self._assigned_by(s)}
+        for name in dict.fromkeys(self.target(v) for v in loop.carried if v.key in self.read):
+            if name not in assigned:
+                yield f"{indent}{_INDENT}{name} = {name}  # so that what uses it stays in the loop"
         yield from self.suite(body, indent, "continue")
+
+    def _assigned_by(self, s: Statement) -> list[str]:
+        if s.form == "copy":
+            return [name for names, _ in self.copies(s) for name in names.split(", ")]
+        return [self.target(variable) for variable in s.targets if not variable.local]
