@@ -51,7 +51,8 @@ class Candidate:
 
     @classmethod
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
-        written, unread = call.effects().written, written_spans(call, also_read=False)
+        effects = call.effects()
+        written, unread = effects.written, written_spans(call, effects, also_read=False)
         write_only = (array for span in unread for array in span.arrays if array in written)
         parameters = Parameters.of(call)
         groups = written, write_only, parameters.steered(), parameters.unordered()

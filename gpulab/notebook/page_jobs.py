@@ -41,7 +41,7 @@ def for_the_page(call: TileCall) -> TileCall:
     if 0 in call.grid:
         raise LaunchError("The grid is empty, so there is nothing to run.")
     copy = Copy(call, to=host()).call
-    for span in written_spans(copy, also_read=False):
+    for span in written_spans(copy, copy.effects(), also_read=False):
         span.memory()[...] = 0
     return copy
 
@@ -56,7 +56,8 @@ class PageJob:
         self.call, self.adapter = call, adapter
         self._submission = submission_of(call, adapter.capabilities)
         self._storages = self._submission.storages
-        written, changing = call.effects().written, written_spans(call, also_read=True)
+        effects = call.effects()
+        written, changing = effects.written, written_spans(call, effects, also_read=True)
         self.updated = {a.name for span in changing for a in span.arrays if a in written}
         self._returned: list[tuple[int, int, Array]] = []  # each with its storage and its offset
         self._wanted: list[Stretch] = []

@@ -196,23 +196,24 @@ class Container:
         count = cursor.varint()
         return {self.string(cursor): self.attribute(cursor) for _ in range(count)}
 
-    def _debug(self) -> tuple[tuple[int, ...], Cursor]:
-        """The `places`, and a cursor at the table that they index."""
+    @cached_property
+    def _debug(self) -> tuple[tuple[int, ...], list[bytes]]:
+        """The `places`, and the table that they index."""
         cursor = self._section(_DEBUG)
         cursor.integers("I", aligned=True)
-        return cursor.integers("Q", aligned=True), cursor
+        return cursor.integers("Q", aligned=True), cursor.table("I")
 
-    @cached_property
+    @property
     def places(self) -> tuple[int, ...]:
         """For the function and then each op, a number for the expression that it comes from."""
-        return self._debug()[0]
+        return self._debug[0]
 
     @cached_property
     def call_chains(self) -> list[tuple[Location, ...]]:
         """For the function and then each op, the user's lines that led to it, innermost first."""
-        numbers, cursor = self._debug()
+        numbers, table = self._debug
         chains: list[tuple[Location, ...]] = [()]
-        for entry in map(Cursor, cursor.table("I")):
+        for entry in map(Cursor, table):
             tag, chain = entry.byte(), tuple[Location, ...]()
             if tag == 4:  # a line
                 _, file, line = entry.varint(), self.strings[entry.varint()], entry.varint()

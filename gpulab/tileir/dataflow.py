@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpulab.tileir.ir import Op, Program, Region, Value
 from gpulab.tileir.kinds import Kind
+from gpulab.tileir.table import OPS
 
 
 def carried(loop: Op) -> tuple[Value, ...]:
@@ -59,7 +60,8 @@ class Dataflow:
     def operands_of(self, value: Value, name: str, **attrs: object) -> tuple[Value, ...]:
         """The operands of the op that makes `value`, or () unless it has this name and `attrs`."""
         op = self.producer.get(value)
-        return op.inputs if op and op.name == name and attrs.items() <= op.attrs.items() else ()
+        wanted = OPS[name]  # a misspelt name raises
+        return op.inputs if op and op.info is wanted and attrs.items() <= op.attrs.items() else ()
 
     @cached_property
     def sources(self) -> dict[Value, list[Value]]:

@@ -55,19 +55,21 @@ class DerivedGrid:
         return grid if grid(call.args) == call.grid else None
 
     def source(self, cutile_name: str, given: Sequence[str] = ()) -> str:
-        """`given` has, by axis, what to write for a plain number."""
+        """A lambda. `given` has, by axis, what to write for a plain number."""
+        return f"lambda args: {self._expression(cutile_name, given)}"
+
+    def _expression(self, cutile_name: str, given: Sequence[str] = ()) -> str:
         sizes = [
             (given[place] if given[place:] else str(axis))
             if isinstance(axis, int)
             else " * ".join(count.source(cutile_name) for count in axis)
             for place, axis in enumerate(self.axes)
         ]
-        text = f"({', '.join(sizes)})" if sizes[1:] else sizes[0]
-        return f"lambda args: {text}"
+        return f"({', '.join(sizes)})" if sizes[1:] else sizes[0]
 
     def as_function(self) -> Callable[[Mapping[str, Any]], Any]:
         """A plain function with the same sizes, whose source can be read."""
-        text = f"def grid(args):\n    return {self.source('ct').partition(': ')[2]}\n"
+        text = f"def grid(args):\n    return {self._expression('ct')}\n"
         return run_source(text, f"<grid {cache.key(text)}>", {"__name__": "grid", "ct": ct})["grid"]
 
 
