@@ -1,9 +1,10 @@
 """Plain cuTile kernels on WebGPU, beside CUDA on the same card.
 
-Needs an NVIDIA GPU with its Vulkan driver, wgpu and PyTorch. It takes half a minute.
+Needs an NVIDIA GPU with its Vulkan driver, wgpu and PyTorch. It takes under a minute.
 """
 
 import os
+import time
 from functools import partial
 
 import cuda.tile as ct
@@ -87,6 +88,25 @@ def matmul():
     report.figure("tuned", theirs / tuned, f"{rate(tuned)}; {tuning.config}", at_least=0.35)
 
 
+def pausing():
+    """gl.bench after the card has idled, over its time in a row"""
+    # A CUDA context would hold the clock up, so this section comes first and makes none.
+    data = np.random.default_rng(0).standard_normal((2048, 2048), "f4")
+    a, b, out = (gl.asarray(data, device="webgpu") for _ in range(3))
+    product = gemm.gemm[gemm.tile_count].bind(a, b, out, TM=64, TN=64, TK=16, GROUP=8, STAY=False)
+    for name, call in {"GEMM at 2048": product, "softmax": softmax.bind(a, out)}.items():
+        steady = np.median([gl.bench(call).median_us for _ in range(3)])
+        for pause in (1.7, 3.5):
+            time.sleep(pause)
+            cold_us, start = 1e6 * (seconds(call) + seconds(call.device.wait)), time.perf_counter()
+            ours = gl.bench(call).median_us
+            detail = (
+                f"{ours:.1f} us against {steady:.1f}, found in {time.perf_counter() - start:.2f} s; "
+                f"a launch before that took the host {cold_us:.0f} us"
+            )
+            report.figure(f"{name}, after {pause} s", ours / steady, detail, at_most=1.05)
+
+
 def compiling():
     """Seconds for a kernel's first launch"""
     add[1](*(normal(32) for _ in range(3)), 32)  # the process's first
@@ -128,4 +148,4 @@ def launching():
 
 
 if __name__ == "__main__":
-    report.main(compiling, launching, bandwidth, matmul)
+    report.main(pausing, compiling, launching, bandwidth, matmul)

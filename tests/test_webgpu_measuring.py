@@ -9,7 +9,7 @@ import pytest
 
 import gpulab as gl
 from gpulab.backends.cuda import toolchain
-from gpulab.backends.webgpu import clocks, yardsticks
+from gpulab.backends.webgpu import clocks, warming, yardsticks
 from gpulab.results import clock_of
 from gpulab.runtime.backend import nothing
 
@@ -75,7 +75,56 @@ def test_a_function_is_timed_where_it_works(webgpu):
     assert comparison.clock == clock_of(webgpu.name).title
 
 
-def test_the_cache_is_emptied_and_every_pass_is_stamped(webgpu):
+@pytest.fixture
+def brief_warm_up(monkeypatch):
+    monkeypatch.setattr(warming, "_STEADY_S", 0.02)
+
+
+def warmer_that_reads(*times_us):
+    """Its yardstick does nothing. Its clock gives these times, and then the last one for ever."""
+    left, runs = list(times_us), []
+    timed = lambda _: left.pop(0) if left[1:] else left[0]
+    return warming.Warmer(lambda: runs.append(1), timed), left, runs
+
+
+def test_a_warm_up_lasts_until_the_yardstick_is_as_quick_as_it_has_been(brief_warm_up):
+    warmer, left, runs = warmer_that_reads(5000, 5000, 1000)
+    assert not warmer.is_warm()
+    warmer.warm_up()
+    assert warmer.is_warm()
+
+    runs.clear()
+    warmer.warm_up()
+    assert not runs
+
+    left[:] = 5000, 5000, 5000, 2500, 1020, 7
+    assert not warmer.is_warm()
+    warmer.warm_up()
+    assert left == [7] and len(runs) == 3 + 5  # bursts of 10 ms
+
+
+def test_a_gpu_that_stays_slower_is_waited_for_only_once(brief_warm_up):
+    warmer, left, runs = warmer_that_reads(1000)
+    warmer.warm_up()
+    left[:] = [1200]
+    warmer.warm_up()
+    runs.clear()
+    warmer.warm_up()
+    assert warmer.is_warm() and not runs
+
+
+def test_samples_are_taken_again_if_the_clock_dropped_meanwhile(webgpu, monkeypatch, brief_warm_up):
+    (warmer, left, _), resets = warmer_that_reads(1000), []
+    monkeypatch.setattr(clocks, "_warmer", lambda _: warmer)
+    warmer.warm_up()
+    left[:] = 1000, 5000, 5000, 5000, 1000
+    idle = yardsticks.idling(webgpu.connection)
+    samples = clocks.sample(webgpu.connection, idle, lambda: resets.append(1), 0, 2**16)
+    assert len(samples) == 3 and len(resets) == 1 + 2 * 4
+
+
+def test_the_cache_is_emptied_and_every_pass_is_stamped(webgpu, monkeypatch, brief_warm_up):
+    monkeypatch.setattr(clocks, "_warmer", lambda _: warmer_that_reads(1000)[0])
     connection, resets = webgpu.connection, []
     idle = yardsticks.idling(connection)
     samples = clocks.sample(connection, idle, lambda: resets.append(1), 0, 2**16)

@@ -96,7 +96,7 @@ class TileCall(Call):
         return Effects(*read_and_written(program, arrays_touched(program, self.binding.arguments)))
 
     def prepare(self) -> Executable:
-        if self._places:  # so that a first launch doesn't pay for the call
+        if self._places:  # tested here too, which spares most launches a function call
             self.require_unmoved()
         build, executable = self.variant.ready
         if build is None or build.stale():

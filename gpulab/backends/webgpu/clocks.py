@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from gpulab import forking
 from gpulab.backends.cpu.backend import seconds
 from gpulab.backends.webgpu import yardsticks
 from gpulab.backends.webgpu.connection import TIMESTAMPS, Connection
+from gpulab.backends.webgpu.warming import Warmer
 from gpulab.backends.webgpu.wgpu_internals import timestamp_period_ns
 from gpulab.runtime.backend import Job, nothing
 
 _MAX_SAMPLES = 100
 _RESOLUTION_US = 0.5
+_WARMING_GROUPS = 1024  # 9 GFLOP, in enough workgroups for the largest GPU
 _QUERIES = 512  # in one set
 # Not the connection's own lock, since a job may make its launches from other threads.
 _timing = forking.Lock()
@@ -24,32 +27,52 @@ _timing = forking.Lock()
 def sample(
     connection: Connection, job: Job, reset: Job, budget_s: float, cache_bytes: int
 ) -> list[float]:
-    """Before each sample, `cache_bytes` of other memory are read, which empties the GPU's cache.
+    """The GPU's clock is raised first. Before each sample, `cache_bytes` of other memory are read,
+    which empties its cache.
 
     With none, the adapter is a CPU, and it is timed as the CPU backend is: warm, and with no discount.
     """
     settle = yardsticks.reading(connection, cache_bytes) if cache_bytes else nothing
-    clock = _by_timestamps if TIMESTAMPS in connection.device.features else _by_the_host
 
     def timed() -> float:
         reset()
         settle()
-        connection.wait()  # or the job could start beside that work
-        return clock(connection, job)
+        return _alone(connection, job)
 
     with _timing:
         timed()  # a driver may compile at the first dispatch, so even a slow job is run twice
-        start, first = time.perf_counter(), timed()
-        if (whole := time.perf_counter() - start) > max(5 * budget_s, 1):
-            return [max(first, _RESOLUTION_US)]
-        count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
-        warm_up, overhead = count // 4, 0.0
-        samples = [timed() for _ in range(warm_up + count)][warm_up:]
-        if cache_bytes:
-            # The timestamps and the start of a shader take time, which an empty shader shows.
-            empty = yardsticks.idling(connection)
-            overhead = statistics.median(clock(connection, empty) for _ in range(5))
+        if not cache_bytes:
+            return [max(each, _RESOLUTION_US) for each in _samples(timed, budget_s)]
+        warmer = _warmer(connection)
+        for _ in range(2):  # the clock may have dropped during the samples
+            warmer.warm_up()
+            samples = _samples(timed, budget_s)
+            if len(samples) == 1 or warmer.is_warm():
+                break
+        # The timestamps and the start of a shader take time, which an empty shader shows.
+        empty = yardsticks.idling(connection)
+        overhead = statistics.median(_alone(connection, empty) for _ in range(5))
     return [max(each - overhead, _RESOLUTION_US) for each in samples]
+
+
+def _samples(timed: Callable[[], float], budget_s: float) -> list[float]:
+    """A job that takes far more than the budget has only one."""
+    start, first = time.perf_counter(), timed()
+    if (whole := time.perf_counter() - start) > max(5 * budget_s, 1):
+        return [first]
+    count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
+    return [timed() for _ in range(count // 4 + count)][-count:]
+
+
+@cache
+def _warmer(connection: Connection) -> Warmer:
+    return Warmer(yardsticks.multiplying(connection, _WARMING_GROUPS), partial(_alone, connection))
+
+
+def _alone(connection: Connection, job: Job) -> float:
+    connection.wait()  # or the job could start beside earlier work
+    clock = _by_timestamps if TIMESTAMPS in connection.device.features else _by_the_host
+    return clock(connection, job)
 
 
 def _by_the_host(connection: Connection, job: Job) -> float:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -183,18 +183,20 @@ class FunctionPlan(Plan):
 
         The graph is lowered again if the feed names a key that the plan doesn't compute.
         """
+        with suppress(KeyError, TypeError):  # what can't be hashed is refused below
+            return self._feeds[frozenset(feed.items()), streamed]
         for key, source in feed.items():
             if flat_keys(source) != [source]:
                 raise GraphError(f"`feed` gives {brief(key)} a list. Give one key.")
-        if (name := (frozenset(feed.items()), streamed)) not in self._feeds:
-            program = self.engines.program
-            if not all(source in program.values for source in feed.values()):
-                program = self._lower(list(feed.values()), program.timeout_s)
-            if len(self._feeds) >= _MAX_FEEDS:
-                self._feeds.clear()
-            wiring = self._wiring(program, feed, streamed)
-            self._feeds[name] = Engines(program, wiring, self.engines.asked, self.engines.device)
-        return self._feeds[name]
+        program = self.engines.program
+        if not all(source in program.values for source in feed.values()):
+            program = self._lower(list(feed.values()), program.timeout_s)
+        if len(self._feeds) >= _MAX_FEEDS:
+            self._feeds.clear()
+        wiring = self._wiring(program, feed, streamed)
+        engines = Engines(program, wiring, self.engines.asked, self.engines.device)
+        self._feeds[frozenset(feed.items()), streamed] = engines
+        return engines
 
     def _wiring(
         self, program: TaskProgram, feed: Mapping[Hashable, Hashable], streamed: tuple[int, ...]

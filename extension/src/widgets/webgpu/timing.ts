@@ -18,6 +18,8 @@ type Clock = (step: Step) => Promise<number>;
 
 const GROWTH = 4;
 const BUDGET_MS = 500;
+// A GPU that has idled has a low clock. An H100's rises after 0.3 s of work with no gaps.
+const WARM_UP_MS = 400;
 const [LEAST_SAMPLES, MOST_SAMPLES, MOST_REPEATS] = [3, 25, 2048];
 // Chrome rounds timestamps to about 0.1 ms, and the page hears of finished work some ms late.
 const [STAMPED_BATCH_MS, PAGE_BATCH_MS] = [10, 50];
@@ -104,10 +106,13 @@ export async function time(session: Session, job: Job, { launch, restore }: Laun
     });
   let repeats = 1;
   let began = performance.now();
+  const warmAt = began + (session.facts.fallback ? 0 : WARM_UP_MS);
   let ms = await batch(repeats, true);
-  // The page's own clock also ends the growth, in case a driver's timestamps stand still.
-  while (ms < batchMs && repeats < MOST_REPEATS && performance.now() - began < BUDGET_MS / 2) {
-    repeats = Math.min(Math.ceil(repeats * clamp((1.2 * batchMs) / Math.max(ms, 0.1), 2, 8)), MOST_REPEATS);
+  for (;;) {
+    // The page's own clock also ends the growth, in case a driver's timestamps stand still.
+    if (ms < batchMs && repeats < MOST_REPEATS && performance.now() - began < BUDGET_MS / 2) {
+      repeats = Math.min(Math.ceil(repeats * clamp((1.2 * batchMs) / Math.max(ms, 0.1), 2, 8)), MOST_REPEATS);
+    } else if (began >= warmAt) break;
     began = performance.now();
     ms = await batch(repeats, true);
   }

@@ -28,9 +28,17 @@ struct Prefetcher {
         asm volatile("cp.async.wait_group %0;" ::"n"(RING - 1) : "memory");
         return Record::load(ring + turn, LANES);
     }
+
+    __device__ Record advance() {
+        fetch();
+        return oldest();
+    }
 };
 
 constexpr int USUAL = 2;  // few tasks have more arguments, so the others skip those loads
+// One warp takes its next records while its arguments load. With several warps, a round is a fifth
+// shorter if each takes them after its task.
+constexpr bool FETCHES_LAST = LANES > 32;
 constexpr unsigned WARP = LANES >= 32 ? ~0u : (1u << LANES % 32) - 1;
 
 __device__ __forceinline__ void barrier() {
@@ -75,13 +83,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
             // Left as 16 bits, it is copied into a register that the fetch still reads. A lone thread
             // has no other work to hide that wait, which is an eighth of a light task's time.
             if (LANES == 1) asm volatile("" : "+r"(op));
-            records.fetch();
-            const Record next = records.oldest();
+            Record next;
+            if (!FETCHES_LAST) next = records.advance();
             leaving = !perform(job, op, word(round) * LANES + lane, in, out, step);
 #pragma unroll
             for (int n = 0; n < RESULTS; ++n)
                 if (record.result(n)) values[record.result(n)] = out[n];
-            record = next;
+            record = FETCHES_LAST ? records.advance() : next;
             if (LOOPS && round % 8 == 0 && lane == 0) leaving |= must_end(job.control);
             if (!MAY_FAIL) barrier();
             else if ((leaving = anyone(leaving))) break;

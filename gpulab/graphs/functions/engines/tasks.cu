@@ -176,7 +176,7 @@ __device__ __forceinline__ bool perform(
         Cause cause = RAISED;
 #if LOOPS
         if (watched_since[threadIdx.x] == OVERDUE) cause = STALLED;
-        if (watched_since[threadIdx.x] == TOO_DEEP) cause = OVERFLOWED;
+        if (RECURSIVE && watched_since[threadIdx.x] == TOO_DEEP) cause = OVERFLOWED;
 #endif
         fail(job, cause, position, in, step, element);
         return false;
