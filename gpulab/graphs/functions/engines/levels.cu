@@ -36,9 +36,9 @@ struct Prefetcher {
 };
 
 constexpr int USUAL = 2;  // few tasks have more arguments, so the others skip those loads
-// One warp takes its next records while its arguments load. With several warps, a round is a fifth
-// shorter if each takes them after its task.
-constexpr bool FETCHES_LAST = LANES > 32;
+// A warp takes its next records while its arguments load. But if warps outnumber an SM's four
+// schedulers, a round is up to a fifth shorter when they take them after the task.
+constexpr bool FETCHES_LAST = LANES > 128;
 constexpr unsigned WARP = LANES >= 32 ? ~0u : (1u << LANES % 32) - 1;
 
 __device__ __forceinline__ void barrier() {
