@@ -85,6 +85,24 @@ def norm_chain(x, residual, weight, t, u, out):
 # What is merged.
 
 
+def test_a_named_load_that_opens_a_loop_is_forwarded():
+    relax = kernel_of(
+        "gain, out, steps",
+        "u = ct.zeros((4, 16), ct.float32)",
+        "for _ in range(steps):",
+        "    g = ct.load(gain, (i, j), (4, 16))",
+        "    u = 0.5 * u + g",
+        "    ct.store(out, (i, j), u)",
+    )
+
+    def launch(x, t, out):
+        EXP(x, t)
+        relax[over((4, 16))](t, out, 3)
+
+    plan, _ = fused(launch, **dict.fromkeys(["x", "t", "out"], (8, 32)))
+    assert len(plan.calls) == 1
+
+
 def test_add_norm_and_silu_become_one_kernel_that_leaves_its_scratch_alone(xp):
     plan, got = fused(norm_chain, "t u", weight=(45,))
     [call] = plan.calls

@@ -154,6 +154,7 @@ def test_the_default_space_has_only_the_hint_that_counts(webgpu, no_tileiras):
     assert {name for trial in tuning.trials for name in trial.config} == {"num_worker_warps"}
     assert all(trial.status == "ok" and trial.median_us for trial in tuning.trials)
     assert tuning.verdict.endswith(f"on the {webgpu.name}") and gl.tune(call).cached
+    assert ("of CPU time" in tuning.verdict) == webgpu.adapter.software
     tuning.best()
     assert np.array_equal(call.args["out"], gl.to_numpy(call.args["x"]) ** 2)
 
@@ -167,7 +168,8 @@ def test_a_search_finds_the_wrong_and_the_unfit(webgpu, no_tileiras):
 def test_what_a_scatter_leaves_is_kept_in_a_search(webgpu):
     call = place[1].bind(sent([5, 0, 2, 7], "i4"), sent([1, 2, 3, 4], "f4"), sent([9] * 8, "f4"))
     expect = {"out": [2, 9, 3, 9, 9, 1, 9, 4]}
-    assert gl.tune(call, [{}], expect=expect).winner
+    assert (tuning := gl.tune(call, [{}], expect=expect)).winner
+    assert str(tuning).splitlines()[-1].strip().startswith("the call as it is")
 
 
 def test_autotune_searches_automatically_and_keeps_its_choice(

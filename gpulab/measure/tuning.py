@@ -24,7 +24,7 @@ from gpulab.measure.judging import Judging
 from gpulab.measure.pasting import code_for, keywords
 from gpulab.measure.search import FIXED_GRID, Search, Trial, replaced
 from gpulab.measure.spaces import Config, Space, configs_of, is_automatic
-from gpulab.results import Result, duration, table
+from gpulab.results import Result, clock_of, duration, table
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.tile_call import TileCall, require_tiled
 
@@ -78,7 +78,7 @@ class Tuning(Result):
             fixed = any(FIXED_GRID in trial.message for trial in self.trials)
             cause = f" {FIXED_GRID}, so it doesn't follow the constants: give it as a function."
             return "No candidate gave the right answer." + cause * fixed
-        config = keywords(winner.config) or "the call as it is"
+        config = label_of(winner)
         if winner.estimate:
             return (
                 f"With no GPU nothing was timed. The best by an estimate from the compiler's figures: "
@@ -87,11 +87,16 @@ class Tuning(Result):
         if not winner.median_us:
             return f"With no GPU nothing was timed. The first right one: {config}"
         so_far = " before the interrupt" * self.interrupted
-        return f"Fastest{so_far}: {config}, {duration(winner.median_us)} on the {self.device}"
+        where = clock_of(self.device).where
+        return f"Fastest{so_far}: {config}, {duration(winner.median_us)} {where}"
 
     def __str__(self) -> str:
-        rows = [[keywords(t.config), t.status, t.figure, t.message] for t in self.trials]
+        rows = [[label_of(t), t.status, t.figure, t.message] for t in self.trials]
         return "\n".join([self.verdict, *self.notes, table(rows)])
+
+
+def label_of(trial: Trial) -> str:
+    return keywords(trial.config) or "the call as it is"
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,10 @@ class Builder:
         """The op that was added last. It may be changed until the program is made."""
         return self._ops[-1]
 
+    def has_just_made(self, value: Value) -> bool:
+        """Whether it is the one result of the open region's last op."""
+        return bool(self._ops) and self.last.results == (value,)
+
     def value(self, type: TileType) -> Value:
         self.value_count += 1
         return Value(self.value_count - 1, type)

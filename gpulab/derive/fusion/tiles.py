@@ -39,7 +39,7 @@ def positions(b: Builder, index: Value, tile: tuple[int, ...], axis: int) -> Val
 
 def named(b: Builder, value: Value, name: str | None) -> Value:
     """If the last op made the value, it is printed under the name of the load that it stands for."""
-    if name and b.last.results == (value,):
+    if name and b.has_just_made(value):
         b.last.attrs["names"] = (name,)
     return value
 

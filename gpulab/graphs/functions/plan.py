@@ -17,7 +17,7 @@ from gpulab.graphs.functions.arrays import ArraySlots
 from gpulab.graphs.functions.choosing import Engines
 from gpulab.graphs.functions.columns import Column
 from gpulab.graphs.functions.program import TaskProgram, Wiring
-from gpulab.graphs.plan import Plan, flat_keys
+from gpulab.graphs.plan import Plan, flat_keys, refuse_collection
 from gpulab.runtime import devices
 from gpulab.runtime.backend import Device
 from gpulab.runtime.transfer import to_numpy
@@ -186,8 +186,7 @@ class FunctionPlan(Plan):
         with suppress(KeyError, TypeError):  # what can't be hashed is refused below
             return self._feeds[frozenset(feed.items()), streamed]
         for key, source in feed.items():
-            if flat_keys(source) != [source]:
-                raise GraphError(f"`feed` gives {brief(key)} a list. Give one key.")
+            self._require_feedable(key, source)
         program = self.engines.program
         if not all(source in program.values for source in feed.values()):
             program = self._lower(list(feed.values()), program.timeout_s)
@@ -197,6 +196,17 @@ class FunctionPlan(Plan):
         engines = Engines(program, wiring, self.engines.asked, self.engines.device)
         self._feeds[frozenset(feed.items()), streamed] = engines
         return engines
+
+    def _require_feedable(self, key: Hashable, source: Any) -> None:
+        refuse_collection(source)
+        if not isinstance(source, Hashable):
+            raise GraphError(f"`feed` gives {brief(key)} a {type(source).__name__}. Give one key.")
+        flat_keys(source)
+        if key not in self._places and source in self._places:
+            raise GraphError(
+                f"Input {brief(key)}: the plan has no such input, but {brief(source)} is one. "
+                "`feed` maps each input to the key that gives its next value."
+            )
 
     def _wiring(
         self, program: TaskProgram, feed: Mapping[Hashable, Hashable], streamed: tuple[int, ...]

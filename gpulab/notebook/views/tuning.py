@@ -11,9 +11,8 @@ import traitlets
 from IPython import get_ipython
 
 from gpulab import events
-from gpulab.measure.pasting import keywords
 from gpulab.measure.search import Trial, TrialDone
-from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted
+from gpulab.measure.tuning import Tuning, TuningDone, TuningStarted, label_of
 from gpulab.notebook import markup
 from gpulab.notebook.cell_edits import CellEdit, edit_for
 from gpulab.notebook.cell_runs import CellRun, cell_runs
@@ -31,7 +30,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def _table(trials: list[Trial], limit: int) -> str:
-    rows = [[keywords(t.config), t.status, t.figure, t.message] for t in _ranked(trials)[:limit]]
+    rows = [[label_of(t), t.status, t.figure, t.message] for t in _ranked(trials)[:limit]]
     return markup.table([["configuration", "status", "time", ""], *rows])
 
 
@@ -100,7 +99,7 @@ class TuningView(ipywidgets.VBox):
                 data = {
                     "x": [place for place, _, _ in entries],
                     "y": [us / scale for _, us, _ in entries],
-                    "tip": [f"{keywords(t.config)}: {t.figure}" for _, _, t in entries],
+                    "tip": [f"{label_of(t)}: {t.figure}" for _, _, t in entries],
                 }
                 return {"kind": "scatter", "data": data, "color": color}
 
