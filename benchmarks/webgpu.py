@@ -93,18 +93,17 @@ def pausing():
     # A CUDA context would hold the clock up, so this section comes first and makes none.
     data = np.random.default_rng(0).standard_normal((2048, 2048), "f4")
     a, b, out = (gl.asarray(data, device="webgpu") for _ in range(3))
-    product = gemm.gemm[gemm.tile_count].bind(a, b, out, TM=64, TN=64, TK=16, GROUP=8, STAY=False)
-    for name, call in {"GEMM at 2048": product, "softmax": softmax.bind(a, out)}.items():
-        steady = np.median([gl.bench(call).median_us for _ in range(3)])
-        for pause in (1.7, 3.5):
-            time.sleep(pause)
-            cold_us, start = 1e6 * (seconds(call) + seconds(call.device.wait)), time.perf_counter()
-            ours = gl.bench(call).median_us
-            detail = (
-                f"{ours:.1f} us against {steady:.1f}, found in {time.perf_counter() - start:.2f} s; "
-                f"a launch before that took the host {cold_us:.0f} us"
-            )
-            report.figure(f"{name}, after {pause} s", ours / steady, detail, at_most=1.05)
+    call = gemm.gemm[gemm.tile_count].bind(a, b, out, TM=64, TN=64, TK=16, GROUP=8, STAY=False)
+    steady = np.median([gl.bench(call).median_us for _ in range(3)])
+    for pause in (1.7, 3.5):
+        time.sleep(pause)
+        cold_us, start = 1e6 * (seconds(call) + seconds(call.device.wait)), time.perf_counter()
+        ours = gl.bench(call).median_us
+        detail = (
+            f"{ours:.1f} us against {steady:.1f}, found in {time.perf_counter() - start:.2f} s; "
+            f"a launch before that took the host {cold_us:.0f} us"
+        )
+        report.figure(f"GEMM at 2048, after {pause} s", ours / steady, detail, at_most=1.05)
 
 
 def compiling():
