@@ -2,8 +2,11 @@ import dataclasses
 import os
 import subprocess
 import sys
+import threading
 import time
 import uuid
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cuda.tile as ct
 import numpy as np
@@ -12,6 +15,7 @@ from support import add, add_call, assert_equal, cover, define, matmul_call, nor
 
 import gpulab as gl
 from gpulab import events
+from gpulab.backends.cuda import toolchain
 from gpulab.examples import softmax
 from gpulab.measure.judging import Judge
 from gpulab.measure.search import Search, TrialDone
@@ -253,3 +257,27 @@ def test_an_interrupt_ends_the_cell_at_its_next_search(shell, monkeypatch):
     assert "second" not in shell.ns
     monkeypatch.undo()
     assert shell.ok(f"{search}.best").value
+
+
+def test_candidates_of_one_kernel_compile_side_by_side(monkeypatch):
+    both, assemble = threading.Barrier(2, timeout=30), toolchain.assemble
+
+    def beside_the_other(*args, **limits):
+        both.wait()
+        return assemble(*args, **limits)
+
+    monkeypatch.setattr(toolchain, "assemble", beside_the_other)
+    monkeypatch.setattr("gpulab.measure.search.compiler_pool", lambda: ThreadPoolExecutor(4))
+    x = np.ones(256, "f4")
+    call = gl.kernel(add)[cover].bind(x, x, np.empty_like(x), 32)
+    assert statuses(gl.tune(call, {"T": [64, 128]})) == ["ok", "ok"]
+
+
+def test_calls_with_the_same_hints_share_a_kernel_while_they_live():
+    call = add_call()
+    first, second, other = (call.replace(occupancy=n, T=t) for n, t in ((3, 64), (3, 32), (5, 64)))
+    assert first.kernel is second.kernel
+    assert (first.kernel.hints["occupancy"], other.kernel.hints["occupancy"]) == (3, 5)
+    kernel = weakref.ref(first.kernel)
+    del first, second
+    assert kernel() is None

@@ -35,13 +35,14 @@ class Build:
         self.symbol = re.sub(r"\W|^\d", "_", function.__name__, flags=re.ASCII) + "_kernel"
         self._kernel = ct.kernel(self.frozen.function, **hints)
         self.definition = definition_of(self._kernel)
-        self._making = forking.Lock()
+        self._making: dict[tuple, forking.Lock] = {}
         self.made: dict[tuple, Any] = {}
         self.pinned: Any = None  # the kernel that `Kernel.pinned` has made from this build
 
     def once(self, key: tuple, make: Callable[[], T]) -> T:
+        """Threads that want the same thing wait for the first. Other things are made meanwhile."""
         if key not in self.made:
-            with self._making:  # threads that want the same thing wait for the first
+            with self._making.setdefault(key, forking.Lock()):
                 if key not in self.made:
                     self.made[key] = make()
         return self.made[key]

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cuda.tile as ct
 
@@ -52,6 +52,7 @@ class Kernel(ct.kernel):
         self.forms = Forms(self.parameters, self.annotations)
         self.order = keywords.orderer(function, self.parameters)
         self._build: Build | None = None
+        self._hinted: WeakValueDictionary[str, Kernel] = WeakValueDictionary()
 
     def __getitem__(self, grid: GridLike) -> "Launcher":
         launcher = Launcher()  # an __init__ would double the cost
@@ -69,7 +70,8 @@ class Kernel(ct.kernel):
         return _unpickled, (pickling.dumps(self.build().frozen.function), hinting.plain(self.hints))
 
     def replace_hints(self, **hints: Any) -> "Kernel":
-        return Kernel(self, **hints)
+        key = repr(hints)  # live calls with these hints share a kernel, and what it has compiled
+        return self._hinted.get(key) or self._hinted.setdefault(key, Kernel(self, **hints))
 
     def hints_for(self, arch: str) -> dict[str, Any]:
         return {name: cutile.for_target(value, arch) for name, value in self.hints.items()}

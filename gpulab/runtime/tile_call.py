@@ -65,9 +65,8 @@ class TileCall(Call):
                 f"({', '.join(args)}) nor a hint ({', '.join(HINTS)})."
             )
         values = tuple(changes.get(name, value) for name, value in args.items())
-        return type(self)(
-            kernel.replace_hints(**hints) if hints else kernel, self.given_grid, values
-        )
+        hinted = kernel.replace_hints(**hints) if hints else kernel
+        return type(self)(hinted, self.given_grid, values)
 
     def on(self, arrays: Mapping[str, Any]) -> Self:
         values = tuple(map_leaves(arrays.get, *pair) for pair in self.args.items())
@@ -121,9 +120,7 @@ def arrays_touched(
         if isinstance(each, Array):
             at += [([each], [each])] * (1 + 2 * len(each.shape))
         else:
-            at += (
-                [([], [])] if isinstance(each, int | float) else [([*islice(tables, 1)], each)] * 2
-            )
+            at += [([*islice(tables, 1)], each)] * 2 if isinstance(each, Sequence) else [([], [])]
     return {
         op: [array for place in access.parameters for array in at[place][access.in_list]]
         for op, access in accesses(program).items()
