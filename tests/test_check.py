@@ -1,5 +1,8 @@
 """Each kind of mistake in several forms, and sound kernels that look like them."""
 
+import gc
+import tracemalloc
+
 import cuda.tile as ct
 import numpy as np
 import pytest
@@ -48,6 +51,8 @@ KERNELS = {
     "padding left by extract": (None, 1, f"{RAGGED}; ct.store(x, (0,), ct.sum(ct.extract(t, (0,), (4,))))"),
     "padding of gather": (None, 1, "ct.store(out, (0,), ct.gather(x, lanes))"),
     "overlapping tiles": ("race", 2, "!out.tiled_view((4,), traversal_steps=(3,)).store((i,), ct.ones((4,), ct.float32))"),
+    "one ragged tile for two blocks": ("race", 3, "!ct.store(x, (min(i, 1),), ct.ones((4,), ct.float32))"),
+    "tiles with gaps between": (None, 2, "x.tiled_view((2,), traversal_steps=(3,)).store((i,), ct.load(x, (2,), ()) + ct.ones((2,), ct.float32))"),
     "reading a neighbour": ("race", 2, "v = ct.load(out, (1 - i,), (4,)); !ct.store(out, (i,), v)"),
     "all read and the last writes": ("race", 3, "v = ct.load(out, (0,), ()); if i == 2:; !    ct.store(out, (0,), v + 1)"),
     "colliding lanes": ("race", 1, "!ct.scatter(x, lanes % 5, lanes.astype(ct.float32))"),
@@ -110,6 +115,22 @@ def test_views_of_one_array_race_only_where_they_share_bytes():
     assert gl.check(add[2].bind(whole[0::2], whole[0::2], whole[1::2], 4)).ok
     assert gl.check(add[2].bind(whole.view("i2")[16:24], whole[8:], whole[8:], 4)).ok is False
     assert gl.check(add[2].bind(whole.view("i2")[:8], whole[8:], whole[8:], 4)).ok
+
+
+@pytest.mark.parametrize("expect", [None, lambda args: {"out": args["a"] + args["b"]}])
+def test_a_clean_check_frees_its_copies_with_no_help_from_the_garbage_collector(expect):
+    a, b, out = np.ones((3, 2**20), "f4")
+    call = add[2**10].bind(a, b, out, 2**10)
+    assert gl.check(call, expect=expect)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert gl.check(call, expect=expect)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < out.nbytes / 8 < peak
 
 
 def test_a_mismatch_has_a_count_the_worst_element_and_a_heat_map(xp):

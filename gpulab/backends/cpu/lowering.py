@@ -102,7 +102,9 @@ class Lowering(ABC):
         elif any(op.kind in Kind.LOOP and self.synchronizes(op) for op in ops):
             blocks = min(blocks, _MAX_BLOCKS_THAT_WAIT)
         parameters = [self.slot(value) for value in self.program.body.parameters]
-        return Lowered(self.steps, self.values, parameters, largest, blocks, self._loop_at)
+        # The steps refer to this object. In a cycle, its arrays would wait for the garbage collector.
+        steps, self.steps = self.steps, []
+        return Lowered(steps, self.values, parameters, largest, blocks, self._loop_at)
 
     def synchronizes(self, op: Op) -> bool:
         """Whether the op may be waiting for another block."""

@@ -6,12 +6,14 @@ or a shadow of it. It never touches an element outside the buffer.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from operator import lt
 from typing import Any
 
 import numpy as np
 
-from gpulab.backends.cpu.buffers import contains, holds, strided
+from gpulab.backends.cpu.buffers import contains, holds, overlaps_itself, strided
 from gpulab.backends.cpu.ops.table import batch_shape, per_tile
 from gpulab.runtime.arrays import Array
 from gpulab.tileir import ViewType
@@ -101,6 +103,14 @@ class Tiles:
         return view_elements(
             self.buffer, self.view, offset, numbers[:rank], numbers[rank:], self.index
         )
+
+    def corners(self) -> "Tiles | None":
+        """Each tile's first element, if tiles that share any element must share that one."""
+        view = self.view
+        if any(map(lt, view.steps, view.tile)) or overlaps_itself(self.buffer):
+            return None
+        view = replace(view, tile=(1,) * len(view.tile))
+        return Tiles(self.buffer, view, self.offset, self.sizes, self.strides, self.index)
 
     def read(self, flat: np.ndarray, padding: np.ndarray) -> np.ndarray:
         """The result may be a view of `flat`."""

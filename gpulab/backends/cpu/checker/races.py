@@ -9,7 +9,7 @@ import numpy as np
 from gpulab.backends.cpu.buffers import shaped, zeros_for
 from gpulab.backends.cpu.checker.findings import first_lane
 from gpulab.backends.cpu.checker.ordering import Ordering
-from gpulab.backends.cpu.sites import Site
+from gpulab.backends.cpu.sites import Site, Tiles
 from gpulab.runtime.arrays import Array
 from gpulab.tileir.effects import Access
 
@@ -43,7 +43,7 @@ class Stamps:
         self.ordering = ordering
         self.op_bits = ops.bit_length()
         self.block_shift = self.op_bits + (_EPOCH_BITS if ordering else 0)
-        self.dtype = np.int32 if (blocks + 1) << self.block_shift < 2**31 else np.int64
+        self.dtype = np.min_scalar_type(-((blocks + 1) << self.block_shift))  # signed
 
     def pack(self, blocks: np.ndarray, op: int) -> np.ndarray:
         stamps = (blocks + 1) << self.block_shift | op
@@ -93,7 +93,13 @@ class Shadow:
 
     def written(self, buffer: Array) -> np.ndarray:
         """Whether a plain store has reached each element."""
-        return shaped(buffer, self._planes(PLAIN_WRITE, 0, buffer)[0]) != 0
+        return self._stores(buffer) != 0
+
+    def all_written(self, buffer: Array) -> bool:
+        return bool(self._stores(buffer).min())
+
+    def _stores(self, buffer: Array) -> np.ndarray:
+        return shaped(buffer, self._planes(PLAIN_WRITE, 0, buffer)[0])
 
     def touch(self, site: Site, sort: Sort, blocks: np.ndarray, op: int) -> Iterator[Race]:
         """Notes an access by `blocks`, which is shaped like its tiles, and yields its races."""
@@ -104,10 +110,17 @@ class Shadow:
                 for plane in self._planes(other, rank, site.buffer):
                     if (others := site.read(plane, nobody)).any():
                         yield from self._races(site, others, stamps)
+        corners = site.corners() if sort == PLAIN_WRITE and isinstance(site, Tiles) else None
         for cell, plane in enumerate(self._planes(sort, 0, site.buffer)):
             earlier = nobody if sort == PLAIN_WRITE else site.read(plane, nobody)
             covered = [earlier.copy(), stamps] if earlier.any() else [stamps]
             site.write(plane, stamps)
+            # Where the corners show that no block's store hid another's, the rest needn't be read.
+            if (
+                corners
+                and not self._stamps.differ_in_block(corners.read(plane, nobody), stamps).any()
+            ):
+                continue
             latest = site.read(plane, nobody)
             for hidden in (each for each in covered if (each != latest).any()):
                 if sort == PLAIN_WRITE:

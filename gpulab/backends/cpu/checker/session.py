@@ -156,9 +156,10 @@ class _CheckedRun:
 
     def _written(self, buffer: Array) -> np.ndarray | None:
         """None if every element is known to be written, or if a sample can't tell."""
+        own = self.watch.shadows[buffer]
         if self.coverage == 1:
-            return self.watch.shadows[buffer].written(buffer)
-        if sum(shadow is self.watch.shadows[buffer] for shadow in self.watch.shadows.values()) > 1:
+            return None if own.all_written(buffer) else own.written(buffer)
+        if sum(shadow is own for shadow in self.watch.shadows.values()) > 1:
             return None
         footprint = Footprint(buffer)
 
