@@ -248,6 +248,7 @@ def test_bad_options_and_inputs_are_refused():
         (lambda: plan.iterate(2, feed={"y": "x"}), "no such input, but 'x' is one"),
         (lambda: plan.iterate(2, feed={"y": "y"}), "no such input. Name it"),
         (lambda: plan.iterate(2, feed={"x": np.ones(2)}), "gives 'x' a ndarray. Give one key.$"),
+        (lambda: plan.iterate(2, feed={"x": ("y", [])}), "gives 'x' a tuple. Give one key.$"),
         (lambda: plan.iterate(2, feed={"x": "q"}), "no key 'q'"),
     ]:
         with pytest.raises(gl.GraphError, match=words):

@@ -6,12 +6,14 @@ from pathlib import Path
 import cuda.tile as ct
 import numpy as np
 import pytest
+from support import add_call
 
 import gpulab as gl
 from gpulab.backends.cpu.lowering import FIXED_SLOTS
 from gpulab.backends.cpu.ops import PURE, floats
 from gpulab.backends.cpu.plain import Plain
 from gpulab.tileir import Kind, reader
+from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.table import OPS
 
 PACKAGE = Path(gl.__file__).parent
@@ -109,3 +111,12 @@ def test_an_op_that_the_reader_lacks_is_refused_at_its_line(monkeypatch):
     ) as caught:
         hyperbolic[1](np.ones(2, "f4"))
     assert "ct.cosh" in caught.value.location.text
+
+
+def test_a_values_operands_are_found_by_its_op_and_a_misspelt_op_is_refused():
+    flow = Dataflow(add_call().program())
+    [op] = (op for op in flow.ops if op.name == "addf")
+    assert flow.operands_of(op.results[0], "addf") == op.inputs
+    assert flow.operands_of(op.results[0], "mulf") == ()
+    with pytest.raises(KeyError, match="fadd"):
+        flow.operands_of(op.results[0], "fadd")

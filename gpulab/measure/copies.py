@@ -11,7 +11,7 @@ from gpulab.backends.cpu.buffers import is_sparse
 from gpulab.errors import DeviceError, LaunchError
 from gpulab.runtime.arrays import Argument, Array, overlapping_groups
 from gpulab.runtime.backend import Device
-from gpulab.runtime.call import Call, Effects
+from gpulab.runtime.call import Call
 from gpulab.runtime.describing import describe, device_of
 from gpulab.runtime.devices import host
 from gpulab.runtime.tile_call import TileCall
@@ -88,10 +88,16 @@ def spanned_bytes(call: Call, containing: Iterable[Array] | None = None) -> int:
     return sum(span.size for span in memory_spans(call, containing))
 
 
-def written_spans(call: Call, effects: Effects, *, also_read: bool) -> list[MemorySpan]:
+def written_spans(call: Call, *, also_read: bool) -> list[MemorySpan]:
     """Of the spans that a launch writes, those that it also reads, or else those that it doesn't."""
-    read, written = effects
+    read, written = call.effects()
     return [s for s in memory_spans(call, written) if read.isdisjoint(s.arrays) != also_read]
+
+
+def written_arrays(call: Call, *, also_read: bool) -> set[Array]:
+    """The arrays in those spans that it writes."""
+    spans = written_spans(call, also_read=also_read)
+    return call.effects().written & {array for span in spans for array in span.arrays}
 
 
 def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:

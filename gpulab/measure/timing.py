@@ -132,7 +132,7 @@ def bench(
 
 
 def updates_in_place(call: Call) -> bool:
-    return bool(written_spans(call, call.effects(), also_read=True))
+    return bool(written_spans(call, also_read=True))
 
 
 def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:

@@ -15,7 +15,7 @@ from gpulab.backends.cuda import tiles
 from gpulab.backends.cuda.toolchain import Binary
 from gpulab.measure import closeness, fresh
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
-from gpulab.measure.copies import arrays_on, assign, without_data, written_spans
+from gpulab.measure.copies import arrays_on, assign, without_data, written_arrays
 from gpulab.measure.expecting import Expected
 from gpulab.measure.shipping import Shipment
 from gpulab.runtime.arrays import Array
@@ -51,9 +51,7 @@ class Candidate:
 
     @classmethod
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
-        effects = call.effects()
-        written, unread = effects.written, written_spans(call, effects, also_read=False)
-        write_only = (array for span in unread for array in span.arrays if array in written)
+        written, write_only = call.effects().written, written_arrays(call, also_read=False)
         parameters = Parameters.of(call)
         groups = written, write_only, parameters.steered(), parameters.unordered()
         return cls(

@@ -92,6 +92,12 @@ class Op:
         """Such sums are made in any order, so their last bits vary."""
         return self.attrs.get("mode") == "addf"
 
+    @property
+    def orders_accesses(self) -> bool:
+        """Whether no access may be moved past it: an effect, a dependency, or a load that isn't weak."""
+        has_effect = self.kind in Kind.EFFECT | Kind.DEPENDENCY
+        return has_effect or self.attrs.get("order", "weak") != "weak"
+
     def operand(self, name: str) -> Value:
         return self.operands[name][0]
 

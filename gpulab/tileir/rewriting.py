@@ -114,9 +114,7 @@ def live_parts(
 ) -> tuple[set[Op], set[Value]]:
     """The ops and values that the program's effects depend on, ignoring the ops in `without`."""
     ops = [op for op in program.body.walk() if op not in without]
-    effects = Kind.EFFECT | Kind.RETURN | Kind.DEPENDENCY
-    # A load that isn't weak may order other accesses.
-    live = {op for op in ops if op.kind in effects or op.attrs.get("order", "weak") != "weak"}
+    live = {op for op in ops if op.orders_accesses or op.kind is Kind.RETURN}
     while True:
         roots: list[Value] = []
         for op in live:

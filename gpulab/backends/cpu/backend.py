@@ -21,7 +21,7 @@ from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import NARROW, to_numpy
 from gpulab.tileir import Program
 
-_MAX_SAMPLES = 100
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 100
 
 
 class Cpu(Backend):
@@ -58,7 +58,7 @@ class Host(Device):
             return [first * 1e6]
         samples: list[float] = []
         end = time.perf_counter() + budget_s
-        while len(samples) < 3 or (len(samples) < _MAX_SAMPLES and time.perf_counter() < end):
+        while len(samples) < (_MAX_SAMPLES if time.perf_counter() < end else _MIN_SAMPLES):
             reset()
             samples.append(seconds(job) * 1e6)
         return samples
@@ -122,6 +122,12 @@ def seconds(job: Job) -> float:
     start = time.perf_counter()
     job()
     return time.perf_counter() - start
+
+
+def sample_counts(budget_s: float, each_s: float) -> tuple[int, int]:
+    """How many runs on a GPU are for warming up, and how many after them are samples."""
+    count = min(max(int(budget_s / each_s), _MIN_SAMPLES), _MAX_SAMPLES)
+    return count // 4, count
 
 
 def cast(host: np.ndarray, dtype: np.dtype) -> np.ndarray:

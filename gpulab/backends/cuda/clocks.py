@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.cpu.backend import sample_counts, seconds
 from gpulab.backends.cuda import driver, linking, results
 from gpulab.backends.cuda.images import Image
 from gpulab.errors import DeviceError
@@ -15,7 +15,6 @@ from gpulab.runtime.backend import Job
 if TYPE_CHECKING:
     from gpulab.backends.cuda.gpus import Gpu
 
-_MAX_SAMPLES = 100
 _MAX_WAIT_S = 0.01
 _EVENT_RESOLUTION_US = 0.5
 
@@ -84,8 +83,7 @@ def _sample(gpu: "Gpu", job: Job, reset: Job, budget_s: float) -> list[float]:
     once()
     host, whole = once()
     wait = min(2 * host + 60e-6, _MAX_WAIT_S)
-    count = min(max(int(budget_s / (whole + wait)), 3), _MAX_SAMPLES)
-    warm_up = count // 4
+    warm_up, count = sample_counts(budget_s, whole + wait)
     samples = timed(job, warm_up + count, wait)[warm_up:]
     # The events and the start of a kernel take time of their own, which an empty kernel shows.
     overhead = statistics.median(timed(partial(run, "empty", (1,), 1), 7, 100e-6))

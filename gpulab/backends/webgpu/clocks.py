@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpulab import forking
-from gpulab.backends.cpu.backend import seconds
+from gpulab.backends.cpu.backend import sample_counts, seconds
 from gpulab.backends.webgpu import yardsticks
 from gpulab.backends.webgpu.connection import TIMESTAMPS, Connection
 from gpulab.backends.webgpu.warming import Warmer
 from gpulab.backends.webgpu.wgpu_internals import timestamp_period_ns
 from gpulab.runtime.backend import Job, nothing
 
-_MAX_SAMPLES = 100
 _RESOLUTION_US = 0.5
 _WARMING_GROUPS = 1024  # 9 GFLOP, in enough workgroups for the largest GPU
 _QUERIES = 512  # in one set
@@ -60,8 +59,8 @@ def _samples(timed: Callable[[], float], budget_s: float) -> list[float]:
     start, first = time.perf_counter(), timed()
     if (whole := time.perf_counter() - start) > max(5 * budget_s, 1):
         return [first]
-    count = min(max(int(budget_s / whole), 3), _MAX_SAMPLES)
-    return [timed() for _ in range(count // 4 + count)][-count:]
+    warm_up, count = sample_counts(budget_s, whole)
+    return [timed() for _ in range(warm_up + count)][warm_up:]
 
 
 @cache

@@ -199,9 +199,11 @@ class FunctionPlan(Plan):
 
     def _require_feedable(self, key: Hashable, source: Any) -> None:
         refuse_collection(source)
-        if not isinstance(source, Hashable):
-            raise GraphError(f"`feed` gives {brief(key)} a {type(source).__name__}. Give one key.")
-        flat_keys(source)
+        try:
+            hash(source)
+        except TypeError:
+            given = f"`feed` gives {brief(key)} a {type(source).__name__}"
+            raise GraphError(f"{given}. Give one key.") from None
         if key not in self._places and source in self._places:
             raise GraphError(
                 f"Input {brief(key)}: the plan has no such input, but {brief(source)} is one. "

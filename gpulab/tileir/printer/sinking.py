@@ -37,7 +37,7 @@ def _sunk(ops: list[Op], start: int) -> list[Op]:
 
     for place, op in enumerate(ops[start + 1 :], start + 1):
         later = ops[place + 1 :]
-        if any(map(_orders_accesses, op.walk())):
+        if any(each.orders_accesses for each in op.walk()):
             break
         if not uses(op):
             staying.append(op)
@@ -52,10 +52,6 @@ def _sunk(ops: list[Op], start: int) -> list[Op]:
             moved.append(op)
             values.update(op.results)
     return ops
-
-
-def _orders_accesses(op: Op) -> bool:
-    return op.kind in Kind.EFFECT | Kind.DEPENDENCY or op.attrs.get("order", "weak") != "weak"
 
 
 def _jumps_out(op: Op) -> bool:
