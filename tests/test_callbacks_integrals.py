@@ -7,6 +7,9 @@ import pytest
 
 import gpulab as gl
 from gpulab.callbacks.python_code import code_of
+from gpulab.stats.grids import Mixture
+from gpulab.stats.proposals import WHOLE_SHARE
+from gpulab.stats.vegas import key_of, sampler_for
 
 stats = pytest.importorskip("scipy.stats")
 hard = pytest.importorskip("hard_integrals")
@@ -77,3 +80,31 @@ def test_a_sample_has_each_peak_in_its_proportion(xp):
 
 def test_the_seed_decides_the_answer_of_several_grids(xp):
     assert integral("three peaks", 6).value == integral("three peaks", 6).value
+
+
+def ramp(x):
+    return x[0] * x[1] - 0.5
+
+
+@pytest.mark.parametrize("count", [300, 4096, 20_001])
+@pytest.mark.parametrize("exponent", [0.01, 1, 4])
+def test_a_rounds_shares_picks_and_tally(xp, count, exponent):
+    rng, box = np.random.default_rng(count), np.array([[0.0, 0], [1, 1]])
+    values, weights = rng.normal(size=count) * 1e-200, rng.uniform(0.5, 2, count)
+    values[: count // 3] = weights[:5] = 0  # at the largest count, all the values of a GPU's block
+    heights = abs(values) * 1e200 / np.maximum(weights, 0.5)
+    right = heights**exponent * weights ** max(exponent, 1)
+    with sampler_for(ramp, box, key_of(0), (), signed=True) as sampler:
+        own, even = sampler.proposals, Mixture.even(box, 8)
+        shares, worth = own.tempering(xp.asarray(values), xp.asarray(weights))(exponent)
+        points = gl.to_numpy(own.locate(even, 7 + xp.arange(count)))
+        picks, totals = own.picks(7, shares, 500), own.tally(even, 7, shares)
+    shares = gl.to_numpy(shares)
+    np.testing.assert_allclose(shares, right / right.max() * WHOLE_SHARE, rtol=1e-9, atol=2)
+    assert worth == pytest.approx(right.sum() ** 2 / (right**2).sum())
+    chosen = abs(picks[0][:, None] - points[:, 0]).argmin(axis=1)
+    np.testing.assert_allclose(picks[:2].T, points[chosen], rtol=1e-12)
+    assert abs(np.bincount(chosen, minlength=count) - 500 * right / right.sum()).max() < 1
+    bins = (points[:, 1] * 8).astype(int)
+    sums = [[shares[bins == n].sum(), (bins == n).sum()] for n in range(8)]
+    assert totals[0, 1].tolist() == sums

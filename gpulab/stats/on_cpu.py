@@ -20,7 +20,7 @@ from gpulab.stats.searches import Searches, Sums, total
 def proposals(
     code: PythonCode, args: tuple, key: DrawKey, dims: int, device: Device
 ) -> CpuProposals:
-    return CpuProposals(code, args, key)
+    return CpuProposals(code, args, key, dims)
 
 
 def run_alone(code: PythonCode, searches: Searches, device: Device) -> None:

@@ -20,11 +20,11 @@ from gpulab.stats import moments, newton
 from gpulab.stats.grids import Mixture
 from gpulab.stats.newton import HESSIAN, NUMBERS, advance, point
 from gpulab.stats.objectives import once
-from gpulab.stats.proposals import NOTHING, STEPS, DrawKey
+from gpulab.stats.proposals import NOTHING, STEPS, WHOLE_SHARE, DrawKey, Tempering
 from gpulab.stats.searches import Searches, Sums, total
 
 _THREADS = 256  # as in fitting.cu and proposals.cu
-_BLOCK_VALUES = 16 * _THREADS  # for one row of moments, as in proposals.cu
+_BLOCK_VALUES = 16 * _THREADS  # for one row of moments or of sums, as in proposals.cu
 
 
 def image_around(
@@ -93,7 +93,8 @@ def run_alone(code: PythonCode, searches: Searches, gpu: Gpu) -> None:
     arrays = [*map(gpu.xp.asarray, (s, m, base, free)), gpu.xp.empty((len(s), most))]
     sizes = len(s), len(free), s.shape[1], m[0].size, most
     image.run("descend", (-(-len(s) // 32),), 32, *arrays, *sizes)
-    s[:], m[:] = arrays[0].get(), arrays[1].get()
+    arrays[0].get(out=s)
+    arrays[1].get(out=m)
 
 
 def _c_point(s: Any, m: Any, dims: int, number: int, out: Any) -> None:
@@ -176,7 +177,7 @@ class GpuProposals:
     batch = 2**24
 
     def __init__(self, code: PythonCode, args: tuple, key: DrawKey, dims: int, gpu: Gpu) -> None:
-        self.key, self._xp = key, gpu.xp
+        self._dims, self._xp = dims, gpu.xp
         steps = _steps_on(gpu).data.ptr if key.even else 0
         self._packed_key = np.void(struct.pack("<QQ", int(key.bits), steps))
         self._image = image_around(code, "proposals.cu", gpu.arch, dims, args=args)
@@ -206,6 +207,26 @@ class GpuProposals:
         points, count = self._xp.empty((len(draws), mixture.shape[1])), len(draws)
         self._run("locate", (-(-count // _THREADS),), mixture, draws, count, points)
         return points
+
+    def tempering(self, values: Any, weights: Any) -> Tempering:
+        run, count = self._image.run, len(values)
+        logs, rows = self._xp.empty(count), self._xp.empty((-(-count // _BLOCK_VALUES), 3))
+
+        def shares_for(exponent: float) -> tuple[Any, float]:
+            given = values, weights, count, np.float64(exponent), logs, rows
+            run("temper", (len(rows),), _THREADS, *given)
+            (tops, sums, squares), shares = rows.get().T, self._xp.empty(count, np.int64)
+            scales, blocks = np.exp(tops - tops.max()), -(-count // _THREADS)
+            run("share", (blocks,), _THREADS, logs, count, tops.max(), WHOLE_SHARE, shares)
+            return shares, float((scales * sums).sum() ** 2 / (scales**2 * squares).sum())
+
+        return shares_for
+
+    def picks(self, first: int, shares: Any, count: int) -> np.ndarray:
+        places, reached = self._xp.empty((self._dims + 2, count)), shares.cumsum()
+        given = self._packed_key, first, reached, len(reached), count, places
+        self._image.run("pick", (-(-count // _THREADS),), _THREADS, *given)
+        return places.get()
 
     def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
         totals, count = self._xp.zeros((*mixture.shape, 2), np.int64), len(shares)

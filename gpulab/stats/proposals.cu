@@ -2,6 +2,7 @@
 
 using u64 = unsigned long long;
 constexpr int THREADS = 256, MAX_BINS = 1024;
+constexpr int EACH = 16;  // values for each thread of a block that sums them
 enum { NOTHING, WEIGHTS, SCORES };
 
 #ifdef ARGS
@@ -19,7 +20,8 @@ struct Key {
   const u64* steps;
 };
 
-// Each kernel begins with these. `edges` has bins + 1 edges for each of a grid's DIMS axes.
+// A kernel that needs the grids begins with these.
+// `edges` has bins + 1 edges for each of a grid's DIMS axes.
 #define MIXTURE \
   Key key, const double *__restrict__ edges, const double *__restrict__ chances, long long grids, \
       long long bins
@@ -98,7 +100,6 @@ __device__ double over_block(double value) {
 // Each block writes a row of moments.py, for EACH * THREADS of the values or for those that remain.
 extern "C" __global__ void __launch_bounds__(THREADS)
     moments(const double* __restrict__ values, long long count, double* __restrict__ rows) {
-  constexpr int EACH = 16;
   long long start = blockIdx.x * (long long)(EACH * THREADS);
   int size = count - start < EACH * THREADS ? count - start : EACH * THREADS;
   double own[EACH], peak = 0, sum = 0, scatter = 0;
@@ -127,9 +128,57 @@ extern "C" __global__ void locate(MIXTURE, const u64* draws, long long count, do
   if (i < count) place(key, edges, chances, grids, bins, draws[i], points + i * DIMS);
 }
 
-// totals[grid][axis][bin] sums the shares, which lie in [0, 1], and counts them. The sums are in
-// fixed point, since floats that are added in any order would not repeat.
-extern "C" __global__ void tally(MIXTURE, u64 first, long long count, const double* shares,
+// Writes the logarithms of the draws' shares. Each block also writes a row: the largest of its
+// logarithms, and in units of that share, the sum of its shares and that of their squares.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    temper(const double* __restrict__ values, const double* __restrict__ weights, long long count,
+           double exponent, double* __restrict__ logs, double* __restrict__ rows) {
+  long long start = blockIdx.x * (long long)(EACH * THREADS);
+  long long end = min(start + EACH * THREADS, count);
+  double top = -1e300, sum = 0, squares = 0;  // finite, for a block whose values are all 0
+#pragma unroll 2
+  for (long long i = start + threadIdx.x; i < end; i += THREADS) {
+    double weight = log(fmax(weights[i], 0x1p-1074)), height = log(fabs(values[i])) - weight;
+    top = fmax(top, logs[i] = exponent * height + fmax(exponent, 1.0) * weight);
+  }
+  top = over_block<true>(top);
+#pragma unroll 2
+  for (long long i = start + threadIdx.x; i < end; i += THREADS) {
+    double share = exp(logs[i] - top);
+    sum += share, squares += share * share;
+  }
+  sum = over_block<false>(sum), squares = over_block<false>(squares);
+  if (threadIdx.x == 0) {
+    double* row = rows + 3 * blockIdx.x;
+    row[0] = top, row[1] = sum, row[2] = squares;
+  }
+}
+
+extern "C" __global__ void share(const double* logs, long long count, double top, double whole,
+                                 u64* shares) {
+  long long i = blockIdx.x * (long long)THREADS + threadIdx.x;
+  if (i < count) shares[i] = exp(logs[i] - top) * whole;
+}
+
+// `reached` is the running sum of the shares of `draws` draws. places[axis][pick] are the uniform
+// numbers of those that reach `count` evenly spaced marks.
+extern "C" __global__ void pick(Key key, u64 first, const u64* reached, long long draws,
+                                long long count, double* places) {
+  long long i = blockIdx.x * THREADS + threadIdx.x, low = 0;
+  if (i >= count) return;
+  u64 mark = (2 * i + 1) * (reached[draws - 1] / (2 * count));
+  for (long long high = draws - 1; low < high;) {
+    long long middle = (low + high) / 2;
+    if (reached[middle] < mark) low = middle + 1;
+    else high = middle;
+  }
+#pragma unroll 1
+  for (int axis = 0; axis < DIMS + 2; ++axis)
+    places[axis * count + i] = uniform(key, first + low, axis);
+}
+
+// totals[grid][axis][bin] sums the shares, and counts them.
+extern "C" __global__ void tally(MIXTURE, u64 first, long long count, const u64* shares,
                                  u64* totals) {
   __shared__ u64 own[2 * MAX_BINS];
   for (int i = threadIdx.x; i < 2 * bins; i += THREADS) own[i] = 0;
@@ -137,7 +186,7 @@ extern "C" __global__ void tally(MIXTURE, u64 first, long long count, const doub
   for (long long i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
     if (grid_of(key, first + i, chances, grids) != blockIdx.z) continue;
     int bin = uniform(key, first + i, blockIdx.y) * bins;
-    atomicAdd(own + 2 * bin, u64(shares[i] * 0x1p40));
+    atomicAdd(own + 2 * bin, shares[i]);
     atomicAdd(own + 2 * bin + 1, 1ull);
   }
   __syncthreads();

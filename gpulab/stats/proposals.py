@@ -5,6 +5,7 @@ and a point can be made again instead of stored. proposals.cu has the same steps
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,10 @@ from gpulab.stats.objectives import MAX_DIMS, VECTOR, compiled, in_threads, once
 
 # What may come beside a draw's value: one over the grid's density, or the value over a uniform number.
 NOTHING, WEIGHTS, SCORES = range(3)
+# For an exponent, each draw's share, and the number of equal draws that they are worth.
+Tempering = Callable[[float], tuple[Any, float]]
+# The largest share. Shares are integers, since floats that are added in any order would not repeat.
+WHOLE_SHARE = np.float64(2**40)
 _PIECE = 2**15
 _U = np.uint64
 _GAMMA, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94D049BB133111EB)
@@ -64,11 +69,6 @@ def _uniform(key: Any, draw: Any, axis: Any, dims: int) -> Any:
     if key.even:
         z += _U(draw) * STEPS[axis]
     return (np.int64(z >> _U(12)) + 0.5) * 2.0**-52
-
-
-def uniforms(key: DrawKey, draws: np.ndarray, dims: int) -> np.ndarray:
-    """All the numbers of each of these draws, as a column on the host."""
-    return _uniform.py_func(key, draws, np.arange(dims + 2)[:, None], dims)
 
 
 @numba.njit(inline="always")
@@ -127,7 +127,7 @@ def _tally(key: Any, first: int, chances: Any, shares: Any, totals: Any) -> None
         grid = _grid_of(key, first + i, dims, chances)
         for axis in range(dims):
             bin_ = int(_uniform(key, first + i, axis, dims) * bins)
-            totals[grid, axis, bin_, 0] += int(shares[i] * 2.0**40)
+            totals[grid, axis, bin_, 0] += shares[i]
             totals[grid, axis, bin_, 1] += 1
 
 
@@ -161,10 +161,10 @@ class CpuProposals:
 
     batch = 2**20
 
-    def __init__(self, code: PythonCode, args: tuple, key: DrawKey) -> None:
+    def __init__(self, code: PythonCode, args: tuple, key: DrawKey, dims: int) -> None:
         kinds = tuple(map(numba.typeof, args))
         loop = once(code, ("weigh", kinds), partial(_cpu_loop, code, kinds))
-        self.key, self._loop = key, partial(reporting(code, loop), args)
+        self.key, self._dims, self._loop = key, dims, partial(reporting(code, loop), args)
 
     def weigh(self, mixture: Mixture, first: int, count: int, extra: int) -> tuple[Any, Any]:
         """f over the mixture's density at each draw, and the `extra` that is asked for."""
@@ -183,8 +183,28 @@ class CpuProposals:
         _locate(self.key, draws, mixture.edges, mixture.chances, points)
         return points
 
+    def tempering(self, values: Any, weights: Any) -> Tempering:
+        """A share goes as |f| to the exponent, times the weight to the exponent or at least to 1."""
+        weights = np.log(np.maximum(weights, np.finfo(float).smallest_subnormal))
+        with np.errstate(divide="ignore"):
+            heights = np.log(abs(values)) - weights
+
+        def shares_for(exponent: float) -> tuple[Any, float]:
+            logs = exponent * heights + max(exponent, 1) * weights
+            shares = np.exp(logs - logs.max())
+            count = float(shares.sum() ** 2 / (shares * shares).sum())
+            return (shares * WHOLE_SHARE).astype(np.int64), count
+
+        return shares_for
+
+    def picks(self, first: int, shares: Any, count: int) -> np.ndarray:
+        """Some of the draws, chosen in proportion to their shares: a column of numbers for each."""
+        reached, axes = np.cumsum(shares), np.arange(self._dims + 2)[:, None]
+        marks = np.arange(1, 2 * count, 2) * (reached[-1] // (2 * count))
+        return _uniform.py_func(self.key, first + np.searchsorted(reached, marks), axes, self._dims)
+
     def tally(self, mixture: Mixture, first: int, shares: Any) -> np.ndarray:
-        """For each grid, axis and bin, the sum of its draws' shares times 2**40, and their number."""
+        """For each grid, axis and bin, the sum of its draws' shares, and their number."""
         totals = np.zeros((*mixture.shape, 2), np.int64)
         _tally(self.key, first, mixture.chances, shares, totals)
         return totals

@@ -15,7 +15,7 @@ from gpulab.runtime.describing import is_array
 from gpulab.runtime.transfer import to_numpy
 from gpulab.stats import arguments, moments, objectives
 from gpulab.stats.grids import Mixture
-from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey, uniforms
+from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey
 
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
@@ -102,7 +102,7 @@ class Sampler:
             shares, exponent, count = self._tempered(batch, min(3 * exponent, power), wanted)
             totals = self.proposals.tally(self.mixture, batch.first, shares)
             may_split = done < rounds - _SETTLING and self.mixture.can_split
-            picks = self._picks(batch.first, shares) if may_split else None
+            picks = self.proposals.picks(batch.first, shares, _PICKS) if may_split else None
             self.mixture = self.mixture.refined(totals, max(exponent, 1), count, picks)
             steady = exponent == power and len(self.mixture.chances) == grids
             counts = [*counts, count] if steady else []
@@ -114,28 +114,16 @@ class Sampler:
         narrow peak is then wide at first, so its far tails lead to it, and a peak isn't dropped
         because one draw happened to fall closer to another.
         """
-        xp = self.xp
-        weights = xp.log(xp.maximum(batch.extra, np.finfo(float).smallest_subnormal))
-        with np.errstate(divide="ignore"):
-            heights = xp.log(abs(batch.values)) - weights
-        wanted = min(wanted, int(xp.count_nonzero(batch.values)) / 4)
+        shares_for = self.proposals.tempering(batch.values, batch.extra)
+        wanted = min(wanted, int(self.xp.count_nonzero(batch.values)) / 4)
         best = None, 0.0, 0.0
         while True:
-            logs = exponent * heights + max(exponent, 1) * weights
-            shares = xp.exp(logs - logs.max())
-            count = float(shares.sum() ** 2 / (shares * shares).sum())
+            shares, count = shares_for(exponent)
             if count > best[2]:
                 best = shares, exponent, count
             if count >= wanted or exponent < 1e-4 or count < best[2] / 2:
                 return best
             exponent *= 0.85 if count > wanted / 16 else 0.6
-
-    def _picks(self, first: int, shares: Any) -> np.ndarray:
-        """The uniform numbers of some of the draws, chosen in proportion to their shares."""
-        reached = self.xp.cumsum((shares * 2.0**30).astype(np.int64))
-        marks = self.xp.arange(1, 2 * _PICKS, 2) * (reached[-1] // (2 * _PICKS))
-        draws = first + to_numpy(self.xp.searchsorted(reached, marks))
-        return uniforms(self.proposals.key, draws, self.box.shape[1])
 
 
 def _has_settled(counts: list[float]) -> bool:
