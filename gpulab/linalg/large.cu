@@ -25,20 +25,28 @@ __device__ void store(const Tile& t, Real* l, int n, int top, int left) {
   }
 }
 
+// This times rsqrt's `guess` is 1 / pivot. It is NaN where inverse_root is. With these two factors
+// in place of the root twice, one product needn't wait for the correction.
+__device__ inline Real cofactor(Real pivot, Real guess) {
+  if (sizeof(Real) == 8) return inverse_root(pivot);
+  return fma(fma(-pivot * guess, guess, Real(1)), guess, guess);
+}
+
 // One barrier for each column. The columns are scaled at the end, away from that chain.
-__device__ void factor_tile(Tile& t, int width, int* failed) {
+template <int UNROLLED> __device__ void factor_tile(Tile& t, int width, int* failed) {
   __shared__ Real columns[2][TILE];
   Real scale[4] = {1, 1, 1, 1};
   EACH(group, 4) {
-#pragma unroll 2
+#pragma unroll UNROLLED
     for (int j = 0; j < 16 && 16 * group + j < width; ++j) {
       Real* column = columns[j % 2];
       if (TX == j) EACH(p, 4) if (p >= group) column[TY + 16 * p] = t[p][group];
       __syncthreads();
-      Real root = inverse_root(column[16 * group + j]);
+      const Real pivot = column[16 * group + j], root = inverse_root(pivot);
+      const Real guess = rsqrt(pivot), rest = cofactor(pivot, guess);
       if (TX == j) scale[group] = root;
       EACH(q, 4) if (q > group || (q == group && TX > j)) {
-        Real multiple = column[TX + 16 * q] * root * root;  // root * root alone may overflow
+        Real multiple = column[TX + 16 * q] * guess * rest;  // guess * rest alone may overflow
         EACH(p, 4) if (p >= q) t[p][q] -= column[TY + 16 * p] * multiple;
       }
     }
@@ -70,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     factor_one(Matrices a, Real* l, Index, Index n, int* failed) {
   Tile t;
   load(t, a, blockIdx.x, n, 0, 0);
-  factor_tile(t, n, failed);
+  factor_tile<4>(t, n, failed);
   store(t, l + blockIdx.x * n * n, n, 0, 0);
 }
 
@@ -150,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   EACH(p, 4) EACH(q, 4) if (top + TY + 16 * p < n) t[p][q] -= product[p][q];
 
   if (row == column) {
-    factor_tile(t, n - left, failed);
+    factor_tile<2>(t, n - left, failed);  // 4 is slower here
   } else {
     await(done + column, done + column, column + 1);
     EACH(p, 4) EACH(q, 4) {
