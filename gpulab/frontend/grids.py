@@ -24,6 +24,8 @@ def sizes_of(grid: Any) -> tuple[int, ...]:
             most = _LIMITS[1]
         else:
             return grid
+    if type(grid) is int and 0 <= grid <= MAX_BLOCKS:
+        return (grid,)
     try:
         axes = grid if isinstance(grid, tuple | list) else (grid,)
         sizes = tuple(map(operator.index, axes)) or (1,)
