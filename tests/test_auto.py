@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import cuda.tile as ct
 import numpy as np
 import pytest
+from straying import STRAYING, straying_call
 from support import ZERO, add, add_call, assert_equal, cover, define, matmul, normal
 
 import gpulab as gl
@@ -365,3 +366,33 @@ def test_tiles_may_overhang_along_an_axis_that_nothing_folds(body, rows_mix):
     call = define(source, ZERO=ZERO)["k"][grid].bind(normal(48, 8), np.zeros((48, 8), "f4"), 16)
     why = reach_of(call.replace(T=32)).differs_from(reach_of(call))
     assert ("past the edge of `x`" in why) == rows_mix
+
+
+@pytest.mark.parametrize("name", STRAYING)
+def test_no_trial_is_ok_that_a_check_finds_out_of_bounds(name):
+    call = straying_call(name, 4112)
+    assert gl.check(call)
+    assert [finding.kind for finding in gl.check(call.replace(T=32)).findings] == ["bounds"]
+    tried = {trial.config.get("T", 8): trial.status for trial in gl.tune(call, "auto").trials}
+    assert tried[8] == "ok"
+    assert all(gl.check(call.replace(T=size)) for size in tried if tried[size] == "ok")
+
+
+def test_a_loop_of_a_constant_length_is_no_part_of_a_tile():
+    source = """
+        @gl.kernel
+        def kernel(x, w, out, T: ct.Constant[int], TAPS: ct.Constant[int], N: ct.Constant[int]):
+            for k in range(N // T):
+                total = ct.zeros((T,), ct.float32)
+                for tap in range(TAPS):
+                    total += ct.load(x, (k,), (T,)) * ct.load(w, (tap,), (1,))
+                ct.store(out, (k,), total)
+    """
+    sizes = tile_sizes(
+        define(source)["kernel"][1].bind(empty(512), empty(3), empty(512), 16, 3, 512)
+    )
+    assert sizes.largest == {"T": 512}
+    assert sizes.notes == tuple(
+        f"`{name}` is left alone: it sets the size of no tile that is loaded or stored."
+        for name in ("TAPS", "N")
+    )

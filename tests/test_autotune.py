@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cuda.tile as ct
 import numpy as np
 import pytest
+from straying import STRAYING, straying_call
 from support import ZERO, add, add_call, assert_equal, cover, define
 
 import gpulab as gl
@@ -94,6 +95,16 @@ def test_the_choice_is_right_for_every_length_of_its_key(xp, path, turns, paddin
         call = fast[1].bind(x if turns[0] == "n" else x[:n], out, n, 32)
         call()
         assert (float(out[0]), call.args["T"]) == (n, 256 if everywhere or n % 256 == 0 else 32)
+
+
+@pytest.mark.parametrize("name", STRAYING)
+def test_a_choice_is_not_used_at_a_length_where_it_strays(path, name):
+    whole = straying_call(name, 8192)
+    enter(path, whole, {"T": 32})
+    fast, (x, out, _) = gl.autotune(whole.kernel, table=path)[whole.given_grid], whole.values
+    calls = [fast.bind(x[:n], out[:n], 8) for n in (8192, 4112, 4160) * 2]
+    assert [call.args["T"] for call in calls] == [32, 8, 32] * 2
+    assert all(map(gl.check, calls))
 
 
 def test_a_grid_that_rounds_down_and_a_key_of_ones_own(xp, path):

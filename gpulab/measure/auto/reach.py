@@ -20,7 +20,7 @@ from gpulab.tileir.dataflow import Dataflow
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.padding import spoiled_by
 from gpulab.tileir.touches import Atom, Form, Touch, Unknown, touches
-from gpulab.tileir.touches.forms import Bounds
+from gpulab.tileir.touches.forms import Bounds, constant
 
 _MOVING = ("block", "counter", "lane")
 
@@ -61,7 +61,8 @@ def place_of(op: Op) -> tuple:
 
 def length_of(position: Form) -> int:
     """How many positions the lanes of one tile span."""
-    low, high = position.span(lambda atom: atom.bounds if atom.name == "lane" else (1, 1))
+    one_turn = position.replaced(lambda atom: constant(1) if atom.name == "counter" else None)
+    low, high = one_turn.span(lambda atom: atom.bounds if atom.name == "lane" else (1, 1))
     return high - low + 1
 
 
@@ -135,12 +136,14 @@ class Reach(NamedTuple):
 
     `spans` has the lowest and the highest index along each axis, within the array. `excess` has
     what goes past an edge and may do harm there, and `gaps` the stores that have too few tiles to
-    fill their span. If `exact`, all of that is known.
+    fill their span. The accesses in `guarded` stray unless a branch stops them, which only a trace
+    can tell. If `exact`, all of that is known.
     """
 
     spans: dict[tuple, Bounds | None]
     excess: dict[tuple, int]
     gaps: set[tuple]
+    guarded: set[tuple]
     exact: bool
 
     def differs_from(self, given: "Reach") -> str:
@@ -158,7 +161,7 @@ class Reach(NamedTuple):
 
 def reach_of(call: TileCall) -> Reach:
     numbers, found = Numbers(call), memory_ops(call.program())
-    reach = Reach({}, {}, set(), all(each.linear for each in found))
+    reach = Reach({}, {}, set(), set(), all(each.linear for each in found))
     for each in found:
         array = numbers.arrays.get(each.array)
         key = array.name if array else "a list", *place_of(each.op)
@@ -182,8 +185,13 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
             size, viewed = limit.span(numbers)[1], "view" in each.op.attrs
             if each.padding_counts and axis not in each.harmless and high >= size:
                 reach.excess[*key, axis] = -size % length if viewed else high + 1 - size
-            if viewed and each.linear and not touch.when and runs and high - length + 1 >= size:
-                reach.excess[*key, axis, "a whole tile"] = 1
+            outside = viewed and each.linear and high - length + 1 >= size
+            crosses = high >= size and (each.linear or size % length)
+            if runs and (outside or (crosses and any(each.op.attrs.get("inbounds", ())))):
+                if touch.when:
+                    reach.guarded.add(key)
+                else:
+                    reach.excess[*key, axis, "a stray tile"] = 1
             low, high = max(low, 0), min(high, size - 1)
         tiles *= -(-(high + 1 - low) // length)
         for name in (*key, axis), (key[0], each.op.kind, axis):

@@ -126,7 +126,8 @@ class GuidedSearch(Search):
 
     def _require_inside(self, call: TileCall) -> None:
         """A candidate with the untuned call's exact reach is in bounds if that call is."""
-        super()._require_inside(self.call if reach_of(call).exact else call)
+        reach = reach_of(call)
+        super()._require_inside(self.call if reach.exact and not reach.guarded else call)
 
     @cached_property
     def _own_estimate(self) -> float:

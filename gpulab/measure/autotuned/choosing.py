@@ -21,6 +21,7 @@ from gpulab.measure.compilers import compiler_for
 from gpulab.measure.pasting import keywords
 from gpulab.measure.search import is_timed
 from gpulab.measure.spaces import Config, configs_of, is_automatic
+from gpulab.measure.straying import first_stray
 from gpulab.measure.tuning import tune_as
 from gpulab.runtime.kernel import Kernel
 from gpulab.runtime.tile_call import TileCall
@@ -28,6 +29,11 @@ from gpulab.runtime.tile_call import TileCall
 
 def compiler(call: TileCall) -> str:
     return f"{compiler_for(call.device).version()}, cuda-tile {ct.__version__}"
+
+
+def _does_the_same(tuned: TileCall, given: TileCall) -> bool:
+    reach = reach_of(tuned)
+    return not (reach.differs_from(reach_of(given)) or (reach.guarded and first_stray(tuned)))
 
 
 @dataclass
@@ -85,7 +91,7 @@ class Chooser:
             tuned = TileCall(choice.kernel, self._following(call), values)
             if self._compiles(tuned, choice):
                 same = all(call.args[name] == x for name, x in choice.constants.items())
-                if same or not reach_of(tuned).differs_from(reach_of(call)):
+                if same or _does_the_same(tuned, call):
                     return tuned
         return call
 
