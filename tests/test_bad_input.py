@@ -188,6 +188,10 @@ def test_a_bad_hint(hints, message):
         add.replace_hints(**hints)
 
 
+def test_a_hint_may_be_numpys_integer():
+    assert repr(add.replace_hints(occupancy=np.int64(2)).hints) == "{'occupancy': 2}"
+
+
 def test_a_kernel_with_no_source():
     space = {}
     exec("def kernel(x):\n    pass", space)

@@ -138,7 +138,7 @@ def normalised_costs():
     """With the ridge's integral from gl.integrate, and from its formula."""
     box, count = [(-7, 7)] * 2, 20_000
     cost = gl.objective(ridge_term, gl.sample(ridge, box, count, args=(3.0, 3.0, 2.0), seed=1))
-    first = gl.integrate(ridge, box, args=START, samples=100_000, seed=0)
+    first = gl.integrate(ridge, box, args=START, samples=400_000, seed=0)
     return (
         lambda p: cost(p) + count * math.log(gl.integrate(ridge, box, args=p, reuse=first).value),
         lambda p: cost(p) + count * math.log(math.tau / math.sqrt(p[0] * p[1] - p[2] ** 2) + 0.392),
@@ -159,7 +159,7 @@ def test_migrad_fits_a_normalised_likelihood_as_it_does_the_exact_one(xp):
         assert minuit.migrad().hesse().minos("x2").valid
         assert minuit.accurate and minuit.merrors["x2"].is_valid
     ours, exact = fits
-    assert (abs(np.subtract(ours.values, exact.values)) < 0.2 * np.array(exact.errors)).all()
+    assert (abs(np.subtract(ours.values, exact.values)) < 0.1 * np.array(exact.errors)).all()
     np.testing.assert_allclose(ours.errors, exact.errors, rtol=0.01)
     assert ours.merrors["x2"].upper == pytest.approx(exact.merrors["x2"].upper, rel=0.02)
 

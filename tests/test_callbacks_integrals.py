@@ -1,5 +1,6 @@
 """gl.integrate and gl.sample on standard hard problems, beside the vegas package."""
 
+import math
 import warnings
 
 import numpy as np
@@ -108,3 +109,17 @@ def test_a_rounds_shares_picks_and_tally(xp, count, exponent):
     bins = (points[:, 1] * 8).astype(int)
     sums = [[shares[bins == n].sum(), (bins == n).sum()] for n in range(8)]
     assert totals[0, 1].tolist() == sums
+
+
+def unlike_peaks(x):
+    total = 0.0
+    for centre, width, mass in ((0.2, 0.01, 0.2), (0.5, 0.03, 0.5), (0.8, 0.005, 0.3)):
+        distance = ((x[0] - centre) ** 2 + (x[1] - centre) ** 2) / width**2
+        total += mass * math.exp(-distance / 2) / (2 * math.pi * width**2)
+    return total
+
+
+def test_a_narrow_peak_beside_wide_ones_is_seldom_lost(xp):
+    box = [(0, 1)] * 2
+    results = [gl.integrate(unlike_peaks, box, samples=150_000, seed=seed) for seed in range(20)]
+    assert sum(abs(each.value - 1) > 5 * each.error for each in results) <= 1

@@ -1,5 +1,6 @@
 """A kernel's hints to the compiler."""
 
+from numbers import Integral
 from typing import Any
 
 import cuda.tile as ct
@@ -10,12 +11,15 @@ from gpulab.frontend import cutile
 HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 
 
-def require_valid(hints: dict[str, Any]) -> None:
+def checked(hints: dict[str, Any]) -> dict[str, Any]:
+    """With Python's integers in place of NumPy's."""
+    hints = {name: int(x) if isinstance(x, Integral) else x for name, x in hints.items()}
     for name, value in hints.items():
         if name not in HINTS:
             raise CompileError(f"Unknown hint `{name}`. The hints are {', '.join(HINTS)}.")
         if not isinstance(value, int | ct.ByTarget | None):
             raise CompileError(f"The hint `{name}` must be an int, not {value!r}.")
+    return hints
 
 
 def plain(hints: dict[str, Any]) -> dict[str, Any]:

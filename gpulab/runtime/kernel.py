@@ -40,7 +40,7 @@ class Kernel(ct.kernel):
             raise CompileError(
                 f"A kernel is made from a function, not a {type(function).__name__}."
             )
-        hinting.require_valid(hints)
+        hints = hinting.checked(hints)
         try:
             super().__init__(function, **hints)
         except (TypeError, ValueError, NameError) as error:

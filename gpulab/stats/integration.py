@@ -65,6 +65,8 @@ def integrate(
 ) -> Integral:
     """The integral of `f(x, *args)` over a box, by adaptive Monte Carlo on `gl.xp`'s device.
 
+    A peak so narrow that the first draws miss it may be lost, with no warning.
+
     Args:
         f: The integrand. `x` is a 1-D array, with a value for each axis.
         bounds: A finite (low, high) for each axis.

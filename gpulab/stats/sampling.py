@@ -17,6 +17,8 @@ def sample(
 ) -> Any:
     """Independent points in a box, with a density in proportion to `f(x, *args)`.
 
+    A peak so narrow that the first draws miss it may be lost, with no warning.
+
     Args:
         f: The density, which needn't be normalised. `x` is a 1-D array, with a value for each axis.
         bounds: A finite (low, high) for each axis.

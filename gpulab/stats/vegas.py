@@ -19,6 +19,9 @@ from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey
 
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
+_SURVEY = (
+    4  # rounds' worth of draws in the first, since later ones seldom find a peak that it missed
+)
 _SETTLING = 5  # rounds at the end, in which no grid is split
 _PICKS = 2048
 _MAX_BINS = 1024  # as in proposals.cu
@@ -88,14 +91,15 @@ class Sampler:
         It takes up to as many again while the grids are still on their way to a narrow peak.
         """
         rounds = min(max(budget // _ROUND_DRAWS[0], _LEAST_ROUNDS), _ROUNDS)
-        draws, dims = min(budget // rounds, _ROUND_DRAWS[1]), self.box.shape[1]
+        draws, dims = min(budget // (rounds - 1 + _SURVEY), _ROUND_DRAWS[1]), self.box.shape[1]
         bins = min(2 ** int(math.log2(draws / 2)), _MAX_BINS if dims > 8 else 256)
         self.mixture, exponent = Mixture.even(self.box, bins), 1.0
         counts: list[float] = []  # of the last rounds that were neither tempered nor split
         for done in range(2 * rounds):
             if (done >= rounds and exponent >= 1) or _has_settled(counts):
                 break
-            if not (batch := self.draw(draws, WEIGHTS)).peak:
+            size = draws if done else min(_SURVEY * draws, _ROUND_DRAWS[1])
+            if not (batch := self.draw(size, WEIGHTS)).peak:
                 continue
             grids = len(self.mixture.chances)
             wanted = min(max(max(15 * dims, 100) * grids, draws / 100), draws / 4)

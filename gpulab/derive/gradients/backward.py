@@ -15,7 +15,7 @@ from gpulab.derive.gradients.slots import ArgumentSlots
 from gpulab.derive.inputs import Input, inputs_of
 from gpulab.derive.source import general_program
 from gpulab.errors import CompileError, LaunchError
-from gpulab.frontend.hinting import HINTS, require_valid
+from gpulab.frontend.hinting import HINTS, checked
 from gpulab.frontend.pytorch import uncompiled
 from gpulab.results import quoted
 from gpulab.runtime.call import Call
@@ -129,9 +129,8 @@ class Backward:
                 f"`{unknown[0]}` is no hint ({', '.join(HINTS)}). To change an argument, replace "
                 "it in the forward's call, and give that to gl.grad."
             )
-        require_valid(hints)
         other = copy(self)
-        other._hints = tuple((dict(self._hints) | hints).items())
+        other._hints = tuple((dict(self._hints) | checked(hints)).items())
         return other
 
     def _step(self, seeds: Mapping[str, Any] | None) -> tuple[list[Launch], list[Any]]:
