@@ -19,9 +19,8 @@ from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey
 
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
-_SURVEY = (
-    4  # rounds' worth of draws in the first, since later ones seldom find a peak that it missed
-)
+# The first round has the draws of this many, since later ones seldom find a peak that it missed.
+_SURVEY = 4
 _SETTLING = 5  # rounds at the end, in which no grid is split
 _PICKS = 2048
 _MAX_BINS = 1024  # as in proposals.cu
