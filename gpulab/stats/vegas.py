@@ -20,7 +20,7 @@ from gpulab.stats.proposals import NOTHING, WEIGHTS, DrawKey
 _ROUNDS, _LEAST_ROUNDS = 20, 6
 _ROUND_DRAWS = 300, 2**20  # the fewest that are worth another round, and the most
 # The first round has the draws of this many, since later ones seldom find a peak that it missed.
-_SURVEY = 4
+_SURVEY = 6
 _SETTLING = 5  # rounds at the end, in which no grid is split
 _PICKS = 2048
 _MAX_BINS = 1024  # as in proposals.cu
