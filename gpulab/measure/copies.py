@@ -88,16 +88,16 @@ def spanned_bytes(call: Call, containing: Iterable[Array] | None = None) -> int:
     return sum(span.size for span in memory_spans(call, containing))
 
 
-def written_spans(call: Call, *, also_read: bool) -> list[MemorySpan]:
-    """Of the spans that a launch writes, those that it also reads, or else those that it doesn't."""
-    read, written = call.effects()
-    return [s for s in memory_spans(call, written) if read.isdisjoint(s.arrays) != also_read]
-
-
 def written_arrays(call: Call, *, also_read: bool) -> set[Array]:
-    """The arrays in those spans that it writes."""
-    spans = written_spans(call, also_read=also_read)
-    return call.effects().written & {array for span in spans for array in span.arrays}
+    """Of the arrays that a launch writes, those in a span that it also reads, or else the others."""
+    read, written = call.effects()
+    near_reads = {array for span in memory_spans(call, read) for array in span.arrays}
+    return written & near_reads if also_read else written - near_reads
+
+
+def written_spans(call: Call, *, also_read: bool) -> list[MemorySpan]:
+    """The spans that hold those arrays."""
+    return memory_spans(call, written_arrays(call, also_read=also_read))
 
 
 def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:

@@ -135,7 +135,7 @@ class _CheckedRun:
         for buffer in self.parameters.buffers if self.ended else ():
             store = self._only_stored(buffer)
             written = self._written(buffer) if store and buffer.size else None
-            if store and written is not None and not written.all():
+            if store and written is not None:
                 element = tuple(map(int, np.unravel_index(written.argmin(), buffer.shape)))
                 count = buffer.size - int(np.count_nonzero(written))
                 fact = (
@@ -170,4 +170,5 @@ class _CheckedRun:
         unseen = trace(self.grid, self.parameters, observe).unseen
         if any(buffer in self.parameters.targets[op] for op in unseen):
             return None
-        return None if footprint.count() == buffer.size else footprint.touched()
+        touched = None if footprint.count() == buffer.size else footprint.touched()
+        return None if touched is None or touched.all() else touched
