@@ -180,7 +180,7 @@ def watching():
     for name, plan in plans.items():
         plain = wall_us(synchronized(plan.run), runs=2)
         for what, option in (("tracing", "trace"), ("watching", "live")):
-            whole = wall_us(partial(plan.run, **{option: True}), runs=2)
+            whole = wall_us(partial(plan.run, **{option: True}), runs=5)
             span, task = plan.trace.span_ns / 1e3, np.median(plan.trace.durations_ns) / 1e3
             detail = f"tasks of {task:.1f} µs; the whole call {whole / 1e3:.0f} against {plain / 1e3:.0f} ms"
             report.figure(f"{name}: {what}", 100 * (span / plain - 1), detail, at_most=10)

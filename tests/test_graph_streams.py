@@ -16,7 +16,7 @@ from gpu_work import LIBRARIES, CuPy, PyTorch, fill_late, in_new_thread
 from support import assert_equal, define
 
 import gpulab as gl
-from gpulab.backends.cuda import contexts, driver, lifetimes
+from gpulab.backends.cuda import contexts, driver, lifetimes, sharing
 
 pytestmark = pytest.mark.gpu
 
@@ -226,6 +226,31 @@ def test_functions_from_a_new_thread_and_on_a_side_stream():
             return [(p.run(), p.iterate(2, feed={"x": "y"}).tolist()) for p in plans]
 
     assert in_new_thread(work) == [(2.0, [2.0, 4.0])] * 2
+
+
+def stream_of_a_set_up():
+    with sharing.setting_up(0):
+        gl.xp.zeros(16)
+        return gl.xp.cuda.get_current_stream().ptr
+
+
+def test_a_set_up_takes_the_current_stream_unless_it_is_busy_or_captured(library):
+    side = sharing.side_stream(0).ptr
+    assert library.capture(stream_of_a_set_up)[0] == side
+    contexts.synchronize(0)
+    assert stream_of_a_set_up() == gl.xp.cuda.Stream.null.ptr
+    library.delay(1)
+    assert stream_of_a_set_up() == side
+    contexts.synchronize(0)
+
+
+def test_a_set_up_spares_the_capture_of_a_stream_that_the_default_one_waits_for():
+    stream_of_a_set_up()
+    (blocking := gl.xp.cuda.Stream()).begin_capture()
+    try:
+        assert stream_of_a_set_up() == sharing.side_stream(0).ptr
+    finally:
+        blocking.end_capture()  # raises if the capture was spoilt
 
 
 @pytest.mark.parametrize("listed", [False, True])

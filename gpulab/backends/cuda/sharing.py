@@ -16,10 +16,23 @@ def setting_up(device: int) -> Iterator[None]:
 
     It is no part of a graph that is being captured, and doesn't spoil one.
     """
-    with contexts.current(device), contexts.relaxed(), side_stream(device) as stream:
+    with contexts.current(device), contexts.relaxed(), _free_stream(device) as stream:
         lifetimes.release()
         yield
         stream.synchronize()
+
+
+def _free_stream(device: int) -> Any:
+    """CuPy's current stream if nothing else is using it, or else the side stream.
+
+    Zeroing an array on the side stream can leave an H100 or H200 in a state in which each node of
+    any CUDA graph takes 0.2 µs longer, until the next switch of context.
+    """
+    current = driver.cupy().cuda.get_current_stream(device)
+    # For the default stream, this fails while a stream that it waits for is being captured.
+    unusable = driver.api().cuStreamIsCapturing(current.ptr)[0]
+    taken = unusable or streams.captures(device) or streams.is_busy(current.ptr)
+    return side_stream(device) if taken else current
 
 
 @cache
