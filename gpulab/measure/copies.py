@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -88,16 +88,17 @@ def spanned_bytes(call: Call, containing: Iterable[Array] | None = None) -> int:
     return sum(span.size for span in memory_spans(call, containing))
 
 
-def written_arrays(call: Call, *, also_read: bool) -> set[Array]:
-    """Of the arrays that a launch writes, those in a span that it also reads, or else the others."""
+class Writes(NamedTuple):
+    """The arrays that a launch writes. Those in a span that it also reads are `updated`."""
+
+    updated: set[Array]
+    write_only: set[Array]
+
+
+def writes_of(call: Call) -> Writes:
     read, written = call.effects()
     near_reads = {array for span in memory_spans(call, read) for array in span.arrays}
-    return written & near_reads if also_read else written - near_reads
-
-
-def written_spans(call: Call, *, also_read: bool) -> list[MemorySpan]:
-    """The spans that hold those arrays."""
-    return memory_spans(call, written_arrays(call, also_read=also_read))
+    return Writes(written & near_reads, written - near_reads)
 
 
 def arrays_on(memory: dict[MemorySpan, Any]) -> dict[str, Any]:

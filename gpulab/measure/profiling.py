@@ -9,14 +9,13 @@ from typing import NamedTuple, TypeVar
 from gpulab.backends.cuda.cubin import routine_offsets
 from gpulab.backends.cuda.watching import Watched, require_gpu, taking_turns, watch
 from gpulab.errors import DeviceError, LaunchError, Location
-from gpulab.measure.copies import Copy, arrays_on, require_repeatable, without_data
+from gpulab.measure.copies import Copy, arrays_on, require_repeatable, without_data, writes_of
 from gpulab.measure.listings import Listings
 from gpulab.measure.resources import inspect
 from gpulab.measure.safe import explained
 from gpulab.measure.sass import instructions_of
 from gpulab.measure.shipping import Shipment, shipped
 from gpulab.measure.stalls import Explainer, Reason
-from gpulab.measure.timing import updates_in_place
 from gpulab.results import Result, percent, significant
 from gpulab.runtime.backend import Job, nothing
 from gpulab.runtime.call import Call, require_call
@@ -157,7 +156,7 @@ def _watch(shipment: Shipment, layout: Call, cubin: bytes, symbol: str) -> Watch
     """The worker's side."""
     call = layout.on(arrays_on(shipment.unpack()))
     reset: Job = nothing
-    if updates_in_place(call):
+    if writes_of(call).updated:
         copy = Copy(call)
         call, reset = copy.call, copy.reset
     with taking_turns():

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpulab.backends.cpu import quietly
 from gpulab.errors import LaunchError
-from gpulab.measure.copies import Copy, written_spans
+from gpulab.measure.copies import Copy, writes_of
 from gpulab.measure.roofline import FindRoof, unit_of
 from gpulab.measure.traffic import traffic_of
 from gpulab.results import Result, clock_of, duration, percent, significant
@@ -131,10 +131,6 @@ def bench(
     return replace(timing, speedup=other.median_us / timing.median_us)
 
 
-def updates_in_place(call: Call) -> bool:
-    return bool(written_spans(call, also_read=True))
-
-
 def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> Timing:
     if not isinstance(job, Call):
         used = (backend.device_used_by(job) for backend in loaded)
@@ -144,7 +140,7 @@ def _time(job: Call | Callable[[], Any], plain_device: Callable[[], Device]) -> 
     copy = Copy(job)
     copy.call.prepare()
     with quietly():
-        reset = copy.reset if updates_in_place(job) else nothing
+        reset = copy.reset if writes_of(job).updated else nothing
         samples = job.device.sample(partial(job.device.queue, copy.call), reset, _BUDGET_S)
     return timing_of(job, samples)
 

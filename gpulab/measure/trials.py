@@ -15,7 +15,7 @@ from gpulab.backends.cuda import tiles
 from gpulab.backends.cuda.toolchain import Binary
 from gpulab.measure import closeness, fresh
 from gpulab.measure.closeness import Precision, Tolerance, wrong_elements
-from gpulab.measure.copies import arrays_on, assign, without_data, written_arrays
+from gpulab.measure.copies import arrays_on, assign, without_data, writes_of
 from gpulab.measure.expecting import Expected
 from gpulab.measure.shipping import Shipment
 from gpulab.runtime.arrays import Array
@@ -51,9 +51,9 @@ class Candidate:
 
     @classmethod
     def of(cls, call: TileCall, binary: Binary | None) -> "Candidate":
-        written, write_only = call.effects().written, written_arrays(call, also_read=False)
+        updated, write_only = writes_of(call)
         parameters = Parameters.of(call)
-        groups = written, write_only, parameters.steered(), parameters.unordered()
+        groups = updated | write_only, write_only, parameters.steered(), parameters.unordered()
         return cls(
             without_data(call), binary, *(frozenset(a.name for a in each) for each in groups)
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpulab.backends.webgpu.submissions import STATUS_BYTES, Storage, submission_of
 from gpulab.errors import DeviceError, LaunchError
-from gpulab.measure.copies import Copy, spanned_bytes, written_arrays, written_spans
+from gpulab.measure.copies import Copy, memory_spans, spanned_bytes, writes_of
 from gpulab.notebook.page_reports import PageAdapter
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.describing import describe
@@ -41,7 +41,7 @@ def for_the_page(call: TileCall) -> TileCall:
     if 0 in call.grid:
         raise LaunchError("The grid is empty, so there is nothing to run.")
     copy = Copy(call, to=host()).call
-    for span in written_spans(copy, also_read=False):
+    for span in memory_spans(copy, writes_of(copy).write_only):
         span.memory()[...] = 0
     return copy
 
@@ -56,7 +56,7 @@ class PageJob:
         self.call, self.adapter = call, adapter
         self._submission = submission_of(call, adapter.capabilities)
         self._storages = self._submission.storages
-        self.updated = {array.name for array in written_arrays(call, also_read=True)}
+        self.updated = {array.name for array in writes_of(call).updated}
         self._returned: list[tuple[int, int, Array]] = []  # each with its storage and its offset
         self._wanted: list[Stretch] = []
 
