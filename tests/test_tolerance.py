@@ -228,3 +228,15 @@ def test_a_sum_in_more_parts_has_its_own_rounding(xp):
     x, out = gl.asarray(normal(256, 1024)), gl.asarray(np.zeros(1024), "bfloat16")
     call = split_sum[lambda args: args["PARTS"]].bind(x, out, 1)
     assert [trial.status for trial in gl.tune(call, {"PARTS": [1, 256]}).trials] == ["ok", "ok"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_a_signalling_nan_counts_as_any_other_with_no_warning(xp, dtype):
+    x = np.ones((4, 256), dtype)
+    x[:, ::5] = np.inf
+    x.view(f"u{x.itemsize}")[:, ::5] += 1  # such bits are common in memory that was never written
+    call = call_of("r = x", dtype, np.ones((4, 256)), np.ones((4, 256))).replace(xs=gl.asarray(x))
+    assert gl.check(call, expect={"out": x})
+    assert not gl.check(call, expect={"out": np.roll(x, 1, 1)})
+    assert "208× NaN" in repr(gl.debug(call).steps[0])

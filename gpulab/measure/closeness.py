@@ -161,7 +161,8 @@ def _slices(shape: tuple[int, ...]) -> Iterator[Any]:
 
 def spaced(x: Any, count: int) -> np.ndarray:
     """About that many elements from all over an array, in float64 on the host."""
-    return to_numpy(x.ravel()[:: max(x.size // count, 1) | 1]).astype(np.float64)
+    with np.errstate(invalid="ignore"):  # NumPy warns when it casts a signalling NaN
+        return to_numpy(x.ravel()[:: max(x.size // count, 1) | 1]).astype(np.float64)
 
 
 def _typical_size(x: Any) -> float:

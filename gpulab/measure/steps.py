@@ -192,7 +192,8 @@ class Step:
 
 def as_numbers(x: np.ndarray) -> np.ndarray:
     """Floats of any width become float64, and so does an integer that no type holds."""
-    return x if x.dtype.kind in "biu" else x.astype("f8")
+    with np.errstate(invalid="ignore"):  # NumPy warns when it casts a signalling NaN
+        return x if x.dtype.kind in "biu" else x.astype("f8")
 
 
 def brief(x: Any) -> str:
