@@ -1,8 +1,13 @@
 """How long `gl.profile` takes, and what it leaves behind. Needs a GPU and its counters."""
 
+import json
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
+import numpy as np
 import report
 
 import gpulab as gl
@@ -29,25 +34,41 @@ def timings(short, long):
     return statistics.median(ratios), *report.in_turns(short, long, turns=5)
 
 
-def profiles():
-    """gl.profile of the README's GEMM at 4096, and the times before and after it"""
+def in_a_new_process():
+    """Prints the seconds of three profiles, and the timings before and after them."""
     a, b, out = (normal(4096, 4096, dtype=t) for t in ("float8_e4m3fn", "bfloat16", "bfloat16"))
     gemm, short = twist.bind(a, b, out), softmax.bind(normal(1, 256), normal(1, 256))
     long = softmax.bind(normal(4096, 4096), normal(4096, 4096))
     gemm(), short(), long()
-    before = timings(short, long)
-    first = seconds(gl.profile, gemm)
-    report.figure("the first in a process, s", first, "with the worker's start", at_most=2)
-    for name, call in (("again", gemm), ("a new kernel of one block", short)):
+    before, taken, methods = timings(short, long), [], []
+    for call in (gemm, gemm, short):
         start, found = time.perf_counter(), gl.profile(call)
-        report.figure(f"{name}, s", time.perf_counter() - start, found.method, at_most=2)
-    after = timings(short, long)
-    report.figure("a launch's host time, after over before", after[0] / before[0], at_most=1.05)
-    both = lambda i: f"{before[i]:.2f} us, then {after[i]:.2f}"
-    report.figure("gl.bench of one block, us more", after[1] - before[1], both(1), at_most=0.5)
-    report.figure(
-        "gl.bench of a softmax, after over before", after[2] / before[2], both(2), at_most=1.02
-    )
+        taken.append(time.perf_counter() - start)
+        methods.append(found.method)
+    print(json.dumps([taken, methods, before, timings(short, long)]))
 
 
-report.main(profiles)
+def profiles():
+    """gl.profile of the README's GEMM at 4096, and the times before and after it, in five processes"""
+    command = [sys.executable, "-c", "import profiling; profiling.in_a_new_process()"]
+    runs = [
+        json.loads(subprocess.check_output(command, cwd=Path(__file__).parent)) for _ in range(5)
+    ]
+    taken, methods, before, after = (np.array(each).T for each in zip(*runs, strict=True))
+
+    def figure(name, values, detail, at_most):
+        spread = f"{min(values):.2f} to {max(values):.2f}"
+        report.figure(name, np.median(values), f"{spread}. {detail}", at_most=at_most)
+
+    for i, name in enumerate(
+        ("the first, with the worker's start", "again", "a new kernel of one block")
+    ):
+        figure(f"{name}, s", taken[i], methods[i, 0], 2)
+    both = lambda i: f"{np.median(before[i]):.2f} us, then {np.median(after[i]):.2f}"
+    figure("a launch's host time, after over before", after[0] / before[0], "", 1.05)
+    figure("gl.bench of one block, us more", after[1] - before[1], both(1), 0.5)
+    figure("gl.bench of a softmax, after over before", after[2] / before[2], both(2), 1.02)
+
+
+if __name__ == "__main__":
+    report.main(profiles)
