@@ -1,5 +1,6 @@
 """Compares an answer with the right one, and says where and how they differ."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -22,6 +23,7 @@ from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers, to_numpy
 from gpulab.tileir import Kind
 from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.edges import Edges
 from gpulab.tileir.padding import cure_for, spoiled_by
 
 _HEAT_CELLS = 64
@@ -132,6 +134,8 @@ class Comparer:
         visitors = visitors_of(self.call, name, element)
         if visitors.complete and not visitors.writers:
             return "No block writes it: check the grid and the store's index."
+        if added := self._added_to(name, element, float(got[element]) - float(expected[element])):
+            return added
         x, y = (closeness.spaced(each[wrong], 2**16) for each in (got, expected))
         near = Tolerance(max(tolerance.rtol, 1e-3), tolerance.atol)
         if tolerance.slack is not None:
@@ -164,22 +168,34 @@ class Comparer:
         unread = unread_part(self.call)
         return " ".join(filter(None, (pattern, unread, self._padding(store, guess=not unread))))
 
+    def _added_to(self, name: str, element: tuple[int, ...], excess: float) -> str:
+        """Says so if atomics update the array, and it is off by just what the element held."""
+        targets = Parameters.of(self.call).targets
+        updated = {
+            each.name: each for op in targets if op.kind is Kind.UPDATE for each in targets[op]
+        }
+        if array := updated.get(name):
+            before = float(numbers(to_numpy(array.bits()), array.dtype)[element])
+            if math.isclose(before, excess, rel_tol=0.01):
+                return f"It is off by the {before:g} that it held before the launch: zero `{name}` first."
+        return ""
+
     def _padding(self, store: Location | None, guess: bool) -> str:
         """Names a load whose padding may spoil a later result, such as a maximum, with a cure.
 
         Without `guess`, the padding must be known to spoil it.
         """
-        flow = Dataflow(self.call.program())
+        edges = Edges(Dataflow(self.call.program()))
         # A kernel that masks has probably dealt with what can't be followed.
-        guess = guess and all(op.kind is not Kind.SELECT for op in flow.ops)
+        guess = guess and all(op.kind is not Kind.SELECT for op in edges.flow.ops)
         for load, value in self.checked.padded.items():
-            spoiled = value is not None and spoiled_by(flow, load, value)
+            spoiled = value is not None and spoiled_by(edges, load, value)
             if spoiled and (spoiled.certain or guess):
                 return (
                     f"The load on {line_of(load.location, store)} pads with {value:g}, and that "
                     f"{'counts' if spoiled.certain else 'may count'} in the {spoiled.what} "
                     f"on {line_of(spoiled.op.location, store)}. "
-                    f"{cure_for(flow, load) if spoiled.certain else _MASK}"
+                    f"{cure_for(edges, load) if spoiled.certain else _MASK}"
                 )
         return ""
 

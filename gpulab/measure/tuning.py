@@ -28,6 +28,7 @@ from gpulab.results import Result, clock_of, duration, table
 from gpulab.runtime.call import Call, intercepted
 from gpulab.runtime.tile_call import TileCall, require_tiled
 
+_GUIDED = "automatic, version 2"  # raise it when a cached search may no longer hold
 # A failure or a timeout may have come from outside, as when memory runs out, so it is tried again.
 _LASTING = ("ok", "wrong", "skipped")
 
@@ -223,7 +224,7 @@ def _whole(call: TileCall, configs: list[Config], judging: Judging, job: int) ->
 def _guided(sizes: TileSizes, judging: Judging, budget_s: float, job: int) -> Tuning:
     device, start = sizes.call.device.name, sizes.call
     identity = _identity(start, [*sizes.probes.values()], judging.expected)
-    key = cache.key("automatic", device, identity, [*sizes.probes], judging[1:], float(budget_s))
+    key = cache.key(_GUIDED, device, identity, [*sizes.probes], judging[1:], float(budget_s))
     if stored := cache.load(key):
         rows, notes = json.loads(stored)
         trials, notes = list(starmap(Trial, rows)), (*sizes.notes, *notes)

@@ -3,6 +3,8 @@
 A Gaussian process learns where the guess is wrong. The next are those that may well be the fastest.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 _SPREAD, _NOISE = 0.3, 0.03  # of the logarithm of a time: around its guess, and between two timings
@@ -27,8 +29,8 @@ class Guide:
         """None stands for a configuration that gave no time."""
         self.results[index], self.open[index] = time, False
 
-    def propose(self, count: int) -> list[int]:
-        """Up to `count` configurations to try next, leaving out those with no hope of winning.
+    def propose(self, count: int, allowed: Callable[[int], bool] = lambda _: True) -> list[int]:
+        """Up to `count` `allowed` configurations to try next, leaving out those with no hope of winning.
 
         Each is chosen as if the times of the earlier ones were known, so that they differ.
         """
@@ -55,7 +57,8 @@ class Guide:
             index = int(np.where(self.open, hopes, np.inf).argmin())
             if hopes[index] > limit:
                 break
-            chosen.append(index)
             self.open[index] = False
-            learn(index, mean[index])
+            if allowed(index):
+                chosen.append(index)
+                learn(index, mean[index])
         return chosen

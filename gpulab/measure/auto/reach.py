@@ -11,14 +11,14 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpulab.frontend.grids import padded
-from gpulab.measure.auto.mixing import mixed_axes
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence, address_inputs
 from gpulab.tileir.dataflow import Dataflow
+from gpulab.tileir.edges import Edges
 from gpulab.tileir.effects import accesses
-from gpulab.tileir.padding import spoiled_by
+from gpulab.tileir.padding import spoiled_along
 from gpulab.tileir.touches import Atom, Form, Touch, Unknown, touches
 from gpulab.tileir.touches.forms import Bounds, constant
 
@@ -99,12 +99,11 @@ def _memory_ops(program: Program) -> Iterator[MemoryOp]:
     # No edge of an array holds back the lanes of these.
     loose = [op for op, access in known.items() if access.writes and dependence.steers(op)]
     steering = flow.ancestors(value for op in loose for value in address_inputs(op))
-    mixed = mixed_axes(flow)
+    edges = Edges(flow)
     for op, touch in touches(program).items():
         positions = [axis.position for axis in touch.axes] if isinstance(touch, Touch) else []
-        counts = op.kind is Kind.LOAD and (
-            op.results[0] in steering or spoiled_by(flow, op, _padding(op, flow)) is not None
-        )
+        spoiled = spoiled_along(edges, op, _padding(op, flow)) if op.kind is Kind.LOAD else {}
+        counts = bool(spoiled) or (op.kind is Kind.LOAD and op.results[0] in steering)
         linear = bool(positions) and not any(
             inner.name in _MOVING
             for atom in (atom for position in positions for atom in position.atoms())
@@ -115,7 +114,7 @@ def _memory_ops(program: Program) -> Iterator[MemoryOp]:
         array, lengths = min(known[op].parameters, default=-1), tuple(map(length_of, positions))
         view, harmless = op.attrs.get("view"), set()
         if counts and view and op.results[0] not in steering:
-            harmless = {a for i, a in enumerate(view.order) if (op.results[0], i) not in mixed}
+            harmless = {a for i, a in enumerate(view.order) if i not in spoiled}
         tile = known[op].tile
         yield MemoryOp(op, array, tile, touch, lengths, linear, counts, frozenset(harmless))
 
@@ -183,7 +182,7 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
         (low, high), length = position.span(numbers), each.lengths[axis]
         if limit is not None:
             size, viewed = limit.span(numbers)[1], "view" in each.op.attrs
-            if each.padding_counts and axis not in each.harmless and high >= size:
+            if runs and each.padding_counts and axis not in each.harmless and high >= size:
                 reach.excess[*key, axis] = -size % length if viewed else high + 1 - size
             outside = viewed and each.linear and high - length + 1 >= size
             crosses = high >= size and (each.linear or size % length)

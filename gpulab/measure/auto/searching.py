@@ -3,21 +3,25 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from gpulab.errors import Error
 from gpulab.measure.auto.guide import Guide
 from gpulab.measure.auto.pool import Pool
 from gpulab.measure.auto.reach import reach_of
 from gpulab.measure.auto.sizes import TileSizes
 from gpulab.measure.judging import Judging
 from gpulab.measure.search import Search, Trial, is_timed, replaced
+from gpulab.measure.spaces import Config
 from gpulab.measure.trials import Candidate
 from gpulab.runtime.tile_call import TileCall
 
 _GAIN = 0.99  # a round that beats the best by less has found nothing
 _TIE = 0.98  # an estimated gain that is smaller is no reason to leave the given tile sizes
 _IDLE_ROUNDS = 3  # such rounds in a row end the search
+_MAX_REFUSED = 64  # sets of tile sizes; each takes a run of cuTile's front end
 _LAST_ROUND = 0.72  # of the budget: no round starts later, but for the first two
 BUDGET_S = 25.0  # by default, no trial starts later, but for that of the call as it is
 
@@ -41,6 +45,7 @@ class GuidedSearch(Search):
         super().__init__(sizes.call, [], [], judging, {})
         self.sizes, self.reach = sizes, reach_of(sizes.call)
         self.start, self.budget_s, self.stopped = time.monotonic(), budget_s, False
+        self.differences: dict[tuple, str] = {}  # by tile sizes: why their answer may differ, or ""
 
     def _explore(self) -> None:
         pool = self.compiler.pool(self.sizes)
@@ -54,8 +59,9 @@ class GuidedSearch(Search):
         first = [0, *probes.values()]
         guide.open[first] = False
         best, idle = float("inf"), 0
+        allowed = lambda place: self._is_worth_a_trial(pool.configs[place])
         for turn in range(rounds):
-            found = self._round(pool, [*first * (turn == 0), *guide.propose(count)])
+            found = self._round(pool, [*first * (turn == 0), *guide.propose(count, allowed)])
             for place, trial in found.items():
                 guide.tell(place, trial.score)
             for name, place in probes.items() if turn == 0 else ():
@@ -67,6 +73,19 @@ class GuidedSearch(Search):
             late = turn and self._elapsed_s() > _LAST_ROUND * self.budget_s
             if self.stopped or late or not found or idle >= _IDLE_ROUNDS:
                 return
+
+    def _is_worth_a_trial(self, config: Config) -> bool:
+        """Once some tile sizes have been skipped, others are looked at before they get a trial."""
+        if 0 < sum(map(bool, self.differences.values())) < _MAX_REFUSED:
+            with suppress(Error):  # its trial will show the error
+                call = replaced(self.call, config)
+                return not (isinstance(call, TileCall) and self._difference(call))
+        return True
+
+    def _difference(self, call: TileCall) -> str:
+        if (key := tuple(call.args[name] for name in self.sizes.probes)) not in self.differences:
+            self.differences[key] = reach_of(call).differs_from(self.reach)
+        return self.differences[key]
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self.start
@@ -120,7 +139,7 @@ class GuidedSearch(Search):
 
     def _compile(self, index: int, may_skip: bool) -> Candidate | str:
         call = self.calls[index]
-        if isinstance(call, TileCall) and (reason := reach_of(call).differs_from(self.reach)):
+        if isinstance(call, TileCall) and (reason := self._difference(call)):
             return reason
         return super()._compile(index, may_skip)
 
