@@ -318,6 +318,19 @@ def test_a_mismatch_names_the_part_of_an_input_that_is_never_read(length):
     [finding] = gl.check(call, expect={"out": [99.0]}).findings
     unread = "Part of `x` is never read: along axis 0, the loads stop after 8 of its 9 elements."
     assert (unread in finding.message, "pads with" in finding.message) == (length > 8, length < 8)
+    assert (unread in gl.check(call).notes) == (length > 8)
+
+
+@gl.kernel
+def grand_total(x, out):
+    ct.atomic_add(out, 0, ct.sum(ct.load(x, (ct.bid(0),), (64,))))
+
+
+def test_a_mismatch_names_a_sum_that_did_not_start_at_zero(xp):
+    call = grand_total[4].bind(xp.ones(256, "f4"), xp.full(1, 7, "f4"))
+    hint = "It is off by the 7 that it held before the launch: zero `out` first."
+    assert hint in str(gl.check(call, expect={"out": [256.0]}))
+    assert "held before" not in str(gl.check(call, expect={"out": [200.0]}))
 
 
 def test_a_grid_of_no_axes_is_one_block(xp):

@@ -179,6 +179,7 @@ def test_the_default_block_and_the_first_nan(changes, block, name):
     x[list(changes)] = list(changes.values())
     run = gl.debug(roots[4].bind(x, np.zeros_like(x)))
     assert (run.block, run.first_nan and run.first_nan.name) == ((block,), name)
+    assert ("stores no NaN" in str(run)) == (name == "dead")
     if name == "out[…]":
         assert {run.first_nan.line} == marked_lines(roots) and np.isnan(run.first_nan.value[2])
     if 6 in changes:

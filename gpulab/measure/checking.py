@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from gpulab.backends.cpu.checker import KINDS, Finding
 from gpulab.errors import LaunchError
+from gpulab.measure.auto.reach import unread_part
 from gpulab.measure.closeness import Precision
 from gpulab.measure.debugger import Debugger, Origin
 from gpulab.measure.expecting import Expect, expectations
@@ -128,6 +129,7 @@ def check(
         for name, right in expected.items():
             comparer.compare(answer[name], right, from_cpu=False)
     if not expected:
+        notes += filter(None, [unread_part(call)])
         notes.append(
             "The answer was not compared with a right one: gl.check takes that as `expect`."
         )

@@ -1,6 +1,7 @@
 """`gl.debug`: every value of one block, at its line."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -60,7 +61,8 @@ class BlockRun(Result):
         journal = self.history.journal
         mark = journal.gravest
         if journal.first_nan and (not mark or rank_of(mark) < Rank.GIVEN_NAN):
-            mark = journal.first_nan[1]
+            found = self.debugger.origin(self.block, journal.first_nan[1])
+            return replace(found, message=f"{found} The block stores no NaN in any array.")
         if mark and rank_of(mark) is not Rank.GIVEN_INFINITY:
             return self.debugger.origin(self.block, mark)
         return None
