@@ -16,6 +16,7 @@ from gpulab.errors import Error
 from gpulab.notebook.tutorials import DEFAULT_FOLDER, copy_tutorials
 
 _PACKAGES = ("cuda-tile", "numpy", "ml-dtypes", "jupyterlab", "ipywidgets", "anywidget", "bokeh")
+_GET_PYTORCH = 'Only gl.torch_op needs it. In gpulab\'s folder, run: pip install . "torch>=2.11"'
 
 
 def lab(folder: Path, jupyter_options: list[str]) -> int:
@@ -99,6 +100,10 @@ def _examine() -> Iterator[tuple[str, str, str]]:
         except metadata.PackageNotFoundError:
             yield "missing", package, f"Run: pip install {package}"
     yield from _extras()
+    try:
+        yield "ok", "PyTorch", metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        yield "absent", "PyTorch", _GET_PYTORCH
     try:
         from gpulab.backends.cuda import driver, gpus, headers, toolchain
         from gpulab.runtime import devices

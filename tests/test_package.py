@@ -93,6 +93,15 @@ def test_doctor_knows_each_extra(capsys, monkeypatch):
     assert re.search(r'absent .*zarr[<>]\S+ \(2.18 is installed\).*pip install ".\[chunks\]"', said)
 
 
+@pytest.mark.parametrize("row", ["ok +PyTorch +2.12.0", 'absent +PyTorch .*"torch>=2.11"'])
+def test_doctor_takes_pytorch_for_optional(row, capsys, monkeypatch):
+    version = cli.metadata.version
+    torch = lambda: "2.12.0" if row.startswith("ok") else version("no such package")
+    monkeypatch.setattr(cli.metadata, "version", lambda p: torch() if p == "torch" else version(p))
+    assert cli.main(["doctor"]) == 0
+    assert re.search(f"(?m)^{row}$", capsys.readouterr().out)
+
+
 def test_lab_in_a_folder_that_cant_be_made(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert cli.main(["lab", str(tmp_path / "file" / "lab")]) == 1
