@@ -191,7 +191,7 @@ def tried(tuning):
 def test_the_budget_holds_in_the_first_two_rounds(xp, clock, monkeypatch, trial_s, count):
     """The first round has the call, a probe and a guess. The second has two guesses."""
     asked, propose = iter([1, 2] * 2), Guide.propose
-    monkeypatch.setattr(Guide, "propose", lambda guide, _: propose(guide, next(asked)))
+    monkeypatch.setattr(Guide, "propose", lambda guide, _, ok: propose(guide, next(asked), ok))
 
     def pass_time(event):
         clock.now_s += trial_s * isinstance(event, TrialDone)

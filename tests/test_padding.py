@@ -14,12 +14,13 @@ from gpulab.measure.auto.reach import reach_of
 
 SOURCE = """
 @gl.kernel
-def kernel(x, w, out, T: ct.Constant[int]):
+def kernel(x, y, w, out, T: ct.Constant[int]):
     n, total = x.shape[1], ct.zeros((4, 1), ct.float32)
     row = 4 * ct.bid(0) + ct.arange(4, dtype=ct.int32)[:, None]
     square = ct.load(w, (0, 0), (4, 4))
     for j in range(ct.cdiv(n, T)):
         t = ct.load(x, (ct.bid(0), j), (4, T), padding_mode=ct.PaddingMode.ZERO)
+        u = ct.load(y, (ct.bid(0), j), (4, T), padding_mode=ct.PaddingMode.ZERO)
         col = j * T + ct.arange(T, dtype=ct.int32)[None, :]
         {}
         total += ct.sum(t, 1, keepdims=True)
@@ -45,6 +46,17 @@ HARMLESS = [
     "t = ct.exp(t); if (j + 1) * T > n: t = ct.where(col < n, t, 0.0)",
     "t = ct.where(col < n, ct.exp(t), 0.0).transpose().transpose()",
     "t = ct.broadcast_to(ct.sum(t, 0, keepdims=True), (4, T))",
+    "t = t + u",
+    "t = (t - u) ** 2",
+    "t = ct.maximum(t - u, 0.0) + ct.abs(t - u)",
+    "t = u * ct.exp(t)",
+    "t = ct.where(u > 0, ct.exp(t), 0.0)",
+    "t = ct.gather(x, (row, col)) - ct.gather(y, (row, col))",
+    "t = ct.exp(ct.gather(x, (row, col), padding_value=-inf))",
+    "t = ct.where((ct.abs(col - row) <= 99) & (col < n), t + 1, 0.0)",
+    "t = ct.where(col < ct.minimum(row + 99, n), t + 1, 0.0)",
+    "t = ct.where(col < row + 1, t + 1, 0.0)",
+    "c = (ct.cdiv(n, T) - 1 - 2 * j) * T + col; t = ct.where(c < n, ct.gather(x, (row, c)) + 1, 0.0)",
 ]
 HARMFUL = [
     "t = ct.exp(t)",
@@ -61,13 +73,29 @@ HARMFUL = [
     "t = ct.cumsum(t, 1) * (t == 0)",
     "if n > 0: t = ct.exp(t)",
     "for _ in range(w.shape[0]): t = t * 0.5; t = ct.exp(t)",
+    "t = ct.exp(t - u)",
+    "t = (t - u) ** 0",
+    "t = ct.where(u >= 0, ct.exp(t), 0.0)",
+    "t = ct.gather(x, (row, col), padding_value=1.0)",
+    "t = ct.exp(ct.gather(x, (row, n - 1 - col)))",
+    "t = ct.where(ct.abs(col - row) <= 99, t + 1, 0.0)",
+    "t = ct.where((col - row) * (col - row) <= 99 * 99, t + 1, 0.0)",
+    "t = ct.where(col - ct.bid(0) < 99, t + 1, 0.0)",
+    "t = ct.where(col - row < 99, t + 1, 0.0)",
+    "t = ct.where(row + 99 < col, 0.0, t + 1)",
+    "t = ct.where(col <= row + n, t + 1, 0.0)",
+    "t = ct.where(col < (ct.bid(0) + 1) * 64, t + 1, 0.0)",
+    "t = ct.where(ct.arange(1, dtype=ct.int32)[:, None] < n, t + 1, 0.0)",
+    "t = ct.where(ct.arange(4 * T, dtype=ct.int32).reshape((4, T)) // T < 4, t + 1, 0.0)",
+    "t = ct.where(ct.arange(4 * T, dtype=ct.int32).reshape((4, T)) < 999, t + 1, 0.0)",
     "while ct.min(t) < 0: t = t + 1",
 ]
 
 
-def call_of(body, n=96):
+def call_of(body, n=96, longer=0):
     kernel = define(SOURCE.format(body.replace("; ", "\n        ")), inf=math.inf)["kernel"]
-    return kernel[2].bind(normal(8, n), normal(4, 4, seed=1), np.zeros((8, 1), "f4"), 32)
+    x, y = normal(8, n), normal(8, n + longer, seed=2)
+    return kernel[2].bind(x, y, normal(4, 4, seed=1), np.zeros((8, 1), "f4"), 32)
 
 
 def answer(call):
@@ -81,6 +109,13 @@ def test_an_overhang_is_refused_just_where_it_changes_the_answer(body):
     other = call.replace(T=64)
     assert np.allclose(answer(call), answer(other), atol=1e-3) == (body in HARMLESS)
     assert (reach_of(other).differs_from(reach_of(call)) == "") == (body in HARMLESS)
+
+
+def test_two_loads_hide_each_others_padding_only_if_they_end_together():
+    call = call_of("t = t - u", longer=32)
+    other = call.replace(T=64)
+    assert not np.allclose(answer(call), answer(other), atol=1e-3)
+    assert reach_of(other).differs_from(reach_of(call))
 
 
 @pytest.mark.parametrize("length", [33, 96, 1120])
@@ -111,7 +146,9 @@ def test_with_no_mask_the_queries_may_overhang_but_not_the_keys():
 def test_a_search_keeps_to_the_sizes_that_divide_a_long_row_and_spends_its_trials_on_them():
     """A few padded lanes among so many are within the tolerance, so no trial would show them."""
     call = call_of("t = ct.exp(ct.where(t > 30, 30.0, t))", 128 * 393)
-    trials = gl.tune(call, "auto").trials
+    tuning = gl.tune(call, "auto")
+    trials, note = tuning.trials, tuning.notes[-1]
+    assert "go past an array's edge" in note and "ct.where" in note
     tried = [trial.config["T"] for trial in trials if trial.status != "skipped"]
     assert max(tried) == 128
     assert len(tried) > len(trials) / 2
@@ -131,7 +168,8 @@ STEPS = [
     "t = ct.exp(ct.minimum(t, 2.0))", "t = t * -0.5", "t = t - 1", "t = t + 1", "t = ct.abs(t)",
     "t = ct.tanh(t)", "t = t * t", "t = square @ ct.maximum(t, 0.0)", "t = t / 4",
     "t = t - ct.max(t, 0, keepdims=True)", "t = ct.cumsum(t, 0)", "if n < 0: t = t + 1",
-    "if n > 0: t = t - 2", "for _ in range(w.shape[0]): t = t * 2",
+    "if n > 0: t = t - 2", "for _ in range(w.shape[0]): t = t * 2", "t = t - u", "t = t * u",
+    "t = ct.where(u > 0, t, 0.0)", "u = u + 1", "t = ct.maximum(t, u)",
 ]  # fmt: skip
 
 

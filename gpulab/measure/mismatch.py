@@ -22,8 +22,7 @@ from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.runtime.transfer import numbers, to_numpy
 from gpulab.tileir import Kind
-from gpulab.tileir.dataflow import Dataflow
-from gpulab.tileir.edges import Edges
+from gpulab.tileir.edges import EdgeFlow
 from gpulab.tileir.padding import cure_for, spoiled_by
 
 _HEAT_CELLS = 64
@@ -185,7 +184,7 @@ class Comparer:
 
         Without `guess`, the padding must be known to spoil it.
         """
-        edges = Edges(Dataflow(self.call.program()))
+        edges = EdgeFlow(self.call.program())
         # A kernel that masks has probably dealt with what can't be followed.
         guess = guess and all(op.kind is not Kind.SELECT for op in edges.flow.ops)
         for load, value in self.checked.padded.items():

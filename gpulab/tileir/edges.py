@@ -12,12 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab.tileir.dataflow import Dataflow, carried, exits_of
-from gpulab.tileir.ir import FLOAT_BITS, Op, Value
+from gpulab.tileir.ir import FLOAT_BITS, Op, Program, Value
 from gpulab.tileir.kinds import MAX, MIN, PRODUCT, SUM, Fold, Kind
 from gpulab.tileir.printer import literals
+from gpulab.tileir.touches import integer_forms
 
 UNKNOWN = math.nan
 _KEEPS = Kind.MOVE | Kind.CAST
+_TILE_PLACES = {"block", "counter"}
+_FUSED = {"fma": SUM}
 _HUGE = 1e4  # a mask that fills with this much or more, as with -1e9, means an infinity
 
 
@@ -33,15 +36,24 @@ class Edge(NamedTuple):
     magnitude: bool = False
 
 
+class Overhang(NamedTuple):
+    """A load whose tile goes past an edge along that axis, and has `padding` there."""
+
+    load: Op
+    axis: int | None
+    padding: float
+
+
 # By the tile's axis along which the edge lies. None stands for any axis.
 Table = dict[Value, dict[int | None, Edge]]
 
 
-class Edges:
+class EdgeFlow:
     """Follows the edges through one program."""
 
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow = flow
+    def __init__(self, program: Program) -> None:
+        self.flow = flow = Dataflow(program)
+        self._forms = integer_forms(program)
         controls = [op for op in flow.ops if op.kind in Kind.CONTROL]
         self._owners = {exit: op for op in controls for exit in exits_of(op)}
         loops = [op for op in controls if op.kind in Kind.LOOP]
@@ -51,9 +63,19 @@ class Edges:
             self._plain |= _source(op)
         self._follow(self._plain)
 
-    def after(self, load: Op, axis: int | None, padding: float) -> Table:
-        """The values that the load's padding along that axis of its tile reaches."""
-        table: Table = {load.results[0]: {axis: Edge(padding)}}
+    def padding_of(self, load: Op) -> float:
+        """The value that a load gives past an array's edge, or NaN if that isn't known."""
+        if view := load.attrs.get("view"):
+            return UNKNOWN if view.padding is None else view.padding
+        given = load.operands.get("padding")
+        edge = self._plain.get(given[0], {}).get(None) if given else Edge(0.0)
+        return edge.number if edge else UNKNOWN
+
+    def after(self, overhangs: Iterable[Overhang]) -> Table:
+        """The values that the padding of these loads reaches. It lies in the same lanes of each."""
+        table: Table = {}
+        for load, axis, padding in overhangs:
+            table.setdefault(load.results[0], {})[axis] = Edge(padding)
         self._follow(table)
         return table
 
@@ -83,7 +105,8 @@ class Edges:
                 table.setdefault(value, {})[axis] = first if agree else Edge(UNKNOWN)
 
     def _step(self, table: Table, op: Op) -> Iterator[tuple[int | None, Edge]]:
-        own, plain = _arriving(table, op), _arriving(self._plain, op)
+        plain = _arriving(self._plain, op, keep_lost=False)
+        own = plain if table is self._plain else _arriving(table, op, keep_lost=True)
         for axis in dict.fromkeys(axis for each in own for axis in each):
             given = [along(each, axis) for each in own]
             if table is not self._plain:
@@ -91,6 +114,8 @@ class Edges:
                 given = [x or self._unpadded(op, v, along(other, axis)) for x, v, other in operands]
             if op.kind is Kind.SELECT:
                 edge = self._selected(op, *given)
+            elif op.kind is Kind.COMPARISON and self._is_window(op, *given):
+                edge = Edge(UNKNOWN)
             else:
                 known = [edge for edge in given if edge]
                 number = _through(op, axis, [edge and edge.number for edge in given])
@@ -98,8 +123,23 @@ class Edges:
             if edge and (table is not self._plain or not math.isnan(edge.number)):
                 yield axis, edge
 
+    def _is_window(self, op: Op, *sides: Edge | None) -> bool:
+        """Whether an index is held to more than another, as by `column <= row + 8`. That may pass an edge."""
+        x, y = map(self._forms.get, op.inputs)
+        left, right = (edge.number if edge else 0.0 for edge in sides)
+        if x is None or y is None or not math.isinf(left - right):
+            return False
+        terms = dict((y - x if left > right else x - y).terms)  # the bound, less the index
+        added = {atom.name for atoms, n in terms.items() if n > 0 for atom in atoms}
+        taken = {atom.name for atoms, n in terms.items() if n < 0 for atom in atoms}
+        # A tile of one row has no lanes, and a loop that runs backwards adds its own counter.
+        has_index = "lane" in added or bool(added & _TILE_PLACES and taken & _TILE_PLACES)
+        test = getattr(operator, op.attrs["predicate"])
+        slack = terms.get((), 0) - (test(0, 0) == test(left, right))
+        return has_index and (slack > 0 or "parameter" in added)
+
     def _unpadded(self, op: Op, value: Value, edge: Edge | None) -> Edge | None:
-        fold = SUM if op.name == "fma" or op.kind is Kind.MATMUL else op.info.fold
+        fold = SUM if op.kind is Kind.MATMUL else _FUSED.get(op.name, op.info.fold)
         is_factor = op.kind is Kind.MATMUL and value is not op.inputs[2]
         if fold and value in self._accumulators and not is_factor:
             return Edge(fold.neutral)  # it stands for a fold across the turns
@@ -139,7 +179,7 @@ def folded_axes(op: Op) -> list[int]:
 
 
 def _source(op: Op) -> Table:
-    if op.kind is Kind.IOTA:
+    if op.kind is Kind.IOTA and op.type.size > 1:
         return {op.results[0]: {0: Edge(math.inf, masked=True)}}
     if op.kind is Kind.CONSTANT:
         bits, *others = literals.elements(op.attrs["value"], op.type)
@@ -152,15 +192,21 @@ def along(edges: dict[int | None, Edge], axis: int | None) -> Edge | None:
     return edges.get(axis) or edges.get(None)
 
 
-def _arriving(table: Table, op: Op) -> list[dict[int | None, Edge]]:
-    """Each operand's edges, by the axis of the result along which they come to lie."""
+def _arriving(table: Table, op: Op, *, keep_lost: bool) -> list[dict[int | None, Edge]]:
+    """Each operand's edges, by the axis of the result along which they come to lie.
+
+    Padding whose axis is lost may lie along any, but a mask whose axis is lost hides nothing.
+    """
     folded, found = dict(enumerate(folded_axes(op))), []
     for place, value in enumerate(op.inputs):
         edges = table.get(value, {}).items()
         if place in folded and op.kind is not Kind.SCAN:
             ends = all(result.type.size == 1 for result in op.results)
             edges = {a: edge for a, edge in edges if a != folded[place] and not ends}.items()
-        found.append({_moved(op, place, axis): edge for axis, edge in edges})
+        moves = ((axis, _moved(op, place, axis), edge) for axis, edge in edges)
+        found.append(
+            {new: e for old, new, e in moves if keep_lost or new is not None or old is None}
+        )
     return found
 
 
@@ -172,13 +218,15 @@ def _moved(op: Op, place: int, axis: int | None) -> int | None:
         return axis - (axis > op.attrs["axis"])
     if "permutation" in op.attrs:
         return op.attrs["permutation"].index(axis)
-    if op.name == "reshape":
+    if op.kind is Kind.SHAPE and op.info.moves == 1:
+        if op.type.size > op.inputs[0].type.size:  # a broadcast
+            return axis
         old, new = long_axes(op.inputs[0]), long_axes(op.results[0])
         same = [*old.values()] == [*new.values()]
         return dict(zip(old, new, strict=True)).get(axis) if same else None
     gathers = op.kind is Kind.LOAD and "view" not in op.attrs
     multiplies = op.kind is Kind.MATMUL and place < 3  # scales follow
-    keeps = op.kind in Kind.ELEMENTWISE | Kind.SCAN or op.name == "broadcast"
+    keeps = op.kind in Kind.ELEMENTWISE | Kind.SCAN
     return axis if gathers or multiplies or keeps else None
 
 
@@ -191,7 +239,7 @@ def _is_magnitude(op: Op, given: list[Edge | None]) -> bool:
     if op.kind in _KEEPS:
         return all(edge and edge.magnitude for edge in given[: op.info.moves or 1])
     squares = op.info.fold is PRODUCT and op.inputs[0] is op.inputs[1]
-    return _THROUGH.get(op.name) is abs or (squares and op.type.element in FLOAT_BITS)
+    return op.name in _ABSOLUTE or (squares and op.type.element in FLOAT_BITS)
 
 
 def _through(op: Op, axis: int | None, given: list[float | None]) -> float:
@@ -227,7 +275,7 @@ def _sum(*terms: float | None) -> float:
 
 
 def _product(*factors: float | None) -> float:
-    """A factor that is None is taken to be positive."""
+    """A factor that is None is taken to be positive, as a scale is."""
     known = math.prod(x for x in factors if x is not None)
     return known if None not in factors or not known or math.isinf(known) else UNKNOWN
 
@@ -249,14 +297,21 @@ _LOGIC: dict[str, Callable[[float, float], float]] = {
     "ori": lambda x, y: 1.0 if 1 in (x, y) else x + y,
     "xori": lambda x, y: abs(x - y),
 }
+# The absolute value of an index, like its square, is a distance. A bound on that is a window.
+_ABSOLUTE: dict[str, Callable[[float], float]] = {
+    "absf": abs,
+    "absi": lambda x: UNKNOWN if math.isinf(x) else abs(x),
+}
 _THROUGH: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("addf", "addi"), _sum),
     **dict.fromkeys(("subf", "subi"), lambda x, y: _sum(x, y and -y)),
-    **dict.fromkeys(("mulf", "muli"), _product),
+    "mulf": _product,
+    "muli": lambda x, y: UNKNOWN if x == y and math.isinf(x) else _product(x, y),
     **dict.fromkeys(("maxf", "maxi"), _extreme(np.maximum)),
     **dict.fromkeys(("minf", "mini"), _extreme(np.minimum)),
     **dict.fromkeys(("negf", "negi"), lambda x: -x),
-    **dict.fromkeys(("absf", "absi"), abs),
+    **_ABSOLUTE,
+    **dict.fromkeys(("fpowf", "fpowi"), lambda x, y: 0.0 if x == 0 and y and y > 0 else UNKNOWN),
     **dict.fromkeys(("exp", "exp2"), lambda x: math.exp(x) if x in (0, -math.inf) else UNKNOWN),
     **dict.fromkeys(("sqrt", "sin", "tan", "sinh", "tanh", "ftoi"), _keeps_zero),
     "divf": _quotient,

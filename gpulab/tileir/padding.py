@@ -1,10 +1,11 @@
 """What a load's padding does to the sums, maxima and products that it reaches."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from gpulab.tileir.edges import Edges, Table, along, fold_of, folded_axes, long_axes
+from gpulab.tileir.edges import EdgeFlow, Overhang, Table, along, fold_of, folded_axes, long_axes
 from gpulab.tileir.ir import FLOAT_BITS, Op
 from gpulab.tileir.kinds import Fold, Kind
 
@@ -23,25 +24,23 @@ class Spoiled:
     certain: bool
 
 
-def spoiled_along(edges: Edges, load: Op, padding: float) -> dict[int | None, Spoiled]:
-    """For each axis of the load's tile, the first fold that its padding reaches and may change.
-
-    The key is None for a tile of one element.
-    """
-    found: dict[int | None, Spoiled] = {}
-    axes: list[int | None] = [*long_axes(load.results[0])]
-    for axis in axes or [None]:
-        table = edges.after(load, axis, padding)
-        if spoiled := next(filter(None, (_spoiled(op, table) for op in edges.flow.ops)), None):
-            found[axis] = spoiled
-    return found
+def first_spoiled(edges: EdgeFlow, overhangs: Iterable[Overhang]) -> Spoiled | None:
+    """The first fold that their padding reaches and may change."""
+    table = edges.after(overhangs)
+    return next(filter(None, (_spoiled(op, table) for op in edges.flow.ops)), None)
 
 
-def spoiled_by(edges: Edges, load: Op, padding: float) -> Spoiled | None:
+def spoiled_along(edges: EdgeFlow, load: Op, padding: float) -> dict[int | None, Spoiled]:
+    """That fold for each axis of the load's tile that has one. The key is None for a single element."""
+    axes: list[int | None] = [*long_axes(load.results[0])] or [None]
+    found = {axis: first_spoiled(edges, [Overhang(load, axis, padding)]) for axis in axes}
+    return {axis: spoiled for axis, spoiled in found.items() if spoiled}
+
+
+def spoiled_by(edges: EdgeFlow, load: Op, padding: float) -> Spoiled | None:
     """A fold that the load's padding may change, along any axis. One that it surely does is first."""
-    return max(
-        spoiled_along(edges, load, padding).values(), key=attrgetter("certain"), default=None
-    )
+    found = spoiled_along(edges, load, padding).values()
+    return max(found, key=attrgetter("certain"), default=None)
 
 
 def _spoiled(op: Op, table: Table) -> Spoiled | None:
@@ -57,7 +56,7 @@ def _spoiled(op: Op, table: Table) -> Spoiled | None:
     return None
 
 
-def neutral_mode(edges: Edges, load: Op) -> str | None:
+def neutral_mode(edges: EdgeFlow, load: Op) -> str | None:
     """The name of the padding mode that changes none of the folds after `load`, if there is one."""
     element = load.type.element
     has_infinity = element in FLOAT_BITS and not element.endswith(("fn", "fnu"))
@@ -65,7 +64,7 @@ def neutral_mode(edges: Edges, load: Op) -> str | None:
     return next((name for name in modes if not spoiled_by(edges, load, MODES[name])), None)
 
 
-def cure_for(edges: Edges, load: Op) -> str:
+def cure_for(edges: EdgeFlow, load: Op) -> str:
     mode = neutral_mode(edges, load)
     if mode is None:
         return "No padding leaves the result as it is: mask those elements with ct.where."

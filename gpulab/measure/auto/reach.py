@@ -11,18 +11,19 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpulab.frontend.grids import padded
+from gpulab.measure.auto.overhangs import Overhangs
 from gpulab.runtime.arrays import Array
 from gpulab.runtime.tile_call import TileCall
 from gpulab.tileir import Kind, Op, Program
 from gpulab.tileir.counts import DataDependence, address_inputs
-from gpulab.tileir.dataflow import Dataflow
-from gpulab.tileir.edges import Edges
+from gpulab.tileir.edges import EdgeFlow
 from gpulab.tileir.effects import accesses
 from gpulab.tileir.padding import spoiled_along
 from gpulab.tileir.touches import Atom, Form, Touch, Unknown, touches
 from gpulab.tileir.touches.forms import Bounds, constant
 
 _MOVING = ("block", "counter", "lane")
+OVERHANGS = "Its tiles go past the edge of"
 
 
 class Numbers:
@@ -71,7 +72,7 @@ class MemoryOp:
     """What is known of one memory op without a launch's numbers.
 
     `array` is the number of its pointer's parameter, or -1. If `padding_counts`, what it loads past
-    an edge may reach the answer, except along the array's `harmless` axes.
+    an edge may reach the answer. An axis of the array is `harmless` if it is as long as each form listed.
     """
 
     op: Op
@@ -81,7 +82,7 @@ class MemoryOp:
     lengths: tuple[int, ...]  # of a touch's axes
     linear: bool  # then the bounds of its positions are exact
     padding_counts: bool
-    harmless: frozenset[int]
+    harmless: dict[int, list[Form]]
 
 
 _known: WeakKeyDictionary[Program, list[MemoryOp]] = WeakKeyDictionary()
@@ -94,16 +95,18 @@ def memory_ops(program: Program) -> list[MemoryOp]:
 
 
 def _memory_ops(program: Program) -> Iterator[MemoryOp]:
-    flow, known = Dataflow(program), accesses(program)
+    edges, known = EdgeFlow(program), accesses(program)
     dependence = DataDependence(program, lambda op: False)
     # No edge of an array holds back the lanes of these.
     loose = [op for op, access in known.items() if access.writes and dependence.steers(op)]
-    steering = flow.ancestors(value for op in loose for value in address_inputs(op))
-    edges = Edges(flow)
-    for op, touch in touches(program).items():
+    steering = edges.flow.ancestors(value for op in loose for value in address_inputs(op))
+    overhangs = Overhangs(edges, touched := touches(program))
+    for op, touch in touched.items():
         positions = [axis.position for axis in touch.axes] if isinstance(touch, Touch) else []
-        spoiled = spoiled_along(edges, op, _padding(op, flow)) if op.kind is Kind.LOAD else {}
-        counts = bool(spoiled) or (op.kind is Kind.LOAD and op.results[0] in steering)
+        counts, harmless = op.kind is Kind.LOAD, {}
+        if counts and op.results[0] not in steering:
+            spoiled = spoiled_along(edges, op, edges.padding_of(op))
+            counts, harmless = bool(spoiled), overhangs.harmless(op, spoiled)
         linear = bool(positions) and not any(
             inner.name in _MOVING
             for atom in (atom for position in positions for atom in position.atoms())
@@ -112,22 +115,7 @@ def _memory_ops(program: Program) -> Iterator[MemoryOp]:
             for inner in argument.atoms()
         )
         array, lengths = min(known[op].parameters, default=-1), tuple(map(length_of, positions))
-        view, harmless = op.attrs.get("view"), set()
-        if counts and view and op.results[0] not in steering:
-            harmless = {a for i, a in enumerate(view.order) if i not in spoiled}
-        tile = known[op].tile
-        yield MemoryOp(op, array, tile, touch, lengths, linear, counts, frozenset(harmless))
-
-
-def _padding(load: Op, flow: Dataflow) -> float:
-    """The value that a load gives past an array's edge, or NaN if that isn't known."""
-    if view := load.attrs.get("view"):
-        return math.nan if view.padding is None else view.padding
-    makers = map(flow.producer.get, flow.ancestors(load.operands.get("padding", ())))
-    is_zero = lambda op: op.kind is Kind.CONSTANT and not any(op.attrs["value"])
-    keeps = Kind.MOVE | Kind.CAST
-    zero = all(op and (op.kind in keeps or is_zero(op)) for op in makers)
-    return 0.0 if zero else math.nan
+        yield MemoryOp(op, array, known[op].tile, touch, lengths, linear, counts, harmless)
 
 
 class Reach(NamedTuple):
@@ -151,10 +139,7 @@ class Reach(NamedTuple):
         if keys := keys or [*self.gaps - given.gaps]:
             return f"It touches other elements of `{keys[0][0]}` than the untuned call."
         if keys := [key for key, n in self.excess.items() if n and n != given.excess.get(key)]:
-            return (
-                f"Its tiles go past the edge of `{keys[0][0]}`, where that may change the answer. "
-                "To try it all the same, give a space."
-            )
+            return f"{OVERHANGS} `{keys[0][0]}`, where that may change the answer."
         return ""
 
 
@@ -182,8 +167,13 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
         (low, high), length = position.span(numbers), each.lengths[axis]
         if limit is not None:
             size, viewed = limit.span(numbers)[1], "view" in each.op.attrs
-            if runs and each.padding_counts and axis not in each.harmless and high >= size:
-                reach.excess[*key, axis] = -size % length if viewed else high + 1 - size
+            others = each.harmless.get(axis)
+            safe = others is not None and all((limit - n).span(numbers) == (0, 0) for n in others)
+            if runs and each.padding_counts and not safe:
+                if high >= size:
+                    reach.excess[*key, axis] = -size % length if viewed else high + 1 - size
+                if low < 0 and each.linear:
+                    reach.excess[*key, axis, "before the start"] = -low
             outside = viewed and each.linear and high - length + 1 >= size
             crosses = high >= size and (each.linear or size % length)
             if runs and (outside or (crosses and any(each.op.attrs.get("inbounds", ())))):

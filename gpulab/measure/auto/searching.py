@@ -10,7 +10,7 @@ from functools import cached_property
 from gpulab.errors import Error
 from gpulab.measure.auto.guide import Guide
 from gpulab.measure.auto.pool import Pool
-from gpulab.measure.auto.reach import reach_of
+from gpulab.measure.auto.reach import OVERHANGS, reach_of
 from gpulab.measure.auto.sizes import TileSizes
 from gpulab.measure.judging import Judging
 from gpulab.measure.search import Search, Trial, is_timed, replaced
@@ -24,6 +24,11 @@ _IDLE_ROUNDS = 3  # such rounds in a row end the search
 _MAX_REFUSED = 64  # sets of tile sizes; each takes a run of cuTile's front end
 _LAST_ROUND = 0.72  # of the budget: no round starts later, but for the first two
 BUDGET_S = 25.0  # by default, no trial starts later, but for that of the call as it is
+_OVERHANG_NOTE = (
+    "Some tile sizes were skipped, since they go past an array's edge where that may change the "
+    "answer. A mask, as in ct.where(column < n, t, 0), makes padding harmless. To try them as they "
+    "are, give a space."
+)
 
 
 def _rounds(timed: bool) -> tuple[int, int]:
@@ -72,7 +77,9 @@ class GuidedSearch(Search):
             best, idle = now, 0 if now < _GAIN * best else idle + 1
             late = turn and self._elapsed_s() > _LAST_ROUND * self.budget_s
             if self.stopped or late or not found or idle >= _IDLE_ROUNDS:
-                return
+                break
+        if any(reason.startswith(OVERHANGS) for reason in [*self.differences.values()]):
+            self.notes.append(_OVERHANG_NOTE)
 
     def _is_worth_a_trial(self, config: Config) -> bool:
         """Once some tile sizes have been skipped, others are looked at before they get a trial."""

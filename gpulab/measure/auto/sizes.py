@@ -135,7 +135,7 @@ def _algorithmic(call: TileCall, other: TileCall) -> str:
         counters = set(range(call.program().value_count))
     if fold := own_fold(call.program(), other.program(), counters):
         where = f"line {fold.location.line}" if fold.location else "the kernel"
-        return f"{where} folds each tile on its own, so its size is part of the answer"
+        return f"{where} folds each tile on its own, so its size may be part of the answer"
     return ""
 
 

@@ -19,7 +19,7 @@ from gpulab.results import listed
 from gpulab.runtime.arrays import Array
 from gpulab.tileir import Kind, Op, ViewType
 from gpulab.tileir.dataflow import Dataflow
-from gpulab.tileir.edges import Edges
+from gpulab.tileir.edges import EdgeFlow
 from gpulab.tileir.effects import Access, accesses, may_be_hoisted
 from gpulab.tileir.padding import cure_for
 
@@ -140,7 +140,7 @@ class Watch:
             if outside:
                 self._outside(load, self.parameters.targets[load][0], index, ())
                 continue
-            cure = cure_for(Edges(self.flow), load)
+            cure = cure_for(EdgeFlow(self.parameters.program), load)
             if "mode" in load.attrs:
                 cure = "Mask the result with ct.where."
             message = (
