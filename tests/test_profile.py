@@ -195,7 +195,9 @@ call = softmax.bind(x, torch.zeros_like(x))
 
 def ours():
     profile = gl.profile(call)
-    assert profile.samples > 10_000 and profile.occupancy and not call.args["out"].any()
+    assert profile.samples > 10_000, profile.method
+    assert profile.occupancy, "the counters were not read"
+    assert not call.args["out"].any()
 
 def theirs(inside=lambda: None):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
