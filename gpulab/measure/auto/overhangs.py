@@ -19,6 +19,7 @@ class Overhangs:
         self._axes: dict[Op, dict[int, tuple[int, Form]]] = defaultdict(dict)
         # For each position: the loads that have it, with their arrays' lengths.
         self._together: dict[Form, dict[Overhang, Form]] = defaultdict(dict)
+        self._verdicts: dict[Form, bool] = {}
         for op, touch in touched.items():
             axes = touch.axes if op.kind is Kind.LOAD and isinstance(touch, Touch) else ()
             for axis, (position, _, size) in enumerate(axes):
@@ -32,12 +33,17 @@ class Overhangs:
         """Each such axis, and the lengths that it must equal. `spoiled` has the tile's axes that do harm alone."""
         found: dict[int, list[Form]] = {}
         for axis, (own, position) in self._axes[load].items():
-            together = self._together[position]
             if own not in spoiled:
                 found[axis] = []
-            elif len(together) > 1 and not first_spoiled(self._edges, together):
-                found[axis] = [*together.values()]
+            elif self._is_harmless_together(position):
+                found[axis] = [*self._together[position].values()]
         return found
+
+    def _is_harmless_together(self, position: Form) -> bool:
+        if position not in self._verdicts:
+            loads = self._together[position]
+            self._verdicts[position] = len(loads) > 1 and not first_spoiled(self._edges, loads)
+        return self._verdicts[position]
 
 
 def _along_any_axis(position: Form) -> Form:

@@ -140,9 +140,10 @@ class Watch:
             if outside:
                 self._outside(load, self.parameters.targets[load][0], index, ())
                 continue
-            cure = cure_for(EdgeFlow(self.parameters.program), load)
             if "mode" in load.attrs:
                 cure = "Mask the result with ct.where."
+            else:
+                cure = cure_for(EdgeFlow(self.parameters.program), load)
             message = (
                 f"In block {index} this reaches past the edge of `{name}`, where the padding has "
                 f"no defined value, and that value {what}{target} on "
