@@ -373,8 +373,9 @@ def test_no_trial_is_ok_that_a_check_finds_out_of_bounds(name):
     call = straying_call(name, 4112)
     assert gl.check(call)
     assert [finding.kind for finding in gl.check(call.replace(T=32)).findings] == ["bounds"]
-    tried = {trial.config.get("T", 8): trial.status for trial in gl.tune(call, "auto").trials}
-    assert tried[8] == "ok"
+    tuning = gl.tune(call, "auto")
+    tried = {trial.config.get("T", 8): trial.status for trial in tuning.trials}
+    assert tried[8] == "ok" and "A mask" not in str(tuning)  # none would cure it
     assert all(gl.check(call.replace(T=size)) for size in tried if tried[size] == "ok")
 
 

@@ -23,6 +23,7 @@ from gpulab.tileir.touches import Atom, Form, Touch, Unknown, touches
 from gpulab.tileir.touches.forms import Bounds, constant
 
 _MOVING = ("block", "counter", "lane")
+_STRAY = "a stray tile"
 OVERHANGS = "Its tiles go past the edge of"
 
 
@@ -138,9 +139,10 @@ class Reach(NamedTuple):
         keys = [key for key, span in self.spans.items() if given.spans.get(key, span) != span]
         if keys := keys or [*self.gaps - given.gaps]:
             return f"It touches other elements of `{keys[0][0]}` than the untuned call."
-        if keys := [key for key, n in self.excess.items() if n and n != given.excess.get(key)]:
-            return f"{OVERHANGS} `{keys[0][0]}`, where that may change the answer."
-        return ""
+        keys = [key for key, n in self.excess.items() if n and n != given.excess.get(key)]
+        if strays := [key for key in keys if key[-1] == _STRAY]:
+            return f"One of its tiles would be out of the bounds of `{strays[0][0]}`."
+        return f"{OVERHANGS} `{keys[0][0]}`, where that may change the answer." if keys else ""
 
 
 def reach_of(call: TileCall) -> Reach:
@@ -180,7 +182,7 @@ def _add(reach: Reach, key: tuple, each: MemoryOp, touch: Touch, numbers: Number
                 if touch.when:
                     reach.guarded.add(key)
                 else:
-                    reach.excess[*key, axis, "a stray tile"] = 1
+                    reach.excess[*key, axis, _STRAY] = 1
             low, high = max(low, 0), min(high, size - 1)
         tiles *= -(-(high + 1 - low) // length)
         for name in (*key, axis), (key[0], each.op.kind, axis):
