@@ -195,7 +195,7 @@ call = softmax.bind(x, torch.zeros_like(x))
 
 def ours():
     profile = gl.profile(call)
-    assert profile.samples >= 2000, profile.method  # any more depend on the host's speed
+    assert profile.samples > 10_000, profile.method
     assert profile.occupancy, "the counters were not read"
     assert not call.args["out"].any()
 
